@@ -1,0 +1,11 @@
+"""Slow-Fast Inference as a `torch.compile` backend. docs/reference.md lists the public interface."""
+
+from sfi_compile import backend, passes
+from sfi_compile.checks import SFIWarning
+from sfi_compile.config import Config
+from sfi_compile.reporting import Report, report
+from sfi_compile.selectors import LookaheadSelector, PaperSelector
+
+__all__ = ["Config", "LookaheadSelector", "PaperSelector", "Report", "SFIWarning", "passes", "report"]
+
+backend.register()

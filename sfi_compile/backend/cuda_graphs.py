@@ -1,0 +1,205 @@
+"""Replays a decode step from a CUDA graph.
+
+Each cache gets a graph of its own, freed with it. Inductor's CUDA graphs would not do: they stop recording after 128
+new cache addresses, and cannot stand aside while the caller captures.
+"""
+
+import gc
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from sfi_compile.checks import SFIWarning
+from sfi_compile.passes.nodes import outputs_of
+from sfi_compile.runtime.bound_graph import BoundGraph, Plan
+from sfi_compile.runtime.state import CacheState
+from sfi_compile.torch_private import example_value, has_data_dependent_sizes, is_plain_tensor, write_count
+
+# cuBLAS keeps one workspace a stream, which a graph bakes in, so no two live graphs are captured on the same one.
+_idle_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
+
+
+def can_replay(graph: fx.Graph, plan: Plan) -> bool:
+    """True for a decode step on preallocated caches that stays on one GPU and needs nothing from the host."""
+    if not plan.groups or any(group.keys_output is not None for group in plan.groups):
+        return False
+    tensors = {node: value for node in graph.nodes if isinstance(value := example_value(node), Tensor)}
+    # Dynamo passes a Python float as a CPU scalar. A graph holds for as long as that keeps its value.
+    devices = {value.device for value in tensors.values() if value.is_cuda or value.dim() > 0}
+    outputs = [tensors[node] for node in outputs_of(graph) if node in tensors]
+    return (
+        len(devices) == 1
+        and all(map(is_plain_tensor, tensors.values()))
+        and all(value.is_cuda and not value.requires_grad for value in outputs)
+        and all(value.is_cuda or not write_count(node) for node, value in tensors.items())
+        and not has_data_dependent_sizes(graph)
+    )
+
+
+def written_inputs(graph: fx.Graph) -> set[int]:
+    return {index for index, node in enumerate(graph.find_nodes(op="placeholder")) if write_count(node)}
+
+
+@dataclass(frozen=True)
+class _InputView:
+    """An output that is an input, or a view of one. Holding the tensor itself would keep the cache alive."""
+
+    index: int
+    geometry: tuple[Any, Any, int] | None  # size, stride, and offset from the input's; None for the input itself
+
+    def of(self, inputs: Sequence[Any]) -> Tensor:
+        source = inputs[self.index]
+        if self.geometry is None:
+            return source
+        size, stride, offset = self.geometry
+        return source.as_strided(size, stride, source.storage_offset() + offset)
+
+
+class _Recording:
+    """One CUDA graph. It reads the inputs in `copied` from buffers of its own, and all others where they are."""
+
+    def __init__(self, run: Callable[[Sequence[Any]], Any], inputs: Sequence[Any], copied: list[int]) -> None:
+        device = next(value.device for value in inputs if _on_gpu(value))
+        with torch.inference_mode(False):
+            self._copies = {index: _like(inputs[index]) for index in copied}
+        self._fixed = [index for index, value in enumerate(inputs) if _on_gpu(value) and index not in self._copies]
+        self._scalars = [index for index, value in enumerate(inputs) if not _on_gpu(value)]
+        self._signature = self._signature_of(inputs)
+
+        stream = _idle_streams[device].pop() if _idle_streams[device] else torch.cuda.Stream(device, priority=-1)
+        weakref.finalize(self, _idle_streams[device].append, stream)
+        stand_ins = [self._copies.get(index, value) for index, value in enumerate(inputs)]
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(stream), _no_garbage_collection():
+            self._graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                outputs = run(stand_ins)
+            finally:
+                self._graph.capture_end()
+        self._outputs = [_as_input_view(output, stand_ins) or output for output in outputs]
+
+    def _signature_of(self, inputs: Sequence[Any]) -> list[Any]:
+        # Sizes and strides need no check: Dynamo guards them, or passes them as scalars.
+        return [inputs[index].data_ptr() for index in self._fixed] + [_scalar(inputs[index]) for index in self._scalars]
+
+    def fits(self, inputs: Sequence[Any]) -> bool:
+        return self._signature_of(inputs) == self._signature
+
+    def replay(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        for index, buffer in self._copies.items():
+            _distinct(buffer).copy_(_distinct(inputs[index]))
+        self._graph.replay()
+        return tuple(_hand_out(output, inputs) for output in self._outputs)
+
+
+@dataclass
+class _History:
+    """What one cache's steps have looked like."""
+
+    recording: _Recording | None = None
+    buffers: list[Any] = field(default_factory=list)  # of the states that were recorded
+    last_inputs: list[Any] = field(default_factory=list)  # of the last step, if it was not replayed; tensors weakly
+    changing: set[int] = field(default_factory=set)
+
+
+class ReplayedGraph(BoundGraph):
+    """A cache's first step runs as it is. Comparing the second with it shows which inputs change, and is recorded."""
+
+    def __init__(
+        self, plan: Plan, graph: Callable[..., Any], find_tokenizer: Callable[[Tensor], Any], written: set[int]
+    ) -> None:
+        super().__init__(plan, graph, find_tokenizer)
+        self._written = written
+        self._histories: weakref.WeakKeyDictionary[CacheState, _History] = weakref.WeakKeyDictionary()
+        self._capture_failed = False
+
+    def _run(self, inputs: Sequence[Any], states: list[CacheState]) -> Any:
+        run_directly = super()._run
+        if self._capture_failed or torch.cuda.is_current_stream_capturing():
+            return run_directly(inputs, states)
+        history = self._histories.setdefault(states[0], _History())
+        buffers = [getattr(state, "buffers", None) for state in states]
+        if history.recording is None or history.buffers != buffers or not history.recording.fits(inputs):
+            if None in buffers or not self._repeats_last_step(history, inputs):
+                history.last_inputs = [weakref.ref(value) if _on_gpu(value) else _scalar(value) for value in inputs]
+                return run_directly(inputs, states)
+            try:
+                recording = _Recording(lambda values: run_directly(values, states), inputs, sorted(history.changing))
+            except RuntimeError as error:
+                self._capture_failed = True
+                reason = str(error).partition("\n")[0]
+                warnings.warn(f"SFI runs this model without CUDA graphs: {reason}", SFIWarning, stacklevel=1)
+                return run_directly(inputs, states)
+            history.recording, history.buffers = recording, buffers
+        history.last_inputs = []
+        return history.recording.replay(inputs)
+
+    def _repeats_last_step(self, history: _History, inputs: Sequence[Any]) -> bool:
+        """True if the steps differ only in tensors that can be copied in. Those are added to `history.changing`."""
+        if not history.last_inputs:
+            return False
+        changed = set()
+        for index, (last, value) in enumerate(zip(history.last_inputs, inputs, strict=True)):
+            if not _on_gpu(value):
+                if last != _scalar(value):
+                    return False
+            elif last() is not value:
+                if index in self._written or isinstance(value, torch.nn.Parameter):
+                    return False
+                changed.add(index)
+        history.changing |= changed
+        return True
+
+
+def _on_gpu(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_cuda
+
+
+def _scalar(value: Any) -> Any:
+    return value.item() if isinstance(value, Tensor) else value
+
+
+def _like(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+
+
+def _distinct(tensor: Tensor) -> Tensor:
+    """Without the repeats of an expanded tensor, which cannot be written to."""
+    strides = tensor.stride()
+    return tensor[tuple(slice(None if stride else 1) for stride in strides)] if 0 in strides else tensor
+
+
+def _as_input_view(output: Any, inputs: Sequence[Any]) -> _InputView | None:
+    for index, value in enumerate(inputs):
+        if value is output:
+            return _InputView(index, None)
+    for index, value in enumerate(inputs):
+        if _on_gpu(value) and _on_gpu(output) and value.untyped_storage() is output.untyped_storage():
+            return _InputView(index, (output.shape, output.stride(), output.storage_offset() - value.storage_offset()))
+    return None
+
+
+def _hand_out(output: Any, inputs: Sequence[Any]) -> Any:
+    if isinstance(output, _InputView):
+        return output.of(inputs)
+    # The next replay overwrites the graph's own.
+    return output.clone() if isinstance(output, Tensor) else output
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Collecting a cache frees its CUDA graph, which is not allowed during a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,103 @@
+"""`generate` for a module that `torch.compile` has wrapped.
+
+The wrapper would forward `generate` to the uncompiled model, which never reaches the backend.
+"""
+
+import copy
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from sfi_compile.checks import SFIWarning
+from sfi_compile.torch_private import stand_in
+
+_CACHE_ARGUMENTS = ("past_key_values", "cache")
+
+
+def make_generate(model: Any, compiled_call: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(model.generate)
+    def generate(*args: Any, **kwargs: Any) -> Any:
+        router = _Router(model, compiled_call)
+        if hasattr(model, "generation_config"):
+            args, kwargs = _prepare_transformers_call(model, args, kwargs)
+        # A stand-in, so that the user's model is not changed even for a moment.
+        result = stand_in(model, router).generate(*args, **kwargs)
+        if router.calls != 1 and not router.decode_calls:
+            warnings.warn(
+                "generate() made no one-token call to the compiled module, so it ran dense. SFI needs use_cache=True "
+                "and no assisted decoding. If the module wraps another model, call .compile(backend='sfi') on that.",
+                SFIWarning,
+                stacklevel=2,
+            )
+        return result
+
+    return generate
+
+
+class _Router:
+    """Sends decode steps to the compiled model. Prefill is dense anyway, and not worth compiling for each length."""
+
+    def __init__(self, model: nn.Module, compiled_call: Callable[..., Any]) -> None:
+        self._model = model
+        self._compiled_call = compiled_call
+        self.calls = self.decode_calls = 0
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        named = (kwargs.get(name) for name in ("decoder_input_ids", "input_ids", "inputs_embeds"))
+        tokens = next((value for value in (*named, *args) if value is not None), None)
+        # The first call of a transformers model is prefill even if the prompt is one token.
+        is_decode = self.calls > 0 and tuple(getattr(tokens, "shape", ()))[1:2] in ((1,), ())
+        self.calls += 1
+        self.decode_calls += is_decode
+        return (self._compiled_call if is_decode else self._model)(*args, **kwargs)
+
+
+def _prepare_transformers_call(model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    if len(args) == 2:
+        args, kwargs = args[:1], {**kwargs, "generation_config": args[1]}
+    given = args[1] if len(args) > 1 else kwargs.get("generation_config")
+
+    def setting(name: str) -> Any:
+        values = (kwargs.get(name), getattr(given, name, None), getattr(model.generation_config, name, None))
+        return next((value for value in values if value is not None), None)
+
+    prompts = (*args[:1], *(kwargs.get(name) for name in ("inputs", "input_ids", "inputs_embeds")))
+    prompt = next((value for value in prompts if value is not None), None)
+    # Past a learned position table a model fails with an index error, which on a GPU ends the process.
+    if prompt is not None and not model.config.is_encoder_decoder and not _rope_parameters(model.config):
+        check_prompt_length(model.config, prompt.shape[1])
+
+    overrides: dict[str, Any] = {"disable_compile": True}
+    chose_cache = any(setting(name) is not None for name in (*_CACHE_ARGUMENTS, "cache_implementation"))
+    drafts = setting("assistant_model") is not None or setting("prompt_lookup_num_tokens")
+    is_plain = setting("use_cache") is not False and (setting("num_beams") or 1) == 1 and not drafts
+    if model.device.type == "cuda" and not chose_cache and is_plain and getattr(model, "_can_compile_fullgraph", False):
+        overrides["cache_implementation"] = "static"
+    if kwargs.get("generation_config") is None:
+        return args, {**kwargs, **overrides}
+    # transformers deprecates mixing a generation config with keywords.
+    merged = copy.deepcopy(given)
+    merged.update(**overrides)
+    return args, {**kwargs, "generation_config": merged}
+
+
+def position_limit(model_config: Any) -> int | None:
+    """The most positions that a transformers model is made for."""
+    limit = getattr(model_config.get_text_config(decoder=True), "max_position_embeddings", None)
+    rope = _rope_parameters(model_config)
+    if limit and rope.get("factor"):
+        return max(limit, int(rope.get("original_max_position_embeddings", limit) * rope["factor"]))
+    return limit
+
+
+def check_prompt_length(model_config: Any, length: int) -> None:
+    limit = position_limit(model_config)
+    if limit and length > limit:
+        raise ValueError(f"The prompt has {length} tokens, but the model allows at most {limit}.")
+
+
+def _rope_parameters(model_config: Any) -> dict[str, Any]:
+    return getattr(model_config.get_text_config(decoder=True), "rope_parameters", None) or {}

@@ -1,0 +1,32 @@
+"""Checks on what users pass in, and the warning the package gives."""
+
+import difflib
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+
+class SFIWarning(UserWarning):
+    """Decoding is right, but does not get all that was asked for: it runs dense, or without a trigger."""
+
+
+def check_choice(what: str, value: Any, choices: Collection[str]) -> None:
+    if isinstance(value, str) and value in choices:
+        return
+    (nearest,) = difflib.get_close_matches(str(value), choices, n=1, cutoff=0)
+    raise ValueError(f"Unknown {what} {value!r}. Did you mean {nearest!r}? Valid: {', '.join(choices)}.")
+
+
+def checked_integer(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def checked_number(name: str, value: Any, least: float, most: float = math.inf) -> float:
+    is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    if not is_number or not least <= float(value) <= most:
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"{name} must be a number {bounds}, not {value!r}.")
+    return float(value)

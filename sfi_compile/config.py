@@ -1,0 +1,89 @@
+"""The backend's options."""
+
+import os
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from sfi_compile.checks import check_choice, checked_integer, checked_number
+from sfi_compile.selectors import NAMED_SELECTORS, Selector
+
+_PRESETS: dict[str, dict[str, Any]] = {
+    "default": {"trigger": "sentence_start", "guard": 0.5, "selector": "lookahead", "layout": "indexed"},
+    "paper": {"trigger": "boundary", "guard": None, "selector": "paper", "layout": "packed"},
+}
+_CHOICES = {
+    "trigger": ("sentence_start", "boundary", "interval"),
+    "layout": ("indexed", "packed"),
+    "compiler": ("auto", "inductor", "eager"),
+}
+_LEAST = {"sink": 0, "recent": 1, "selected": 0, "max_interval": 1, "min_interval": 1}
+_FROM_PRESET: Any = object()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """The `options` of `torch.compile(model, backend="sfi", options=...)`. docs/reference.md explains each."""
+
+    preset: str = "default"
+    sink: int = 4
+    recent: int = 256
+    selected: int = 2048
+    max_interval: int = 32
+    min_interval: int = 4
+    trigger: str = _FROM_PRESET
+    guard: float | None = _FROM_PRESET
+    selector: str | Selector = _FROM_PRESET
+    tokenizer: Any = None
+    boundary_ids: Collection[int] | None = None
+    layout: str = _FROM_PRESET
+    dense_layers: Collection[int] = ()
+    compiler: str = "auto"
+    strict: bool = False
+
+    def __new__(cls, **options: Any) -> "Config":
+        # The generated __init__ would reject an unknown name too, but without suggesting the right one.
+        for name in options:
+            check_choice("option", name, [field.name for field in fields(cls)])
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        def settle(name: str, value: Any) -> None:
+            object.__setattr__(self, name, value)
+
+        check_choice("preset", self.preset, _PRESETS)
+        for name, value in _PRESETS[self.preset].items():
+            if getattr(self, name) is _FROM_PRESET:
+                settle(name, value)
+        for name, choices in _CHOICES.items():
+            check_choice(name, getattr(self, name), choices)
+        for name, least in _LEAST.items():
+            settle(name, checked_integer(name, getattr(self, name), least))
+        if self.guard is not None:
+            settle("guard", checked_number("guard", self.guard, 0, 1))
+        if not isinstance(self.selector, Selector):
+            check_choice("selector", self.selector, NAMED_SELECTORS)
+        if self.boundary_ids is not None:
+            settle("boundary_ids", _checked_indices("boundary_ids", self.boundary_ids))
+        settle("dense_layers", _checked_indices("dense_layers", self.dense_layers))
+        is_name = isinstance(self.tokenizer, str | os.PathLike)
+        if not (self.tokenizer is None or is_name or hasattr(self.tokenizer, "convert_ids_to_tokens")):
+            raise ValueError(f"tokenizer must be a transformers tokenizer or its name, not {self.tokenizer!r}.")
+        if not isinstance(self.strict, bool):
+            raise ValueError(f"strict must be True or False, not {self.strict!r}.")
+
+
+def as_config(options: Config | Mapping[str, Any] | None) -> Config:
+    if isinstance(options, Config):
+        return options
+    if options is not None and not isinstance(options, Mapping):
+        raise ValueError(f"options must be a dict or a sfi_compile.Config, not {options!r}.")
+    return Config(**{str(name): value for name, value in (options or {}).items()})
+
+
+def _checked_indices(name: str, values: Any) -> tuple[int, ...]:
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise ValueError(f"{name} must be a list of integers, not {values!r}.")
+    return tuple(sorted({checked_integer(f"Each of {name}", value, 0) for value in values}))

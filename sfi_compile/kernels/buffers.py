@@ -1,0 +1,203 @@
+"""The tensors that kernels read and write.
+
+Shapes: L layers, B rows, H KV heads, G query heads per KV head, T cache positions, D head size.
+
+A *rank* counts a row's valid positions from 0, so it skips padding. Kernels work in ranks and turn one into a
+position only to load K and V. That way they never read a masked or unwritten slot, and need no mask.
+"""
+
+import math
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor
+
+from sfi_compile.config import Config
+
+PROBES = 8  # keys per row that are compared to see that the cache still holds the same sequence
+CHUNK = 2048  # candidates that one scoring program covers
+PROGRAMS_PER_SM = 4
+PAPER_SUMS = 5  # of f, r, f·f, f·r and r·r
+_INT32_SAFE = 2**29
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    rows: int
+    heads: int
+    group: int
+    head_size: int
+    capacity: int  # at least T; see capacity_for
+    dtype: torch.dtype
+    device: torch.device
+
+
+def capacity_for(length: int) -> int:
+    """Round up, so that kernels can store whole tiles and whole chunks."""
+    if length <= CHUNK:
+        return max(128, 1 << (length - 1).bit_length())
+    return math.ceil(length / CHUNK) * CHUNK
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The part of a Config that kernels need, clamped so that 32-bit sums cannot overflow."""
+
+    sink: int
+    recent: int
+    selected: int
+    max_interval: int
+    min_interval: int
+    guard: float | None
+    fire_on_boundary: bool  # otherwise on the first token after one
+
+    @classmethod
+    def of(cls, config: Config) -> "Policy":
+        counts = (config.sink, config.recent, config.selected, config.max_interval, config.min_interval)
+        sink, recent, selected, max_interval, min_interval = (min(count, _INT32_SAFE) for count in counts)
+        return cls(sink, recent, selected, max_interval, min_interval, config.guard, config.trigger == "boundary")
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One layer's inputs."""
+
+    query: Tensor  # [B, H * G, 1, D]
+    keys: Tensor  # [B, H, T, D]
+    values: Tensor  # [B, H, T, D]
+    bias: Tensor | None  # [B, T], added to the logits
+    scale: float
+
+
+@dataclass(frozen=True)
+class BoundaryTable:
+    """A state machine over token ids. The state is odd after a boundary token."""
+
+    token_class: Tensor  # [vocabulary]; ids past the end are of class 0
+    next_state: Tensor  # [classes, states]
+
+    def to(self, device: torch.device) -> "BoundaryTable":
+        return BoundaryTable(self.token_class.to(device), self.next_state.to(device))
+
+
+@dataclass(frozen=True)
+class Rows:
+    """What all layers know about each row."""
+
+    spans: Tensor  # [B, 3]: first valid position, number of valid positions, one past the last
+    positions: Tensor  # [B, capacity]: rank → position, filled only where the span has holes
+    closed: Tensor  # [B]: the last step ran to its end
+    probes: Tensor  # [B, PROBES, H, D]: keys of the deepest layer, as of the last step
+    boundary_state: Tensor  # [B]
+
+    @classmethod
+    def allocate(cls, shape: Shape) -> "Rows":
+        def zeros(*size: int, dtype: torch.dtype = torch.int32) -> Tensor:
+            return torch.zeros(shape.rows, *size, dtype=dtype, device=shape.device)
+
+        probes = zeros(PROBES, shape.heads, shape.head_size, dtype=shape.dtype)
+        return cls(zeros(3), zeros(shape.capacity), zeros(), probes, zeros())
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Each head's schedule and selection. Shapes are one layer's; all layers together have a leading L."""
+
+    slow: Tensor  # [B, H]: this step reads everything
+    forced: Tensor  # [B, H]: overrides the guard, which trips wherever this is set
+    age: Tensor  # [B, H]
+    recent_start: Tensor  # [B, H]: rank of the first recent position
+    kept: Tensor  # [B, H, W]: positions of sink, then selected; min(recent_start, sink + selected) are in use
+    far: Tensor  # [B, H, G]: the share of the softmax on selected, at the last slow step
+    packed_keys: Tensor | None  # [B, H, W, D]
+    packed_values: Tensor | None
+
+    @classmethod
+    def allocate(cls, shape: Shape, policy: Policy, packed: bool) -> "Heads":
+        def zeros(*size: int, dtype: torch.dtype = torch.int32) -> Tensor:
+            # Layers start at aligned addresses; otherwise Triton would compile each kernel for both alignments.
+            size = (shape.rows, shape.heads, *size)
+            flat = torch.zeros(shape.layers, _round_up(math.prod(size)), dtype=dtype, device=shape.device)
+            return flat[:, : math.prod(size)].unflatten(1, size)
+
+        width = _kept_width(shape, policy)
+        keys, values = (zeros(width, shape.head_size, dtype=shape.dtype) if packed else None for _ in range(2))
+        far = zeros(shape.group, dtype=torch.float32)
+        return cls(zeros(), zeros(), zeros(), zeros(), zeros(width), far, keys, values)
+
+    def layer(self, index: int) -> "Heads":
+        tensors = {field.name: getattr(self, field.name) for field in fields(self)}
+        return Heads(**{name: tensor if tensor is None else tensor[index] for name, tensor in tensors.items()})
+
+
+@dataclass(frozen=True)
+class Partials:
+    """Attention over parts of a head's positions, until the next kernel merges them."""
+
+    outputs: Tensor  # [slots, G, D]
+    log_sums: Tensor  # [slots, G]
+    far: Tensor  # [slots, G]
+    slot_ranges: Tensor  # [B, H, 2]: the slots that hold a slow head's parts
+
+    @classmethod
+    def allocate(cls, shape: Shape) -> "Partials":
+        on_gpu = shape.device.type == "cuda"
+        multiprocessors = torch.cuda.get_device_properties(shape.device).multi_processor_count if on_gpu else 4
+        slots = shape.rows * shape.heads + PROGRAMS_PER_SM * multiprocessors
+        return cls(
+            _scratch(shape, slots, shape.group, shape.head_size),
+            _scratch(shape, slots, shape.group),
+            _scratch(shape, slots, shape.group),
+            _scratch(shape, shape.rows, shape.heads, 2, dtype=torch.int32),
+        )
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a slow step leaves for the Selector, by rank."""
+
+    logits: Tensor  # [B, H, G, capacity]; float32, since some models' logits are too large for 16 bits to rank
+    log_sums: Tensor  # [B, H, G]
+    key_norms: Tensor | None  # [B, H, capacity], for the paper selector
+
+    @classmethod
+    def allocate(cls, shape: Shape, key_norms: bool) -> "Evidence":
+        heads = (shape.rows, shape.heads)
+        return cls(
+            _scratch(shape, *heads, shape.group, shape.capacity),
+            _scratch(shape, *heads, shape.group),
+            _scratch(shape, *heads, shape.capacity) if key_norms else None,
+        )
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The Selector's scratch, by candidate."""
+
+    scores: Tensor  # [B, H, capacity]
+    chosen: Tensor  # [B, H, W]: the selected candidates, ascending
+    terms: Tensor  # [B, H, 2, capacity]: what one scoring kernel hands to the next
+    chunk_totals: Tensor  # [B, H, G + PAPER_SUMS, chunks]
+
+    @classmethod
+    def allocate(cls, shape: Shape, policy: Policy) -> "Ranking":
+        heads = (shape.rows, shape.heads)
+        return cls(
+            _scratch(shape, *heads, shape.capacity),
+            _scratch(shape, *heads, _kept_width(shape, policy), dtype=torch.int32),
+            _scratch(shape, *heads, 2, shape.capacity),
+            _scratch(shape, *heads, shape.group + PAPER_SUMS, math.ceil(shape.capacity / CHUNK)),
+        )
+
+
+def _scratch(shape: Shape, *size: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.empty(size, dtype=dtype, device=shape.device)
+
+
+def _kept_width(shape: Shape, policy: Policy) -> int:
+    return _round_up(min(max(policy.sink + policy.selected, 1), shape.capacity))
+
+
+def _round_up(count: int) -> int:
+    return math.ceil(count / 16) * 16

@@ -1,0 +1,28 @@
+"""Ranks, positions and candidates, for the Triton kernels."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def load_span(spans: tl.tensor, row: tl.tensor) -> tl.tuple:
+    """A row's first valid position, the number of them, and whether masked positions lie in between."""
+    first = tl.load(spans + 3 * row)
+    count = tl.load(spans + 3 * row + 1)
+    end = tl.load(spans + 3 * row + 2)
+    return first, count, end - first != count
+
+
+@triton.jit
+def positions_of(
+    ranks: tl.tensor, live: tl.tensor, first: tl.tensor, has_holes: tl.tensor, row_positions: tl.tensor
+) -> tl.tensor:
+    return tl.where(has_holes, tl.load(row_positions + ranks, mask=live & has_holes, other=0), first + ranks)
+
+
+@triton.jit
+def load_candidates(spans: tl.tensor, row: tl.tensor, sink: tl.tensor, recent: tl.tensor) -> tl.tuple:
+    """The first candidate's rank, and the number of candidates."""
+    recent_start = tl.maximum(tl.load(spans + 3 * row + 1) - recent, 0)
+    start = tl.minimum(sink, recent_start)
+    return start, recent_start - start

@@ -1,0 +1,5 @@
+"""Find a decode graph's attention, its cache and its token ids, and rewrite it. FX in, FX out."""
+
+from sfi_compile.passes.rewrite import RewriteResult, rewrite_attention
+
+__all__ = ["RewriteResult", "rewrite_attention"]

@@ -1,0 +1,77 @@
+"""What SFI did during a `with` block."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sfi_compile.runtime import counters
+
+
+class Report:
+    """Counts for the whole process. Reading one inside its block waits for the GPU; the steps themselves never do."""
+
+    def __init__(self) -> None:
+        self._start = counters.snapshot()
+        self._end: counters.Snapshot | None = None
+
+    def _activity(self) -> list[counters.Activity]:
+        return counters.between(self._start, counters.snapshot() if self._end is None else self._end)
+
+    @property
+    def rewritten(self) -> int:
+        """The number of attention layers that ran SFI."""
+        return len({layer for activity in self._activity() for layer in activity.layers})
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """Layer name → why it stayed dense."""
+        return {layer: reason for activity in self._activity() for layer, reason in activity.skipped}
+
+    @property
+    def steps(self) -> int:
+        """Decode steps that ran SFI. A batch's step counts once."""
+        by_layer: Counter[str] = Counter()
+        for activity in self._activity():
+            by_layer.update(dict.fromkeys(activity.layers, activity.counts.steps))
+        return max(by_layer.values(), default=0)
+
+    @property
+    def slow_share(self) -> float:
+        """The share of head-steps that were slow, in the rewritten layers; 1 if there were none."""
+        return self._share("slow_head_steps", "head_steps")
+
+    @property
+    def kv_read_share(self) -> float:
+        """KV positions read ÷ what dense attention would read, in the rewritten layers; 1 if there were none."""
+        return self._share("positions_read", "dense_positions")
+
+    def _share(self, part: str, whole: str) -> float:
+        counts = [activity.counts for activity in self._activity()]
+        total = sum(getattr(count, whole) for count in counts)
+        return sum(getattr(count, part) for count in counts) / total if total else 1.0
+
+    def __repr__(self) -> str:
+        skipped = self.skipped
+        table = {
+            "layers rewritten": self.rewritten,
+            "layers skipped": len(skipped),
+            "decode steps": self.steps,
+            "slow share": f"{self.slow_share:.1%}",
+            "KV read share": f"{self.kv_read_share:.1%}",
+        }
+        lines = ["SFI report", *(f"  {name:<18}{value:>8}" for name, value in table.items())]
+        for reason in dict.fromkeys(skipped.values()):
+            first, *others = [layer for layer in skipped if skipped[layer] == reason]
+            lines.append(f"  dense: {first}{f' and {len(others)} more' if others else ''}: {reason}")
+        if not self.steps and not skipped:
+            lines.append("  No decode step reached the sfi backend.")
+        return "\n".join(lines)
+
+
+@contextmanager
+def report() -> Iterator[Report]:
+    result = Report()
+    try:
+        yield result
+    finally:
+        result._end = counters.snapshot()

@@ -1,0 +1,66 @@
+"""Counters that kernels add to on the device, so that counting costs no synchronisation and sees graph replays."""
+
+import threading
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Skipped = tuple[tuple[str, str], ...]
+
+
+class Counts(NamedTuple):
+    """The layout of a counter tensor."""
+
+    steps: int
+    head_steps: int
+    slow_head_steps: int
+    positions_read: int
+    dense_positions: int
+
+
+@dataclass(frozen=True)
+class Activity:
+    layers: tuple[str, ...]
+    skipped: Skipped
+    counts: Counts
+
+
+_Key = tuple[torch.device, tuple[str, ...], Skipped]
+Snapshot = dict[_Key, list[int]]
+
+# Never freed: a captured graph may write to a counter at any time, and a report may outlive every cache.
+_counters: dict[_Key, Tensor] = {}
+_lock = threading.Lock()
+
+
+def counters_for(device: torch.device, layers: tuple[str, ...], skipped: Skipped) -> Tensor:
+    with _lock:
+        if (device, layers, skipped) not in _counters:
+            with torch.inference_mode(False):
+                _counters[device, layers, skipped] = torch.zeros(len(Counts._fields), dtype=torch.int64, device=device)
+        return _counters[device, layers, skipped]
+
+
+def count_dense_step(skipped: Skipped) -> None:
+    """For a graph with nothing rewritten, where no kernel of ours could count."""
+    counters_for(torch.device("cpu"), (), skipped)[0] += 1
+
+
+def snapshot() -> Snapshot:
+    with _lock:
+        counters = dict(_counters)
+    for device in {device for device, _, _ in counters if device.type == "cuda"}:
+        torch.cuda.synchronize(device)
+    return {key: tensor.tolist() for key, tensor in counters.items()}
+
+
+def between(start: Snapshot, end: Snapshot) -> list[Activity]:
+    activities = []
+    for key, after in end.items():
+        before = start.get(key, [0] * len(after))
+        counts = Counts(*(now - then for now, then in zip(after, before, strict=True)))
+        if counts.steps:
+            activities.append(Activity(key[1], key[2], counts))
+    return activities

@@ -1,0 +1,42 @@
+"""Runs the Selector beside the next layers. Off the GPU it runs in line."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+# Per thread, because a capture in one thread draws the stream in, and another thread's work must stay out.
+_per_thread = threading.local()
+
+
+class SecondStream:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._reading: dict[int, torch.cuda.Event] = {}
+
+    @contextmanager
+    def fork(self, slot: int) -> Iterator[None]:
+        """Run the block after all work so far. It may read scratch slot `slot`."""
+        if self._device.type != "cuda":
+            yield
+            return
+        streams = vars(_per_thread)
+        if (name := str(self._device)) not in streams:
+            streams[name] = torch.cuda.Stream(self._device)
+        stream = streams[name]
+        stream.wait_stream(torch.cuda.current_stream(self._device))
+        try:
+            with torch.cuda.stream(stream):
+                yield
+        finally:
+            self._reading[slot] = stream.record_event()
+
+    def reclaim(self, slot: int) -> None:
+        """Make later work wait until the slot may be overwritten."""
+        if slot in self._reading:
+            torch.cuda.current_stream(self._device).wait_event(self._reading.pop(slot))
+
+    def join(self) -> None:
+        for slot in list(self._reading):
+            self.reclaim(slot)

@@ -1,0 +1,200 @@
+"""One cache's SFI state, and the steps of the method on it."""
+
+import itertools
+import weakref
+from dataclasses import fields, replace
+
+import torch
+from torch import Tensor
+
+from sfi_compile import kernels
+from sfi_compile.config import Config
+from sfi_compile.kernels.buffers import (
+    Attention,
+    BoundaryTable,
+    Evidence,
+    Heads,
+    Partials,
+    Policy,
+    Ranking,
+    Rows,
+    Shape,
+    capacity_for,
+)
+from sfi_compile.runtime.second_stream import SecondStream
+from sfi_compile.selectors import NAMED_SELECTORS, PaperSelector, Selector
+
+# How many layers the Selector may lag behind before slow attention has to wait for its scratch.
+_EVIDENCE_SLOTS = 3
+
+_numbers = itertools.count()
+_by_number: weakref.WeakValueDictionary[int, "CacheState"] = weakref.WeakValueDictionary()
+
+
+def new_handle(number: int = -1) -> Tensor:
+    """What stands for a state in a graph. It is on the CPU, so reading it never waits for the GPU."""
+    with torch.inference_mode(False):
+        return torch.tensor([number], device="cpu")
+
+
+def state_of(handle: Tensor) -> "CacheState":
+    return _by_number[int(handle)]
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def forbid_allocation_during_capture(device: torch.device) -> None:
+    if is_capturing(device):
+        raise RuntimeError(
+            "SFI cannot allocate a cache's state while a CUDA graph is being captured. "
+            "Run one decode step on this cache before the capture, as a warm-up."
+        )
+
+
+class Buffers:
+    """All device memory of one state."""
+
+    def __init__(self, shape: Shape, config: Config, selector: Selector) -> None:
+        policy = Policy.of(config)
+        selects = config.max_interval > 1
+        # First-layer keys depend only on token and position, so they cannot vouch for a copy of the cache.
+        packed = selects and config.layout == "packed" and shape.layers > 1
+        slots = min(shape.layers, _EVIDENCE_SLOTS) if selects else 0
+        self.shape = shape
+        self.rows = Rows.allocate(shape)
+        self.heads = Heads.allocate(shape, policy, packed)
+        self.layers = [self.heads.layer(index) for index in range(shape.layers)]
+        self.partials = Partials.allocate(shape)
+        self.evidence = [Evidence.allocate(shape, isinstance(selector, PaperSelector)) for _ in range(slots)]
+        self.ranking = Ranking.allocate(shape, policy) if selects else None
+
+    def size_in_bytes(self) -> int:
+        parts = filter(None, (self.rows, self.heads, self.partials, self.ranking, *self.evidence))
+        tensors = [tensor for part in parts for tensor in vars(part).values() if tensor is not None]
+        return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+
+    def continue_from(self, smaller: "Buffers") -> None:
+        for source, target in ((smaller.rows, self.rows), (smaller.heads, self.heads)):
+            for field in fields(source):
+                if (old := getattr(source, field.name)) is not None:
+                    getattr(target, field.name)[tuple(slice(size) for size in old.shape)] = old
+
+
+class CacheState:
+    """Serves the layers of one graph that share a mask and a shape. Each op in ops.py is a method here."""
+
+    buffers: Buffers
+
+    def __init__(self, config: Config, layers: int, boundaries: BoundaryTable | None, counters: Tensor) -> None:
+        self.device = counters.device
+        self.kernels = kernels.kernels_for(self.device)
+        self.second_stream = SecondStream(self.device)
+        self.config = config
+        self._policy = Policy.of(config)
+        self._selector = NAMED_SELECTORS[config.selector] if isinstance(config.selector, str) else config.selector
+        self._selects = config.max_interval > 1
+        self._layers = layers
+        self._boundaries = boundaries
+        self._counters = counters
+        self._captured: set[Buffers] = set()  # a CUDA graph may point into these, so they outlive their use here
+        number = next(_numbers)
+        _by_number[number] = self
+        self.handle = new_handle(number)
+
+    def restart_with(self, replacement: kernels.Kernels) -> None:
+        """Forget all selections and run on other kernels from now on, to compare them within one compiled graph."""
+        self.kernels = replacement
+        vars(self).pop("buffers", None)
+
+    def trigger(
+        self, query: Tensor, keys: Tensor, mask: Tensor | None, token_ids: Tensor | None, deepest_keys: Tensor
+    ) -> None:
+        self._make_room(query, keys)
+        if is_capturing(keys.device):
+            self._captured.add(self.buffers)
+        self.kernels.open_step(
+            _mask_by_row(mask, keys),
+            keys.shape[2],
+            deepest_keys,
+            None if token_ids is None else token_ids.flatten(),
+            self._boundaries,
+            self.buffers.rows,
+            self.buffers.heads,
+            self._policy,
+            self._counters,
+        )
+
+    def fast_attention(
+        self, layer: int, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None
+    ) -> None:
+        attention, buffers = _attention(query, keys, values, mask, scale), self.buffers
+        if self._selects:
+            self.kernels.fast_attention(attention, buffers.rows, buffers.layers[layer], buffers.partials, self._policy)
+
+    def guard(self, layer: int, query: Tensor) -> Tensor:
+        output = query.new_empty(query.shape)
+        if self._selects:
+            self.kernels.guard(output, self.buffers.layers[layer], self.buffers.partials, self._policy)
+        return output
+
+    def slow_attention(
+        self,
+        layer: int,
+        output: Tensor,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        mask: Tensor | None,
+        scale: float | None,
+    ) -> None:
+        attention, buffers = _attention(query, keys, values, mask, scale), self.buffers
+        slot = layer % _EVIDENCE_SLOTS
+        self.second_stream.reclaim(slot)
+        evidence = buffers.evidence[slot] if self._selects else None
+        self.kernels.slow_attention(attention, output, buffers.rows, buffers.layers[layer], buffers.partials, evidence)
+
+    def select(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        if not self._selects:
+            return
+        slot = layer % _EVIDENCE_SLOTS
+        evidence, heads = self.buffers.evidence[slot], self.buffers.layers[layer]
+        shared = (self.buffers.rows, heads, self.buffers.ranking, self._policy)
+        is_paper = isinstance(self._selector, PaperSelector)
+        score = self.kernels.paper_scores if is_paper else self.kernels.lookahead_scores
+        with self.second_stream.fork(slot):
+            score(self._selector, evidence, *shared)
+            self.kernels.top_k(*shared)
+            self.kernels.keep(evidence, *shared)
+            if heads.packed_keys is not None:
+                self.kernels.pack(keys, values, heads, self._policy)
+
+    def join(self, deepest_keys: Tensor) -> None:
+        self.second_stream.join()
+        self.kernels.close_step(deepest_keys, self.buffers.rows, self.buffers.heads, self._counters)
+
+    def _make_room(self, query: Tensor, keys: Tensor) -> None:
+        rows, heads, length, head_size = keys.shape
+        group = query.shape[1] // heads
+        shape = Shape(self._layers, rows, heads, group, head_size, capacity_for(length), keys.dtype, keys.device)
+        old: Buffers | None = getattr(self, "buffers", None)
+        same_but_for_length = old is not None and replace(old.shape, capacity=shape.capacity) == shape
+        if old is not None and same_but_for_length and old.shape.capacity >= length:
+            return
+        forbid_allocation_during_capture(keys.device)
+        # Tensors made in inference mode could not be updated outside it.
+        with torch.inference_mode(False):
+            buffers = Buffers(shape, self.config, self._selector)
+        if old is not None and same_but_for_length:
+            buffers.continue_from(old)
+        self.buffers = buffers
+
+
+def _mask_by_row(mask: Tensor | None, keys: Tensor) -> Tensor | None:
+    return None if mask is None else mask.expand(keys.shape[0], 1, 1, keys.shape[2])[:, 0, 0]
+
+
+def _attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None) -> Attention:
+    bias = None if mask is None or mask.dtype == torch.bool else _mask_by_row(mask, keys)
+    return Attention(query, keys, values, bias, query.shape[-1] ** -0.5 if scale is None else scale)

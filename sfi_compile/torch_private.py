@@ -1,0 +1,151 @@
+"""Every use of torch's private API, so that a new torch release can break only this file."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dynamo import convert_frame, eval_frame
+from torch._dynamo.backends import registry
+from torch._guards import detect_fake_mode
+
+
+def example_value(node: Any) -> Any:
+    """The fake value that Dynamo traced for a node, or None."""
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else None
+
+
+def write_count(node: fx.Node) -> int:
+    """How often the whole graph writes to the memory behind a node."""
+    value = example_value(node)
+    return value._version if isinstance(value, Tensor) else 0
+
+
+def is_plain_tensor(value: Any) -> bool:
+    return type(value) is torch._subclasses.FakeTensor and value.layout == torch.strided
+
+
+def has_data_dependent_sizes(graph: fx.Graph) -> bool:
+    return any(node.meta.get("unbacked_bindings") for node in graph.nodes)
+
+
+def copy_graph_module(original: fx.GraphModule) -> tuple[fx.GraphModule, dict[fx.Node, fx.Node]]:
+    """A copy that AOTAutograd accepts in place of the original, and the map from old nodes to new."""
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    graph.output(graph.graph_copy(original.graph, copies))
+    for node in original.graph.find_nodes(op="placeholder"):
+        setattr(copies[node], "_dynamo_source", getattr(node, "_dynamo_source", None))  # noqa: B010
+    copy = fx.GraphModule(original, graph)
+    copy.meta.update(original.meta)
+    for name in ("_param_name_to_source", "_source_to_user_stacks"):
+        if hasattr(original, name):
+            setattr(copy, name, getattr(original, name))
+    return copy, copies
+
+
+def append_input(graph: fx.Graph, name: str, example: Tensor) -> fx.Node:
+    inputs = graph.find_nodes(op="placeholder")
+    fake_mode = detect_fake_mode([example_value(node) for node in inputs])
+    assert fake_mode is not None
+    with graph.inserting_after(inputs[-1]):
+        node = graph.placeholder(name)
+    node.meta["example_value"] = fake_mode.from_tensor(example, static_shapes=True)
+    setattr(node, "_dynamo_source", None)  # noqa: B010
+    return node
+
+
+def inductor_mode_options(mode: str | None) -> dict[str, Any]:
+    return dict(torch._inductor.list_mode_options(mode or "default"))
+
+
+def inductor_modes() -> list[str]:
+    return list(torch._inductor.list_mode_options())
+
+
+def compile_with_inductor(
+    graph_module: fx.GraphModule, example_inputs: Sequence[Any], options: dict[str, Any], ops_version: str
+) -> Callable[..., Any]:
+    from torch._inductor import config
+    from torch._inductor.compile_fx import compile_fx
+
+    # This setting is part of the cache key, so a change to our ops cannot meet code compiled for the old ones.
+    versions = {**config.unsafe_marked_cacheable_functions, "sfi_compile": ops_version}
+    patches = {**options, "unsafe_marked_cacheable_functions": versions}
+    compiled: Any = compile_fx(graph_module, example_inputs, config_patches=patches)
+    return compiled
+
+
+def register_backend(name: str, backend: Callable[..., Any]) -> None:
+    """Register, whether this import came from the user or from Dynamo loading the entry point."""
+    # In the second case Dynamo already lists the name, and registers it itself; twice would assert.
+    if registry._BACKENDS.get(name) is None and name not in registry._COMPILER_FNS:
+        registry.register_backend(backend, name=name)
+
+
+class _WithoutRecompileLimit:
+    """Dynamo's frame callback, made to go on compiling where it would run the frame eagerly, and so dense."""
+
+    def __init__(self, callback: Callable[..., Any]) -> None:
+        self._torchdynamo_orig_backend = callback
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        config = torch._dynamo.config
+        limit = max(config.recompile_limit, config.accumulated_recompile_limit)
+        with convert_frame.compile_lock, config.patch(recompile_limit=limit, fail_on_recompile_limit_hit=True):
+            return self._torchdynamo_orig_backend(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_torchdynamo_orig_backend"), name)
+
+
+def hook_torch_compile(
+    backend: Callable[..., Any],
+    check_arguments: Callable[..., Any],
+    make_generate: Callable[[torch.nn.Module, Callable[..., Any]], Callable[..., Any]],
+) -> None:
+    """Close the gaps through which something compiled with `backend` would run dense. Other backends see no change.
+
+    `check_arguments` gets the backend's keywords as soon as `torch.compile` is called. `make_generate` gets a module
+    and its compiled call, and returns the compiled module's `generate`.
+    """
+    context_type: Any = eval_frame._TorchDynamoContext
+    module_type: Any = eval_frame.OptimizedModule
+    apply_context, initialize_module = context_type.__call__, module_type._initialize
+
+    def backend_keywords(context: Any) -> dict[str, Any] | None:
+        wrapper: Any = eval_frame.innermost_backend(context.callback)
+        return wrapper.kwargs if getattr(wrapper, "compiler_fn", None) is backend else None
+
+    @functools.wraps(apply_context)
+    def apply(context: Any, target: Any) -> Any:
+        keywords = backend_keywords(context)
+        if keywords is None:
+            return apply_context(context, target)
+        check_arguments(**keywords)
+        if not isinstance(context.callback, _WithoutRecompileLimit):
+            context.callback = _WithoutRecompileLimit(context.callback)
+        compiled = apply_context(context, target)
+        # An enclosing torch.compile, such as the one transformers adds for a static cache, would inline the
+        # function and compile it with its own backend. This makes it call the function instead.
+        if "_torchdynamo_inline" in vars(compiled) and not isinstance(compiled, type):
+            del compiled._torchdynamo_inline
+            compiled._torchdynamo_disable = True
+            compiled._torchdynamo_disable_msg = "it is compiled with the sfi backend"
+        return compiled
+
+    @functools.wraps(initialize_module)
+    def initialize(compiled: Any) -> None:
+        initialize_module(compiled)
+        if backend_keywords(compiled.dynamo_ctx) is not None and hasattr(compiled._orig_mod, "generate"):
+            vars(compiled)["generate"] = make_generate(compiled._orig_mod, compiled.forward)
+
+    context_type.__call__, module_type._initialize = apply, initialize
+
+
+def stand_in(module: torch.nn.Module, call: Callable[..., Any]) -> Any:
+    """An object that shares everything with `module`, except that calling it runs `call`."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _compiled_call_impl=call)
+    return twin

@@ -1,0 +1,61 @@
+"""Compiles every kernel for a GPU that is not there: `python compile_kernels.py 90`.
+
+It goes through the real launch code, so it compiles what a GPU would. It needs a process of its own, because Triton
+cannot both interpret and compile. Prints each kernel's name and shared memory.
+"""
+
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from sfi_compile import Config
+from sfi_compile.kernels import load_kernels
+from sfi_compile.runtime import boundaries
+from sfi_compile.runtime.state import CacheState
+
+# dtype, query heads per KV head, head size, mask dtype, options
+CASES = [
+    (torch.bfloat16, 4, 128, torch.bool, {}),
+    (torch.float16, 7, 80, torch.float16, {"preset": "paper"}),
+    (torch.float32, 1, 256, None, {"trigger": "interval"}),
+]
+
+
+class AbsentDriver:
+    def get_current_target(self):
+        return GPUTarget("cuda", int(sys.argv[1]), 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_only(kernel, *args, grid, warmup, launch=triton.JITFunction.run, **kwargs):
+    compiled = launch(kernel, *args, grid=grid, warmup=True, **kwargs)
+    assert compiled.asm["cubin"]
+    print(compiled.name, compiled.metadata.shared)
+
+
+def run_step(dtype, group, head_size, mask_dtype, options):
+    device = torch.device("cpu")
+    table = None if options.get("trigger") == "interval" else boundaries.table_from_ids((1,), device)
+    state = CacheState(Config(**options), 2, table, torch.zeros(5, dtype=torch.int64))
+    state.kernels = load_kernels("triton")
+    query, keys = (torch.zeros(2, *size, head_size, dtype=dtype) for size in ((2 * group, 1), (2, 4096)))
+    mask = mask_dtype and torch.zeros(2, 1, 1, 4096, dtype=mask_dtype)
+    state.trigger(query, keys, mask, torch.zeros(2, 1, dtype=torch.int64), keys)
+    state.fast_attention(0, query, keys, keys, mask, None)
+    state.slow_attention(0, state.guard(0, query), query, keys, keys, mask, None)
+    state.select(0, keys, keys)
+    state.join(keys)
+
+
+if __name__ == "__main__":
+    triton.runtime.driver.set_active(AbsentDriver())
+    triton.JITFunction.run = compile_only
+    for case in CASES:
+        run_step(*case)

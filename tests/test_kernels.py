@@ -1,0 +1,195 @@
+"""Each Triton kernel against its PyTorch twin: on the GPU if there is one, and otherwise in Triton's interpreter."""
+
+import pytest
+import torch
+from kernel_rig import BOUNDARY, DEVICE, DTYPES, Rig, dense_float64, random, row_masks
+
+from sfi_compile import LookaheadSelector, PaperSelector
+from sfi_compile.kernels.buffers import Policy
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on masked-out lanes
+
+FLAVOURS = ("torch", "triton")
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+SMALL = {"sink": 3, "recent": 9, "selected": 70}
+
+
+def assert_same_selection(rig, twin):
+    ours, theirs = rig.buffers.heads, twin.buffers.heads
+    for name in ("slow", "age", "recent_start", "kept", "packed_keys", "packed_values"):
+        torch.testing.assert_close(getattr(ours, name), getattr(theirs, name), rtol=0, atol=0, msg=name)
+    torch.testing.assert_close(ours.far, theirs.far, rtol=0, atol=1e-4)
+    assert rig.counters.tolist() == twin.counters.tolist()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("group", "head_size"), [(1, 32), (3, 64), (7, 80), (2, 96), (4, 128), (20, 256)])
+def test_slow_and_fast_steps_equal_dense_while_all_is_kept(dtype, group, head_size):
+    # Token-major and sliced, so that no stride is the obvious one.
+    keys, values = random(2, 3, 100, 3, head_size, dtype=dtype)[:, :, :, 1:].transpose(2, 3)
+    keys[:, :, 91:] = values[:, :, 91:] = keys[1, :, :11] = values[2, :, 20:27] = torch.nan
+    rig = Rig("triton", layers=1, recent=9, guard=None)
+    for end, slow in ((90, 1), (91, 0)):
+        query, mask = random(3, 1, 2 * group, head_size, dtype=dtype).transpose(1, 2), row_masks(100, end)
+        output = rig.step(query, keys, values, mask)
+        assert (rig.buffers.heads.slow == slow).all()
+        exact = dense_float64(query, keys, values, mask)
+        torch.testing.assert_close(output.double(), exact, rtol=0, atol=TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("mask_kind", ["bool", "bias", "none"])
+@pytest.mark.parametrize("options", [{"guard": 0.2}, {"preset": "paper"}], ids=["default", "paper"])
+def test_steps_match_the_twin(options, mask_kind):
+    keys, values, bias = random(3, 2, 200, 32), random(3, 2, 200, 32), random(3, 1, 1, 200)
+    rig, twin = (Rig(flavour, **SMALL, max_interval=4, min_interval=2, **options) for flavour in FLAVOURS[::-1])
+    slow_counts = []
+    for step, end in enumerate(range(190, 196)):
+        query, mask = 2 * random(3, 4, 1, 32), row_masks(200, end)
+        tokens = torch.tensor([BOUNDARY if step == row + 1 else 99 for row in range(3)], device=DEVICE)
+        inputs = {
+            "bool": (keys, values, mask),
+            "bias": (keys, values, bias.masked_fill(~mask, torch.finfo(torch.float32).min)),
+            "none": (keys[:, :, :end], values[:, :, :end], None),
+        }[mask_kind]
+        torch.testing.assert_close(rig.step(query, *inputs, tokens), twin.step(query, *inputs, tokens), rtol=0, atol=2e-5)
+        assert_same_selection(rig, twin)
+        slow_counts.append(int(rig.buffers.heads.slow.sum()))
+    assert any(0 < count < 12 for count in slow_counts)
+
+
+@pytest.mark.parametrize("flavour", FLAVOURS)
+@pytest.mark.parametrize("layout", ["indexed", "packed"])
+def test_a_fast_step_reads_only_its_subset(flavour, layout):
+    query, keys, values = random(1, 2, 1, 32), random(1, 1, 300, 32), random(1, 1, 300, 32)
+    rig = Rig(flavour, **SMALL, guard=None, layout=layout)
+    rig.step(query, keys[:, :, :-1], values[:, :, :-1], None)
+    subset = torch.zeros(300, dtype=torch.bool, device=DEVICE)
+    subset[rig.buffers.heads.kept[-1, 0, 0, :73].long()] = subset[290:] = True
+    expected = dense_float64(query, keys, values, subset[None])
+
+    values[:, :, ~subset] = torch.nan
+    torch.testing.assert_close(rig.step(query, keys, values, None).double(), expected, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("flavour", FLAVOURS)
+def test_a_forced_head_alone_goes_slow(flavour):
+    query, keys, values = random(2, 4, 1, 32), random(2, 2, 900, 32), random(2, 2, 900, 32)
+    rig = Rig(flavour, layers=1, **SMALL, guard=None)
+    rig.step(query, keys[:, :, :-1], values[:, :, :-1], None)
+    rig.buffers.heads.forced[0, 1, 0] = 1
+    error = (rig.step(query, keys, values, None) - dense_float64(query, keys, values, None)).abs()
+    assert rig.buffers.heads.slow.tolist() == [[[0, 0], [1, 0]]]
+    assert (error.view(2, 2, -1).amax(-1) < 2e-5).tolist() == [[False, False], [True, False]]
+    # Both steps of all four heads, and the forced head pays for its fast pass too.
+    assert rig.counters.tolist() == [2, 8, 5, 4 * 899 + 4 * 83 + 900, 4 * 899 + 4 * 900]
+
+
+@pytest.mark.parametrize("flavour", FLAVOURS)
+@pytest.mark.parametrize("options", [{}, {"preset": "paper"}, {"sink": 0, "selected": 0, "recent": 1}])
+def test_rows_of_zero_and_one_positions(flavour, options):
+    query, keys, values = random(2, 2, 1, 32), random(2, 1, 8, 32), random(2, 1, 8, 32)
+    rig = Rig(flavour, **options)
+    for end in (1, 2):
+        mask = (torch.arange(8) < torch.tensor([[0], [end]])).to(DEVICE)[:, None, None]
+        output = rig.step(query, keys, values, mask)
+        assert (output[0] == 0).all()
+        torch.testing.assert_close(output[1].double(), dense_float64(query, keys, values, mask)[1], rtol=0, atol=2e-5)
+    assert rig.buffers.heads.slow[0].tolist() == [[1], [0]]
+
+
+@pytest.mark.parametrize("flavour", FLAVOURS)
+@pytest.mark.parametrize("change", ["none", "skip", "repeat", "newest key", "first key", "moved hole", "unfinished"])
+def test_a_row_goes_slow_unless_it_continues(flavour, change):
+    query, keys = random(3, 2, 1, 32), random(3, 2, 64, 32)
+    rig = Rig(flavour, layers=1, **SMALL, guard=None)
+    if change == "unfinished":
+        rig.step(query, keys, keys, row_masks(64, 49))
+        rig.open(query, keys, row_masks(64, 50))
+    else:
+        rig.step(query, keys, keys, row_masks(64, 50))
+    mask = row_masks(64, {"skip": 52, "repeat": 50}.get(change, 51))
+    if change == "newest key":
+        keys[2, 1, 49, 5] += 1
+    if change == "first key":
+        keys[2, :, :15] += 1
+    if change == "moved hole":
+        mask[2, ..., 33], mask[2, ..., 34] = True, False
+    rig.open(query, keys, mask)
+    expected = {"none": [0, 0, 0], "skip": [1, 1, 1], "repeat": [1, 1, 1], "unfinished": [1, 1, 1]}
+    assert rig.buffers.heads.slow[0, :, 0].tolist() == expected.get(change, [0, 0, 1])
+
+
+def selector_inputs(rig, length):
+    """Two rows of three heads, of which the first row has two slow ones and the second has one."""
+    keys = torch.zeros(2, 3, length, 32, device=DEVICE)
+    mask = (torch.arange(length) >= torch.tensor([[0], [length // 3]])).to(DEVICE)[:, None, None]
+    rig.open(torch.zeros(2, 9, 1, 32, device=DEVICE), keys, mask)
+    heads = rig.buffers.layers[0]
+    heads.slow.copy_(torch.tensor([[1, 0, 1], [0, 1, 0]]))
+    return rig.buffers.rows, heads, rig.buffers.ranking, Policy.of(rig.state.config)
+
+
+@pytest.mark.parametrize(
+    "selector",
+    [LookaheadSelector(), LookaheadSelector(penalty=0.5, decay=0.001), PaperSelector(), PaperSelector(lambda_clip=1)],
+)
+def test_scores_match_the_twin_across_chunks(selector):
+    scores = []
+    for flavour in FLAVOURS:
+        torch.manual_seed(0)
+        rig = Rig(flavour, selector=selector, **SMALL)
+        shared = selector_inputs(rig, 4500)
+        evidence = rig.buffers.evidence[0]
+        evidence.logits.copy_(2 * random(*evidence.logits.shape))
+        evidence.logits[..., 2040] += 12  # its influence must cross into the next chunk
+        evidence.log_sums.copy_(evidence.logits.logsumexp(-1))
+        if isinstance(selector, PaperSelector):
+            evidence.key_norms.copy_(random(*evidence.key_norms.shape).exp())
+            rig.state.kernels.paper_scores(selector, evidence, *shared)
+        else:
+            rig.state.kernels.lookahead_scores(selector, evidence, *shared)
+        result = rig.buffers.ranking.scores
+        assert result[0, 1].isnan().all() and result[1, ::2].isnan().all(), "fast heads are left alone"
+        scores.append(torch.cat([result[0, ::2, :4488].flatten(), result[1, 1, :2988]]))
+    torch.testing.assert_close(*scores, rtol=3e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("flavour", FLAVOURS)
+@pytest.mark.parametrize("kind", ["distinct", "ties", "constant"])
+@pytest.mark.parametrize("selected", [1, 700, 7000])
+def test_top_k_is_exact_and_prefers_the_newer(flavour, kind, selected):
+    options = {**SMALL, "selected": selected}
+    rig = Rig(flavour, **options)
+    rows, heads, ranking, policy = selector_inputs(rig, 9000)
+    scores = random(*ranking.scores.shape)
+    scores[..., 5::50] = -torch.inf
+    ranking.scores.copy_({"distinct": scores, "ties": scores.round(), "constant": torch.ones_like(scores)}[kind])
+    ranking.chosen.fill_(-1)
+    rig.state.kernels.top_k(rows, heads, ranking, policy)
+
+    for row, head, count in ((0, 2, 8988), (1, 1, 5988)):
+        values = ranking.scores[row, head, :count].tolist()
+        best = sorted(sorted(range(count), key=lambda index: (values[index], index))[-selected:])
+        assert ranking.chosen[row, head].tolist() == best + [-1] * (ranking.chosen.shape[-1] - len(best))
+    assert (ranking.chosen[0, 1] == -1).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["indexed", "packed"])
+def test_offsets_past_two_to_the_31(layout):
+    if torch.cuda.mem_get_info()[0] < 8 * 2**30:
+        pytest.skip("needs 8 GiB of free GPU memory")
+    cache = torch.randn(9, 8, 2**18, 128, dtype=torch.bfloat16, device=DEVICE)
+    query = 4 * random(9, 16, 1, 128, dtype=torch.bfloat16)
+    rig = Rig("triton", layout=layout, guard=None)
+    slow = rig.step(query, cache[:, :, :-1], cache[:, :, :-1], None)
+    last = cache[-1:, -1:]
+    expected = dense_float64(query[-1:, -2:], last[:, :, :-1], last[:, :, :-1], None)
+    torch.testing.assert_close(slow[-1:, -2:].double(), expected, rtol=0, atol=3e-2)
+
+    fast = rig.step(query, cache, cache, None)
+    assert not rig.buffers.heads.slow.any()
+    subset = torch.cat([last[:, :, rig.buffers.heads.kept[-1, -1, -1, :2052].long()], last[:, :, -257:]], 2)
+    expected = dense_float64(query[-1:, -2:], subset, subset, None)
+    torch.testing.assert_close(fast[-1:, -2:].double(), expected, rtol=0, atol=3e-2)
