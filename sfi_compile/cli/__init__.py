@@ -1,0 +1,28 @@
+"""The `sfi` command."""
+
+import argparse
+import io
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from sfi_compile.cli import bench, generate
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="sfi", description="Slow-Fast Inference as a torch.compile backend.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    generate.add_commands(commands)
+    bench.add_command(commands)
+    arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        arguments.run(arguments)
+    except (ValueError, OSError, torch.OutOfMemoryError) as error:
+        print(f"sfi: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,5 @@
+import sys
+
+from sfi_compile.cli import main
+
+sys.exit(main())

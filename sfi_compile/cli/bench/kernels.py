@@ -1,0 +1,161 @@
+"""One layer's attention: the SFI kernels against every dense SDPA backend."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from sfi_compile.cli.bench.timing import format_table, kernel_seconds
+from sfi_compile.config import Config
+from sfi_compile.runtime.counters import Counts
+from sfi_compile.runtime.state import CacheState
+
+_KEPT_SHARES = (1 / 64, 1 / 16, 1 / 4)
+_BACKENDS = {
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+# Caches are visited in turn, so that a small subset is gone from L2 before it is read again.
+_CACHES = 8
+_LEAST_CONTEXT = 512
+
+
+class Layers:
+    """Random queries and caches for several layers."""
+
+    def __init__(
+        self, shape: tuple[int, int, int], batch: int, context: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        query_heads, heads, head_size = shape
+        self.device, self.context = device, context
+        self.query = torch.randn(batch, query_heads, 1, head_size, device=device, dtype=dtype)
+        self.caches = torch.randn(_CACHES, 2, batch, heads, context, head_size, device=device, dtype=dtype)
+
+    def microseconds(self, work: Callable[[int, Tensor, Tensor], object]) -> float:
+        def every_layer() -> None:
+            for layer, (keys, values) in enumerate(self.caches):
+                work(layer, keys, values)
+
+        return kernel_seconds(every_layer, self.device) / _CACHES * 1e6
+
+    def state_after_slow_step(self, **options: Any) -> CacheState:
+        """A state that has selected on all but the last position, and has opened the next step with every head fast."""
+        counters = torch.zeros(len(Counts._fields), dtype=torch.int64, device=self.device)
+        state = CacheState(Config(guard=1, **options), _CACHES, None, counters)
+        earlier = self.caches[..., :-1, :]
+        state.trigger(self.query, earlier[0, 0], None, None, earlier[-1, 0])
+        for layer, (keys, values) in enumerate(earlier):
+            state.slow_attention(layer, torch.empty_like(self.query), self.query, keys, values, None, None)
+            state.select(layer, keys, values)
+        state.join(earlier[-1, 0])
+        state.trigger(self.query, self.caches[0, 0], None, None, self.caches[-1, 0])
+        assert not state.buffers.heads.slow.any()
+        return state
+
+
+def measure(
+    shape: tuple[int, int, int], batch: int, context: int, device: torch.device, dtype: torch.dtype
+) -> dict[str, Any]:
+    if context < _LEAST_CONTEXT:
+        raise ValueError(f"Timing kernels needs a context of at least {_LEAST_CONTEXT}, not {context}.")
+    torch.manual_seed(0)
+    layers = Layers(shape, batch, context, device, dtype)
+    dense = time_dense(layers)
+    baseline = min(dense, key=dense.__getitem__)
+    times = dense | time_slow(layers)
+    for layout in ("packed", "indexed"):
+        for share in _KEPT_SHARES:
+            times[f"fast, {layout}, {share * 100 + 1e-9:.1f}% kept"] = time_fast(layers, share, layout)
+    times |= time_selectors(layers)
+    return {
+        "batch": batch,
+        "context": context,
+        **dict(zip(("query_heads", "kv_heads", "head_size"), shape, strict=True)),
+        "baseline": baseline,
+        "rows": [{"name": name, "microseconds": time} for name, time in times.items()],
+    }
+
+
+def time_dense(layers: Layers) -> dict[str, float]:
+    # With no mask, a group's query heads can also pose as the query tokens of one head, which some backends prefer.
+    folded = layers.query.view(*layers.caches.shape[2:4], -1, layers.query.shape[-1])
+
+    def time_with(query: Tensor) -> float:
+        return layers.microseconds(lambda _, k, v: F.scaled_dot_product_attention(query, k, v, enable_gqa=True))
+
+    times: dict[str, float] = {}
+    for name, backend in _BACKENDS.items():
+        supported = []
+        for query in (layers.query, folded):
+            with sdpa_kernel(backend), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                try:
+                    supported.append(time_with(query))
+                except RuntimeError:  # the backend does not take this device, dtype or shape
+                    continue
+        if supported:
+            times[f"dense SDPA, {name}"] = min(supported)
+    return times or {"dense SDPA, math": time_with(folded)}
+
+
+def time_fast(layers: Layers, share: float, layout: str) -> float:
+    kept = round(share * layers.context)
+    recent = min(256, kept // 4)
+    # The step's own position joins the recent ones.
+    state = layers.state_after_slow_step(layout=layout, sink=4, recent=recent - 1, selected=kept - recent - 4)
+
+    def fast_and_guard(layer: int, keys: Tensor, values: Tensor) -> None:
+        state.fast_attention(layer, layers.query, keys, values, None, None)
+        state.guard(layer, layers.query)
+
+    return layers.microseconds(fast_and_guard)
+
+
+def time_slow(layers: Layers) -> dict[str, float]:
+    state, output = layers.state_after_slow_step(), torch.empty_like(layers.query)
+
+    def slow(layer: int, keys: Tensor, values: Tensor) -> None:
+        state.slow_attention(layer, output, layers.query, keys, values, None, None)
+
+    return _by_slow_heads("slow with logits out", layers, state, slow)
+
+
+def time_selectors(layers: Layers) -> dict[str, float]:
+    def time_preset(preset: str) -> dict[str, float]:
+        state = layers.state_after_slow_step(preset=preset)
+        # Back to the length that the scratch holds logits for.
+        state.trigger(layers.query, layers.caches[0, 0, ..., :-1, :], None, None, layers.caches[-1, 0])
+
+        def select(layer: int, keys: Tensor, values: Tensor) -> None:
+            state.select(layer, keys, values)
+            state.second_stream.join()
+
+        return _by_slow_heads(f"Selector, {preset} preset", layers, state, select)
+
+    return time_preset("default") | time_preset("paper")
+
+
+def _by_slow_heads(
+    name: str, layers: Layers, state: CacheState, work: Callable[[int, Tensor, Tensor], None]
+) -> dict[str, float]:
+    flags, times = state.buffers.heads.slow.flatten(1), {}
+    for label, count in (("all heads", flags.shape[1]), ("one head", 1), ("no head", 0)):
+        flags.zero_()[:, :count] = 1
+        times[f"{name}, {label}"] = layers.microseconds(work)
+    return times
+
+
+def table(result: dict[str, Any]) -> str:
+    times = {row["name"]: row["microseconds"] for row in result["rows"]}
+    rows = [("", "µs", "speed-up")]
+    for name, time in times.items():
+        does_a_layer = name.startswith(("dense", "fast")) or name == "slow with logits out, all heads"
+        rows.append((name, f"{time:.1f}", f"{times[result['baseline']] / time:.2f}×" if does_a_layer else ""))
+    title = "One layer: batch {batch} × {context} positions, {query_heads}/{kv_heads} heads of {head_size}"
+    note = f"Speed-ups are over the fastest dense backend ({result['baseline']}). Fast rows include the guard."
+    return "\n".join([title.format(**result), format_table(rows), note])

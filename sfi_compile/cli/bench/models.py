@@ -1,0 +1,80 @@
+"""What is benchmarked: a checkpoint, or a known model's shapes with random weights."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from sfi_compile.backend.generate import position_limit
+from sfi_compile.backend.tokenizers import load_tokenizer
+from sfi_compile.cli import inputs
+from sfi_compile.runtime.boundaries import is_boundary
+
+_FIELDS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+# model type, the fields above, head size, vocabulary
+SHAPES = {
+    "qwen3-4b": ("qwen3", (36, 2560, 9728, 32, 8), 128, 151936),
+    "qwen3-0.6b": ("qwen3", (28, 1024, 3072, 16, 8), 128, 151936),
+    "smollm2-135m": ("llama", (30, 576, 1536, 9, 3), 64, 49152),
+}
+# Splits much as a BPE tokenizer with a large vocabulary does, and needs no download.
+_WORDS = re.compile(r" ?[A-Za-z\u00c0-\u052f]+| ?[^\w\s]+\n*|\s+|.")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    config: Any
+    is_random: bool
+
+    @classmethod
+    def of(cls, name: str, layers: int | None) -> "ModelSource":
+        from transformers import AutoConfig
+
+        if name in SHAPES:
+            kind, sizes, head_size, vocabulary = SHAPES[name]
+            sizes_by_field = dict(zip(_FIELDS, sizes, strict=True))
+            config = AutoConfig.for_model(
+                kind, **sizes_by_field, head_dim=head_size, vocab_size=vocabulary, tie_word_embeddings=True
+            )
+        else:
+            config = inputs.load_config(name)
+        if layers is not None:
+            if layers > config.num_hidden_layers:
+                raise ValueError(f"--layers is {layers}, but {name} has {config.num_hidden_layers}.")
+            config.num_hidden_layers = layers
+            if getattr(config, "layer_types", None):
+                config.layer_types = config.layer_types[:layers]
+        return cls(name, config, name in SHAPES)
+
+    def attention_shape(self) -> tuple[int, int, int]:
+        """Query heads, KV heads, and head size."""
+        config = self.config.get_text_config(decoder=True)
+        heads = config.num_attention_heads
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+        return heads, getattr(config, "num_key_value_heads", None) or heads, head_size
+
+    def check_length(self, length: int) -> None:
+        if not self.is_random and (limit := position_limit(self.config)) and length > limit:
+            raise ValueError(f"The run needs {length} positions, but the model allows at most {limit}. Lower --context.")
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> Any:
+        from transformers import AutoModelForCausalLM
+
+        if not self.is_random:
+            return inputs.load_model(self.name, self.config, device, dtype)
+        torch.manual_seed(0)
+        with device:
+            return AutoModelForCausalLM.from_config(self.config, dtype=dtype).eval()
+
+    def tokenize(self, text: str) -> tuple[list[int], dict[str, Any]]:
+        """The text's ids, and the option that tells the trigger about them."""
+        if not self.is_random:
+            tokenizer = load_tokenizer(self.name)
+            return tokenizer(text, verbose=False).input_ids, {"tokenizer": tokenizer}
+        words = _WORDS.findall(text)
+        # Which id a word gets means nothing to random weights, so long as boundaries have their own.
+        numbers = {word: 1 + index % (self.config.vocab_size - 1) for index, word in enumerate(dict.fromkeys(words))}
+        numbers.update({word: 0 for word in numbers if is_boundary(word)})
+        return [numbers[word] for word in words], {"boundary_ids": [0]}

@@ -1,0 +1,65 @@
+"""The flags that the commands share."""
+
+import argparse
+from typing import Any
+
+import torch
+
+from sfi_compile.config import Config
+
+
+def _guard(text: str) -> float | None:
+    return None if text.lower() in ("none", "off") else float(text)
+
+
+def _layer_list(text: str) -> list[int]:
+    return [int(number) for number in text.split(",")]
+
+
+_OPTIONS: dict[str, tuple[Any, str]] = {
+    "preset": (str, "default or paper"),
+    "sink": (int, "first positions that are always read"),
+    "recent": (int, "last positions that are always read"),
+    "selected": (int, "positions that each head selects"),
+    "max_interval": (int, "most steps between a head's slow steps"),
+    "min_interval": (int, "fewest steps before the trigger counts"),
+    "trigger": (str, "sentence_start, boundary or interval"),
+    "guard": (_guard, "0 to 1, or none"),
+    "selector": (str, "lookahead or paper"),
+    "layout": (str, "indexed or packed"),
+    "dense_layers": (_layer_list, "layers to leave dense, such as 0,1"),
+    "compiler": (str, "auto, inductor or eager"),
+}
+# argparse names the type in its message for a bad value.
+_guard.__name__, _layer_list.__name__ = "number", "list of integers"
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
+    return int(text)
+
+
+def add_shared_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="default: cuda if there is one, otherwise cpu")
+    parser.add_argument(
+        "--dtype", choices=["bfloat16", "float16", "float32"], help="default: bfloat16 on a GPU, otherwise float32"
+    )
+    group = parser.add_argument_group("SFI options")
+    for name, (parse, meaning) in _OPTIONS.items():
+        group.add_argument(f"--{name.replace('_', '-')}", type=parse, default=argparse.SUPPRESS, help=meaning)
+
+
+def config_of(arguments: argparse.Namespace) -> Config:
+    return Config(**{name: value for name, value in vars(arguments).items() if name in _OPTIONS})
+
+
+def placement_of(arguments: argparse.Namespace) -> tuple[torch.device, torch.dtype]:
+    name = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"Cannot use the device {name!r}: {str(error).splitlines()[0].split('. ')[0]}") from None
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device, getattr(torch, arguments.dtype or ("bfloat16" if device.type == "cuda" else "float32"))

@@ -1,0 +1,108 @@
+"""`sfi demo` and `sfi generate`."""
+
+import argparse
+import sys
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from sfi_compile.backend.generate import check_prompt_length, position_limit
+from sfi_compile.backend.tokenizers import load_tokenizer
+from sfi_compile.cli import flags, inputs
+from sfi_compile.reporting import report
+from sfi_compile.runtime import counters
+
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DEMO_TOPICS = ("assignment", "try", "with", "for", "while")
+_DEMO_QUESTION = 'Using the text above, explain in a few sentences what the "while" statement does.'
+_SLOW_MARK = "•"
+
+
+def add_commands(commands: Any) -> None:
+    demo = commands.add_parser("demo", help="watch a small model answer a question about a long text")
+    demo.set_defaults(run=_demo, model=DEMO_MODEL, raw=False)
+    generate = commands.add_parser("generate", help="answer a prompt file, with slow steps marked")
+    generate.set_defaults(run=lambda arguments: _answer(arguments, inputs.read_text(arguments.prompt_file)))
+    generate.add_argument("model", help="a Hugging Face name or a local folder")
+    generate.add_argument("prompt_file", help="a text file, or - for standard input")
+    generate.add_argument("--raw", action="store_true", help="continue the text instead of using the chat template")
+    for parser, default in ((demo, 128), (generate, 512)):
+        parser.add_argument("--max-new-tokens", type=flags.positive, default=default, help="default: %(default)s")
+        flags.add_shared_flags(parser)
+
+
+def _demo(arguments: argparse.Namespace) -> None:
+    _tell(f"Text: pages from Python's language reference.\nQuestion: {_DEMO_QUESTION}")
+    _answer(arguments, f"{inputs.python_reference(*_DEMO_TOPICS)}\n\n{_DEMO_QUESTION}")
+
+
+def _answer(arguments: argparse.Namespace, prompt: str) -> None:
+    config = flags.config_of(arguments)
+    device, dtype = flags.placement_of(arguments)
+    model_config = inputs.load_config(arguments.model)
+    tokenizer = load_tokenizer(arguments.model)
+    uses_template = bool(tokenizer.chat_template) and not arguments.raw
+    if uses_template:
+        turn = [{"role": "user", "content": prompt}]
+        prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+    ids = torch.tensor([tokenizer(prompt, add_special_tokens=not uses_template, verbose=False).input_ids])
+
+    length, new_tokens = ids.shape[1], arguments.max_new_tokens
+    check_prompt_length(model_config, length)
+    # The last token generated is never fed back, so it needs no position.
+    if (limit := position_limit(model_config)) and length + new_tokens > limit + 1:
+        new_tokens = limit + 1 - length
+        _tell(f"The model allows {limit} positions, which leaves room for {new_tokens} new tokens.")
+
+    model = inputs.load_model(arguments.model, model_config, device, dtype)
+    compiled: Any = torch.compile(model, backend="sfi", options=vars(replace(config, tokenizer=tokenizer)))
+    budget = config.sink + config.selected + config.recent
+    _tell(f"{arguments.model} on {device}: {length} prompt tokens, of which a fast step reads {min(budget, length)}.")
+    _tell(f"{_SLOW_MARK} marks a token whose step was slow for most heads.\n")
+    with report() as summary:
+        compiled.generate(
+            ids.to(device),
+            attention_mask=torch.ones_like(ids, device=device),
+            max_new_tokens=new_tokens,
+            do_sample=False,
+            pad_token_id=tokenizer.pad_token_id or tokenizer.eos_token_id,
+            streamer=_MarkingStreamer(tokenizer),
+        )
+    print(f"\n{summary}")
+
+
+def _tell(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+class _MarkingStreamer:
+    """A transformers streamer that prints each token as it comes, after a mark if its step was slow."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._ids: list[int] | None = None
+        self._printed = 0
+        self._counts = counters.snapshot()
+
+    def put(self, ids: torch.Tensor) -> None:
+        if self._ids is None:  # the prompt
+            self._ids = []
+            return
+        before, self._counts = self._counts, counters.snapshot()
+        step = [activity.counts for activity in counters.between(before, self._counts)]
+        if 2 * sum(count.slow_head_steps for count in step) > sum(count.head_steps for count in step):
+            print(_SLOW_MARK, end="")
+        self._ids += ids.flatten().tolist()
+        # A character split over tokens decodes as U+FFFD until its last byte.
+        self._print_new(self._text().rstrip("\ufffd"))
+
+    def end(self) -> None:
+        self._print_new(self._text() + "\n")
+
+    def _text(self) -> str:
+        return self._tokenizer.decode(self._ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def _print_new(self, text: str) -> None:
+        print(text[self._printed :], end="", flush=True)
+        self._printed = max(self._printed, len(text))
