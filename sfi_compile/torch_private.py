@@ -22,6 +22,11 @@ def write_count(node: fx.Node) -> int:
     return value._version if isinstance(value, Tensor) else 0
 
 
+def input_expression(node: fx.Node) -> str:
+    """How the traced code reaches a graph input, such as `L['cache'].layers[3].keys`."""
+    return str(getattr(getattr(node, "_dynamo_source", None), "name", ""))
+
+
 def is_plain_tensor(value: Any) -> bool:
     return type(value) is torch._subclasses.FakeTensor and value.layout == torch.strided
 

@@ -52,7 +52,9 @@ def test_steps_match_the_twin(options, mask_kind):
             "bias": (keys, values, bias.masked_fill(~mask, torch.finfo(torch.float32).min)),
             "none": (keys[:, :, :end], values[:, :, :end], None),
         }[mask_kind]
-        torch.testing.assert_close(rig.step(query, *inputs, tokens), twin.step(query, *inputs, tokens), rtol=0, atol=2e-5)
+        torch.testing.assert_close(
+            rig.step(query, *inputs, tokens), twin.step(query, *inputs, tokens), rtol=0, atol=2e-5
+        )
         assert_same_selection(rig, twin)
         slow_counts.append(int(rig.buffers.heads.slow.sum()))
     assert any(0 < count < 12 for count in slow_counts)

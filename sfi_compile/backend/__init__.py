@@ -39,7 +39,9 @@ def sfi(
     if config.compiler == "inductor" or (config.compiler == "auto" and on_gpu):
         handles = graph_module.graph.find_nodes(op="placeholder")[len(example_inputs) :]
         inputs = [*example_inputs, *map(torch_private.example_value, handles)]
-        compiled = torch_private.compile_with_inductor(graph_module, inputs, _inductor_options(mode, on_gpu), ops.VERSION)
+        compiled = torch_private.compile_with_inductor(
+            graph_module, inputs, _inductor_options(mode, on_gpu), ops.VERSION
+        )
     if replays:
         return ReplayedGraph(plan, compiled, find_tokenizer, written)
     return BoundGraph(plan, compiled, find_tokenizer)

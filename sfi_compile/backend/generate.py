@@ -58,7 +58,7 @@ class _Router:
 def _prepare_transformers_call(model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
     if len(args) == 2:
         args, kwargs = args[:1], {**kwargs, "generation_config": args[1]}
-    given = args[1] if len(args) > 1 else kwargs.get("generation_config")
+    given: Any = next(iter(args[1:]), kwargs.get("generation_config"))
 
     def setting(name: str) -> Any:
         values = (kwargs.get(name), getattr(given, name, None), getattr(model.generation_config, name, None))

@@ -27,7 +27,9 @@ def read_text(path: str) -> str:
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is binary, or in another encoding (see byte {error.start}). Save it as UTF-8.") from None
+        raise ValueError(
+            f"{path} is binary, or in another encoding (see byte {error.start}). Save it as UTF-8."
+        ) from None
     if "\0" in text:
         raise ValueError(f"{path} is binary, or UTF-16 without a byte order mark. Save it as UTF-8.")
     if not text.strip():

@@ -7,7 +7,7 @@ position only to load K and V. That way they never read a masked or unwritten sl
 """
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -127,8 +127,7 @@ class Heads:
         return cls(zeros(), zeros(), zeros(), zeros(), zeros(width), far, keys, values)
 
     def layer(self, index: int) -> "Heads":
-        tensors = {field.name: getattr(self, field.name) for field in fields(self)}
-        return Heads(**{name: tensor if tensor is None else tensor[index] for name, tensor in tensors.items()})
+        return replace(self, **{name: tensor[index] for name, tensor in vars(self).items() if tensor is not None})
 
 
 @dataclass(frozen=True)

@@ -209,7 +209,9 @@ def _close_step(
     row = tl.program_id(0).to(tl.int64)
     first, count, has_holes = load_span(spans, row)
     if count > 0:
-        _probe(keys, key_strides, probes, row, count, first, has_holes, positions + row * capacity, H * D, D, PROBES, True)
+        _probe(
+            keys, key_strides, probes, row, count, first, has_holes, positions + row * capacity, H * D, D, PROBES, True
+        )
     tl.store(closed + row, 1)
 
     heads, live = _row_heads(row, layer_stride, L, H, HEADS)

@@ -47,7 +47,7 @@ def _top_k(
     reaching = count
     shift = 30
     while (shift >= 0) & (reaching > selected):
-        step = (1 << shift).to(tl.uint32)
+        step = tl.cast(1 << shift, tl.uint32)
         one, two, three = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
         for start in tl.range(0, count, BLOCK, loop_unroll_factor=4):
             keys = _load_sort_keys(head_scores, start + tl.arange(0, BLOCK), count)

@@ -150,4 +150,6 @@ def merge_outputs(
     part_outputs: tl.tensor, entries: tl.tensor, live: tl.tensor, shares: tl.tensor, dims: tl.tensor, D: tl.constexpr
 ) -> tl.tensor:
     offsets = entries[:, None] * D + dims[None, :]
-    return tl.sum(shares[:, None] * tl.load(part_outputs + offsets, mask=live[:, None] & (dims < D)[None, :], other=0.0), 0)
+    return tl.sum(
+        shares[:, None] * tl.load(part_outputs + offsets, mask=live[:, None] & (dims < D)[None, :], other=0.0), 0
+    )

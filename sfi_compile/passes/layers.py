@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from torch import fx
 
+from sfi_compile.torch_private import input_expression
+
 _ROOT = re.compile(r"^[LG]\['\w+'\](\[[^\]]*\])*\.?")
 
 
@@ -25,6 +27,12 @@ def name_layers(nodes: list[fx.Node], whole_model: bool) -> dict[fx.Node, Layer]
         fallback = place if whole_model or len(nodes) > 1 else None
         layers[node] = Layer(name, numbers[-1] if numbers and is_unique else fallback)
     return layers
+
+
+def placed_by_cache(layer: Layer, cache: fx.Node) -> Layer:
+    """A layer compiled on its own may still show its number, as the index of its cache in a list."""
+    indices = re.findall(r"\.\w+\[(\d+)\]", input_expression(cache))
+    return Layer(f"{layer.name}[{indices[-1]}]", int(indices[-1])) if layer.number is None and indices else layer
 
 
 def _module_path(node: fx.Node) -> str:

@@ -8,7 +8,7 @@ from torch import fx
 
 from sfi_compile.config import Config, as_config
 from sfi_compile.passes.caches import FirstToken
-from sfi_compile.passes.layers import Layer, name_layers
+from sfi_compile.passes.layers import Layer, name_layers, placed_by_cache
 from sfi_compile.passes.nodes import Refusal, equal, in_place_writes, op_name, shape_of
 from sfi_compile.passes.sites import Site, attention_nodes, is_decode, match_site
 from sfi_compile.passes.tokens import Tokens, find_tokens
@@ -80,6 +80,7 @@ def _match(graph: fx.Graph, tokens: Tokens | None, config: Config) -> tuple[dict
     for node, layer in layers.items():
         try:
             site = match_site(node, writes)
+            layer = placed_by_cache(layer, site.keys.graph_input)
             _check_dense_layers(layer, config)
             sites[layer.name] = site
         except Refusal as refusal:

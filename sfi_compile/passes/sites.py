@@ -53,7 +53,7 @@ def match_site(node: fx.Node, writes: list[fx.Node]) -> Site:
         spelling = "matmul and softmax" if op_name(node) == "softmax" else "flex_attention"
         raise Refusal(f"attention is written as {spelling}; use SDPA (attn_implementation='sdpa' in transformers)")
     query, key, value = (argument(node, index, name) for index, name in enumerate(("query", "key", "value")))
-    mask, scale = argument(node, 3, "attn_mask"), node.kwargs.get("scale")
+    mask, scale = argument(node, 3, "attn_mask"), argument(node, 6, "scale")
     if argument(node, 4, "dropout_p", 0) != 0:
         raise Refusal("attention dropout is on")
     if example_value(node).requires_grad:

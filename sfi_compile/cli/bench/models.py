@@ -57,7 +57,9 @@ class ModelSource:
 
     def check_length(self, length: int) -> None:
         if not self.is_random and (limit := position_limit(self.config)) and length > limit:
-            raise ValueError(f"The run needs {length} positions, but the model allows at most {limit}. Lower --context.")
+            raise ValueError(
+                f"The run needs {length} positions, but the model allows at most {limit}. Lower --context."
+            )
 
     def load(self, device: torch.device, dtype: torch.dtype) -> Any:
         from transformers import AutoModelForCausalLM
