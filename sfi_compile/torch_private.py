@@ -56,6 +56,7 @@ def append_input(graph: fx.Graph, name: str, example: Tensor) -> fx.Node:
     assert fake_mode is not None
     with graph.inserting_after(inputs[-1]):
         node = graph.placeholder(name)
+    node.target = node.name  # only the name is made unique, but the target becomes the argument
     node.meta["example_value"] = fake_mode.from_tensor(example, static_shapes=True)
     setattr(node, "_dynamo_source", None)  # noqa: B010
     return node
@@ -107,13 +108,13 @@ class _WithoutRecompileLimit:
 
 def hook_torch_compile(
     backend: Callable[..., Any],
-    check_arguments: Callable[..., Any],
+    settle_options: Callable[..., Any],
     make_generate: Callable[[torch.nn.Module, Callable[..., Any]], Callable[..., Any]],
 ) -> None:
     """Close the gaps through which something compiled with `backend` would run dense. Other backends see no change.
 
-    `check_arguments` gets the backend's keywords as soon as `torch.compile` is called. `make_generate` gets a module
-    and its compiled call, and returns the compiled module's `generate`.
+    `settle_options` gets the backend's keywords as soon as `torch.compile` is called, and returns the options to keep.
+    `make_generate` gets a module and its compiled call, and returns the compiled module's `generate`.
     """
     context_type: Any = eval_frame._TorchDynamoContext
     module_type: Any = eval_frame.OptimizedModule
@@ -128,7 +129,7 @@ def hook_torch_compile(
         keywords = backend_keywords(context)
         if keywords is None:
             return apply_context(context, target)
-        check_arguments(**keywords)
+        keywords["options"] = settle_options(**keywords)
         if not isinstance(context.callback, _WithoutRecompileLimit):
             context.callback = _WithoutRecompileLimit(context.callback)
         compiled = apply_context(context, target)
@@ -143,7 +144,10 @@ def hook_torch_compile(
     @functools.wraps(initialize_module)
     def initialize(compiled: Any) -> None:
         initialize_module(compiled)
-        if backend_keywords(compiled.dynamo_ctx) is not None and hasattr(compiled._orig_mod, "generate"):
+        if backend_keywords(compiled.dynamo_ctx) is None:
+            return
+        generate = getattr(compiled._orig_mod, "generate", None)
+        if callable(generate) and not isinstance(generate, torch.nn.Module):
             vars(compiled)["generate"] = make_generate(compiled._orig_mod, compiled.forward)
 
     context_type.__call__, module_type._initialize = apply, initialize

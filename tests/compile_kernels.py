@@ -47,9 +47,10 @@ def run_step(dtype, group, head_size, mask_dtype, options):
     state.kernels = load_kernels("triton")
     query, keys = (torch.zeros(2, *size, head_size, dtype=dtype) for size in ((2 * group, 1), (2, 4096)))
     mask = mask_dtype and torch.zeros(2, 1, 1, 4096, dtype=mask_dtype)
+    bias = None if mask_dtype == torch.bool else mask
     state.trigger(query, keys, mask, torch.zeros(2, 1, dtype=torch.int64), keys)
-    state.fast_attention(0, query, keys, keys, mask, None)
-    state.slow_attention(0, state.guard(0, query), query, keys, keys, mask, None)
+    state.fast_attention(0, query, keys, keys, bias, None)
+    state.slow_attention(0, state.guard(0, query), query, keys, keys, bias, None)
     state.select(0, keys, keys)
     state.join(keys)
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from decoding import (
+    FAMILIES,
     SMALL,
     assert_close,
     compile_sfi,
@@ -14,6 +15,7 @@ from decoding import (
     decode_dense,
     decode_naive,
     feed,
+    left_padding,
     new_cache,
     random_tokens,
     sfi_options,
@@ -154,3 +156,38 @@ def test_replays_see_a_replaced_weight():
     model.lm_head.weight.data = torch.randn_like(model.lm_head.weight) / 8
     logits = torch.stack([feed(compiled, cache, tokens, position, position + 1) for position in range(65, 70)], 1)
     assert_close(logits, decode_dense(model, tokens, 65))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_one_liner_on_inductor_and_cuda_graphs_follows_the_method(family, replays):
+    model, prompt = tiny_model(family), random_tokens(2, 50)
+    output = compile_sfi(model, compiler="auto", **SMALL).generate(
+        prompt,
+        attention_mask=left_padding(prompt, 0, 7),
+        max_new_tokens=17,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    assert len(replays) == 15
+    fed = output.sequences[:, :-1]
+    assert_close(torch.stack(output.logits[1:], 1), decode_naive(model, fed, 50, left_padding(fed, 0, 7), **SMALL)[0])
+
+
+@torch.library.custom_op("sfi_tests::read_back", mutates_args=())
+def read_back(hidden: torch.Tensor, by_item: bool) -> torch.Tensor:
+    hidden.sum().item() if by_item else hidden.tolist()
+    return hidden.clone()
+
+
+read_back.register_fake(lambda hidden, by_item: torch.empty_like(hidden))
+
+
+@pytest.mark.parametrize("by_item", [False, True])
+def test_a_step_that_cannot_be_captured_runs_uncaptured_with_a_warning(by_item):
+    model, tokens = tiny_model(), random_tokens(1, 70)
+    model.model.layers[1].mlp.register_forward_hook(lambda module, inputs, hidden: read_back(hidden, by_item))
+    with pytest.warns(sfi_compile.SFIWarning, match="without CUDA graphs"):
+        logits = decode(model, compile_sfi(model, **SMALL), new_cache(model, "static"), tokens, 60)
+    assert_close(logits, decode_naive(model, tokens, 60, **SMALL)[0])
+    assert torch.rand(4, device="cuda").isfinite().all()

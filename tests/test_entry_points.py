@@ -226,3 +226,14 @@ def test_options_may_be_a_config():
     compiled = torch.compile(model, backend="sfi", options=sfi_compile.Config(**sfi_options(**SMALL)))
     logits = decode(model, compiled, new_cache(model, "static"), tokens, 60)
     assert_close(logits, decode_naive(model, tokens, 60, **SMALL)[0])
+
+
+@pytest.mark.parametrize("cache", CACHES)
+@pytest.mark.parametrize("keywords", [{"dynamic": True}, {"fullgraph": True}], ids=str)
+def test_other_arguments_of_torch_compile(keywords, cache):
+    model = tiny_model()
+    compiled = torch.compile(model, backend="sfi", options=sfi_options(**SMALL), **keywords)
+    for rows, length in ((2, 60), (3, 47)):
+        tokens = random_tokens(rows, length + 8)
+        logits = decode(model, compiled, new_cache(model, cache, length + 20), tokens, length)
+        assert_close(logits, decode_naive(model, tokens, length, **SMALL)[0])

@@ -143,8 +143,9 @@ def test_scores_match_the_twin_across_chunks(selector):
         rig = Rig(flavour, selector=selector, **SMALL)
         shared = selector_inputs(rig, 4500)
         evidence = rig.buffers.evidence[0]
-        evidence.logits.copy_(2 * random(*evidence.logits.shape))
-        evidence.logits[..., 2040] += 12  # its influence must cross into the next chunk
+        evidence.logits.copy_(1.5 * random(*evidence.logits.shape))
+        # Its influence must cross into the next chunk. A higher peak would put an unclipped λ too near 1 for float32.
+        evidence.logits[..., 2045] = 6
         evidence.log_sums.copy_(evidence.logits.logsumexp(-1))
         if isinstance(selector, PaperSelector):
             evidence.key_norms.copy_(random(*evidence.key_norms.shape).exp())

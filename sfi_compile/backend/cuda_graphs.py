@@ -8,8 +8,7 @@ import gc
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,13 +75,12 @@ class _Recording:
         stream = _idle_streams[device].pop() if _idle_streams[device] else torch.cuda.Stream(device, priority=-1)
         weakref.finalize(self, _idle_streams[device].append, stream)
         stand_ins = [self._copies.get(index, value) for index, value in enumerate(inputs)]
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(stream), _no_garbage_collection():
-            self._graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                outputs = run(stand_ins)
-            finally:
-                self._graph.capture_end()
+        try:
+            self._graph, outputs = _capture(lambda: run(stand_ins), stream)
+        except RuntimeError:
+            # A capture that CUDA aborts leaves torch's random generator refusing to run until another one completes.
+            _capture(lambda: torch.zeros(1, device=device), stream)
+            raise
         self._outputs = [_as_input_view(output, stand_ins) or output for output in outputs]
 
     def _signature_of(self, inputs: Sequence[Any]) -> list[Any]:
@@ -193,13 +191,19 @@ def _hand_out(output: Any, inputs: Sequence[Any]) -> Any:
     return output.clone() if isinstance(output, Tensor) else output
 
 
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """Collecting a cache frees its CUDA graph, which is not allowed during a capture."""
-    was_enabled = gc.isenabled()
+def _capture(work: Callable[[], Any], stream: torch.cuda.Stream) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """Unlike `torch.cuda.graph`, this neither waits for the GPU nor empties the allocator's cache."""
+    graph = torch.cuda.CUDAGraph()
+    # Collecting a cache frees its CUDA graph, which is not allowed during a capture.
+    was_collecting = gc.isenabled()
     gc.disable()
     try:
-        yield
+        with torch.cuda.stream(stream):
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                return graph, work()
+            finally:
+                graph.capture_end()
     finally:
-        if was_enabled:
+        if was_collecting:
             gc.enable()

@@ -5,6 +5,7 @@ The wrapper would forward `generate` to the uncompiled model, which never reache
 
 import copy
 import functools
+import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -56,9 +57,9 @@ class _Router:
 
 
 def _prepare_transformers_call(model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-    if len(args) == 2:
-        args, kwargs = args[:1], {**kwargs, "generation_config": args[1]}
-    given: Any = next(iter(args[1:]), kwargs.get("generation_config"))
+    names = list(inspect.signature(model.generate).parameters)
+    args, kwargs = args[:1], dict(zip(names[1:], args[1:], strict=False)) | kwargs
+    given = kwargs.get("generation_config")
 
     def setting(name: str) -> Any:
         values = (kwargs.get(name), getattr(given, name, None), getattr(model.generation_config, name, None))
@@ -76,7 +77,7 @@ def _prepare_transformers_call(model: Any, args: tuple, kwargs: dict[str, Any]) 
     is_plain = setting("use_cache") is not False and (setting("num_beams") or 1) == 1 and not drafts
     if model.device.type == "cuda" and not chose_cache and is_plain and getattr(model, "_can_compile_fullgraph", False):
         overrides["cache_implementation"] = "static"
-    if kwargs.get("generation_config") is None:
+    if given is None:
         return args, {**kwargs, **overrides}
     # transformers deprecates mixing a generation config with keywords.
     merged = copy.deepcopy(given)

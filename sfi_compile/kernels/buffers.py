@@ -176,7 +176,7 @@ class Ranking:
 
     scores: Tensor  # [B, H, capacity]
     chosen: Tensor  # [B, H, W]: the selected candidates, ascending
-    terms: Tensor  # [B, H, 2, capacity]: what one scoring kernel hands to the next
+    terms: Tensor  # [B, H, 2, capacity]: what one scoring kernel hands to the next, then top-K's shortlist
     chunk_totals: Tensor  # [B, H, G + PAPER_SUMS, chunks]
 
     @classmethod

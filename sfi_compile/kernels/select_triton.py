@@ -1,5 +1,6 @@
 """From scores to a slow head's new selection. Programs of other heads exit at once."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,18 +14,45 @@ _PACK_BLOCK = 64
 
 
 @triton.jit
-def _load_sort_keys(head_scores: tl.tensor, candidates: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Unsigned integers that sort as the scores do. Padding is 0, and no score is."""
-    # Scores are stored in whole chunks, so rounding the mask up lets the loads be wide.
-    scores = tl.load(head_scores + candidates, mask=candidates < tl.cdiv(count, 16) * 16, other=0.0)
-    bits = tl.where(scores == 0.0, 0.0, scores).to(tl.int32, bitcast=True)
-    keys = (bits ^ ((bits >> 31) | -0x80000000)).to(tl.uint32, bitcast=True)
-    return tl.where(candidates < count, tl.maximum(keys, 1), 0).to(tl.uint32)
+def _load_keys(source: tl.tensor, offsets: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Unsigned integers that sort as the scores do, from scores or from such keys. Padding is 0, and no score is."""
+    # Buffers hold whole chunks, so the mask can be rounded up, which lets the loads be wide.
+    loaded = tl.load(source + offsets, mask=offsets < tl.cdiv(count, 16) * 16, other=0)
+    if loaded.dtype == tl.float32:
+        bits = tl.where(loaded == 0.0, 0.0, loaded).to(tl.int32, bitcast=True)
+        keys = tl.maximum((bits ^ ((bits >> 31) | -0x80000000)).to(tl.uint32, bitcast=True), 1)
+    else:
+        keys = loaded.to(tl.uint32, bitcast=True)
+    return tl.where(offsets < count, keys, 0).to(tl.uint32)
+
+
+@triton.jit
+def _find_cut(source: tl.tensor, count: tl.tensor, selected: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+    """A key that parts the `selected` largest from the rest, two bits at a time, and how many ties overshoot it."""
+    cut = tl.zeros([], tl.uint32)
+    reaching = count
+    shift = 30
+    while (shift >= 0) & (reaching > selected):
+        step = tl.cast(1 << shift, tl.uint32)
+        one, two, three = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
+        for start in range(0, count, BLOCK):
+            keys = _load_keys(source, start + tl.arange(0, BLOCK), count)
+            one += (keys >= cut + step).to(tl.int32)
+            two += (keys >= cut + 2 * step).to(tl.int32)
+            three += (keys >= cut + 3 * step).to(tl.int32)
+        tallies = (tl.sum(one), tl.sum(two), tl.sum(three))
+        for digit in tl.static_range(3):
+            enough = tallies[digit] >= selected
+            cut = tl.where(enough, cut + step, cut)
+            reaching = tl.where(enough, tallies[digit], reaching)
+        shift -= 2
+    return cut, tl.maximum(reaching - selected, 0)
 
 
 @triton.jit(do_not_specialize=["sink", "recent", "selected"])
 def _top_k(
     scores: tl.tensor,
+    scratch: tl.tensor,
     capacity: tl.tensor,
     chosen: tl.tensor,
     width: tl.tensor,
@@ -36,44 +64,46 @@ def _top_k(
     H: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """One program a head. Searching all scores for the cut would take a dozen passes, so it makes a shortlist first."""
     index = tl.program_id(0).to(tl.int64)
     if (tl.load(slow + index) == 0) | (selected == 0):
         return
     _, count = load_candidates(spans, index // H, sink, recent)
-    head_scores = scores + index * capacity
+    scores += index * capacity
+    listed_keys = scratch + index * 2 * capacity
+    listed_candidates = listed_keys + capacity
+    lanes = tl.arange(0, BLOCK)
 
-    # Find the cut two bits at a time: the largest key that at least `selected` candidates reach.
-    cut = tl.zeros([], tl.uint32)
-    reaching = count
-    shift = 30
-    while (shift >= 0) & (reaching > selected):
-        step = tl.cast(1 << shift, tl.uint32)
-        one, two, three = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
-        for start in tl.range(0, count, BLOCK, loop_unroll_factor=4):
-            keys = _load_sort_keys(head_scores, start + tl.arange(0, BLOCK), count)
-            one += (keys >= cut + step).to(tl.int32)
-            two += (keys >= cut + 2 * step).to(tl.int32)
-            three += (keys >= cut + 3 * step).to(tl.int32)
-        tallies = (tl.sum(one), tl.sum(two), tl.sum(three))
-        for digit in tl.static_range(3):
-            enough = tallies[digit] >= selected
-            cut = tl.where(enough, cut + step, cut)
-            reaching = tl.where(enough, tallies[digit], reaching)
-        shift -= 2
+    # Whatever `selected` of the lanes' maxima reach, at least as many candidates reach too.
+    maxima = tl.zeros([BLOCK], tl.uint32)
+    for start in tl.range(0, count, BLOCK, loop_unroll_factor=4):
+        maxima = tl.maximum(maxima, _load_keys(scores, start + lanes, count))
+    tl.store(listed_keys + lanes, maxima.to(tl.int32, bitcast=True), mask=lanes < count)
+    tl.debug_barrier()
+    bound, _ = _find_cut(listed_keys, tl.minimum(count, BLOCK), selected, BLOCK)
+    tl.debug_barrier()
 
-    # Any surplus consists of ties at the cut, and the oldest of them are dropped.
-    surplus = tl.maximum(reaching - selected, 0)
-    written = 0
+    listed = 0
     for start in range(0, count, BLOCK):
-        candidates = start + tl.arange(0, BLOCK)
-        keys = _load_sort_keys(head_scores, candidates, count)
-        taken = (keys >= cut) & (candidates < count)
-        if surplus > 0:
+        keys = _load_keys(scores, start + lanes, count)
+        taken = (keys >= bound) & (keys != 0)
+        slots = listed + tl.cumsum(taken.to(tl.int32), 0) - 1
+        tl.store(listed_keys + slots, keys.to(tl.int32, bitcast=True), mask=taken)
+        tl.store(listed_candidates + slots, start + lanes, mask=taken)
+        listed += tl.sum(taken.to(tl.int32))
+    tl.debug_barrier()
+
+    cut, surplus = _find_cut(listed_keys, listed, selected, BLOCK)
+    written = 0
+    for start in range(0, listed, BLOCK):
+        keys = _load_keys(listed_keys, start + lanes, listed)
+        taken = (keys >= cut) & (keys != 0)
+        if surplus > 0:  # the oldest ties are dropped
             tied = (keys == cut).to(tl.int32)
             taken &= (tied == 0) | (tl.cumsum(tied, 0) > surplus)
             surplus -= tl.sum(tied)
         slots = written + tl.cumsum(taken.to(tl.int32), 0) - 1
-        tl.store(chosen + index * width + slots, candidates, mask=taken)
+        tl.store(chosen + index * width + slots, tl.load(listed_candidates + start + lanes, mask=taken), mask=taken)
         written += tl.sum(taken.to(tl.int32))
 
 
@@ -163,8 +193,9 @@ def _pack(
 def top_k(rows: Rows, heads: Heads, ranking: Ranking, policy: Policy) -> None:
     _, head_count, capacity = ranking.scores.shape
     _top_k[(heads.slow.numel(),)](
-        ranking.scores, capacity, ranking.chosen, ranking.chosen.shape[-1], rows.spans, heads.slow,
-        policy.sink, policy.recent, policy.selected, H=head_count, BLOCK=_TOP_K_BLOCK, num_warps=16,
+        ranking.scores, ranking.terms.view(torch.int32), capacity, ranking.chosen, ranking.chosen.shape[-1],
+        rows.spans, heads.slow, policy.sink, policy.recent, policy.selected,
+        H=head_count, BLOCK=_TOP_K_BLOCK, num_warps=16,
     )  # fmt: skip
 
 

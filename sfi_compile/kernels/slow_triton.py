@@ -23,7 +23,7 @@ from sfi_compile.kernels.softmax_triton import (
     tile_logits,
 )
 
-TILING = Tiling(positions=64, warps=4, stages=3, programs_per_sm=2)
+TILING = Tiling(positions=64, warps=4, stages=2, programs_per_sm=3)
 _MERGE_DIMS = 32
 
 

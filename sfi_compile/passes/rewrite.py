@@ -134,7 +134,9 @@ def _insert_ops(graph: fx.Graph, copies: dict[fx.Node, fx.Node], sites: list[Sit
 
     for layer, site in enumerate(sites):
         old = copies[site.node]
-        attention = (site.query, site.keys.tensor, site.values.tensor, site.mask, site.scale)
+        # Only the trigger needs a bool mask. Inductor would build it anew for every op that took it.
+        bias = site.mask if site.mask is not None and example_value(site.mask).is_floating_point() else None
+        attention = (site.query, site.keys.tensor, site.values.tensor, bias, site.scale)
         with graph.inserting_before(old):
             if layer == 0:
                 call(ops.trigger, "trigger", site.query, site.keys.tensor, site.mask, ids, sites[-1].keys.graph_input)

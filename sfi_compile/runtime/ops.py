@@ -14,9 +14,9 @@ from torch import Tensor
 from sfi_compile.runtime.state import CacheState, state_of
 
 # Part of Inductor's cache key. Raise it with any change to a schema or a fake below.
-VERSION = "1"
+VERSION = "2"
 
-_ATTENTION = "Tensor query, Tensor keys, Tensor values, Tensor? mask, float? scale"
+_ATTENTION = "Tensor query, Tensor keys, Tensor values, Tensor? bias, float? scale"
 _library = torch.library.Library("sfi", "DEF")
 
 

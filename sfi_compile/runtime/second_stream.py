@@ -38,5 +38,7 @@ class SecondStream:
             torch.cuda.current_stream(self._device).wait_event(self._reading.pop(slot))
 
     def join(self) -> None:
-        for slot in list(self._reading):
-            self.reclaim(slot)
+        # Taken first: after a failed capture, waiting raises and the events are of no more use.
+        events, self._reading = self._reading, {}
+        for event in events.values():
+            torch.cuda.current_stream(self._device).wait_event(event)

@@ -127,9 +127,9 @@ class CacheState:
         )
 
     def fast_attention(
-        self, layer: int, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None
+        self, layer: int, query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float | None
     ) -> None:
-        attention, buffers = _attention(query, keys, values, mask, scale), self.buffers
+        attention, buffers = _attention(query, keys, values, bias, scale), self.buffers
         if self._selects:
             self.kernels.fast_attention(attention, buffers.rows, buffers.layers[layer], buffers.partials, self._policy)
 
@@ -146,10 +146,10 @@ class CacheState:
         query: Tensor,
         keys: Tensor,
         values: Tensor,
-        mask: Tensor | None,
+        bias: Tensor | None,
         scale: float | None,
     ) -> None:
-        attention, buffers = _attention(query, keys, values, mask, scale), self.buffers
+        attention, buffers = _attention(query, keys, values, bias, scale), self.buffers
         slot = layer % _EVIDENCE_SLOTS
         self.second_stream.reclaim(slot)
         evidence = buffers.evidence[slot] if self._selects else None
@@ -195,6 +195,5 @@ def _mask_by_row(mask: Tensor | None, keys: Tensor) -> Tensor | None:
     return None if mask is None else mask.expand(keys.shape[0], 1, 1, keys.shape[2])[:, 0, 0]
 
 
-def _attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None) -> Attention:
-    bias = None if mask is None or mask.dtype == torch.bool else _mask_by_row(mask, keys)
-    return Attention(query, keys, values, bias, query.shape[-1] ** -0.5 if scale is None else scale)
+def _attention(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float | None) -> Attention:
+    return Attention(query, keys, values, _mask_by_row(bias, keys), query.shape[-1] ** -0.5 if scale is None else scale)

@@ -1,0 +1,93 @@
+import json
+
+import pytest
+import tokenizers
+import transformers
+from decoding import VOCABULARY, tiny_model
+
+from sfi_compile.cli import main
+from sfi_compile.cli.inputs import read_text
+
+PROMPT = "Café one. Two!\nThree; " * 4
+QUICK = ["--dtype", "float32", "--compiler", "eager", "--selected", "12", "--recent", "6"]
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    """A tiny model of 1000 positions, with one token a character."""
+    characters = ["\n", *map(chr, range(32, 31 + VOCABULARY))]
+    model = tokenizers.models.BPE({char: index for index, char in enumerate(characters)}, [], unk_token="~")
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / "model")
+    tiny_model(max_position_embeddings=1000).save_pretrained(tmp_path / "model")
+    return str(tmp_path / "model")
+
+
+def write(tmp_path, data):
+    (tmp_path / "prompt.txt").write_bytes(data)
+    return str(tmp_path / "prompt.txt")
+
+
+def test_generate_marks_exactly_the_slow_steps(checkpoint, tmp_path, capsys):
+    schedule = ["--trigger", "interval", "--guard", "none", "--max-interval", "5", "--max-new-tokens", "13"]
+    assert main(["generate", checkpoint, write(tmp_path, PROMPT.encode()), *QUICK, *schedule]) == 0
+    answer, report = capsys.readouterr().out.split("\n\nSFI report")
+    assert [len(part) for part in answer.split("•")] == [1, 5, 5, 2]
+    assert report.split()[:12] == "layers rewritten 2 layers skipped 0 decode steps 12 slow share 25.0%".split()  # noqa: SIM905
+
+
+def test_generate_stops_at_the_models_last_position(checkpoint, tmp_path, capsys):
+    assert main(["generate", checkpoint, write(tmp_path, b"a" * 996), *QUICK]) == 0
+    assert "leaves room for 5 new tokens" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_text_reads_the_same_however_it_was_saved(encoding, line_end, tmp_path):
+    assert read_text(write(tmp_path, PROMPT.replace("\n", line_end).encode(encoding))) == PROMPT
+
+
+@pytest.mark.parametrize(
+    ("arguments", "data", "message"),
+    [
+        ("generate MODEL nowhere.txt", b"", "Cannot read nowhere.txt: No such file"),
+        ("generate MODEL FILE", b" \n", "is empty"),
+        ("generate MODEL FILE", PROMPT.encode("latin-1"), "Save it as UTF-8"),
+        ("generate MODEL FILE", "text".encode("utf-16-le"), "UTF-16 without a byte order mark"),
+        ("generate MODEL FILE", b"a" * 1001, "The prompt has 1001 tokens, but the model allows at most 1000"),
+        ("generate ./nowhere FILE", b"a", "Cannot load the model './nowhere': there is no such folder"),
+        ("generate FOLDER FILE", b"a", "Cannot load the model"),
+        ("generate MODEL FILE --preset papr", b"a", "Did you mean 'paper'"),
+        ("generate MODEL FILE --recent 0", b"a", "recent must be an integer of at least 1"),
+        ("generate MODEL FILE --device gpu", b"a", "Cannot use the device 'gpu'"),
+        ("bench MODEL --context 2000", b"", "the model allows at most 1000"),
+        ("bench qwen3-4b --layers 99", b"", "qwen3-4b has 36"),
+        ("bench --slow-share 12", b"", "--slow-share must be from 0 to 1"),
+        ("bench --json nowhere/out.json", b"", "Cannot write nowhere/out.json"),
+    ],
+)
+def test_bad_input_gets_one_line(arguments, data, message, checkpoint, tmp_path, capsys):
+    names = {"MODEL": checkpoint, "FILE": write(tmp_path, data), "FOLDER": str(tmp_path)}
+    capsys.readouterr()
+    assert main([names.get(word, word) for word in arguments.split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("sfi: error: ") and message in line
+
+
+@pytest.mark.parametrize("random_weights", [True, False])
+def test_bench_reports_every_baseline(random_weights, checkpoint, tmp_path, capsys):
+    model = ["smollm2-135m", "--layers", "2", "--slow-share", "0.4"] if random_weights else [checkpoint]
+    size = ["--batch", "2", "--context", "512", "--steps", "16"]
+    assert main(["bench", *model, *size, *QUICK, "--json", str(tmp_path / "out.json")]) == 0
+
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert (results["version"], results["random_weights"]) == (1, random_weights)
+    kernels, steps = results["kernels"], results["steps"]
+    assert {kernels["baseline"], "fast, packed, 6.3% kept"} < {row["name"] for row in kernels["rows"]}
+    names = ["SFI", "dense, SFI's kernel", "dense, unmasked SDPA", "transformers, static cache"]
+    assert [row["name"] for row in steps["rows"]] == names and steps["baseline"] in names[1:3]
+    assert steps["kv_read_share"] < 1
+    assert ("seeded guard trips" in capsys.readouterr().out) == random_weights
+    if random_weights:
+        assert steps["slow_share"] == pytest.approx(0.4, abs=0.03)

@@ -1,0 +1,61 @@
+import dataclasses
+import pickle
+
+import pytest
+import torch
+
+from sfi_compile import Config, LookaheadSelector, PaperSelector
+
+
+def method_of(config):
+    return config.trigger, config.selector, config.guard, config.layout
+
+
+def test_presets_and_overrides():
+    assert method_of(Config()) == ("sentence_start", "lookahead", 0.5, "indexed")
+    assert method_of(Config(preset="paper")) == ("boundary", "paper", None, "packed")
+    assert method_of(Config(preset="paper", guard=0.5, layout="indexed")) == ("boundary", "paper", 0.5, "indexed")
+    assert Config(guard=None).guard is None
+    for config in (Config(), Config(preset="paper")):
+        assert (config.sink, config.recent, config.selected) == (4, 256, 2048)
+        assert (config.max_interval, config.min_interval) == (32, 4)
+
+
+def test_a_config_is_a_frozen_value():
+    config = Config(boundary_ids=torch.tensor([5, 2, 5]), dense_layers=range(2), selector=PaperSelector(alpha_soft=1))
+    same = Config(boundary_ids={2, 5}, dense_layers=[1, 0], selector=PaperSelector(alpha_soft=1.0))
+    assert len({config, same, pickle.loads(pickle.dumps(config))}) == 1
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        config.sink = 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_intervall": 3}, "Unknown option 'max_intervall'. Did you mean 'max_interval'"),
+        ({"preset": "papr"}, "Unknown preset 'papr'. Did you mean 'paper'"),
+        ({"trigger": "sentence"}, "Unknown trigger 'sentence'. Did you mean 'sentence_start'"),
+        ({"selector": "look-ahead"}, "Unknown selector 'look-ahead'. Did you mean 'lookahead'"),
+        ({"layout": None}, "Unknown layout None"),
+        ({"recent": 0}, "recent must be an integer of at least 1, not 0"),
+        ({"selected": 10.5}, "selected must be an integer"),
+        ({"sink": True}, "sink must be an integer"),
+        ({"guard": 2}, "guard must be a number from 0 to 1, not 2"),
+        ({"guard": float("nan")}, "guard must be a number"),
+        ({"guard": False}, "guard must be a number"),
+        ({"dense_layers": 0}, "dense_layers must be a list of integers"),
+        ({"boundary_ids": [-1]}, "Each of boundary_ids must be an integer of at least 0"),
+        ({"tokenizer": 3}, "tokenizer must be"),
+        ({"strict": "yes"}, "strict must be True or False"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        Config(**options)
+
+
+def test_bad_selector_constants_are_named():
+    with pytest.raises(ValueError, match="lambda_clip must be a number from 0 to 1"):
+        PaperSelector(lambda_clip=2)
+    with pytest.raises(ValueError, match="decay must be a number of at least 0"):
+        LookaheadSelector(decay=-1)
