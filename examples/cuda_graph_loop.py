@@ -1,4 +1,4 @@
-"""Your own decode loop, with the model and the choice of token in one CUDA graph. Takes a model's name, optionally."""
+"""Your own decode loop, with the model and the choice of token in one CUDA graph."""
 
 import sys
 from pydoc_data.topics import topics
@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, StaticCache
 
 import sfi_compile
 
-NAME = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 64
 
 if not torch.cuda.is_available():

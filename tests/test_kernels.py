@@ -24,7 +24,7 @@ def assert_same_selection(rig, twin):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("group", "head_size"), [(1, 32), (3, 64), (7, 80), (2, 96), (4, 128), (20, 256)])
+@pytest.mark.parametrize(("group", "head_size"), [(1, 32), (3, 64), (7, 80), (2, 96), (4, 128), (20, 256), (71, 64)])
 def test_slow_and_fast_steps_equal_dense_while_all_is_kept(dtype, group, head_size):
     # Token-major and sliced, so that no stride is the obvious one.
     keys, values = random(2, 3, 100, 3, head_size, dtype=dtype)[:, :, :, 1:].transpose(2, 3)

@@ -125,6 +125,14 @@ def sliced_cache(q, k, v, keys, values, position, mask):
     return sdpa(q, keys[:, :, :7], values[:, :, :7], enable_gqa=True)
 
 
+def assembled_in_a_new_buffer(q, k, v, keys, values, position, mask):
+    write(keys, values, position, k, v)
+    assembled = keys.new_empty(keys.shape)
+    assembled[..., :4] = keys[..., 4:]
+    assembled[..., 4:] = keys[..., :4]
+    return sdpa(q, assembled, values, mask, enable_gqa=True)
+
+
 def under_autocast(*inputs):
     with torch.autocast("cpu", torch.bfloat16):
         return static_attention(*inputs)
@@ -150,6 +158,7 @@ def spelled_out(q, k, v, keys, values, position, mask):
         (rolling_window, "sliding window"),
         (trimmed_window, "sliding window"),
         (sliced_cache, "a slice"),
+        (assembled_in_a_new_buffer, "assembled in this step"),
         (under_autocast, "not all float16"),
         (spelled_out, "matmul and softmax"),
     ],
@@ -159,6 +168,17 @@ def test_near_misses_stay_untouched_with_a_reason(step, reason):
         before, result, _ = run_pass(step, *operands())
     assert result.graph_module is before and result.rewritten == 0
     assert reason in result.skipped["attention"]
+
+
+def test_a_one_token_step_whose_attention_looks_like_prefill_is_not_passed_over_in_silence():
+    def step(ids, table, k, v, keys, values, position, mask):
+        write(keys, values, position, k, v)
+        heads_as_queries = torch.nn.functional.embedding(ids, table).view(2, 2, GROUP, -1)
+        return sdpa(heads_as_queries, keys, values, mask).flatten(1) @ table.T
+
+    with pytest.warns(sfi_compile.SFIWarning, match="no call to SDPA with one query"):
+        before, result, _ = run_pass(step, torch.tensor([[3], [4]]), torch.randn(20, 48), *operands()[1:])
+    assert result.graph_module is before
 
 
 def test_training_stays_untouched_and_gets_its_gradients():

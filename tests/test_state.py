@@ -82,7 +82,7 @@ def test_a_second_turn_selects_afresh(cache):
 @pytest.mark.parametrize("cache", CACHES)
 def test_state_is_freed_with_the_cache(cache):
     model = tiny_model()
-    compiled, cache = compile_sfi(model, **SMALL), new_cache(model, cache)
+    compiled, cache = compile_sfi(model, compiler="auto", **SMALL), new_cache(model, cache)
     with sfi_compile.report() as report:
         decode(model, compiled, cache, random_tokens(1, 66), 60)
         buffers = weakref.ref(store.states_of(cache.layers[-1].keys)[0].buffers)

@@ -19,6 +19,7 @@ from sfi_compile.passes.nodes import (
 from sfi_compile.torch_private import write_count
 
 _RESHAPES = ("reshape", "view", "flatten", "unsqueeze")
+_ASSEMBLED = "K or V is assembled in this step instead of being read from a cache, as in latent attention"
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def _only_adds_axes(node: fx.Node) -> bool:
 def _growing_cache(cat: fx.Node) -> Cache:
     parts = argument(cat, 0, "tensors")
     if not isinstance(parts, list | tuple) or len(parts) != 2 or argument(cat, 1, "dim", 0) not in (2, -2):
-        raise Refusal("K or V is assembled in this step instead of being read from a cache")
+        raise Refusal(_ASSEMBLED)
     past, new = skip_no_ops(parts[0]), parts[1]
     if past.op != "placeholder" or not equal(shape_of(new)[2:3], [1]) or write_count(past) or write_count(cat):
         raise Refusal("K or V is not a cache with one position appended")
@@ -86,13 +87,21 @@ def _preallocated_cache(tensor: fx.Node, first_reader: fx.Node, writes: list[fx.
     if not write_count(tensor):
         raise Refusal("K or V is not a cache that this step writes, as in cross-attention")
     inputs = [node for node in tensor.graph.find_nodes(op="placeholder") if share_memory(node, tensor)]
-    if not inputs and op_name(tensor) in ("zeros", "empty", "new_zeros", "new_empty"):
-        raise FirstToken
+    written_once = len(writes) == 1 and write_count(tensor) == 1 and writes[0] < first_reader
+    if not inputs:
+        is_fresh = op_name(tensor) in ("zeros", "empty", "new_zeros", "new_empty")
+        if is_fresh and written_once and _writes_one_position(writes[0], tensor):
+            raise FirstToken
+        raise Refusal(_ASSEMBLED)
     if len(inputs) != 1 or not is_same_view(inputs[0], tensor):
-        raise Refusal("K or V is a slice, a transpose or a copy of its cache")
-    if len(writes) != 1 or write_count(tensor) != 1 or not writes[0] < first_reader:
+        raise Refusal("K or V is a slice or a transpose of its cache")
+    if not written_once:
         raise Refusal("the cache is not written exactly once before attention")
-    rows, heads, _, size = shape_of(tensor)
-    if not any(equal(math.prod(shape_of(source)), rows * heads * size) for source in writes[0].all_input_nodes[1:]):
+    if not _writes_one_position(writes[0], tensor):
         raise Refusal("the step overwrites more than one cache position, as in a full sliding window")
     return Cache(tensor, inputs[0], None)
+
+
+def _writes_one_position(write: fx.Node, cache: fx.Node) -> bool:
+    rows, heads, _, size = shape_of(cache)
+    return any(equal(math.prod(shape_of(source)), rows * heads * size) for source in write.all_input_nodes[1:])

@@ -10,7 +10,7 @@ from sfi_compile.config import Config, as_config
 from sfi_compile.passes.caches import FirstToken
 from sfi_compile.passes.layers import Layer, name_layers, placed_by_cache
 from sfi_compile.passes.nodes import Refusal, equal, in_place_writes, op_name, shape_of
-from sfi_compile.passes.sites import Site, attention_nodes, is_decode, match_site
+from sfi_compile.passes.sites import Site, attention_nodes, has_one_key, has_one_query, match_site
 from sfi_compile.passes.tokens import Tokens, find_tokens
 from sfi_compile.runtime import ops
 from sfi_compile.runtime.bound_graph import LEFT_DENSE, BoundGraph, LayerGroup, Plan
@@ -66,10 +66,11 @@ def rewrite_attention(gm: fx.GraphModule, config: Config | Mapping[str, Any] | N
 def _match(graph: fx.Graph, tokens: Tokens | None, config: Config) -> tuple[dict[str, Site], dict[str, str]]:
     """By layer name: the sites to rewrite, and the reasons for the rest."""
     whole_model = tokens is not None and tokens.reaches_logits
-    nodes = attention_nodes(graph)
+    nodes = [node for node in attention_nodes(graph) if has_one_query(node)]
     if not nodes and tokens and whole_model and len(shape_of(tokens.ids)) == 2:
-        return {}, {"model": "the graph shows no call to SDPA"}
-    layers = name_layers([node for node in nodes if is_decode(node)], whole_model)
+        return {}, {"model": "the step feeds one token, but shows no call to SDPA with one query"}
+    # With one key as well, this is the prefill of a one-token prompt.
+    layers = name_layers([node for node in nodes if not has_one_key(node)], whole_model)
     if whole_model and layers:
         last = max(layer.number or 0 for layer in layers.values())
         if beyond := [number for number in config.dense_layers if number > last]:

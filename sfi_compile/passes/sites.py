@@ -38,13 +38,12 @@ def attention_nodes(graph: fx.Graph) -> list[fx.Node]:
     ]
 
 
-def is_decode(node: fx.Node) -> bool:
-    """One query token, attending to more than itself."""
-    if op_name(node) == "softmax":
-        query_length, key_length = shape_of(node)[-2:]
-    else:
-        query_length, key_length = shape_of(argument(node, 0, "query"))[-2], shape_of(argument(node, 1, "key"))[-2]
-    return equal(query_length, 1) and not equal(key_length, 1)
+def has_one_query(node: fx.Node) -> bool:
+    return equal(shape_of(node if op_name(node) == "softmax" else argument(node, 0, "query"))[-2], 1)
+
+
+def has_one_key(node: fx.Node) -> bool:
+    return equal(shape_of(node)[-1] if op_name(node) == "softmax" else shape_of(argument(node, 1, "key"))[-2], 1)
 
 
 def match_site(node: fx.Node, writes: list[fx.Node]) -> Site:

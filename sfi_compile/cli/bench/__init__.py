@@ -20,8 +20,8 @@ def add_command(commands: Any) -> None:
     parser = commands.add_parser("bench", help="time kernels and whole steps beside dense baselines")
     parser.set_defaults(run=_bench)
     add = parser.add_argument
-    built_in = ", ".join(models.SHAPES)
-    add("model", nargs="?", default="qwen3-4b", help=f"a checkpoint, or shapes with random weights: {built_in}")
+    built_in = ", ".join(models.SHAPES) + " (default: the first; the last on a CPU)"
+    add("model", nargs="?", help=f"a checkpoint, or shapes with random weights: {built_in}")
     add("--only", choices=["kernels", "steps"], help="default: both")
     add("--batch", type=flags.positive, help="default: 16 for kernels and 4 for steps; 1 on a CPU")
     add("--context", type=flags.positive, help="default: 16384 for kernels and 65536 for steps; 4096 on a CPU")
@@ -41,8 +41,8 @@ def _bench(arguments: argparse.Namespace) -> None:
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         raise ValueError(f"Cannot write {arguments.json}: it must be a file in a folder that exists.")
     text = inputs.read_text(arguments.text) if arguments.text else inputs.python_reference()
-    source = models.ModelSource.of(arguments.model, arguments.layers)
     on_gpu = device.type == "cuda"
+    source = models.ModelSource.of(arguments.model or ("qwen3-4b" if on_gpu else "smollm2-135m"), arguments.layers)
 
     def size(batch: int, context: int) -> tuple[int, int]:
         return arguments.batch or (batch if on_gpu else 1), arguments.context or (context if on_gpu else 4096)

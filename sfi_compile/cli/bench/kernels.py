@@ -14,7 +14,7 @@ from sfi_compile.config import Config
 from sfi_compile.runtime.counters import Counts
 from sfi_compile.runtime.state import CacheState
 
-_KEPT_SHARES = (1 / 64, 1 / 16, 1 / 4)
+_KEPT_SHARES = {"1.6%": 0.016, "6.3%": 0.063, "25%": 0.25}
 _BACKENDS = {
     "cuDNN": SDPBackend.CUDNN_ATTENTION,
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -69,8 +69,8 @@ def measure(
     baseline = min(dense, key=dense.__getitem__)
     times = dense | time_slow(layers)
     for layout in ("packed", "indexed"):
-        for share in _KEPT_SHARES:
-            times[f"fast, {layout}, {share * 100 + 1e-9:.1f}% kept"] = time_fast(layers, share, layout)
+        for name, share in _KEPT_SHARES.items():
+            times[f"fast, {layout}, {name} kept"] = time_fast(layers, share, layout)
     times |= time_selectors(layers)
     return {
         "batch": batch,

@@ -70,7 +70,9 @@ class Workload:
         try:
             self.time(compiled, 1)
         except RuntimeError as error:
-            raise ValueError(error) if "nothing to rewrite" in str(error) else error from None
+            if "nothing to rewrite" in str(error):
+                raise ValueError(error) from None
+            raise
         states = [state for layer in self.cache.layers for state in store.states_of(layer.keys)]
         return compiled, [state for state in states if state.config == config]
 
@@ -174,10 +176,10 @@ def _progress(name: str) -> None:
 
 def table(result: dict[str, Any], source: ModelSource) -> str:
     times = {row["name"]: row["milliseconds"] for row in result["rows"]}
-    rows = [("", "ms", "over tuned dense", "over transformers")]
+    rows = [["", "ms", "over tuned dense", "over transformers"]]
     for name, time in times.items():
         speed_ups = (f"{times[baseline] / time:.2f}×" for baseline in (result["baseline"], _TRANSFORMERS))
-        rows.append((name, f"{time:.2f}", *speed_ups))  # type: ignore[arg-type]
+        rows.append([name, f"{time:.2f}", *speed_ups])
     weights = "random weights and cache" if source.is_random else "real weights"
     shares = "Slow share {slow_share:.1%}, KV read share {kv_read_share:.1%}."
     if result["slow_share"] > result["slow_share_without_seeded_trips"]:
