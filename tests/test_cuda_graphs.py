@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+import transformers
 from decoding import (
     FAMILIES,
     SMALL,
@@ -191,3 +192,30 @@ def test_a_step_that_cannot_be_captured_runs_uncaptured_with_a_warning(by_item):
         logits = decode(model, compile_sfi(model, **SMALL), new_cache(model, "static"), tokens, 60)
     assert_close(logits, decode_naive(model, tokens, 60, **SMALL)[0])
     assert torch.rand(4, device="cuda").isfinite().all()
+
+
+@pytest.mark.parametrize("way_in", ["in place", "forward", "compile config"])
+def test_the_other_ways_in_replay_with_a_static_cache(way_in, replays):
+    model, prompt, keywords = tiny_model(), random_tokens(1, 50), {}
+    options = sfi_options(compiler="auto", **SMALL)
+    if way_in == "in place":
+        model.compile(backend="sfi", options=options)
+    elif way_in == "forward":
+        model.forward = torch.compile(model.forward, backend="sfi", options=options)
+    else:
+        keywords["compile_config"] = transformers.CompileConfig(backend="sfi", mode=None, options=options)
+    with sfi_compile.report() as report:
+        model.generate(prompt, max_new_tokens=13, do_sample=False, cache_implementation="static", **keywords)
+    assert (report.steps, len(replays)) == (12, 11) and report.kv_read_share < 1
+
+
+def test_a_padded_batch_replays_if_its_mask_has_the_caches_length(replays):
+    model, tokens = tiny_model(), random_tokens(2, 70)
+    compiled, mask = compile_sfi(model, **SMALL), left_padding(tokens, 0, 9)
+
+    def step(ids, attention_mask, **keywords):
+        return compiled(ids, attention_mask=mask, **keywords)
+
+    logits = decode(model, step, new_cache(model, "static", 70), tokens, 60, mask)
+    assert len(replays) == 9
+    assert_close(logits, decode_naive(model, tokens, 60, mask, **SMALL)[0])
