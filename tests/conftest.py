@@ -8,6 +8,10 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+# The test processes share the cores.
+torch.set_num_threads(1)
+
+
 def pytest_configure(config):
     # A test that runs dense by accident must fail. In pyproject.toml this would import Triton too early.
     config.addinivalue_line("filterwarnings", "error::sfi_compile.SFIWarning")

@@ -180,9 +180,10 @@ def _paper_terms(
     last = tl.maximum(count - 1, 1).to(tl.float32)
     log_newness = tl.log(tl.maximum(candidates / last, _NORM_FLOOR))
     log_oldness = tl.log(tl.maximum((count - 1 - candidates) / last, _NORM_FLOOR))
-    by_position = _TAIL_POWER * log_oldness - _DECAY_RATE * tl.exp(_DECAY_POWER * log_newness)
+    # Constants go on the right: Triton 3.8's interpreter takes a constexpr times a tensor for a constexpr.
+    by_position = log_oldness * _TAIL_POWER - tl.exp(log_newness * _DECAY_POWER) * _DECAY_RATE
     norm = tl.maximum(tl.load(key_norms + index * capacity + start + candidates, mask=live, other=1.0), _NORM_FLOOR)
-    prior = tl.where(live, tl.exp(_KEY_NORM_POWER * tl.log(norm) + _POSITION_POWER * by_position), 0.0)
+    prior = tl.where(live, tl.exp(tl.log(norm) * _KEY_NORM_POWER + by_position * _POSITION_POWER), 0.0)
 
     tl.store(terms + index * 2 * capacity + candidates, observed)
     tl.store(terms + (index * 2 + 1) * capacity + candidates, prior)
