@@ -11,6 +11,11 @@ class SFIWarning(UserWarning):
     """Decoding is right, but does not get all that was asked for: it runs dense, or without a trigger."""
 
 
+def first_line(error: Exception) -> str:
+    """Another library's error, cut down to fit in one of ours."""
+    return str(error).strip().partition("\n")[0]
+
+
 def check_choice(what: str, value: Any, choices: Collection[str]) -> None:
     if isinstance(value, str) and value in choices:
         return

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from sfi_compile.checks import SFIWarning
+from sfi_compile.checks import SFIWarning, first_line
 from sfi_compile.passes.nodes import outputs_of
 from sfi_compile.runtime.bound_graph import BoundGraph, Plan
 from sfi_compile.runtime.state import CacheState
@@ -132,7 +132,7 @@ class ReplayedGraph(BoundGraph):
                 recording = _Recording(lambda values: run_directly(values, states), inputs, sorted(history.changing))
             except RuntimeError as error:
                 self._capture_failed = True
-                reason = str(error).partition("\n")[0]
+                reason = first_line(error)
                 warnings.warn(f"SFI runs this model without CUDA graphs: {reason}", SFIWarning, stacklevel=1)
                 return run_directly(inputs, states)
             history.recording, history.buffers = recording, buffers

@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from sfi_compile.checks import first_line
+
 _by_embedding = WeakIdKeyDictionary()
 
 
@@ -20,7 +22,7 @@ def load_tokenizer(name: str) -> Any:
         try:
             tokenizer = AutoTokenizer.from_pretrained(name, local_files_only=local_files_only, trust_remote_code=False)
         except Exception as error:  # transformers raises many kinds, depending on which file is missing
-            problem = str(error).strip().partition("\n")[0]
+            problem = first_line(error)
             continue
         # Given only a model's config, transformers makes up a tokenizer of special tokens alone.
         if len(tokenizer) > len(tokenizer.get_added_vocab()) + 1:

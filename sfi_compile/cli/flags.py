@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from sfi_compile.checks import first_line
 from sfi_compile.config import Config
 
 
@@ -59,7 +60,7 @@ def placement_of(arguments: argparse.Namespace) -> tuple[torch.device, torch.dty
     try:
         device = torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"Cannot use the device {name!r}: {str(error).splitlines()[0].split('. ')[0]}") from None
+        raise ValueError(f"Cannot use the device {name!r}: {first_line(error).split('. ')[0]}") from None
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return device, getattr(torch, arguments.dtype or ("bfloat16" if device.type == "cuda" else "float32"))

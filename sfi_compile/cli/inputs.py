@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from sfi_compile.checks import first_line
+
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -68,4 +70,4 @@ def load_model(name: str, config: Any, device: torch.device, dtype: torch.dtype)
 
 
 def _cannot_load(name: str, error: Exception) -> ValueError:
-    return ValueError(f"Cannot load the model {name!r}: " + str(error).strip().partition("\n")[0])
+    return ValueError(f"Cannot load the model {name!r}: {first_line(error)}")
