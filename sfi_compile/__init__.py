@@ -4,8 +4,8 @@ from sfi_compile import backend, passes
 from sfi_compile.checks import SFIWarning
 from sfi_compile.config import Config
 from sfi_compile.reporting import Report, report
-from sfi_compile.selectors import LookaheadSelector, PaperSelector
+from sfi_compile.selectors import LookaheadSelector, PaperSelector, SlowStep
 
-__all__ = ["Config", "LookaheadSelector", "PaperSelector", "Report", "SFIWarning", "passes", "report"]
+__all__ = ["Config", "LookaheadSelector", "PaperSelector", "Report", "SFIWarning", "SlowStep", "passes", "report"]
 
 backend.register()

@@ -6,10 +6,10 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from sfi_compile.checks import check_choice, checked_integer, checked_number
-from sfi_compile.selectors import NAMED_SELECTORS, Selector
+from sfi_compile.selectors import NAMED_SELECTORS, LookaheadSelector, PaperSelector, Selector
 
 _PRESETS: dict[str, dict[str, Any]] = {
-    "default": {"trigger": "sentence_start", "guard": 0.5, "selector": "lookahead", "layout": "indexed"},
+    "default": {"trigger": "sentence_start", "guard": "drift", "selector": "lookahead", "layout": "indexed"},
     "paper": {"trigger": "boundary", "guard": None, "selector": "paper", "layout": "packed"},
 }
 _CHOICES = {
@@ -29,10 +29,11 @@ class Config:
     sink: int = 4
     recent: int = 256
     selected: int = 2048
-    max_interval: int = 32
+    max_interval: int = _FROM_PRESET
     min_interval: int = 4
     trigger: str = _FROM_PRESET
-    guard: float | None = _FROM_PRESET
+    guard: str | float | None = _FROM_PRESET
+    drift_limit: float = 0.15
     selector: str | Selector = _FROM_PRESET
     tokenizer: Any = None
     boundary_ids: Collection[int] | None = None
@@ -57,12 +58,17 @@ class Config:
                 settle(name, value)
         for name, choices in _CHOICES.items():
             check_choice(name, getattr(self, name), choices)
+        if isinstance(self.guard, str):
+            check_choice("guard", self.guard, ["drift"])
+        elif self.guard is not None:
+            settle("guard", checked_number("guard", self.guard, 0, 1))
+        settle("drift_limit", checked_number("drift_limit", self.drift_limit, 0))
+        if self.max_interval is _FROM_PRESET:
+            # Only the drift guard knows which heads can wait longer.
+            settle("max_interval", 64 if self.guard == "drift" else 32)
         for name, least in _LEAST.items():
             settle(name, checked_integer(name, getattr(self, name), least))
-        if self.guard is not None:
-            settle("guard", checked_number("guard", self.guard, 0, 1))
-        if not isinstance(self.selector, Selector):
-            check_choice("selector", self.selector, NAMED_SELECTORS)
+        _check_selector(self.selector)
         if self.boundary_ids is not None:
             settle("boundary_ids", _checked_indices("boundary_ids", self.boundary_ids))
         settle("dense_layers", _checked_indices("dense_layers", self.dense_layers))
@@ -79,6 +85,17 @@ def as_config(options: Config | Mapping[str, Any] | None) -> Config:
     if options is not None and not isinstance(options, Mapping):
         raise ValueError(f"options must be a dict or a sfi_compile.Config, not {options!r}.")
     return Config(**{str(name): value for name, value in (options or {}).items()})
+
+
+def _check_selector(selector: Any) -> None:
+    if isinstance(selector, type):
+        raise ValueError(f"selector must be an object, not a class. Write {selector.__name__}().")
+    if not callable(selector) and not isinstance(selector, LookaheadSelector | PaperSelector):
+        check_choice("selector", selector, NAMED_SELECTORS)
+    try:
+        hash(selector)
+    except TypeError:
+        raise ValueError(f"selector must be hashable, as a function or a frozen dataclass is: {selector!r}.") from None
 
 
 def _checked_indices(name: str, values: Any) -> tuple[int, ...]:

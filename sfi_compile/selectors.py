@@ -1,7 +1,10 @@
-"""The constants of the two selectors. docs/method.md has the formulas and kernels/score_* computes them."""
+"""The two selectors' constants, and what a user's own is given. docs/method.md has the formulas."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from sfi_compile.checks import checked_number
 
@@ -19,13 +22,17 @@ CROSS_HEAD_TEMPERATURE = 2.0
 
 @dataclass(frozen=True, kw_only=True)
 class LookaheadSelector:
-    """Scores a position by the attention on it, or on an earlier one less `penalty + decay * distance`."""
+    """Scores a position by the attention on it, or on an earlier one less `penalty + decay * distance`.
 
-    penalty: float = 1.0
-    decay: float = 0.05
+    `recency` times the logarithm of its distance from the query is then taken off.
+    """
+
+    penalty: float = 5.0
+    decay: float = 0.12
+    recency: float = 0.25
 
     def __post_init__(self) -> None:
-        for name in ("penalty", "decay"):
+        for name in ("penalty", "decay", "recency"):
             object.__setattr__(self, name, checked_number(name, getattr(self, name), 0))
 
 
@@ -44,5 +51,16 @@ class PaperSelector:
             object.__setattr__(self, name, checked_number(name, getattr(self, name), least, most))
 
 
-Selector = LookaheadSelector | PaperSelector
+@dataclass(frozen=True, kw_only=True)
+class SlowStep:
+    """One layer's evidence: B rows, H KV heads, G query heads each, and N slots for valid positions, oldest first."""
+
+    logits: Tensor  # [B, H, G, N], −inf past the row's end
+    key_norms: Tensor  # [B, H, N]
+    candidates: Tensor  # [B, 1, N], bool
+    slow: Tensor  # [B, H], bool; the other heads hold zeros, and their scores are ignored
+
+
+CustomSelector = Callable[[SlowStep], Tensor]
+Selector = LookaheadSelector | PaperSelector | CustomSelector
 NAMED_SELECTORS: dict[str, Selector] = {"lookahead": LookaheadSelector(), "paper": PaperSelector()}

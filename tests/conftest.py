@@ -28,3 +28,11 @@ def clean_slate():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    """A tiny model with one token a character."""
+    from decoding import save_checkpoint
+
+    return save_checkpoint(tmp_path / "model", positions=1000)

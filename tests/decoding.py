@@ -1,5 +1,6 @@
 """Tiny models, and a teacher-forced decode loop that returns every step's logits."""
 
+import tokenizers
 import torch
 import transformers
 from kernel_rig import DEVICE
@@ -25,6 +26,20 @@ def tiny_model(family="llama", dtype=torch.float32, **overrides):
     common = {"vocab_size": VOCABULARY, "initializer_range": 0.2, "bos_token_id": None, "eos_token_id": None}
     config = transformers.AutoConfig.for_model(family, **{**common, **sizes, **overrides})
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(DEVICE).eval()
+
+
+def character_tokenizer():
+    characters = ["\n", *map(chr, range(32, 31 + VOCABULARY))]
+    model = tokenizers.models.BPE({char: index for index, char in enumerate(characters)}, [], unk_token="~")
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+
+
+def save_checkpoint(folder, positions, family="llama", **overrides):
+    character_tokenizer().save_pretrained(folder)
+    tiny_model(family, max_position_embeddings=positions, **overrides).save_pretrained(folder)
+    return str(folder)
 
 
 def compile_sfi(model, **options):

@@ -16,6 +16,10 @@ class Head:
     selected: list = field(default_factory=list)
     recent_from: int | None = None  # None until there is a selection
     far: torch.Tensor | None = None
+    anchor: torch.Tensor | None = None
+    usual_drift: torch.Tensor | float = 0.0
+    miss: torch.Tensor | float = 0.12**2
+    refreshes: int = 0
 
 
 @dataclass
@@ -24,17 +28,20 @@ class NaiveSFI:
     sink: int = 4
     recent: int = 256
     selected: int = 2048
-    max_interval: int = 32
+    max_interval: int | None = None
     min_interval: int = 4
     trigger: str = "sentence_start"
-    guard: float | None = 0.5
+    guard: str | float | None = "drift"
+    drift_limit: float = 0.15
     selector: str = "lookahead"
     lambda_clip: float = 0.02
 
     def __post_init__(self):
+        self.max_interval = self.max_interval or (64 if self.guard == "drift" else 32)
         self.heads = {}
+        self.held = []  # by each head's last selection, for each of its query heads
         self.fed = []
-        self.head_steps = self.slow_head_steps = self.guard_trips = self.read = self.dense_read = 0
+        self.head_steps = self.slow_head_steps = self.guard_trips = self.sat_out = self.read = self.dense_read = 0
 
     def fires(self, row):
         boundary = [int(tokens[row]) in self.boundary_ids for tokens in self.fed[-2:]]
@@ -51,38 +58,59 @@ class NaiveSFI:
             heads = [self.heads.setdefault((module.layer_idx, row, head), Head()) for head in range(kv_heads)]
             slow = []
             for index, head in enumerate(heads):
-                positions = self.positions_to_read(head, logits[index], valid, self.fires(row))
+                positions = self.positions_to_read(head, groups[row, index], logits[index], valid, self.fires(row))
                 if positions is None:
                     slow.append(index)
-                    positions = valid
+                    positions, head.anchor = valid, groups[row, index]
                 output[row, index] = logits[index][:, positions].softmax(-1) @ value[row, index, positions].double()
             self.refresh([heads[index] for index in slow], logits[slow], key[row, slow].double(), valid)
         return output.view(batch, 1, -1, size).to(query.dtype), None
 
-    def positions_to_read(self, head, logits, valid, fired):
+    def positions_to_read(self, head, query, logits, valid, fired):
         """The subset of a fast step, or None for a slow one."""
         head.age += 1
         self.head_steps += 1
         self.dense_read += len(valid)
-        if head.recent_from is None or head.age >= self.max_interval or (fired and head.age >= self.min_interval):
+        if head.recent_from is None:
             return None
         positions, far = subset_and_far(head, logits, valid)
-        self.read += len(positions)
-        if self.guard is not None and (far - head.far).abs().max() > self.guard:
-            self.guard_trips += 1
+        self.held.append(logits[:, valid].softmax(-1)[:, [valid.index(p) for p in positions]].sum(-1))
+        drift = (query - head.anchor).square().sum(-1) / (query.square() + head.anchor.square()).sum(-1)
+        head.usual_drift = head.usual_drift + (drift - head.usual_drift) / min(len(self.fed) - 1, 64)
+
+        if head.age >= self.max_interval:
             return None
-        return positions
+        if fired and head.age >= self.min_interval:
+            if self.guard != "drift" or torch.as_tensor(head.miss).mean() >= 0.05**2:
+                return None
+            self.sat_out += 1
+        self.read += len(positions)
+        if self.guard == "drift":
+            ratio = drift / head.usual_drift.clamp(min=1e-12)
+            tripped = (head.miss * ratio**6).mean().sqrt() > self.drift_limit
+        else:
+            tripped = self.guard is not None and (far - head.far).abs().max() > self.guard
+        self.guard_trips += bool(tripped)
+        return None if tripped else positions
 
     def refresh(self, heads, logits, keys, valid):
         sink, recent = valid[: self.sink], valid[-self.recent :]
         candidates = [position for position in valid if position not in sink and position not in recent]
         scores = [[] for _ in heads]
         if candidates and heads:
-            if self.selector == "paper":
+            if callable(self.selector):
+                scores = self.selector(logits[..., valid], keys[:, valid])[:, [valid.index(p) for p in candidates]]
+            elif self.selector == "paper":
                 scores = paper_scores(logits[..., candidates], keys[:, candidates], self.lambda_clip)
             else:
                 scores = [lookahead_scores(each, valid, candidates) for each in logits]
         for head, head_logits, head_scores in zip(heads, logits, scores, strict=True):
+            if head.recent_from is not None:
+                read = set(subset_and_far(head, head_logits, valid)[0])
+                unread = [rank for rank, position in enumerate(valid) if position not in read]
+                missed = head_logits[:, valid].softmax(-1)[:, unread].square().sum(-1)
+                head.refreshes += 1
+                head.miss = head.miss + (missed - head.miss) / min(head.refreshes + 0.5, 32)
             ranked = sorted(zip(head_scores, candidates, strict=True), reverse=True)
             head.age, head.sink, head.recent_from = 0, sink, recent[0]
             head.selected = sorted(position for _, position in ranked[: self.selected])
@@ -100,7 +128,8 @@ def subset_and_far(head, logits, valid):
 def lookahead_scores(logits, valid, candidates):
     mass = dict(zip(valid, logits[:, valid].softmax(-1).sum(0).log().tolist(), strict=True))
     m = [mass[position] for position in candidates]
-    return [max(m[j], max(m[i] - 1 - 0.05 * (j - i) for i in range(j + 1))) for j in range(len(m))]
+    z = [max(m[j], max(m[i] - 5 - 0.12 * (j - i) for i in range(j + 1))) for j in range(len(m))]
+    return [z[j] - 0.25 * math.log(len(valid) - 1 - valid.index(candidates[j])) for j in range(len(m))]
 
 
 def paper_scores(logits, keys, lambda_clip):

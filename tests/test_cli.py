@@ -1,27 +1,12 @@
 import json
 
 import pytest
-import tokenizers
-import transformers
-from decoding import VOCABULARY, tiny_model
 
 from sfi_compile.cli import main
 from sfi_compile.cli.inputs import read_text
 
 PROMPT = "Café one. Two!\nThree; " * 4
 QUICK = ["--dtype", "float32", "--compiler", "eager", "--selected", "12", "--recent", "6"]
-
-
-@pytest.fixture
-def checkpoint(tmp_path):
-    """A tiny model of 1000 positions, with one token a character."""
-    characters = ["\n", *map(chr, range(32, 31 + VOCABULARY))]
-    model = tokenizers.models.BPE({char: index for index, char in enumerate(characters)}, [], unk_token="~")
-    tokenizer = tokenizers.Tokenizer(model)
-    tokenizer.decoder = tokenizers.decoders.Fuse()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / "model")
-    tiny_model(max_position_embeddings=1000).save_pretrained(tmp_path / "model")
-    return str(tmp_path / "model")
 
 
 def write(tmp_path, data):

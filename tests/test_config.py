@@ -12,13 +12,18 @@ def method_of(config):
 
 
 def test_presets_and_overrides():
-    assert method_of(Config()) == ("sentence_start", "lookahead", 0.5, "indexed")
+    assert method_of(Config()) == ("sentence_start", "lookahead", "drift", "indexed")
     assert method_of(Config(preset="paper")) == ("boundary", "paper", None, "packed")
     assert method_of(Config(preset="paper", guard=0.5, layout="indexed")) == ("boundary", "paper", 0.5, "indexed")
     assert Config(guard=None).guard is None
     for config in (Config(), Config(preset="paper")):
         assert (config.sink, config.recent, config.selected) == (4, 256, 2048)
-        assert (config.max_interval, config.min_interval) == (32, 4)
+        assert config.min_interval == 4
+
+
+def test_only_the_drift_guard_lengthens_the_default_interval():
+    options = ({}, {"guard": 0.5}, {"guard": None}, {"preset": "paper"}, {"max_interval": 7})
+    assert [Config(**each).max_interval for each in options] == [64, 32, 32, 32, 7]
 
 
 def test_a_config_is_a_frozen_value():
@@ -43,6 +48,10 @@ def test_a_config_is_a_frozen_value():
         ({"guard": 2}, "guard must be a number from 0 to 1, not 2"),
         ({"guard": float("nan")}, "guard must be a number"),
         ({"guard": False}, "guard must be a number"),
+        ({"guard": "drfit"}, "Unknown guard 'drfit'. Did you mean 'drift'"),
+        ({"drift_limit": -1}, "drift_limit must be a number of at least 0"),
+        ({"selector": PaperSelector}, r"Write PaperSelector\(\)"),
+        ({"selector": type("Unhashable", (), {"__call__": id, "__hash__": None})()}, "selector must be hashable"),
         ({"dense_layers": 0}, "dense_layers must be a list of integers"),
         ({"boundary_ids": [-1]}, "Each of boundary_ids must be an integer of at least 0"),
         ({"tokenizer": 3}, "tokenizer must be"),

@@ -24,9 +24,11 @@ from decoding import (
 )
 
 import sfi_compile
+from examples.own_selector import attention_and_key_norm
 from sfi_compile.backend import cuda_graphs
 
 pytestmark = pytest.mark.gpu
+METHODS = {"default": {}, "paper": {"preset": "paper", "guard": 0.2}, "own": {"selector": attention_and_key_norm}}
 
 
 @pytest.fixture
@@ -47,10 +49,10 @@ def no_synchronisation():
 
 
 @pytest.mark.parametrize("cache", ["static", "dynamic"])
-@pytest.mark.parametrize("preset", ["default", "paper"])
-def test_a_decode_step_never_waits_for_the_gpu(preset, cache):
+@pytest.mark.parametrize("method", METHODS)
+def test_a_decode_step_never_waits_for_the_gpu(method, cache):
     model, tokens = tiny_model(), random_tokens(2, 80)
-    compiled = compile_sfi(model, preset=preset, compiler="auto", **SMALL)
+    compiled = compile_sfi(model, compiler="auto", **SMALL, **METHODS[method])
     decode(model, compiled, new_cache(model, cache), tokens, 60)
     cache = new_cache(model, cache)
     feed(model, cache, tokens, 0, 60)
@@ -60,12 +62,12 @@ def test_a_decode_step_never_waits_for_the_gpu(preset, cache):
     assert report.steps == 20 and report.slow_share < 0.9
 
 
-@pytest.mark.parametrize("preset", ["default", "paper"])
-def test_replay_equals_the_uncaptured_run(preset, replays, monkeypatch):
+@pytest.mark.parametrize("method", METHODS)
+def test_replay_equals_the_uncaptured_run(method, replays, monkeypatch):
     """More layers than scratch slots, and a context long enough for the Selector to lag behind."""
     model = tiny_model(dtype=torch.bfloat16, num_hidden_layers=5, max_position_embeddings=32768)
     tokens = random_tokens(3, 20040)
-    compiled = compile_sfi(model, preset=preset, compiler="auto", selected=300, guard=0.2)
+    compiled = compile_sfi(model, compiler="auto", selected=300, **METHODS[method])
 
     def run():
         with sfi_compile.report() as report:

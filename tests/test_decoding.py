@@ -24,6 +24,7 @@ from decoding import (
 from kernel_rig import DEVICE
 
 import sfi_compile
+from examples.own_selector import attention_and_key_norm
 from sfi_compile import kernels
 
 PAPER = {"trigger": "boundary", "guard": None, "selector": "paper"}
@@ -57,10 +58,12 @@ def test_family_equals_dense_under_a_covering_budget_and_the_method_under_a_smal
         ({"preset": "paper", "layout": "indexed", "guard": 0.4}, {**PAPER, "guard": 0.4}),
         ({"selector": sfi_compile.PaperSelector(lambda_clip=0.9)}, {"selector": "paper", "lambda_clip": 0.9}),
         ({"layout": "packed"}, {}),
+        ({"guard": 0.5}, None),
+        ({"drift_limit": 0.4, "selector": "paper"}, None),
         ({"trigger": "interval", "guard": None}, None),
         ({"sink": 0, "selected": 0, "recent": 1}, None),
     ],
-    ids=["paper", "paper with guard", "selector object", "packed", "interval", "least budget"],
+    ids=["paper", "paper with guard", "selector object", "packed", "far", "drift", "interval", "least budget"],
 )
 def test_options_follow_the_method(options, meaning):
     model, tokens = tiny_model(), random_tokens(2, 110)
@@ -70,6 +73,50 @@ def test_options_follow_the_method(options, meaning):
     expected, naive = decode_naive(model, tokens, 90, mask, **SMALL | (options if meaning is None else meaning))
     assert_close(logits, expected)
     assert report.slow_share == naive.slow_head_steps / naive.head_steps < 0.9
+
+
+def test_heads_that_never_miss_sit_out_the_trigger_and_outlive_their_memory():
+    model, tokens = tiny_model(initializer_range=0.12), random_tokens(1, 200)
+    options = {**SMALL, "selected": 40, "max_interval": 4}
+    logits, report = decode_sfi(model, "static", tokens, 50, **options)
+    expected, naive = decode_naive(model, tokens, 50, **options)
+    assert_close(logits, expected)
+    assert report.slow_share == naive.slow_head_steps / naive.head_steps
+    assert naive.sat_out > 0 and min(head.refreshes for head in naive.heads.values()) > 32
+
+
+@pytest.mark.parametrize("cache", CACHES)
+def test_a_selector_of_ones_own(cache):
+    model, tokens = tiny_model(), random_tokens(2, 80)
+    mask = left_padding(tokens, 0, 9)
+    mask[0, 30:41] = 0
+
+    def same_on_slow_heads(logits, keys):
+        return logits.softmax(-1).sum(1).log() - 0.1 * keys.norm(dim=-1)
+
+    logits, report = decode_sfi(model, cache, tokens, 60, mask, **SMALL, selector=attention_and_key_norm)
+    expected, naive = decode_naive(model, tokens, 60, mask, **SMALL, selector=same_on_slow_heads)
+    assert_close(logits, expected)
+    assert_differs(logits, decode_naive(model, tokens, 60, mask, **SMALL)[0])
+    assert report.slow_share == naive.slow_head_steps / naive.head_steps < 0.9
+
+
+def test_a_selectors_candidates_and_bad_scores():
+    def oldest_first(step):
+        return -step.candidates.cumsum(-1).expand_as(step.key_norms)
+
+    def newest_are_nan(step):
+        order = step.candidates.cumsum(-1).expand_as(step.key_norms)
+        return torch.where(order <= SMALL["selected"], 0.0, torch.nan)
+
+    model, tokens = tiny_model(), random_tokens(1, 66)
+    expected, _ = decode_naive(
+        model, tokens, 60, **SMALL, selector=lambda _, keys: -torch.ones(keys.shape[:2]).cumsum(1)
+    )
+    for selector in (oldest_first, newest_are_nan):
+        assert_close(decode_sfi(model, "static", tokens, 60, **SMALL, selector=selector)[0], expected)
+    with pytest.raises(ValueError, match=r"must return scores \[B, H, N\], here \[1, 2, 128\], not \[1, 2, 2, 128\]"):
+        decode_sfi(model, "static", tokens, 60, selector=lambda step: step.logits)
 
 
 @pytest.mark.parametrize("layout", ["indexed", "packed"])

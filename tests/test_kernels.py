@@ -19,7 +19,8 @@ def assert_same_selection(rig, twin):
     ours, theirs = rig.buffers.heads, twin.buffers.heads
     for name in ("slow", "age", "recent_start", "kept", "packed_keys", "packed_values"):
         torch.testing.assert_close(getattr(ours, name), getattr(theirs, name), rtol=0, atol=0, msg=name)
-    torch.testing.assert_close(ours.far, theirs.far, rtol=0, atol=1e-4)
+    for name in ("far", "anchor", "usual_drift", "miss", "miss_count"):
+        torch.testing.assert_close(getattr(ours, name), getattr(theirs, name), rtol=0, atol=1e-5, msg=name)
     assert rig.counters.tolist() == twin.counters.tolist()
 
 
@@ -39,7 +40,7 @@ def test_slow_and_fast_steps_equal_dense_while_all_is_kept(dtype, group, head_si
 
 
 @pytest.mark.parametrize("mask_kind", ["bool", "bias", "none"])
-@pytest.mark.parametrize("options", [{"guard": 0.2}, {"preset": "paper"}], ids=["default", "paper"])
+@pytest.mark.parametrize("options", [{}, {"guard": 0.2}, {"preset": "paper"}], ids=["default", "far", "paper"])
 def test_steps_match_the_twin(options, mask_kind):
     keys, values, bias = random(3, 2, 200, 32), random(3, 2, 200, 32), random(3, 1, 1, 200)
     rig, twin = (Rig(flavour, **SMALL, max_interval=4, min_interval=2, **options) for flavour in FLAVOURS[::-1])
@@ -122,6 +123,47 @@ def test_a_row_goes_slow_unless_it_continues(flavour, change):
     assert rig.buffers.heads.slow[0, :, 0].tolist() == expected.get(change, [0, 0, 1])
 
 
+@pytest.mark.parametrize("flavour", FLAVOURS)
+def test_a_miss_is_the_squared_attention_outside_the_old_selection(flavour):
+    keys, queries = random(3, 1, 4500, 32), 3 * random(2, 3, 3, 1, 32)
+    rig = Rig(flavour, layers=1, **SMALL)
+    rig.step(queries[0], keys, keys, row_masks(4500, 4400))
+    heads = rig.buffers.layers[0]
+    kept = heads.kept[:, 0, :73].long()
+    heads.forced.fill_(1)
+    rig.step(queries[1], keys, keys, mask := row_masks(4500, 4401))
+
+    weights = (queries[1] @ keys.mT * 32**-0.5).masked_fill(~mask, -torch.inf).softmax(-1)[:, :, 0]
+    missed = weights.scatter(2, kept[:, None].expand(-1, 3, -1), 0)[..., :4391].square().sum(-1)
+    torch.testing.assert_close(heads.miss[:, 0], (0.5 * 0.12**2 + missed) / 1.5, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("flavour", FLAVOURS)
+@pytest.mark.parametrize("offset", [0, 30], ids=["plain", "queries with a large constant part"])
+def test_only_heads_that_have_missed_go_slow_on_a_jump_or_a_trigger(flavour, offset):
+    keys, query = random(1, 2, 200, 32), random(1, 4, 1, 32) + offset
+    rig, slow = Rig(flavour, layers=1, **SMALL, min_interval=1), []
+    for step, (noise, token) in enumerate([(0, 0), *[(0.1, 0)] * 4, (1, 0), (0.1, BOUNDARY), (0.1, 0)]):
+        if step:
+            rig.buffers.heads.miss.copy_(torch.tensor([[1e-7], [0.003]]))
+            query = rig.buffers.heads.anchor[0].view(1, 4, 1, 32) + noise * random(1, 4, 1, 32).sign()
+        seen = keys[:, :, : 190 + step]
+        rig.step(query, seen, seen, None, torch.tensor([token], device=DEVICE))
+        slow.append(rig.buffers.heads.slow.flatten().tolist())
+    assert slow == [[1, 1], *[[0, 0]] * 4, [0, 1], [0, 0], [0, 1]]
+
+
+@pytest.mark.parametrize("flavour", FLAVOURS)
+def test_a_new_sequence_inherits_nothing_from_the_last(flavour):
+    keys, queries = random(1, 2, 200, 32), 2 * random(3, 1, 4, 1, 32)
+    used, fresh = (Rig(flavour, layers=1, **SMALL, max_interval=2) for _ in range(2))
+    for rig, fed in ((used, queries * torch.nan), (used, queries), (fresh, queries)):
+        rig.counters.zero_()
+        for step, query in enumerate(fed):
+            rig.step(query, keys[:, :, : 190 + step], keys[:, :, : 190 + step], None)
+    assert_same_selection(used, fresh)
+
+
 def selector_inputs(rig, length):
     """Two rows of three heads, of which the first row has two slow ones and the second has one."""
     keys = torch.zeros(2, 3, length, 32, device=DEVICE)
@@ -134,7 +176,12 @@ def selector_inputs(rig, length):
 
 @pytest.mark.parametrize(
     "selector",
-    [LookaheadSelector(), LookaheadSelector(penalty=0.5, decay=0.001), PaperSelector(), PaperSelector(lambda_clip=1)],
+    [
+        LookaheadSelector(),
+        LookaheadSelector(penalty=0.5, decay=0.001, recency=2),
+        PaperSelector(),
+        PaperSelector(lambda_clip=1),
+    ],
 )
 def test_scores_match_the_twin_across_chunks(selector):
     scores = []

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from sfi_compile.cli import bench, generate
+from sfi_compile.cli import bench, evaluation, generate
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,6 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     generate.add_commands(commands)
     bench.add_command(commands)
+    evaluation.add_command(commands)
     arguments = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")

@@ -1,6 +1,7 @@
 """The flags that the commands share."""
 
 import argparse
+import pkgutil
 from typing import Any
 
 import torch
@@ -9,12 +10,21 @@ from sfi_compile.checks import first_line
 from sfi_compile.config import Config
 
 
-def _guard(text: str) -> float | None:
-    return None if text.lower() in ("none", "off") else float(text)
+def _guard(text: str) -> str | float | None:
+    if text.lower() in ("none", "off"):
+        return None
+    return text if text.isalpha() else float(text)
 
 
 def _layer_list(text: str) -> list[int]:
     return [int(number) for number in text.split(",")]
+
+
+def _selector(text: str) -> Any:
+    try:
+        return pkgutil.resolve_name(text) if ":" in text else text
+    except (ImportError, AttributeError) as error:
+        raise argparse.ArgumentTypeError(f"cannot import {text}: {error}. Is its folder on PYTHONPATH?") from None
 
 
 _OPTIONS: dict[str, tuple[Any, str]] = {
@@ -25,8 +35,9 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "max_interval": (int, "most steps between a head's slow steps"),
     "min_interval": (int, "fewest steps before the trigger counts"),
     "trigger": (str, "sentence_start, boundary or interval"),
-    "guard": (_guard, "0 to 1, or none"),
-    "selector": (str, "lookahead or paper"),
+    "guard": (_guard, "drift, none, or the far guard's limit from 0 to 1"),
+    "drift_limit": (float, "lower is nearer to dense, with more slow steps"),
+    "selector": (_selector, "lookahead, paper, or your own as module:name"),
     "layout": (str, "indexed or packed"),
     "dense_layers": (_layer_list, "layers to leave dense, such as 0,1"),
     "compiler": (str, "auto, inductor or eager"),

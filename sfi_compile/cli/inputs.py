@@ -1,6 +1,8 @@
 """Text and models, as the user names them."""
 
 import codecs
+import importlib
+import inspect
 import re
 import sys
 from pathlib import Path
@@ -46,6 +48,12 @@ def python_reference(*topics: str) -> str:
     text = "\n".join(pages[topic] for topic in topics or sorted(pages))
     # The pages are wrapped at 70 columns, and each line end would count as a sentence boundary.
     return re.sub(r"(?<=\S)\n(?=[^\s*=-])", " ", text)
+
+
+def python_source() -> str:
+    """Real code that needs no download: large modules of Python's standard library."""
+    modules = ("argparse", "difflib", "doctest", "inspect", "mailbox", "pickle", "tarfile", "typing")
+    return "\n".join(inspect.getsource(importlib.import_module(name)) for name in modules)
 
 
 def load_config(name: str) -> Any:

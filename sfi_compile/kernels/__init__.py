@@ -14,6 +14,7 @@ import torch
 _FUNCTIONS = {
     "schedule": ("open_step", "close_step"),
     "fast": ("fast_attention", "guard"),
+    "drift": ("note_misses",),
     "slow": ("slow_attention",),
     "score": ("lookahead_scores", "paper_scores"),
     "select": ("top_k", "keep", "pack"),
@@ -26,6 +27,7 @@ class Kernels:
     close_step: Callable[..., None]
     fast_attention: Callable[..., None]
     guard: Callable[..., None]
+    note_misses: Callable[..., None]
     slow_attention: Callable[..., None]
     lookahead_scores: Callable[..., None]
     paper_scores: Callable[..., None]

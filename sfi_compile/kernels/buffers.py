@@ -49,14 +49,16 @@ class Policy:
     selected: int
     max_interval: int
     min_interval: int
-    guard: float | None
+    far_limit: float | None  # at most one of the two guards is on
+    drift_limit: float | None
     fire_on_boundary: bool  # otherwise on the first token after one
 
     @classmethod
     def of(cls, config: Config) -> "Policy":
         counts = (config.sink, config.recent, config.selected, config.max_interval, config.min_interval)
         sink, recent, selected, max_interval, min_interval = (min(count, _INT32_SAFE) for count in counts)
-        return cls(sink, recent, selected, max_interval, min_interval, config.guard, config.trigger == "boundary")
+        limits = (None, config.drift_limit) if isinstance(config.guard, str) else (config.guard, None)
+        return cls(sink, recent, selected, max_interval, min_interval, *limits, config.trigger == "boundary")
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,7 @@ class Rows:
     closed: Tensor  # [B]: the last step ran to its end
     probes: Tensor  # [B, PROBES, H, D]: keys of the deepest layer, as of the last step
     boundary_state: Tensor  # [B]
+    steps: Tensor  # [B]: earlier steps of this sequence; 0 when it has no selection
 
     @classmethod
     def allocate(cls, shape: Shape) -> "Rows":
@@ -97,7 +100,7 @@ class Rows:
             return torch.zeros(shape.rows, *size, dtype=dtype, device=shape.device)
 
         probes = zeros(PROBES, shape.heads, shape.head_size, dtype=shape.dtype)
-        return cls(zeros(3), zeros(shape.capacity), zeros(), probes, zeros())
+        return cls(zeros(3), zeros(shape.capacity), zeros(), probes, zeros(), zeros())
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,10 @@ class Heads:
     recent_start: Tensor  # [B, H]: rank of the first recent position
     kept: Tensor  # [B, H, W]: positions of sink, then selected; min(recent_start, sink + selected) are in use
     far: Tensor  # [B, H, G]: the share of the softmax on selected, at the last slow step
+    anchor: Tensor  # [B, H, G, D]: the query of the last slow step
+    usual_drift: Tensor  # [B, H, G]
+    miss: Tensor  # [B, H, G]
+    miss_count: Tensor  # [B, H, G]: the weight of what `miss` has averaged
     packed_keys: Tensor | None  # [B, H, W, D]
     packed_values: Tensor | None
 
@@ -123,8 +130,11 @@ class Heads:
 
         width = _kept_width(shape, policy)
         keys, values = (zeros(width, shape.head_size, dtype=shape.dtype) if packed else None for _ in range(2))
-        far = zeros(shape.group, dtype=torch.float32)
-        return cls(zeros(), zeros(), zeros(), zeros(), zeros(width), far, keys, values)
+        far, usual_drift, miss, miss_count = (zeros(shape.group, dtype=torch.float32) for _ in range(4))
+        anchor = zeros(shape.group, shape.head_size, dtype=torch.float32)
+        return cls(
+            zeros(), zeros(), zeros(), zeros(), zeros(width), far, anchor, usual_drift, miss, miss_count, keys, values
+        )
 
     def layer(self, index: int) -> "Heads":
         return replace(self, **{name: tensor[index] for name, tensor in vars(self).items() if tensor is not None})

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sfi_compile.kernels.buffers import Attention, Heads, Partials, Policy, Rows
+from sfi_compile.kernels.drift_torch import check_drift
 from sfi_compile.kernels.ranks_torch import heads_where, kept_count, positions_from
 
 
@@ -24,15 +25,17 @@ def fast_attention(attention: Attention, rows: Rows, heads: Heads, partials: Par
         partials.far[row * head_count + head] = weights[:, policy.sink : len(kept)].sum(-1)
 
 
-def guard(output: Tensor, heads: Heads, partials: Partials, policy: Policy) -> None:
-    """Write the fast results to `output` [B, H * G, 1, D], and flag as slow the heads whose `far` has moved."""
+def guard(query: Tensor, output: Tensor, rows: Rows, heads: Heads, partials: Partials, policy: Policy) -> None:
+    """Write the fast results to `output` [B, H * G, 1, D], and flag as slow the heads that a guard distrusts."""
     batch, head_count, _ = heads.far.shape
     output.copy_(partials.outputs[: batch * head_count].view_as(output))
     tripped = heads.forced != 0
-    if policy.guard is not None:
+    if policy.far_limit is not None:
         far = partials.far[: batch * head_count].view_as(heads.far)
-        tripped |= ((far - heads.far).abs() > policy.guard).any(-1)
+        tripped |= ((far - heads.far).abs() > policy.far_limit).any(-1)
     heads.slow.masked_fill_(tripped, 1)
+    if policy.drift_limit is not None:
+        check_drift(query, rows, heads, policy.drift_limit)
 
 
 def _subset(cache: Tensor, packed: Tensor | None, row: int, head: int, kept: Tensor, recent: slice | Tensor) -> Tensor:

@@ -1,10 +1,13 @@
 """Attention over sink + selected + recent, split over several programs a head, and the guard that merges them."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from sfi_compile.kernels.buffers import PROGRAMS_PER_SM, Attention, Heads, Partials, Policy, Rows
+from sfi_compile.kernels.drift_triton import check_drift
 from sfi_compile.kernels.ranks_triton import load_span
 from sfi_compile.kernels.softmax_triton import (
     Tiling,
@@ -119,22 +122,38 @@ def _guard(
     part_log_sums: tl.tensor,
     part_far: tl.tensor,
     splits: tl.tensor,
-    threshold: tl.tensor,
+    far_limit: tl.tensor,
+    query: tl.tensor,
+    query_strides: tl.tuple,
+    row_steps: tl.tensor,
+    anchor: tl.tensor,
+    usual_drift: tl.tensor,
+    miss: tl.tensor,
+    drift_limit: tl.tensor,
+    H: tl.constexpr,
     G: tl.constexpr,
     D: tl.constexpr,
+    BLOCK_G: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
 ) -> None:
+    """One program per query head, and with the drift guard one more per head."""
+    index, member = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    if member == G:
+        check_drift(
+            index, query, query_strides, row_steps, slow, forced, anchor, usual_drift, miss, drift_limit,
+            H, G, D, BLOCK_G, BLOCK_D,
+        )  # fmt: skip
+        return
     # A slow head's partials are stale, but skipping it would cost the others a wait for the flag. Its output is
     # overwritten by slow attention, and its flag can only be set again.
-    index, member = tl.program_id(0).to(tl.int64), tl.program_id(1)
     split = tl.arange(0, BLOCK_SPLITS)
     entries, live = (index * splits + split) * G + member, split < splits
     shares, _ = partial_shares(part_log_sums, entries, live)
     dims = tl.arange(0, BLOCK_D)
     merged = merge_outputs(part_outputs, entries, live, shares, dims, D)
     far_now = tl.sum(shares * tl.load(part_far + entries, mask=live, other=0.0))
-    tripped = (tl.abs(far_now - tl.load(far + index * G + member)) > threshold) | (tl.load(forced + index) != 0)
+    tripped = (tl.abs(far_now - tl.load(far + index * G + member)) > far_limit) | (tl.load(forced + index) != 0)
     tl.store(output + (index * G + member) * D + dims, merged, mask=dims < D)
     tl.store(slow + index, 1, mask=tripped)
 
@@ -153,12 +172,14 @@ def fast_attention(attention: Attention, rows: Rows, heads: Heads, partials: Par
     )  # fmt: skip
 
 
-def guard(output: Tensor, heads: Heads, partials: Partials, policy: Policy) -> None:
-    _, group, head_size = partials.outputs.shape
+def guard(query: Tensor, output: Tensor, rows: Rows, heads: Heads, partials: Partials, policy: Policy) -> None:
+    _, head_count, group, head_size = heads.anchor.shape
     splits = _splits(heads, partials)
-    _guard[(heads.slow.numel(), group)](
+    far_limit, drift_limit = (math.inf if limit is None else limit for limit in (policy.far_limit, policy.drift_limit))
+    _guard[(heads.slow.numel(), group + (policy.drift_limit is not None))](
         output, heads.slow, heads.forced, heads.far, partials.outputs, partials.log_sums, partials.far, splits,
-        float("inf") if policy.guard is None else policy.guard,
-        G=group, D=head_size, BLOCK_D=triton.next_power_of_2(head_size),
-        BLOCK_SPLITS=triton.next_power_of_2(splits), num_warps=1 if splits <= 8 else 4,
+        far_limit, query, query.stride(), rows.steps, heads.anchor, heads.usual_drift, heads.miss, drift_limit,
+        H=head_count, G=group, D=head_size, BLOCK_G=triton.next_power_of_2(group),
+        BLOCK_D=triton.next_power_of_2(head_size), BLOCK_SPLITS=triton.next_power_of_2(splits),
+        num_warps=1 if splits <= 8 and group * head_size <= 1024 else 4,
     )  # fmt: skip

@@ -21,6 +21,20 @@ def positions_of(
 
 
 @triton.jit
+def ranks_of(
+    where: tl.tensor, first: tl.tensor, count: tl.tensor, has_holes: tl.tensor, row_positions: tl.tensor
+) -> tl.tensor:
+    """The inverse of `positions_of`: by bisection, where the row has holes."""
+    ranks = tl.where(has_holes, 0, where - first)
+    span = tl.where(has_holes, count, 1)
+    while span > 1:
+        half = span // 2
+        ranks += tl.where(tl.load(row_positions + ranks + half) <= where, half, 0)
+        span -= half
+    return ranks
+
+
+@triton.jit
 def load_candidates(spans: tl.tensor, row: tl.tensor, sink: tl.tensor, recent: tl.tensor) -> tl.tuple:
     """The first candidate's rank, and the number of candidates."""
     recent_start = tl.maximum(tl.load(spans + 3 * row + 1) - recent, 0)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sfi_compile.kernels.buffers import PROBES, BoundaryTable, Heads, Policy, Rows
+from sfi_compile.kernels.drift import TRIGGER_MISS
 from sfi_compile.kernels.ranks_torch import positions_of, valid_count
 
 
@@ -28,6 +29,7 @@ def open_step(
             probed = _probe(deepest_keys, rows, row, valid_count(rows, row) - 1)
             continues = torch.equal(probed, rows.probes[row])
         rows.closed[row] = 0
+        rows.steps[row] = rows.steps[row] + 1 if continues else 0
 
         fired = False
         if boundaries is not None and token_ids is not None:
@@ -40,7 +42,10 @@ def open_step(
 
         heads.age[:, row] += 1
         age = heads.age[:, row]
-        slow = (age >= policy.max_interval) | (fired & (age >= policy.min_interval)) | (not continues)
+        triggered = fired & (age >= policy.min_interval)
+        if policy.drift_limit is not None:
+            triggered &= heads.miss[:, row].mean(-1) >= TRIGGER_MISS
+        slow = (age >= policy.max_interval) | triggered | (not continues)
         heads.slow[:, row] = slow
 
         recent_start = heads.recent_start[:, row][~slow]

@@ -6,8 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from sfi_compile.kernels.buffers import PROBES, BoundaryTable, Heads, Policy, Rows
+from sfi_compile.kernels.drift import TRIGGER_MISS
 from sfi_compile.kernels.ranks_triton import load_span, positions_of
 
+_TRIGGER_MISS = tl.constexpr(TRIGGER_MISS)
 _POLICY_ARGUMENTS = ["kept_limit", "max_interval", "min_interval"]
 
 
@@ -96,10 +98,12 @@ def _probe(
 
 
 @triton.jit
-def _row_heads(row: tl.tensor, layer_stride: tl.tensor, L: tl.constexpr, H: tl.constexpr, N: tl.constexpr) -> tl.tuple:
-    """Offsets of one row's heads in every layer, padded to `N`."""
+def _row_heads(
+    row: tl.tensor, layer_stride: tl.tensor, L: tl.constexpr, H: tl.constexpr, N: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tuple:
+    """Offsets of one row's heads in every layer, padded to `N`, in a tensor with `WIDTH` elements a head."""
     index = tl.arange(0, N)
-    return index // H * layer_stride + row * H + index % H, index < L * H
+    return index // H * layer_stride + (row * H + index % H) * WIDTH, index < L * H
 
 
 @triton.jit(do_not_specialize=["length", "vocabulary", "states", "token_stride", *_POLICY_ARGUMENTS])
@@ -121,6 +125,9 @@ def _open_step(
     closed: tl.tensor,
     probes: tl.tensor,
     boundary_state: tl.tensor,
+    row_steps: tl.tensor,
+    miss: tl.tensor,
+    miss_layer_stride: tl.tensor,
     slow: tl.tensor,
     age: tl.tensor,
     recent_start: tl.tensor,
@@ -130,6 +137,7 @@ def _open_step(
     max_interval: tl.tensor,
     min_interval: tl.tensor,
     FIRE_ON_BOUNDARY: tl.constexpr,
+    G: tl.constexpr,
     MASKED: tl.constexpr,
     L: tl.constexpr,
     H: tl.constexpr,
@@ -160,7 +168,7 @@ def _open_step(
         )
         continues = differing == 0
 
-    heads, live = _row_heads(row, layer_stride, L, H, HEADS)
+    heads, live = _row_heads(row, layer_stride, L, H, HEADS, 1)
     ages = tl.load(age + heads, mask=live, other=0) + 1
     is_slow = (ages >= max_interval) | (continues == 0)
     if token_ids is not None:
@@ -169,7 +177,15 @@ def _open_step(
         kind = tl.load(token_class + token, mask=(token >= 0) & (token < vocabulary), other=0)
         after = tl.load(next_state + kind * states + before)
         fired = after % 2 == 1 if FIRE_ON_BOUNDARY else (before % 2 == 1) & (after % 2 == 0)
-        is_slow |= fired & (ages >= min_interval)
+        triggered = fired & (ages >= min_interval)
+        if miss is not None:
+            groups, _ = _row_heads(row, miss_layer_stride, L, H, HEADS, G)
+            misses = tl.zeros([HEADS], tl.float32)
+            for member in range(G):
+                misses += tl.load(miss + groups + member, mask=live, other=0.0)
+            triggered &= misses / G >= _TRIGGER_MISS
+        is_slow |= triggered
+    steps = tl.where(continues, tl.load(row_steps + row) + 1, 0)
 
     # Every thread has read the old state before any thread replaces it.
     tl.debug_barrier()
@@ -179,6 +195,7 @@ def _open_step(
     tl.store(spans + 3 * row + 1, count)
     tl.store(spans + 3 * row + 2, end)
     tl.store(closed + row, 0)
+    tl.store(row_steps + row, steps)
     tl.store(age + heads, ages, mask=live)
     tl.store(slow + heads, is_slow.to(tl.int32), mask=live)
 
@@ -214,7 +231,7 @@ def _close_step(
         )
     tl.store(closed + row, 1)
 
-    heads, live = _row_heads(row, layer_stride, L, H, HEADS)
+    heads, live = _row_heads(row, layer_stride, L, H, HEADS, 1)
     flags = tl.load(slow + heads, mask=live, other=0)
     tl.store(age + heads, 0, mask=flags != 0)
 
@@ -250,9 +267,10 @@ def open_step(
     _open_step[(len(rows.spans),)](
         mask, (0, 0) if mask is None else mask.stride(), length, deepest_keys, deepest_keys.stride(), *trigger,
         rows.spans, rows.positions, rows.positions.shape[1], rows.closed, rows.probes, rows.boundary_state,
+        rows.steps, None if policy.drift_limit is None else heads.miss, heads.miss.stride(0),
         heads.slow, heads.age, heads.recent_start, heads.slow.stride(0), counters,
         policy.sink + policy.selected, policy.max_interval, policy.min_interval,
-        FIRE_ON_BOUNDARY=policy.fire_on_boundary,
+        FIRE_ON_BOUNDARY=policy.fire_on_boundary, G=heads.miss.shape[-1],
         MASKED=0.0 if mask is None or mask.dtype == torch.bool else torch.finfo(mask.dtype).min,
         BLOCK=4096, num_warps=16, **_sizes(rows, heads),
     )  # fmt: skip

@@ -19,7 +19,8 @@ def lookahead_scores(
         # The ramp reaches thousands in a long context, which would cost float32 its last digits.
         ramp = selector.decay * torch.arange(len(mass), dtype=torch.float64)
         inherited = (mass.cpu() + ramp).cummax(0).values - ramp - selector.penalty
-        ranking.scores[row, head, : len(mass)] = torch.maximum(mass, inherited.to(mass))
+        distance = torch.arange(policy.recent, policy.recent + len(mass), device=mass.device).flip(0)
+        ranking.scores[row, head, : len(mass)] = mass.maximum(inherited.to(mass)) - selector.recency * distance.log()
 
 
 def paper_scores(

@@ -98,6 +98,7 @@ def _lookahead_spread(
     scores: tl.tensor,
     penalty: tl.tensor,
     decay: tl.tensor,
+    recency: tl.tensor,
     spans: tl.tensor,
     slow: tl.tensor,
     terms: tl.tensor,
@@ -110,7 +111,7 @@ def _lookahead_spread(
     CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr,
 ) -> None:
-    index, candidates, _, _, idle = _my_chunk(spans, slow, sink, recent, H, CHUNK)
+    index, candidates, _, count, idle = _my_chunk(spans, slow, sink, recent, H, CHUNK)
     if idle:
         return
     chunks = tl.arange(0, CHUNKS)
@@ -120,7 +121,8 @@ def _lookahead_spread(
     # The ramp restarts in each chunk, which keeps it small enough for float32.
     ramp = decay * tl.arange(0, CHUNK)
     inherited = tl.maximum(tl.associative_scan(mass + ramp, 0, _larger), incoming) - ramp - penalty
-    tl.store(scores + index * capacity + candidates, tl.maximum(mass, inherited))
+    distance = tl.maximum(recent + count - 1 - candidates, 1).to(tl.float32)
+    tl.store(scores + index * capacity + candidates, tl.maximum(mass, inherited) - recency * tl.log(distance))
 
 
 @_scoring_kernel
@@ -301,7 +303,7 @@ def lookahead_scores(
 ) -> None:
     grid, chunks, shared = _launch_plan(evidence, rows, heads, ranking, policy)
     _lookahead_mass[grid](evidence.logits, evidence.log_sums, selector.decay, **shared)
-    _lookahead_spread[grid](ranking.scores, selector.penalty, selector.decay, CHUNKS=chunks, **shared)
+    _lookahead_spread[grid](ranking.scores, selector.penalty, selector.decay, selector.recency, CHUNKS=chunks, **shared)
 
 
 def paper_scores(

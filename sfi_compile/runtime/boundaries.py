@@ -31,6 +31,15 @@ def is_boundary(text: str) -> bool:
     return False
 
 
+def boundary_flags(tokenizer: Any, ids: Sequence[int]) -> list[bool]:
+    """Which of a run of tokens the trigger takes for boundaries."""
+    table, state, flags = table_from_tokenizer(tokenizer, torch.device("cpu")), 0, []
+    for token in ids:
+        state = int(table.next_state[table.token_class[token], state])
+        flags.append(state % 2 == 1)
+    return flags
+
+
 @functools.lru_cache(maxsize=16)
 def table_from_ids(boundary_ids: tuple[int, ...], device: torch.device) -> BoundaryTable:
     token_class = torch.zeros(max(boundary_ids, default=0) + 1, dtype=torch.int32)

@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from collections.abc import Callable
 from dataclasses import fields, replace
 
 import torch
@@ -21,8 +22,9 @@ from sfi_compile.kernels.buffers import (
     Shape,
     capacity_for,
 )
+from sfi_compile.runtime.custom_selector import custom_scores
 from sfi_compile.runtime.second_stream import SecondStream
-from sfi_compile.selectors import NAMED_SELECTORS, PaperSelector, Selector
+from sfi_compile.selectors import NAMED_SELECTORS, LookaheadSelector, PaperSelector, Selector
 
 # How many layers the Selector may lag behind before slow attention has to wait for its scratch.
 _EVIDENCE_SLOTS = 3
@@ -67,7 +69,7 @@ class Buffers:
         self.heads = Heads.allocate(shape, policy, packed)
         self.layers = [self.heads.layer(index) for index in range(shape.layers)]
         self.partials = Partials.allocate(shape)
-        self.evidence = [Evidence.allocate(shape, isinstance(selector, PaperSelector)) for _ in range(slots)]
+        self.evidence = [Evidence.allocate(shape, not isinstance(selector, LookaheadSelector)) for _ in range(slots)]
         self.ranking = Ranking.allocate(shape, policy) if selects else None
 
     def size_in_bytes(self) -> int:
@@ -89,23 +91,22 @@ class CacheState:
 
     def __init__(self, config: Config, layers: int, boundaries: BoundaryTable | None, counters: Tensor) -> None:
         self.device = counters.device
-        self.kernels = kernels.kernels_for(self.device)
         self.second_stream = SecondStream(self.device)
-        self.config = config
-        self._policy = Policy.of(config)
-        self._selector = NAMED_SELECTORS[config.selector] if isinstance(config.selector, str) else config.selector
-        self._selects = config.max_interval > 1
         self._layers = layers
         self._boundaries = boundaries
         self._counters = counters
-        self._captured: set[Buffers] = set()  # a CUDA graph may point into these, so they outlive their use here
+        self.restart_with(config, kernels.kernels_for(self.device))
         number = next(_numbers)
         _by_number[number] = self
         self.handle = new_handle(number)
 
-    def restart_with(self, replacement: kernels.Kernels) -> None:
-        """Forget all selections and run on other kernels from now on, to compare them within one compiled graph."""
-        self.kernels = replacement
+    def restart_with(self, config: Config, kernel_set: kernels.Kernels) -> None:
+        """Forget all selections. Lets `sfi bench` and `sfi eval` compare kernels and options in one compiled graph."""
+        self.config, self.kernels = config, kernel_set
+        self._policy = Policy.of(config)
+        self._selector = NAMED_SELECTORS[config.selector] if isinstance(config.selector, str) else config.selector
+        self._selects = config.max_interval > 1
+        self._captured: set[Buffers] = set()  # a CUDA graph may point into these, so they outlive their use here
         vars(self).pop("buffers", None)
 
     def trigger(
@@ -119,7 +120,7 @@ class CacheState:
             keys.shape[2],
             deepest_keys,
             None if token_ids is None else token_ids.flatten(),
-            self._boundaries,
+            None if self.config.trigger == "interval" else self._boundaries,
             self.buffers.rows,
             self.buffers.heads,
             self._policy,
@@ -136,7 +137,8 @@ class CacheState:
     def guard(self, layer: int, query: Tensor) -> Tensor:
         output = query.new_empty(query.shape)
         if self._selects:
-            self.kernels.guard(output, self.buffers.layers[layer], self.buffers.partials, self._policy)
+            buffers = self.buffers
+            self.kernels.guard(query, output, buffers.rows, buffers.layers[layer], buffers.partials, self._policy)
         return output
 
     def slow_attention(
@@ -161,9 +163,13 @@ class CacheState:
         slot = layer % _EVIDENCE_SLOTS
         evidence, heads = self.buffers.evidence[slot], self.buffers.layers[layer]
         shared = (self.buffers.rows, heads, self.buffers.ranking, self._policy)
-        is_paper = isinstance(self._selector, PaperSelector)
-        score = self.kernels.paper_scores if is_paper else self.kernels.lookahead_scores
+        score: Callable[..., None] = custom_scores
+        if not callable(self._selector):
+            is_paper = isinstance(self._selector, PaperSelector)
+            score = self.kernels.paper_scores if is_paper else self.kernels.lookahead_scores
         with self.second_stream.fork(slot):
+            if self._policy.drift_limit is not None:
+                self.kernels.note_misses(evidence, self.buffers.rows, heads, self._policy)
             score(self._selector, evidence, *shared)
             self.kernels.top_k(*shared)
             self.kernels.keep(evidence, *shared)

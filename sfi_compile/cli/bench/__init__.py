@@ -1,15 +1,12 @@
 """`sfi bench`: kernels and whole decode steps, each beside its baselines from the same run."""
 
 import argparse
-import json
-import platform
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from sfi_compile.cli import flags, inputs
+from sfi_compile.cli import flags, inputs, outputs
 from sfi_compile.cli.bench import kernels, models, steps
 
 FORMAT_VERSION = 1
@@ -38,8 +35,7 @@ def _bench(arguments: argparse.Namespace) -> None:
     device, dtype = flags.placement_of(arguments)
     if arguments.slow_share is not None and not 0 <= arguments.slow_share <= 1:
         raise ValueError(f"--slow-share must be from 0 to 1, not {arguments.slow_share}.")
-    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
-        raise ValueError(f"Cannot write {arguments.json}: it must be a file in a folder that exists.")
+    outputs.check_writable(arguments.json)
     text = inputs.read_text(arguments.text) if arguments.text else inputs.python_reference()
     on_gpu = device.type == "cuda"
     source = models.ModelSource.of(arguments.model or ("qwen3-4b" if on_gpu else "smollm2-135m"), arguments.layers)
@@ -53,20 +49,16 @@ def _bench(arguments: argparse.Namespace) -> None:
 
     results: dict[str, Any] = {
         "version": FORMAT_VERSION,
-        "device": torch.cuda.get_device_name(device) if on_gpu else f"{platform.machine()} CPU",
-        "dtype": str(dtype).removeprefix("torch."),
+        **outputs.setting_of(device, dtype),
         "model": source.name,
         "random_weights": source.is_random,
-        "packages": {name: metadata.version(name) for name in ("torch", "transformers", *["triton"] * on_gpu)},
     }
-    packages = ", ".join(f"{name} {version}" for name, version in results["packages"].items())
-    print(f"{results['device']}, {results['dtype']}, {packages}", flush=True)
+    print(outputs.describe_setting(results), flush=True)
 
     def record(section: str, result: dict[str, Any], table: str) -> None:
         print(f"\n{table}", flush=True)
         results[section] = result
-        if arguments.json:
-            arguments.json.write_text(json.dumps(results, indent=2) + "\n")
+        outputs.write_json(arguments.json, results)
 
     with torch.no_grad():
         if arguments.only != "steps":

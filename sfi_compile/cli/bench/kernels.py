@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sfi_compile.cli.bench.timing import format_table, kernel_seconds
+from sfi_compile.cli.bench.timing import kernel_seconds
+from sfi_compile.cli.outputs import format_table
 from sfi_compile.config import Config
 from sfi_compile.runtime.counters import Counts
 from sfi_compile.runtime.state import CacheState
@@ -46,7 +47,7 @@ class Layers:
     def state_after_slow_step(self, **options: Any) -> CacheState:
         """A state that has selected on all but the last position, and has opened the next step with every head fast."""
         counters = torch.zeros(len(Counts._fields), dtype=torch.int64, device=self.device)
-        state = CacheState(Config(guard=1, **options), _CACHES, None, counters)
+        state = CacheState(Config(**options), _CACHES, None, counters)
         earlier = self.caches[..., :-1, :]
         state.trigger(self.query, earlier[0, 0], None, None, earlier[-1, 0])
         for layer, (keys, values) in enumerate(earlier):
@@ -130,6 +131,7 @@ def time_selectors(layers: Layers) -> dict[str, float]:
         state = layers.state_after_slow_step(preset=preset)
         # Back to the length that the scratch holds logits for.
         state.trigger(layers.query, layers.caches[0, 0, ..., :-1, :], None, None, layers.caches[-1, 0])
+        state.buffers.rows.steps.fill_(1)  # a sequence's first step has less to do
 
         def select(layer: int, keys: Tensor, values: Tensor) -> None:
             state.select(layer, keys, values)

@@ -1,7 +1,5 @@
 """Whole decode steps through `torch.compile`: SFI, tuned dense, and transformers' own compiled path."""
 
-import inspect
-import math
 import statistics
 import sys
 from collections.abc import Callable
@@ -14,11 +12,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sfi_compile.cli.bench.models import ModelSource
-from sfi_compile.cli.bench.timing import format_table, wall_seconds
+from sfi_compile.cli.bench.timing import wall_seconds
+from sfi_compile.cli.caches import RewindableCache
+from sfi_compile.cli.outputs import format_table, options_of
 from sfi_compile.config import Config
 from sfi_compile.kernels.buffers import Attention
 from sfi_compile.reporting import Report, report
-from sfi_compile.runtime import store
 from sfi_compile.runtime.state import CacheState
 
 WARM_UP_STEPS = 4
@@ -41,8 +40,6 @@ class Workload:
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
-        from transformers import StaticCache
-
         self.batch, self.context, self.steps, self.device = batch, context, steps, device
         ids, self.trigger_option = source.tokenize(text)
         length = context + WARM_UP_STEPS + steps
@@ -52,29 +49,17 @@ class Workload:
         self._fed = [column.clone(memory_format=torch.contiguous_format) for column in tokens[:, context:].split(1, 1)]
 
         self.model = source.load(device, dtype)
-        self.cache = StaticCache(config=self.model.config, max_cache_len=math.ceil(length / 128) * 128)
-        if any(getattr(layer, "is_sliding", True) for layer in self.cache.layers):
-            raise ValueError(f"Timing steps needs full attention in every layer, and {source.name} has other kinds.")
-        renamed = "cache" in inspect.signature(self.model.forward).parameters
-        self._keywords = {"cache" if renamed else "past_key_values": self.cache}
+        self.cache = RewindableCache(self.model, length)
         for chunk in tokens[:, : 1 if source.is_random else context].split(_PREFILL_CHUNK, 1):
-            self.model.base_model(chunk, **self._keywords)
+            self.model.base_model(chunk, **self.cache.keywords)
         if source.is_random:
             for layer in self.cache.layers:
                 layer.keys.normal_()
                 layer.values.normal_()
 
     def compile(self, config: Config) -> tuple[Any, list[CacheState]]:
-        config = replace(config, strict=True, **self.trigger_option)
-        compiled = torch.compile(self.model, backend="sfi", options=vars(config))
-        try:
-            self.time(compiled, 1)
-        except RuntimeError as error:
-            if "nothing to rewrite" in str(error):
-                raise ValueError(error) from None
-            raise
-        states = [state for layer in self.cache.layers for state in store.states_of(layer.keys)]
-        return compiled, [state for state in states if state.config == config]
+        self.cache.rewind(self.context)
+        return self.cache.compile(replace(config, **self.trigger_option), self._fed[0])
 
     def time(
         self, model: Any, steps: int, before_step: Callable[[int], object] = lambda step: None
@@ -84,10 +69,9 @@ class Workload:
         def decode(start: int, stop: int) -> None:
             for step in range(start, stop):
                 before_step(step)
-                model(self._fed[step], **self._keywords)
+                model(self._fed[step], **self.cache.keywords)
 
-        for layer in self.cache.layers:
-            layer.cumulative_length.fill_(self.context)
+        self.cache.rewind(self.context)
         decode(0, WARM_UP_STEPS)
         with report() as counts:
             seconds = wall_seconds(lambda: decode(WARM_UP_STEPS, WARM_UP_STEPS + steps), self.device)
@@ -103,7 +87,7 @@ def measure(workload: Workload, config: Config, slow_share: float) -> dict[str, 
         "context": workload.context,
         "layers": len(workload.cache.layers),
         "timed_steps": workload.steps,
-        "options": {name: value for name, value in vars(config).items() if name not in ("tokenizer", "boundary_ids")},
+        "options": options_of(config),
         "cache_bytes": sum(layer.keys.nbytes + layer.values.nbytes for layer in workload.cache.layers),
         **result,
         "baseline": min(dense, key=dense.__getitem__),
@@ -158,7 +142,7 @@ def time_tuned_dense(workload: Workload, config: Config) -> dict[str, float]:
             )
 
     for state in states:
-        state.restart_with(replace(state.kernels, slow_attention=unmasked_sdpa))
+        state.restart_with(state.config, replace(state.kernels, slow_attention=unmasked_sdpa))
     return times | {"dense, unmasked SDPA": workload.time(compiled, steps)[0]}
 
 

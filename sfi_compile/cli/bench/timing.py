@@ -1,8 +1,8 @@
-"""Clocks and tables."""
+"""Clocks."""
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
@@ -39,11 +39,3 @@ def kernel_seconds(work: Callable[[], object], device: torch.device) -> float:
     torch.cuda.synchronize(device)
     milliseconds = statistics.median(start.elapsed_time(end) for start, end in zip(events, events[1:], strict=False))
     return milliseconds / 1000 / _CALLS_PER_GRAPH
-
-
-def format_table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join([name.ljust(widths[0]), *(cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=True))])
-        for name, *cells in rows
-    )

@@ -1,0 +1,105 @@
+"""kvpress's own SnapKV, TOVA and ThinK, on the tasks of `sfi eval` and scored by its code.
+
+kvpress needs an older transformers than this package, so give it an environment of its own. From the clone:
+
+    python -m venv .kvpress && .kvpress/bin/pip install kvpress scipy
+    .kvpress/bin/python -m examples.kvpress_baselines MODEL --text FILE --selected 1024
+
+The task flags are those of `sfi eval`, and equal flags give equal tasks. What is imported from `sfi_compile.cli` is not
+public, so run this file from the clone that it came with.
+"""
+
+import argparse
+import sys
+from contextlib import nullcontext
+from typing import Any
+
+import kvpress
+import torch
+from tqdm import tqdm
+from transformers import AutoTokenizer, DynamicCache
+
+from sfi_compile.cli import flags, inputs
+from sfi_compile.cli.evaluation import summary
+from sfi_compile.cli.evaluation.comparison import DENSE, budget_of, sizes_of
+from sfi_compile.cli.evaluation.plan import Plan, add_task_flags
+from sfi_compile.cli.evaluation.scoring import Scorer
+from sfi_compile.cli.evaluation.tasks import Trial
+
+THINK_CHANNELS_DROPPED = 0.5
+
+
+def presses(budget: int, length: int) -> dict[str, Any]:
+    """ThinK drops channels of K and no positions, so no setting of it meets the budget."""
+    dropped = max(1 - budget / length, 0)
+    return {
+        DENSE: None,
+        "SnapKV": kvpress.SnapKVPress(compression_ratio=dropped),
+        "TOVA": kvpress.TOVAPress(compression_ratio=dropped),
+        "ThinK": kvpress.ThinKPress(key_channel_compression_ratio=THINK_CHANNELS_DROPPED),
+    }
+
+
+class PressedPrompt:
+    def __init__(self, model: Any, press: Any, tokens: list[int]) -> None:
+        self.model, self.length, self.cache = model, len(tokens), DynamicCache()
+        with press(model) if press else nullcontext():
+            model.base_model(torch.tensor([tokens], device=model.device), past_key_values=self.cache)
+        self.kept = self.cache.get_seq_length()
+        self.width = 1 - press.compression_ratio if isinstance(press, kvpress.ThinKPress) else 1
+
+    def feed(self, tokens: list[int]) -> torch.Tensor:
+        # The cache is shorter than the text, so the positions must be given.
+        start = self.cache.get_seq_length() - self.kept + self.length
+        positions = torch.arange(start, start + len(tokens), device=self.model.device)[None]
+        ids = torch.tensor([tokens], device=self.model.device)
+        return self.model(ids, position_ids=positions, past_key_values=self.cache).logits[0]
+
+    def score(self, scorer: Scorer, trial: Trial, question: list[int]) -> dict[str, Any]:
+        self.cache.crop(self.kept)
+        if question:
+            self.feed(question)
+        start = self.cache.get_seq_length()
+        if trial.blanks:
+            scores = scorer.score(lambda token: self.feed([token])[0])
+        else:
+            every_step = iter(self.feed(trial.reply[:-1]))
+            scores = scorer.score(lambda token: next(every_step))
+        steps = self.cache.get_seq_length() - start
+        added = len(question) + (steps + 1) / 2
+        read_share = (self.kept * self.width + added) / (self.length + added)
+        return {"task": trial.task, "steps": steps, "slow_share": 0, "kv_read_share": read_share, **scores}
+
+
+@torch.no_grad()
+def main(arguments: argparse.Namespace) -> None:
+    config, (device, dtype) = flags.config_of(arguments), flags.placement_of(arguments)
+    model_config, tokenizer = inputs.load_config(arguments.model), AutoTokenizer.from_pretrained(arguments.model)
+    plan = Plan(arguments, model_config, tokenizer, budget_of(config), device)
+    if not plan.documents:
+        raise ValueError("These presses compress the prompt alone, so the reasoning task would show nothing.")
+    model, records = inputs.load_model(arguments.model, model_config, device, dtype), []
+    for document in tqdm(plan.documents, unit="document"):
+        # A press that sees the question needs a prefill for each; otherwise one serves the whole document.
+        for trials in [[trial] for trial in document.trials] if arguments.see_question else [document.trials]:
+            prompt = document.tokens + (trials[0].question if arguments.see_question else [])
+            scorers = [Scorer(trial, tokenizer) for trial in trials]
+            for name, press in presses(budget_of(config), len(prompt)).items():
+                pressed = PressedPrompt(model, press, prompt)
+                for trial, scorer in zip(trials, scorers, strict=True):
+                    record = pressed.score(scorer, trial, [] if arguments.see_question else trial.question)
+                    records.append({"policy": name, "budget": sizes_of(config), **record})
+    print(summary.tables(summary.summarise(records)))
+    print(f"The presses {'saw' if arguments.see_question else 'did not see'} the question before compressing.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="kvpress's SnapKV, TOVA and ThinK on the tasks of sfi eval.")
+    add_task_flags(parser)
+    parser.set_defaults(tasks="forced,free")
+    parser.add_argument("--see-question", action="store_true", help="compress the document and the question together")
+    flags.add_shared_flags(parser)
+    try:
+        main(parser.parse_args())
+    except ValueError as error:
+        sys.exit(f"error: {error}")

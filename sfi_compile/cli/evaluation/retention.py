@@ -1,0 +1,52 @@
+"""How much of each step's dense attention falls on what the last selection would read."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sfi_compile.cli.evaluation.readers import Readers
+from sfi_compile.config import Config
+from sfi_compile.kernels import kernels_for
+from sfi_compile.kernels.buffers import Attention, Heads, Partials, Policy, Rows
+
+STEPS = 128
+_WORST_SHARE = 0.1
+
+
+def held_attention(attention: Attention, rows: Rows, heads: Heads, policy: Policy) -> Tensor:
+    """[H, G], for one row with no padding. Only tensor operations, so that a CUDA graph can replay it."""
+    keys = attention.keys[0].float()
+    positions = torch.arange(keys.shape[1], device=keys.device)
+    logits = attention.query[0, :, 0].float().unflatten(0, (len(keys), -1)) @ keys.mT * attention.scale
+    if attention.bias is not None:
+        logits += attention.bias[0]
+    weights = logits.where(positions < rows.spans[0, 1], -torch.inf).softmax(-1)
+
+    recent_start, kept = heads.recent_start[0, :, None, None], heads.kept[0, :, None].long()
+    in_use = torch.arange(kept.shape[-1], device=keys.device) < recent_start.clamp(max=policy.sink + policy.selected)
+    on_kept = weights.gather(-1, kept.expand(-1, weights.shape[1], -1)) * in_use
+    return on_kept.sum(-1) + (weights * (positions >= recent_start)).sum(-1)
+
+
+def trace(readers: Readers, config: Config, tokens: list[int], device: torch.device) -> dict[str, list[float]]:
+    """One value a step, taken before that step selects again. The first step has no selection, and is left out."""
+    kernels = kernels_for(device)
+    by_layer: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def fast_attention(attention: Attention, rows: Rows, heads: Heads, partials: Partials, policy: Policy) -> None:
+        held = held_attention(attention, rows, heads, policy)
+        by_layer.setdefault(heads.slow.data_ptr(), (torch.empty_like(held), heads.slow))[0].copy_(held)
+        kernels.fast_attention(attention, rows, heads, partials, policy)
+
+    series: dict[str, Any] = {"mean": [], "worst_tenth": [], "slow_share": []}
+    with readers.sfi(config, replace(kernels, fast_attention=fast_attention)) as reading:
+        reading.step(tokens[0])
+        for token in tokens[1:] if by_layer else ():
+            reading.step(token)
+            held, slow = (torch.cat([each.flatten() for each in part]) for part in zip(*by_layer.values(), strict=True))
+            worst = held.topk(max(round(_WORST_SHARE * len(held)), 1), largest=False).values
+            for name, values in zip(series, (held, worst, slow), strict=True):
+                series[name].append(values.float().mean().item())
+    return series

@@ -1,0 +1,36 @@
+"""The drift guard: how far a head's query has moved, weighed by how much its selections have missed."""
+
+import torch
+from torch import Tensor
+
+from sfi_compile.kernels import drift
+from sfi_compile.kernels.buffers import Evidence, Heads, Policy, Rows
+from sfi_compile.kernels.ranks_torch import heads_where, kept_count, positions_of
+
+
+def check_drift(query: Tensor, rows: Rows, heads: Heads, limit: float) -> None:
+    """Flag the heads at risk. Every slow head then takes this query as its anchor."""
+    query = query.reshape(heads.anchor.shape).float()
+    steps = rows.steps[:, None, None]
+    size = (query.square() + heads.anchor.square()).sum(-1)
+    moved = (query - heads.anchor).square().sum(-1) / size.clamp(min=drift.DRIFT_FLOOR)
+    usual = heads.usual_drift + (moved - heads.usual_drift) / steps.clamp(1, drift.DRIFT_MEMORY)
+    heads.usual_drift.copy_(usual.where(steps > 0, 0))
+    risk = (heads.miss * (moved / usual.clamp(min=drift.DRIFT_FLOOR)) ** drift.DRIFT_POWER).mean(-1)
+    heads.slow.masked_fill_(risk.sqrt() > limit, 1)
+    heads.anchor.copy_(query.where(heads.slow[..., None, None] != 0, heads.anchor))
+
+
+def note_misses(evidence: Evidence, rows: Rows, heads: Heads, policy: Policy) -> None:
+    """Fold what each slow head's old selection would have missed into its record. Runs before `keep`."""
+    for row, head in heads_where(heads.slow):
+        if rows.steps[row] == 0:
+            heads.miss[row, head], heads.miss_count[row, head] = drift.MISS_PRIOR, drift.MISS_PRIOR_WEIGHT
+            continue
+        older = int(heads.recent_start[row, head])
+        positions = positions_of(rows, row, torch.arange(older, device=heads.kept.device))
+        kept_ranks = torch.searchsorted(positions, heads.kept[row, head, : kept_count(heads, row, head, policy)].long())
+        weights = (evidence.logits[row, head, :, :older] - evidence.log_sums[row, head, :, None]).exp()
+        missed = weights.index_fill(1, kept_ranks, 0).square().sum(-1)
+        count = heads.miss_count[row, head].add_(1).clamp_(max=drift.MISS_MEMORY)
+        heads.miss[row, head] += (missed - heads.miss[row, head]) / count
