@@ -12,7 +12,8 @@ VOCABULARY, LAYERS, KV_HEADS = 96, 2, 2
 BOUNDARIES = (1, 2, 3, 4, 5, 6, 7, 8)
 FAMILIES = ["llama", "qwen3", "qwen3_moe", "gpt2"]
 CACHES = ["static", "dynamic"]
-SMALL = {"sink": 2, "recent": 6, "selected": 12, "max_interval": 8, "min_interval": 2}
+# Random weights make every head miss, so at the default drift limit few steps would be fast.
+SMALL = {"sink": 2, "recent": 6, "selected": 12, "max_interval": 8, "min_interval": 2, "drift_limit": 0.3}
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

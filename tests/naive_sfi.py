@@ -87,7 +87,7 @@ class NaiveSFI:
         self.read += len(positions)
         if self.guard == "drift":
             ratio = drift / head.usual_drift.clamp(min=1e-12)
-            tripped = (head.miss * ratio**6).mean().sqrt() > self.drift_limit
+            tripped = positions != valid and (head.miss * ratio**6).mean().sqrt() > self.drift_limit
         else:
             tripped = self.guard is not None and (far - head.far).abs().max() > self.guard
         self.guard_trips += bool(tripped)
@@ -108,9 +108,10 @@ class NaiveSFI:
             if head.recent_from is not None:
                 read = set(subset_and_far(head, head_logits, valid)[0])
                 unread = [rank for rank, position in enumerate(valid) if position not in read]
-                missed = head_logits[:, valid].softmax(-1)[:, unread].square().sum(-1)
-                head.refreshes += 1
-                head.miss = head.miss + (missed - head.miss) / min(head.refreshes + 0.5, 32)
+                if unread:
+                    missed = head_logits[:, valid].softmax(-1)[:, unread].square().sum(-1)
+                    head.refreshes += 1
+                    head.miss = head.miss + (missed - head.miss) / min(head.refreshes + 0.5, 32)
             ranked = sorted(zip(head_scores, candidates, strict=True), reverse=True)
             head.age, head.sink, head.recent_from = 0, sink, recent[0]
             head.selected = sorted(position for _, position in ranked[: self.selected])

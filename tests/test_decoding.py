@@ -59,7 +59,7 @@ def test_family_equals_dense_under_a_covering_budget_and_the_method_under_a_smal
         ({"selector": sfi_compile.PaperSelector(lambda_clip=0.9)}, {"selector": "paper", "lambda_clip": 0.9}),
         ({"layout": "packed"}, {}),
         ({"guard": 0.5}, None),
-        ({"drift_limit": 0.4, "selector": "paper"}, None),
+        ({"drift_limit": 0.2, "selector": "paper"}, None),
         ({"trigger": "interval", "guard": None}, None),
         ({"sink": 0, "selected": 0, "recent": 1}, None),
     ],
@@ -75,9 +75,9 @@ def test_options_follow_the_method(options, meaning):
     assert report.slow_share == naive.slow_head_steps / naive.head_steps < 0.9
 
 
-def test_heads_that_never_miss_sit_out_the_trigger_and_outlive_their_memory():
-    model, tokens = tiny_model(initializer_range=0.12), random_tokens(1, 200)
-    options = {**SMALL, "selected": 40, "max_interval": 4}
+def test_heads_that_never_miss_sit_out_the_trigger_in_a_long_run():
+    model, tokens = tiny_model(initializer_range=0.035), random_tokens(1, 200)
+    options = {**SMALL, "selected": 70, "max_interval": 3}
     logits, report = decode_sfi(model, "static", tokens, 50, **options)
     expected, naive = decode_naive(model, tokens, 50, **options)
     assert_close(logits, expected)

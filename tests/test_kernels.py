@@ -154,6 +154,16 @@ def test_only_heads_that_have_missed_go_slow_on_a_jump_or_a_trigger(flavour, off
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)
+def test_a_head_that_reads_everything_never_trips_and_keeps_its_record(flavour):
+    keys, rig, slow = random(1, 1, 90, 32), Rig(flavour, layers=1, **SMALL, drift_limit=0, max_interval=3), []
+    for length in range(79, 88):  # the budget is 82
+        rig.step(random(1, 2, 1, 32), keys[:, :, :length], keys[:, :, :length], None)
+        slow.append(int(rig.buffers.heads.slow))
+    assert slow == [1, 0, 0, 1, 0, 0, 1, 1, 1]
+    assert rig.buffers.heads.miss_count.flatten().tolist() == [2.5, 2.5]
+
+
+@pytest.mark.parametrize("flavour", FLAVOURS)
 def test_a_new_sequence_inherits_nothing_from_the_last(flavour):
     keys, queries = random(1, 2, 200, 32), 2 * random(3, 1, 4, 1, 32)
     used, fresh = (Rig(flavour, layers=1, **SMALL, max_interval=2) for _ in range(2))

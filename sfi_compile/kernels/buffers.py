@@ -57,8 +57,8 @@ class Policy:
     def of(cls, config: Config) -> "Policy":
         counts = (config.sink, config.recent, config.selected, config.max_interval, config.min_interval)
         sink, recent, selected, max_interval, min_interval = (min(count, _INT32_SAFE) for count in counts)
-        limits = (None, config.drift_limit) if isinstance(config.guard, str) else (config.guard, None)
-        return cls(sink, recent, selected, max_interval, min_interval, *limits, config.trigger == "boundary")
+        far, drift = (None, config.drift_limit) if isinstance(config.guard, str) else (config.guard, None)
+        return cls(sink, recent, selected, max_interval, min_interval, far, drift, config.trigger == "boundary")
 
 
 @dataclass(frozen=True)

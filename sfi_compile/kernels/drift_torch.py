@@ -5,11 +5,12 @@ from torch import Tensor
 
 from sfi_compile.kernels import drift
 from sfi_compile.kernels.buffers import Evidence, Heads, Policy, Rows
-from sfi_compile.kernels.ranks_torch import heads_where, kept_count, positions_of
+from sfi_compile.kernels.ranks_torch import heads_where, positions_of
 
 
-def check_drift(query: Tensor, rows: Rows, heads: Heads, limit: float) -> None:
+def check_drift(query: Tensor, rows: Rows, heads: Heads, policy: Policy) -> None:
     """Flag the heads at risk. Every slow head then takes this query as its anchor."""
+    assert policy.drift_limit is not None
     query = query.reshape(heads.anchor.shape).float()
     steps = rows.steps[:, None, None]
     size = (query.square() + heads.anchor.square()).sum(-1)
@@ -17,7 +18,8 @@ def check_drift(query: Tensor, rows: Rows, heads: Heads, limit: float) -> None:
     usual = heads.usual_drift + (moved - heads.usual_drift) / steps.clamp(1, drift.DRIFT_MEMORY)
     heads.usual_drift.copy_(usual.where(steps > 0, 0))
     risk = (heads.miss * (moved / usual.clamp(min=drift.DRIFT_FLOOR)) ** drift.DRIFT_POWER).mean(-1)
-    heads.slow.masked_fill_(risk.sqrt() > limit, 1)
+    skips_some = heads.recent_start > policy.sink + policy.selected
+    heads.slow.masked_fill_(skips_some & (risk.sqrt() > policy.drift_limit), 1)
     heads.anchor.copy_(query.where(heads.slow[..., None, None] != 0, heads.anchor))
 
 
@@ -28,8 +30,10 @@ def note_misses(evidence: Evidence, rows: Rows, heads: Heads, policy: Policy) ->
             heads.miss[row, head], heads.miss_count[row, head] = drift.MISS_PRIOR, drift.MISS_PRIOR_WEIGHT
             continue
         older = int(heads.recent_start[row, head])
+        if older <= policy.sink + policy.selected:  # a selection that left nothing out says nothing about the head
+            continue
         positions = positions_of(rows, row, torch.arange(older, device=heads.kept.device))
-        kept_ranks = torch.searchsorted(positions, heads.kept[row, head, : kept_count(heads, row, head, policy)].long())
+        kept_ranks = torch.searchsorted(positions, heads.kept[row, head, : policy.sink + policy.selected].long())
         weights = (evidence.logits[row, head, :, :older] - evidence.log_sums[row, head, :, None]).exp()
         missed = weights.index_fill(1, kept_ranks, 0).square().sum(-1)
         count = heads.miss_count[row, head].add_(1).clamp_(max=drift.MISS_MEMORY)

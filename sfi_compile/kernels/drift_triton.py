@@ -27,6 +27,8 @@ def check_drift(
     anchor: tl.tensor,
     usual_drift: tl.tensor,
     miss: tl.tensor,
+    recent_start: tl.tensor,
+    kept_limit: tl.tensor,
     limit: tl.tensor,
     H: tl.constexpr,
     G: tl.constexpr,
@@ -44,13 +46,14 @@ def check_drift(
     usual = tl.load(usual_drift + entries, mask=live, other=0.0)
     risks = tl.load(miss + entries, mask=live, other=0.0)
     is_slow = (tl.load(slow + index) != 0) | (tl.load(forced + index) != 0)
+    skips_some = tl.load(recent_start + index) > kept_limit
 
     moved = tl.sum((now - then) * (now - then), 1) / tl.maximum(tl.sum(now * now + then * then, 1), _FLOOR)
     usual += (moved - usual) / tl.minimum(tl.maximum(steps, 1), _DRIFT_MEMORY)
     ratio = moved / tl.maximum(usual, _FLOOR)
     for _ in tl.static_range(_POWER):
         risks *= ratio
-    is_slow |= tl.sqrt(tl.sum(risks) / G) > limit
+    is_slow |= skips_some & (tl.sqrt(tl.sum(risks) / G) > limit)
     # Every thread has read the old state before any thread replaces it.
     tl.debug_barrier()
     tl.store(usual_drift + entries, tl.where(steps > 0, usual, 0.0), mask=live)
@@ -88,6 +91,8 @@ def _note_misses(
         return
     first, count, has_holes = load_span(spans, row)
     older, log_sum = tl.load(recent_start + index), tl.load(log_sums + entry)
+    if older <= kept_limit:
+        return
     logits += entry * capacity
     lanes = tl.arange(0, BLOCK)
     squares = tl.zeros([BLOCK], tl.float32)
@@ -95,9 +100,8 @@ def _note_misses(
         # The buffer holds whole tiles, so the mask can be rounded up, which lets the loads be wide.
         logit = tl.load(logits + start + lanes, mask=start + lanes < tl.cdiv(older, 16) * 16, other=0.0)
         squares += tl.where(start + lanes < older, tl.exp((logit - log_sum) * 2), 0.0)
-    kept_count = tl.minimum(older, kept_limit)
-    for start in range(0, kept_count, BLOCK):
-        live = start + lanes < kept_count
+    for start in range(0, kept_limit, BLOCK):
+        live = start + lanes < kept_limit
         where = tl.load(kept + index * width + start + lanes, mask=live, other=0)
         ranks = ranks_of(where, first, count, has_holes, positions + row * capacity)
         squares -= tl.exp((tl.load(logits + ranks, mask=live, other=float("-inf")) - log_sum) * 2)

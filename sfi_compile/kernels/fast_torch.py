@@ -35,7 +35,7 @@ def guard(query: Tensor, output: Tensor, rows: Rows, heads: Heads, partials: Par
         tripped |= ((far - heads.far).abs() > policy.far_limit).any(-1)
     heads.slow.masked_fill_(tripped, 1)
     if policy.drift_limit is not None:
-        check_drift(query, rows, heads, policy.drift_limit)
+        check_drift(query, rows, heads, policy)
 
 
 def _subset(cache: Tensor, packed: Tensor | None, row: int, head: int, kept: Tensor, recent: slice | Tensor) -> Tensor:

@@ -112,7 +112,7 @@ def _fast_attention(
     tl.store(part_far + slot * G + members, far / tl.maximum(total, 1.0), mask=members < G)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["splits", "kept_limit"])
 def _guard(
     output: tl.tensor,
     slow: tl.tensor,
@@ -129,6 +129,8 @@ def _guard(
     anchor: tl.tensor,
     usual_drift: tl.tensor,
     miss: tl.tensor,
+    recent_start: tl.tensor,
+    kept_limit: tl.tensor,
     drift_limit: tl.tensor,
     H: tl.constexpr,
     G: tl.constexpr,
@@ -141,8 +143,8 @@ def _guard(
     index, member = tl.program_id(0).to(tl.int64), tl.program_id(1)
     if member == G:
         check_drift(
-            index, query, query_strides, row_steps, slow, forced, anchor, usual_drift, miss, drift_limit,
-            H, G, D, BLOCK_G, BLOCK_D,
+            index, query, query_strides, row_steps, slow, forced, anchor, usual_drift, miss, recent_start, kept_limit,
+            drift_limit, H, G, D, BLOCK_G, BLOCK_D,
         )  # fmt: skip
         return
     # A slow head's partials are stale, but skipping it would cost the others a wait for the flag. Its output is
@@ -178,7 +180,8 @@ def guard(query: Tensor, output: Tensor, rows: Rows, heads: Heads, partials: Par
     far_limit, drift_limit = (math.inf if limit is None else limit for limit in (policy.far_limit, policy.drift_limit))
     _guard[(heads.slow.numel(), group + (policy.drift_limit is not None))](
         output, heads.slow, heads.forced, heads.far, partials.outputs, partials.log_sums, partials.far, splits,
-        far_limit, query, query.stride(), rows.steps, heads.anchor, heads.usual_drift, heads.miss, drift_limit,
+        far_limit, query, query.stride(), rows.steps, heads.anchor, heads.usual_drift, heads.miss,
+        heads.recent_start, policy.sink + policy.selected, drift_limit,
         H=head_count, G=group, D=head_size, BLOCK_G=triton.next_power_of_2(group),
         BLOCK_D=triton.next_power_of_2(head_size), BLOCK_SPLITS=triton.next_power_of_2(splits),
         num_warps=1 if splits <= 8 and group * head_size <= 1024 else 4,
