@@ -168,7 +168,7 @@ def table(result: dict[str, Any], source: ModelSource) -> str:
     shares = "Slow share {slow_share:.1%}, KV read share {kv_read_share:.1%}."
     if result["slow_share"] > result["slow_share_without_seeded_trips"]:
         shares += (
-            " Real text's boundaries and the guard give {slow_share_without_seeded_trips:.1%}; the rest is seeded guard"
+            " The schedule and the guard give {slow_share_without_seeded_trips:.1%}; the rest is seeded guard"
             " trips,\neach of which pays for both passes and the Selector."
         )
     state_share = result["state_bytes"] / result["cache_bytes"]

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sfi_compile.runtime.boundaries import is_boundary
+from sfi_compile.runtime.boundaries import boundary_flags
 
 FORCED_TASKS = ("prose", "code", "quote", "needles")
 FREE_TASKS = ("one needle", "several keys", "several queries", "UUID values", "variable tracking")
@@ -179,8 +179,8 @@ class TaskWriter:
         return tokens + text[places[-1] :], len(tokens)
 
     def _sentence_end(self, text: list[int], start: int) -> int:
-        nearby = range(start, min(start + _SENTENCE_SEARCH, len(text)))
-        return next((place + 1 for place in nearby if is_boundary(self._tokenizer.decode([text[place]]))), start)
+        flags = boundary_flags(self._tokenizer, text[start : start + _SENTENCE_SEARCH])
+        return start + flags.index(True) + 1 if any(flags) else start
 
     def _look_up(self, task: str, what: str, values: dict[str, str]) -> Trial:
         question = f"What is the {what} for {' and for '.join(values)}?"
