@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sfi_compile.backend.generate import position_limit
 from sfi_compile.checks import check_choice
@@ -100,7 +101,9 @@ class Plan:
         torch.manual_seed(seed)
         length = {"min_new_tokens": self._new_tokens, "max_new_tokens": self._new_tokens}
         sampling = {"do_sample": True, "temperature": _TEMPERATURE, "pad_token_id": 0}
-        tokens = model.generate(ids, attention_mask=torch.ones_like(ids), **length, **sampling)[0].tolist()
+        # Not cuDNN, which would spend 50 ms on a plan for each new length.
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            tokens = model.generate(ids, attention_mask=torch.ones_like(ids), **length, **sampling)[0].tolist()
         start = len(problem) - 1
         trial = Trial(REASONING, [], tokens[start:], unscored_steps=max(self._budget - start, 0))
         return Document(seed, tokens[:start], [trial])
