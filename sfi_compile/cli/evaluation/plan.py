@@ -12,7 +12,9 @@ from sfi_compile.checks import check_choice
 from sfi_compile.cli import flags, inputs
 from sfi_compile.cli.evaluation.tasks import FORCED_TASKS, FREE_TASKS, REASONING, Corpus, Document, TaskWriter, Trial
 
-_TASKS: dict[str, tuple[str, ...]] = {task.lower().replace(" ", "-"): (task,) for task in (*FORCED_TASKS, *FREE_TASKS, REASONING)}
+_TASKS: dict[str, tuple[str, ...]] = {
+    task.lower().replace(" ", "-"): (task,) for task in (*FORCED_TASKS, *FREE_TASKS, REASONING)
+}
 _TASKS |= {"forced": FORCED_TASKS, "free": FREE_TASKS}
 _CONTEXT = 7680
 _QUESTION_ROOM = 128
