@@ -13,7 +13,7 @@ BOUNDARIES = (1, 2, 3, 4, 5, 6, 7, 8)
 FAMILIES = ["llama", "qwen3", "qwen3_moe", "gpt2"]
 CACHES = ["static", "dynamic"]
 # Random weights make every head miss, so at the default drift limit few steps would be fast.
-SMALL = {"sink": 2, "recent": 6, "selected": 12, "max_interval": 8, "min_interval": 2, "drift_limit": 0.3}
+SMALL = {"sink": 2, "recent": 6, "selected": 12, "max_interval": 8, "min_interval": 2, "drift_limit": 0.35}
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
