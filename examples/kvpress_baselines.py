@@ -68,7 +68,7 @@ class PressedPrompt:
         steps = self.cache.get_seq_length() - start
         added = len(question) + (steps + 1) / 2
         read_share = (self.kept * self.width + added) / (self.length + added)
-        return {"task": trial.task, "steps": steps, "slow_share": 0, "kv_read_share": read_share, **scores}
+        return {"task": trial.task, "steps": steps, "kv_read_share": read_share, **scores}
 
 
 @torch.no_grad()
@@ -88,7 +88,7 @@ def main(arguments: argparse.Namespace) -> None:
                 pressed = PressedPrompt(model, press, prompt)
                 for trial, scorer in zip(trials, scorers, strict=True):
                     record = pressed.score(scorer, trial, [] if arguments.see_question else trial.question)
-                    records.append({"policy": name, "budget": sizes_of(config), **record})
+                    records.append({"policy": name, "budget": sizes_of(config), "slow_share": press is None, **record})
     print(summary.tables(summary.summarise(records)))
     print(f"The presses {'saw' if arguments.see_question else 'did not see'} the question before compressing.")
 

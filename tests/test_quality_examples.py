@@ -61,9 +61,14 @@ def test_the_harness_example_refuses_a_task_that_never_decodes(tmp_path):
 def test_kvpress_in_an_environment_of_its_own(tmp_path):
     run(sys.executable, "-m", "venv", tmp_path)
     python = tmp_path / "bin" / "python"
-    # It borrows torch and the like from this environment. Its own packages come first.
+    # It borrows torch and the like from this environment, but not `kernels`, which an older transformers would
+    # import and choke on. Its own packages come first.
+    (borrowed := tmp_path / "borrowed").mkdir()
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if not entry.name.startswith("kernels"):
+            (borrowed / entry.name).symlink_to(entry)
     (site,) = tmp_path.glob("lib/*/site-packages")
-    (site / "outer.pth").write_text(sysconfig.get_path("purelib"))
+    (site / "outer.pth").write_text(str(borrowed))
     run(python, "-m", "pip", "install", "kvpress==0.5.5")
 
     example = ["-m", "examples.kvpress_baselines", SMOL, "--context", "512", "--steps", "24", "--samples", "1"]
