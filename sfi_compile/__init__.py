@@ -3,9 +3,20 @@
 from sfi_compile import backend, passes
 from sfi_compile.checks import SFIWarning
 from sfi_compile.config import Config
+from sfi_compile.decode import generate
 from sfi_compile.reporting import Report, report
 from sfi_compile.selectors import LookaheadSelector, PaperSelector, SlowStep
 
-__all__ = ["Config", "LookaheadSelector", "PaperSelector", "Report", "SFIWarning", "SlowStep", "passes", "report"]
+__all__ = [
+    "Config",
+    "LookaheadSelector",
+    "PaperSelector",
+    "Report",
+    "SFIWarning",
+    "SlowStep",
+    "generate",
+    "passes",
+    "report",
+]
 
 backend.register()

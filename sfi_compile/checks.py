@@ -16,11 +16,15 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
 
+def nearest(name: str, choices: Collection[str], cutoff: float = 0) -> str | None:
+    return next(iter(difflib.get_close_matches(name, choices, n=1, cutoff=cutoff)), None)
+
+
 def check_choice(what: str, value: Any, choices: Collection[str]) -> None:
     if isinstance(value, str) and value in choices:
         return
-    (nearest,) = difflib.get_close_matches(str(value), choices, n=1, cutoff=0)
-    raise ValueError(f"Unknown {what} {value!r}. Did you mean {nearest!r}? Valid: {', '.join(choices)}.")
+    guess = nearest(str(value), choices)
+    raise ValueError(f"Unknown {what} {value!r}. Did you mean {guess!r}? Valid: {', '.join(choices)}.")
 
 
 def checked_integer(name: str, value: Any, least: int) -> int:

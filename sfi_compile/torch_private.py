@@ -10,6 +10,8 @@ from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.backends import registry
 from torch._guards import detect_fake_mode
 
+TRACING_ERRORS = (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError, torch._dynamo.exc.TorchRuntimeError)
+
 
 def example_value(node: Any) -> Any:
     """The fake value that Dynamo traced for a node, or None."""
@@ -106,6 +108,17 @@ class _WithoutRecompileLimit:
         return getattr(object.__getattribute__(self, "_torchdynamo_orig_backend"), name)
 
 
+def compile_whole(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile` with `fullgraph=True`, for a function that many models share."""
+    context: Any = torch._dynamo.optimize(backend, nopython=True)
+    context.callback = _WithoutRecompileLimit(context.callback)
+    return context(function)
+
+
+def mark_dynamic(tensor: Tensor, dim: int) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
 def hook_torch_compile(
     backend: Callable[..., Any],
     settle_options: Callable[..., Any],
@@ -139,6 +152,7 @@ def hook_torch_compile(
             del compiled._torchdynamo_inline
             compiled._torchdynamo_disable = True
             compiled._torchdynamo_disable_msg = "it is compiled with the sfi backend"
+            compiled.sfi_options = keywords["options"]
         return compiled
 
     @functools.wraps(initialize_module)
@@ -153,8 +167,45 @@ def hook_torch_compile(
     context_type.__call__, module_type._initialize = apply, initialize
 
 
-def stand_in(module: torch.nn.Module, call: Callable[..., Any]) -> Any:
+def stand_in(module: torch.nn.Module, call: Callable[..., Any] | None) -> Any:
     """An object that shares everything with `module`, except that calling it runs `call`."""
     twin = object.__new__(type(module))
     vars(twin).update(vars(module), _compiled_call_impl=call)
     return twin
+
+
+def uncompiled(module: Any) -> tuple[Any, Any]:
+    """The module without any `torch.compile` that was applied to it, and the options that the sfi backend got."""
+    calls = [module.forward]
+    while isinstance(module, eval_frame.OptimizedModule):
+        module = module._orig_mod
+    forward = vars(module).get("forward")
+    calls += [module._compiled_call_impl, forward]
+    if module._compiled_call_impl is not None or hasattr(forward, "_torchdynamo_orig_callable"):
+        module = stand_in(module, None)
+        if forward is not None:
+            vars(module)["forward"] = getattr(forward, "_torchdynamo_orig_callable", forward)
+    return module, next((call.sfi_options for call in calls if hasattr(call, "sfi_options")), None)
+
+
+def attention_with_log_sums(
+    query: Tensor, keys: Tensor, values: Tensor, is_causal: bool, scale: float | None, is_large: bool
+) -> tuple[Tensor, Tensor]:
+    """Unmasked SDPA, and each query's log-sum-exp [B, H, T]. cuDNN plans each shape anew, so it needs `is_large`."""
+    aten, cuda, operands = torch.ops.aten, torch.backends.cuda, (query, keys, values)
+    keywords = {"is_causal": is_causal, "scale": scale}
+    if query.is_cpu:
+        return aten._scaled_dot_product_flash_attention_for_cpu(*operands, **keywords)
+    parameters = cuda.SDPAParams(*operands, None, 0.0, is_causal, False)
+    if (
+        is_large
+        and torch.cuda.get_device_capability(query.device) >= (9, 0)
+        and cuda.can_use_cudnn_attention(parameters)
+    ):
+        results = aten._scaled_dot_product_cudnn_attention(*operands, None, True, **keywords)
+    elif cuda.can_use_flash_attention(parameters) and query.shape[3] % 8 == 0:
+        results = aten._scaled_dot_product_flash_attention(*operands, **keywords)
+    else:
+        results = aten._scaled_dot_product_efficient_attention(*operands, None, True, **keywords)
+    # Some kernels pad the log-sums, or give them a last axis.
+    return results[0], results[1].flatten(2)[:, :, : query.shape[2]]

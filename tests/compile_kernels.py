@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from sfi_compile import Config
-from sfi_compile.kernels import load_kernels
+from sfi_compile.kernels import load_kernels, overlap_triton
 from sfi_compile.runtime import boundaries
 from sfi_compile.runtime.state import CacheState
 
@@ -19,7 +19,7 @@ from sfi_compile.runtime.state import CacheState
 CASES = [
     (torch.bfloat16, 4, 128, torch.bool, {}),
     (torch.float16, 7, 80, torch.float16, {"preset": "paper"}),
-    (torch.float32, 1, 256, None, {"trigger": "interval"}),
+    (torch.float32, 1, 256, None, {"trigger": "interval", "guard": 0.5}),
 ]
 
 
@@ -49,14 +49,23 @@ def run_step(dtype, group, head_size, mask_dtype, options):
     mask = mask_dtype and torch.zeros(2, 1, 1, 4096, dtype=mask_dtype)
     bias = None if mask_dtype == torch.bool else mask
     state.trigger(query, keys, mask, torch.zeros(2, 1, dtype=torch.int64), keys)
-    state.fast_attention(0, query, keys, keys, bias, None)
-    state.slow_attention(0, state.guard(0, query), query, keys, keys, bias, None)
+    state.attend(0, query, keys, keys, bias, None)
     state.select(0, keys, keys)
     state.join(keys)
+
+
+def run_projections():
+    hidden, weight, bias = (torch.zeros(size, dtype=torch.bfloat16) for size in ((4, 1, 512), (256, 512), 256))
+    for count, biased, gated in ((1, False, False), (3, True, False), (2, True, True)):
+        load_kernels("triton").project(hidden, [weight] * count, [bias] * count * biased, gated, weight)
 
 
 if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentDriver())
     triton.JITFunction.run = compile_only
+    is_hopper = sys.argv[1] == "90"
+    overlap_triton.can_overlap = lambda device: is_hopper
     for case in CASES:
         run_step(*case)
+    if is_hopper:
+        run_projections()

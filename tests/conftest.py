@@ -36,3 +36,11 @@ def checkpoint(tmp_path):
     from decoding import save_checkpoint
 
     return save_checkpoint(tmp_path / "model", positions=1000)
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Grows by one at each replay of any CUDA graph."""
+    seen, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (seen.append(None), replay(graph))[1])
+    return seen

@@ -40,9 +40,7 @@ class Rig:
         self.open(query, keys, mask, tokens)
         bias = mask if mask is not None and mask.is_floating_point() else None
         for layer in range(self.layers):
-            self.state.fast_attention(layer, query, keys, values, bias, None)
-            output = self.state.guard(layer, query)
-            self.state.slow_attention(layer, output, query, keys, values, bias, None)
+            output = self.state.attend(layer, query, keys, values, bias, None)
             self.state.select(layer, keys, values)
         self.state.join(keys)
         return output

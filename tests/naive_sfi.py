@@ -84,13 +84,14 @@ class NaiveSFI:
             if self.guard != "drift" or torch.as_tensor(head.miss).mean() >= 0.05**2:
                 return None
             self.sat_out += 1
-        self.read += len(positions)
         if self.guard == "drift":
             ratio = drift / head.usual_drift.clamp(min=1e-12)
             tripped = positions != valid and (head.miss * ratio**6).mean().sqrt() > self.drift_limit
         else:
             tripped = self.guard is not None and (far - head.far).abs().max() > self.guard
         self.guard_trips += bool(tripped)
+        if not (tripped and self.guard == "drift"):
+            self.read += len(positions)
         return None if tripped else positions
 
     def refresh(self, heads, logits, keys, valid):

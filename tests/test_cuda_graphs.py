@@ -31,14 +31,6 @@ pytestmark = pytest.mark.gpu
 METHODS = {"default": {}, "paper": {"preset": "paper", "guard": 0.2}, "own": {"selector": attention_and_key_norm}}
 
 
-@pytest.fixture
-def replays(monkeypatch):
-    """Grows by one at each replay of any CUDA graph."""
-    seen, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (seen.append(None), replay(graph))[1])
-    return seen
-
-
 @contextmanager
 def no_synchronisation():
     torch.cuda.set_sync_debug_mode("error")

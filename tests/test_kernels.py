@@ -84,8 +84,7 @@ def test_a_forced_head_alone_goes_slow(flavour):
     error = (rig.step(query, keys, values, None) - dense_float64(query, keys, values, None)).abs()
     assert rig.buffers.heads.slow.tolist() == [[[0, 0], [1, 0]]]
     assert (error.view(2, 2, -1).amax(-1) < 2e-5).tolist() == [[False, False], [True, False]]
-    # Both steps of all four heads, and the forced head pays for its fast pass too.
-    assert rig.counters.tolist() == [2, 8, 5, 4 * 899 + 4 * 83 + 900, 4 * 899 + 4 * 900]
+    assert rig.counters.tolist() == [2, 8, 5, 4 * 899 + 3 * 83 + 900, 4 * 899 + 4 * 900]
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)

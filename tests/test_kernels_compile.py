@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 TESTS = Path(__file__).parent
 SMALLEST_SHARED_MEMORY = 99 * 1024  # of sm_86 and sm_89
 KERNELS = {
-    *("_open_step", "_close_step", "_fast_attention", "_guard", "_slow_attention", "_merge"),
+    *("_open_step", "_close_step", "_check_drift", "_attend", "_merge"),
     *("_lookahead_mass", "_lookahead_spread", "_paper_normalisers", "_paper_terms", "_paper_fuse", "_paper_compete"),
     *("_note_misses", "_top_k", "_keep", "_pack"),
 }
@@ -25,5 +25,5 @@ def test_every_kernel_compiles(capability):
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     compiled = [line.split() for line in result.stdout.splitlines()]
-    assert {name for name, _ in compiled} == KERNELS
-    assert max(int(shared) for _, shared in compiled) <= SMALLEST_SHARED_MEMORY
+    assert {name for name, _ in compiled} == KERNELS | ({"_project"} if capability == "90" else set())
+    assert max(int(shared) for name, shared in compiled if name != "_project") <= SMALLEST_SHARED_MEMORY

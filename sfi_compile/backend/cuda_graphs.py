@@ -4,10 +4,7 @@ Each cache gets a graph of its own, freed with it. Inductor's CUDA graphs would 
 new cache addresses, and cannot stand aside while the caller captures.
 """
 
-import gc
-import warnings
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,14 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from sfi_compile.checks import SFIWarning, first_line
+from sfi_compile.backend.capture import CapturedWork, warn_of_failed_capture
 from sfi_compile.passes.nodes import outputs_of
 from sfi_compile.runtime.bound_graph import BoundGraph, Plan
 from sfi_compile.runtime.state import CacheState
 from sfi_compile.torch_private import example_value, has_data_dependent_sizes, is_plain_tensor, write_count
-
-# cuBLAS keeps one workspace a stream, which a graph bakes in, so no two live graphs are captured on the same one.
-_idle_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 
 
 def can_replay(graph: fx.Graph, plan: Plan) -> bool:
@@ -72,16 +66,10 @@ class _Recording:
         self._scalars = [index for index, value in enumerate(inputs) if not _on_gpu(value)]
         self._signature = self._signature_of(inputs)
 
-        stream = _idle_streams[device].pop() if _idle_streams[device] else torch.cuda.Stream(device, priority=-1)
-        weakref.finalize(self, _idle_streams[device].append, stream)
         stand_ins = [self._copies.get(index, value) for index, value in enumerate(inputs)]
-        try:
-            self._graph, outputs = _capture(lambda: run(stand_ins), stream)
-        except RuntimeError:
-            # A capture that CUDA aborts leaves torch's random generator refusing to run until another one completes.
-            _capture(lambda: torch.zeros(1, device=device), stream)
-            raise
-        self._outputs = [_as_input_view(output, stand_ins) or output for output in outputs]
+        self._graph = CapturedWork(
+            lambda: [_as_input_view(output, stand_ins) or output for output in run(stand_ins)], device
+        )
 
     def _signature_of(self, inputs: Sequence[Any]) -> list[Any]:
         # Sizes and strides need no check: Dynamo guards them, or passes them as scalars.
@@ -94,7 +82,7 @@ class _Recording:
         for index, buffer in self._copies.items():
             _distinct(buffer).copy_(_distinct(inputs[index]))
         self._graph.replay()
-        return tuple(_hand_out(output, inputs) for output in self._outputs)
+        return tuple(_hand_out(output, inputs) for output in self._graph.outputs)
 
 
 @dataclass
@@ -132,8 +120,7 @@ class ReplayedGraph(BoundGraph):
                 recording = _Recording(lambda values: run_directly(values, states), inputs, sorted(history.changing))
             except RuntimeError as error:
                 self._capture_failed = True
-                reason = first_line(error)
-                warnings.warn(f"SFI runs this model without CUDA graphs: {reason}", SFIWarning, stacklevel=1)
+                warn_of_failed_capture(error)
                 return run_directly(inputs, states)
             history.recording, history.buffers = recording, buffers
         history.last_inputs = []
@@ -189,21 +176,3 @@ def _hand_out(output: Any, inputs: Sequence[Any]) -> Any:
         return output.of(inputs)
     # The next replay overwrites the graph's own.
     return output.clone() if isinstance(output, Tensor) else output
-
-
-def _capture(work: Callable[[], Any], stream: torch.cuda.Stream) -> tuple[torch.cuda.CUDAGraph, Any]:
-    """Unlike `torch.cuda.graph`, this neither waits for the GPU nor empties the allocator's cache."""
-    graph = torch.cuda.CUDAGraph()
-    # Collecting a cache frees its CUDA graph, which is not allowed during a capture.
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        with torch.cuda.stream(stream):
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                return graph, work()
-            finally:
-                graph.capture_end()
-    finally:
-        if was_collecting:
-            gc.enable()

@@ -68,7 +68,7 @@ def _prepare_transformers_call(model: Any, args: tuple, kwargs: dict[str, Any]) 
     prompts = (*args[:1], *(kwargs.get(name) for name in ("inputs", "input_ids", "inputs_embeds")))
     prompt = next((value for value in prompts if value is not None), None)
     # Past a learned position table a model fails with an index error, which on a GPU ends the process.
-    if prompt is not None and not model.config.is_encoder_decoder and not _rope_parameters(model.config):
+    if prompt is not None and not model.config.is_encoder_decoder and not rope_parameters(model.config):
         check_prompt_length(model.config, prompt.shape[1])
 
     overrides: dict[str, Any] = {"disable_compile": True}
@@ -88,7 +88,7 @@ def _prepare_transformers_call(model: Any, args: tuple, kwargs: dict[str, Any]) 
 def position_limit(model_config: Any) -> int | None:
     """The most positions that a transformers model is made for."""
     limit = getattr(model_config.get_text_config(decoder=True), "max_position_embeddings", None)
-    rope = _rope_parameters(model_config)
+    rope = rope_parameters(model_config)
     if limit and rope.get("factor"):
         return max(limit, int(rope.get("original_max_position_embeddings", limit) * rope["factor"]))
     return limit
@@ -100,5 +100,5 @@ def check_prompt_length(model_config: Any, length: int) -> None:
         raise ValueError(f"The prompt has {length} tokens, but the model allows at most {limit}.")
 
 
-def _rope_parameters(model_config: Any) -> dict[str, Any]:
+def rope_parameters(model_config: Any) -> dict[str, Any]:
     return getattr(model_config.get_text_config(decoder=True), "rope_parameters", None) or {}

@@ -52,6 +52,10 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def count(text: str) -> int:
+    return 0 if text == "0" else positive(text)
+
+
 def add_shared_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="default: cuda if there is one, otherwise cpu")
     parser.add_argument(

@@ -10,6 +10,8 @@ import torch
 from sfi_compile.backend.generate import check_prompt_length, position_limit
 from sfi_compile.backend.tokenizers import load_tokenizer
 from sfi_compile.cli import flags, inputs
+from sfi_compile.decode import generate
+from sfi_compile.decode.models import Unsupported
 from sfi_compile.reporting import report
 from sfi_compile.runtime import counters
 
@@ -22,12 +24,12 @@ _SLOW_MARK = "•"
 def add_commands(commands: Any) -> None:
     demo = commands.add_parser("demo", help="watch a small model answer a question about a long text")
     demo.set_defaults(run=_demo, model=DEMO_MODEL, raw=False)
-    generate = commands.add_parser("generate", help="answer a prompt file, with slow steps marked")
-    generate.set_defaults(run=lambda arguments: _answer(arguments, inputs.read_text(arguments.prompt_file)))
-    generate.add_argument("model", help="a Hugging Face name or a local folder")
-    generate.add_argument("prompt_file", help="a text file, or - for standard input")
-    generate.add_argument("--raw", action="store_true", help="continue the text instead of using the chat template")
-    for parser, default in ((demo, 128), (generate, 512)):
+    answer = commands.add_parser("generate", help="answer a prompt file, with slow steps marked")
+    answer.set_defaults(run=lambda arguments: _answer(arguments, inputs.read_text(arguments.prompt_file)))
+    answer.add_argument("model", help="a Hugging Face name or a local folder")
+    answer.add_argument("prompt_file", help="a text file, or - for standard input")
+    answer.add_argument("--raw", action="store_true", help="continue the text instead of using the chat template")
+    for parser, default in ((demo, 128), (answer, 512)):
         parser.add_argument("--max-new-tokens", type=flags.positive, default=default, help="default: %(default)s")
         flags.add_shared_flags(parser)
 
@@ -56,19 +58,23 @@ def _answer(arguments: argparse.Namespace, prompt: str) -> None:
         _tell(f"The model allows {limit} positions, which leaves room for {new_tokens} new tokens.")
 
     model = inputs.load_model(arguments.model, model_config, device, dtype)
-    compiled: Any = torch.compile(model, backend="sfi", options=vars(replace(config, tokenizer=tokenizer)))
+    config = replace(config, tokenizer=tokenizer)
     budget = config.sink + config.selected + config.recent
     _tell(f"{arguments.model} on {device}: {length} prompt tokens, of which a fast step reads {min(budget, length)}.")
     _tell(f"{_SLOW_MARK} marks a token whose step was slow for most heads.\n")
+    settings = {
+        "attention_mask": torch.ones_like(ids, device=device),
+        "max_new_tokens": new_tokens,
+        "do_sample": False,
+        "pad_token_id": tokenizer.pad_token_id or tokenizer.eos_token_id,
+    }
     with report() as summary:
-        compiled.generate(
-            ids.to(device),
-            attention_mask=torch.ones_like(ids, device=device),
-            max_new_tokens=new_tokens,
-            do_sample=False,
-            pad_token_id=tokenizer.pad_token_id or tokenizer.eos_token_id,
-            streamer=_MarkingStreamer(tokenizer),
-        )
+        try:
+            generate(model, ids, options=config, streamer=_MarkingStreamer(tokenizer), **settings)
+        except Unsupported as refusal:
+            _tell(f"Using transformers' slower loop: {refusal.reason}.\n")
+            compiled: Any = torch.compile(model, backend="sfi", options=vars(config))
+            compiled.generate(ids.to(device), streamer=_CountingStreamer(tokenizer), **settings)
     print(f"\n{summary}")
 
 
@@ -83,22 +89,23 @@ class _MarkingStreamer:
         self._tokenizer = tokenizer
         self._ids: list[int] | None = None
         self._printed = 0
-        self._counts = counters.snapshot()
+        self._is_slow = False
+
+    def note_slow_share(self, share: float) -> None:
+        self._is_slow = share > 0.5
 
     def put(self, ids: torch.Tensor) -> None:
         if self._ids is None:  # the prompt
             self._ids = []
             return
-        before, self._counts = self._counts, counters.snapshot()
-        step = [activity.counts for activity in counters.between(before, self._counts)]
-        if 2 * sum(count.slow_head_steps for count in step) > sum(count.head_steps for count in step):
-            print(_SLOW_MARK, end="")
+        print(_SLOW_MARK if self._is_slow else "", end="")
         self._ids += ids.flatten().tolist()
         # A character split over tokens decodes as U+FFFD until its last byte.
         self._print_new(self._text().rstrip("\ufffd"))
 
     def end(self) -> None:
-        self._print_new(self._text() + "\n")
+        if self._ids:
+            self._print_new(self._text() + "\n")
 
     def _text(self) -> str:
         return self._tokenizer.decode(self._ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
@@ -106,3 +113,18 @@ class _MarkingStreamer:
     def _print_new(self, text: str) -> None:
         print(text[self._printed :], end="", flush=True)
         self._printed = max(self._printed, len(text))
+
+
+class _CountingStreamer(_MarkingStreamer):
+    """For transformers' loop, which does not say how slow a step was."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        super().__init__(tokenizer)
+        self._counts = counters.snapshot()
+
+    def put(self, ids: torch.Tensor) -> None:
+        before, self._counts = self._counts, counters.snapshot()
+        step = [activity.counts for activity in counters.between(before, self._counts)]
+        heads = sum(count.head_steps for count in step)
+        self.note_slow_share(sum(count.slow_head_steps for count in step) / max(heads, 1))
+        super().put(ids)

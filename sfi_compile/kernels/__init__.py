@@ -13,9 +13,9 @@ import torch
 
 _FUNCTIONS = {
     "schedule": ("open_step", "close_step"),
-    "fast": ("fast_attention", "guard"),
-    "drift": ("note_misses",),
-    "slow": ("slow_attention",),
+    "drift": ("check_drift", "note_misses"),
+    "attention": ("attend",),
+    "project": ("project",),
     "score": ("lookahead_scores", "paper_scores"),
     "select": ("top_k", "keep", "pack"),
 }
@@ -25,10 +25,10 @@ _FUNCTIONS = {
 class Kernels:
     open_step: Callable[..., None]
     close_step: Callable[..., None]
-    fast_attention: Callable[..., None]
-    guard: Callable[..., None]
+    check_drift: Callable[..., None]
     note_misses: Callable[..., None]
-    slow_attention: Callable[..., None]
+    attend: Callable[..., None]
+    project: Callable[..., list[torch.Tensor]]
     lookahead_scores: Callable[..., None]
     paper_scores: Callable[..., None]
     top_k: Callable[..., None]
@@ -49,3 +49,8 @@ def kernels_for(device: torch.device) -> Kernels:
 
 def can_run_on(device: torch.device) -> bool:
     return device.type != "cuda" or importlib.util.find_spec("triton") is not None
+
+
+def projects_faster_on(device: torch.device) -> bool:
+    """The projection kernel is tuned for Hopper, needs its shared memory, and was compared with cuBLAS only there."""
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9

@@ -17,6 +17,7 @@ from sfi_compile.config import Config
 PROBES = 8  # keys per row that are compared to see that the cache still holds the same sequence
 CHUNK = 2048  # candidates that one scoring program covers
 PROGRAMS_PER_SM = 4
+PROJECTED_ROWS = 16  # the most that the projection kernel takes
 PAPER_SUMS = 5  # of f, r, f·f, f·r and r·r
 _INT32_SAFE = 2**29
 
@@ -108,7 +109,7 @@ class Heads:
     """Each head's schedule and selection. Shapes are one layer's; all layers together have a leading L."""
 
     slow: Tensor  # [B, H]: this step reads everything
-    forced: Tensor  # [B, H]: overrides the guard, which trips wherever this is set
+    forced: Tensor  # [B, H]: a head goes slow wherever this is set
     age: Tensor  # [B, H]
     recent_start: Tensor  # [B, H]: rank of the first recent position
     kept: Tensor  # [B, H, W]: positions of sink, then selected; min(recent_start, sink + selected) are in use
@@ -147,7 +148,7 @@ class Partials:
     outputs: Tensor  # [slots, G, D]
     log_sums: Tensor  # [slots, G]
     far: Tensor  # [slots, G]
-    slot_ranges: Tensor  # [B, H, 2]: the slots that hold a slow head's parts
+    slot_ranges: Tensor  # [B, H, 2]: the slots that hold a head's parts
 
     @classmethod
     def allocate(cls, shape: Shape) -> "Partials":

@@ -2,9 +2,11 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from sfi_compile.kernels import drift
 from sfi_compile.kernels.buffers import Evidence, Heads, Policy, Rows
+from sfi_compile.kernels.overlap_triton import await_inputs, overlap_arguments
 from sfi_compile.kernels.ranks_triton import load_span, ranks_of
 from sfi_compile.kernels.softmax_triton import load_query
 
@@ -16,14 +18,12 @@ _PRIOR_WEIGHT = tl.constexpr(drift.MISS_PRIOR_WEIGHT)
 _FLOOR = tl.constexpr(drift.DRIFT_FLOOR)
 
 
-@triton.jit
-def check_drift(
-    index: tl.tensor,
+@triton.jit(do_not_specialize=["kept_limit"])
+def _check_drift(
     query: tl.tensor,
     query_strides: tl.tuple,
     row_steps: tl.tensor,
     slow: tl.tensor,
-    forced: tl.tensor,
     anchor: tl.tensor,
     usual_drift: tl.tensor,
     miss: tl.tensor,
@@ -35,8 +35,10 @@ def check_drift(
     D: tl.constexpr,
     BLOCK_G: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
-    """One head's check. It runs inside the guard's kernel, where it costs no launch."""
+    await_inputs(OVERLAP, True)
+    index = tl.program_id(0).to(tl.int64)
     members, dims = tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_D)[None, :]
     entries, live = index * G + members, members < G
     slots, inside = anchor + entries[:, None] * D + dims, live[:, None] & (dims < D)
@@ -45,7 +47,7 @@ def check_drift(
     steps = tl.load(row_steps + index // H)
     usual = tl.load(usual_drift + entries, mask=live, other=0.0)
     risks = tl.load(miss + entries, mask=live, other=0.0)
-    is_slow = (tl.load(slow + index) != 0) | (tl.load(forced + index) != 0)
+    is_slow = tl.load(slow + index) != 0
     skips_some = tl.load(recent_start + index) > kept_limit
 
     moved = tl.sum((now - then) * (now - then), 1) / tl.maximum(tl.sum(now * now + then * then, 1), _FLOOR)
@@ -111,6 +113,17 @@ def _note_misses(
     tl.debug_barrier()
     tl.store(miss + entry, before + (missed - before) / noted)
     tl.store(miss_count + entry, noted)
+
+
+def check_drift(query: Tensor, rows: Rows, heads: Heads, policy: Policy) -> None:
+    _, head_count, group, head_size = heads.anchor.shape
+    _check_drift[(heads.slow.numel(),)](
+        query, query.stride(), rows.steps, heads.slow, heads.anchor, heads.usual_drift, heads.miss,
+        heads.recent_start, policy.sink + policy.selected, policy.drift_limit,
+        H=head_count, G=group, D=head_size, BLOCK_G=triton.next_power_of_2(group),
+        BLOCK_D=triton.next_power_of_2(head_size), num_warps=1 if group * head_size <= 1024 else 4,
+        **overlap_arguments(query.device),
+    )  # fmt: skip
 
 
 def note_misses(evidence: Evidence, rows: Rows, heads: Heads, policy: Policy) -> None:

@@ -46,27 +46,35 @@ def open_step(
         if policy.drift_limit is not None:
             triggered &= heads.miss[:, row].mean(-1) >= TRIGGER_MISS
         slow = (age >= policy.max_interval) | triggered | (not continues)
-        heads.slow[:, row] = slow
+        heads.slow[:, row] = slow | (heads.forced[:, row] != 0)
+        # A head that the far guard stops has already read its subset.
+        if policy.far_limit is not None:
+            counters[3] += _fast_reads(rows, heads, row, policy)
 
-        recent_start = heads.recent_start[:, row][~slow]
-        kept = recent_start.clamp(max=policy.sink + policy.selected)
-        counters[3] += (kept + valid_count(rows, row) - recent_start).sum()
 
-
-def close_step(deepest_keys: Tensor, rows: Rows, heads: Heads, counters: Tensor) -> None:
+def close_step(deepest_keys: Tensor, rows: Rows, heads: Heads, policy: Policy, counters: Tensor) -> None:
     """Remember the probed keys, restart the slow heads' ages, and count.
 
     `counters` holds steps, head-steps, slow head-steps, positions read, and positions that dense would read.
+    A row with no valid position, such as one that has ended, counts for nothing.
     """
-    counters[0] += 1
+    counters[0] += rows.spans[:, 1].any()
     heads.age.masked_fill_(heads.slow != 0, 0)
     for row in range(len(rows.spans)):
         count = valid_count(rows, row)
-        if count:
-            rows.probes[row] = _probe(deepest_keys, rows, row, count)
         rows.closed[row] = 1
+        if not count:
+            continue
+        rows.probes[row] = _probe(deepest_keys, rows, row, count)
         total, slow = heads.slow[:, row].numel(), int(heads.slow[:, row].sum())
         counters[1:] += counters.new_tensor([total, slow, slow * count, total * count])
+        if policy.far_limit is None:
+            counters[3] += _fast_reads(rows, heads, row, policy)
+
+
+def _fast_reads(rows: Rows, heads: Heads, row: int, policy: Policy) -> Tensor:
+    recent_start = heads.recent_start[:, row][heads.slow[:, row] == 0]
+    return (recent_start.clamp(max=policy.sink + policy.selected) + valid_count(rows, row) - recent_start).sum()
 
 
 def _valid_positions(mask: Tensor | None, row: int, length: int, device: torch.device) -> Tensor:

@@ -106,6 +106,15 @@ def _row_heads(
     return index // H * layer_stride + (row * H + index % H) * WIDTH, index < L * H
 
 
+@triton.jit
+def _count_fast_reads(
+    counters: tl.tensor, recent_starts: tl.tensor, is_fast: tl.tensor, count: tl.tensor, kept_limit: tl.tensor
+) -> None:
+    starts = tl.load(recent_starts, mask=is_fast, other=0)
+    reads = tl.where(is_fast, tl.minimum(starts, kept_limit) + count - starts, 0)
+    tl.atomic_add(counters + 3, tl.sum(reads.to(tl.int64)), sem="relaxed")
+
+
 @triton.jit(do_not_specialize=["length", "vocabulary", "states", "token_stride", *_POLICY_ARGUMENTS])
 def _open_step(
     mask: tl.tensor,
@@ -129,6 +138,7 @@ def _open_step(
     miss: tl.tensor,
     miss_layer_stride: tl.tensor,
     slow: tl.tensor,
+    forced: tl.tensor,
     age: tl.tensor,
     recent_start: tl.tensor,
     layer_stride: tl.tensor,
@@ -137,6 +147,7 @@ def _open_step(
     max_interval: tl.tensor,
     min_interval: tl.tensor,
     FIRE_ON_BOUNDARY: tl.constexpr,
+    FAR_GUARD: tl.constexpr,
     G: tl.constexpr,
     MASKED: tl.constexpr,
     L: tl.constexpr,
@@ -170,7 +181,7 @@ def _open_step(
 
     heads, live = _row_heads(row, layer_stride, L, H, HEADS, 1)
     ages = tl.load(age + heads, mask=live, other=0) + 1
-    is_slow = (ages >= max_interval) | (continues == 0)
+    is_slow = (ages >= max_interval) | (continues == 0) | (tl.load(forced + heads, mask=live, other=0) != 0)
     if token_ids is not None:
         before = tl.where(continues, tl.load(boundary_state + row), 0)
         token = tl.load(token_ids + row * token_stride)
@@ -198,13 +209,11 @@ def _open_step(
     tl.store(row_steps + row, steps)
     tl.store(age + heads, ages, mask=live)
     tl.store(slow + heads, is_slow.to(tl.int32), mask=live)
-
-    starts = tl.load(recent_start + heads, mask=live, other=0)
-    reads = tl.where(live & (is_slow == 0), tl.minimum(starts, kept_limit) + count - starts, 0)
-    tl.atomic_add(counters + 3, tl.sum(reads.to(tl.int64)), sem="relaxed")
+    if FAR_GUARD:
+        _count_fast_reads(counters, recent_start + heads, live & (is_slow == 0), count, kept_limit)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["kept_limit"])
 def _close_step(
     keys: tl.tensor,
     key_strides: tl.tuple,
@@ -215,8 +224,12 @@ def _close_step(
     probes: tl.tensor,
     slow: tl.tensor,
     age: tl.tensor,
+    recent_start: tl.tensor,
     layer_stride: tl.tensor,
     counters: tl.tensor,
+    kept_limit: tl.tensor,
+    FAR_GUARD: tl.constexpr,
+    ROWS: tl.constexpr,
     L: tl.constexpr,
     H: tl.constexpr,
     D: tl.constexpr,
@@ -225,22 +238,25 @@ def _close_step(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     first, count, has_holes = load_span(spans, row)
-    if count > 0:
-        _probe(
-            keys, key_strides, probes, row, count, first, has_holes, positions + row * capacity, H * D, D, PROBES, True
-        )
-    tl.store(closed + row, 1)
-
     heads, live = _row_heads(row, layer_stride, L, H, HEADS, 1)
     flags = tl.load(slow + heads, mask=live, other=0)
     tl.store(age + heads, 0, mask=flags != 0)
+    tl.store(closed + row, 1)
+    if count == 0:
+        return
+    _probe(keys, key_strides, probes, row, count, first, has_holes, positions + row * capacity, H * D, D, PROBES, True)
 
+    # The first row that has a valid position counts the step.
+    earlier = tl.arange(0, ROWS)
+    is_first = tl.max(tl.load(spans + 3 * earlier + 1, mask=earlier < row, other=0)) == 0
     slow_heads = tl.sum(flags).to(tl.int64)
-    tl.atomic_add(counters, (row == 0).to(tl.int64), sem="relaxed")
+    tl.atomic_add(counters, is_first.to(tl.int64), sem="relaxed")
     tl.atomic_add(counters + 1, L * H, sem="relaxed")
     tl.atomic_add(counters + 2, slow_heads, sem="relaxed")
     tl.atomic_add(counters + 3, slow_heads * count, sem="relaxed")
     tl.atomic_add(counters + 4, count.to(tl.int64) * (L * H), sem="relaxed")
+    if not FAR_GUARD:
+        _count_fast_reads(counters, recent_start + heads, live & (flags == 0), count, kept_limit)
 
 
 def _sizes(rows: Rows, heads: Heads) -> dict[str, int]:
@@ -268,16 +284,18 @@ def open_step(
         mask, (0, 0) if mask is None else mask.stride(), length, deepest_keys, deepest_keys.stride(), *trigger,
         rows.spans, rows.positions, rows.positions.shape[1], rows.closed, rows.probes, rows.boundary_state,
         rows.steps, None if policy.drift_limit is None else heads.miss, heads.miss.stride(0),
-        heads.slow, heads.age, heads.recent_start, heads.slow.stride(0), counters,
+        heads.slow, heads.forced, heads.age, heads.recent_start, heads.slow.stride(0), counters,
         policy.sink + policy.selected, policy.max_interval, policy.min_interval,
-        FIRE_ON_BOUNDARY=policy.fire_on_boundary, G=heads.miss.shape[-1],
+        FIRE_ON_BOUNDARY=policy.fire_on_boundary, FAR_GUARD=policy.far_limit is not None, G=heads.miss.shape[-1],
         MASKED=0.0 if mask is None or mask.dtype == torch.bool else torch.finfo(mask.dtype).min,
         BLOCK=4096, num_warps=16, **_sizes(rows, heads),
     )  # fmt: skip
 
 
-def close_step(deepest_keys: Tensor, rows: Rows, heads: Heads, counters: Tensor) -> None:
+def close_step(deepest_keys: Tensor, rows: Rows, heads: Heads, policy: Policy, counters: Tensor) -> None:
     _close_step[(len(rows.spans),)](
         deepest_keys, deepest_keys.stride(), rows.spans, rows.positions, rows.positions.shape[1], rows.closed,
-        rows.probes, heads.slow, heads.age, heads.slow.stride(0), counters, num_warps=16, **_sizes(rows, heads),
+        rows.probes, heads.slow, heads.age, heads.recent_start, heads.slow.stride(0), counters,
+        policy.sink + policy.selected, FAR_GUARD=policy.far_limit is not None,
+        ROWS=max(32, triton.next_power_of_2(len(rows.spans))), num_warps=16, **_sizes(rows, heads),
     )  # fmt: skip

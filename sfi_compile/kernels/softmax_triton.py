@@ -1,56 +1,11 @@
-"""The online softmax that fast and slow attention share.
+"""The online softmax of the attention kernel.
 
 A program attends over part of one head's positions with all G query heads at once, and leaves a normalised partial
-result. A second kernel merges a head's partials.
+result.
 """
-
-from dataclasses import dataclass
-from typing import Any
 
 import triton
 import triton.language as tl
-
-from sfi_compile.kernels.buffers import Attention, Partials
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """How to cut up the work, for heads of 128 16-bit elements. Wider heads get fewer positions per tile."""
-
-    positions: int
-    warps: int
-    stages: int
-    programs_per_sm: int
-
-
-def launch_arguments(attention: Attention, partials: Partials, tiling: Tiling) -> dict[str, Any]:
-    """The keyword arguments that both attention kernels take."""
-    _, head_count, _, head_size = attention.keys.shape
-    group = attention.query.shape[1] // head_count
-    # tl.dot needs at least 16 along each side.
-    block_g, block_d = (max(16, triton.next_power_of_2(size)) for size in (group, head_size))
-    widening = max(1, block_d * attention.keys.element_size() // 256) * max(1, block_g // 32)
-    return {
-        "query": attention.query,
-        "query_strides": attention.query.stride(),
-        "keys": attention.keys,
-        "key_strides": attention.keys.stride(),
-        "values": attention.values,
-        "value_strides": attention.values.stride(),
-        "bias": attention.bias,
-        "bias_strides": (0, 0) if attention.bias is None else attention.bias.stride(),
-        "scale": attention.scale,
-        "part_outputs": partials.outputs,
-        "part_log_sums": partials.log_sums,
-        "H": head_count,
-        "G": group,
-        "D": head_size,
-        "BLOCK_G": block_g,
-        "BLOCK_D": block_d,
-        "BLOCK_N": max(16, tiling.positions // widening),
-        "num_warps": tiling.warps,
-        "num_stages": tiling.stages,
-    }
 
 
 @triton.jit
@@ -133,23 +88,3 @@ def store_partial(
     tl.store(part_log_sums + slot * G + members, top + tl.log(total), mask=members < G)
     offsets = (slot * G + members[:, None]) * D + dims
     tl.store(part_outputs + offsets, weighted / total[:, None], mask=(members[:, None] < G) & (dims < D))
-
-
-@triton.jit
-def partial_shares(part_log_sums: tl.tensor, entries: tl.tensor, live: tl.tensor) -> tl.tuple:
-    """Each partial's share of one query head's softmax, and the logarithm of the whole sum."""
-    log_sums = tl.load(part_log_sums + entries, mask=live, other=float("-inf"))
-    top = tl.max(log_sums)
-    weights = tl.exp(log_sums - tl.where(top == float("-inf"), 0.0, top))
-    total = tl.maximum(tl.sum(weights), 1.0)
-    return weights / total, top + tl.log(total)
-
-
-@triton.jit
-def merge_outputs(
-    part_outputs: tl.tensor, entries: tl.tensor, live: tl.tensor, shares: tl.tensor, dims: tl.tensor, D: tl.constexpr
-) -> tl.tensor:
-    offsets = entries[:, None] * D + dims[None, :]
-    return tl.sum(
-        shares[:, None] * tl.load(part_outputs + offsets, mask=live[:, None] & (dims < D)[None, :], other=0.0), 0
-    )

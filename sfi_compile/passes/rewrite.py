@@ -137,13 +137,12 @@ def _insert_ops(graph: fx.Graph, copies: dict[fx.Node, fx.Node], sites: list[Sit
         old = copies[site.node]
         # Only the trigger needs a bool mask. Inductor would build it anew for every op that took it.
         bias = site.mask if site.mask is not None and example_value(site.mask).is_floating_point() else None
-        attention = (site.query, site.keys.tensor, site.values.tensor, bias, site.scale)
         with graph.inserting_before(old):
             if layer == 0:
                 call(ops.trigger, "trigger", site.query, site.keys.tensor, site.mask, ids, sites[-1].keys.graph_input)
-            call(ops.fast_attention, "fast", layer, *attention)
-            output = call(ops.guard, "attended", layer, site.query)
-            call(ops.slow_attention, "slow", layer, output, *attention)
+            output = call(
+                ops.attend, "attended", layer, site.query, site.keys.tensor, site.values.tensor, bias, site.scale
+            )
             call(ops.select, "select", layer, site.keys.tensor, site.values.tensor)
         output.meta.update(old.meta)
         old.replace_all_uses_with(output)

@@ -1,39 +1,52 @@
 """The `torch.ops.sfi` ops that a rewritten graph calls.
 
-Each takes a state's handle and declares it mutated. That keeps the ops alive and in order under any compiler, while
-the state's buffers and the Config stay out of the graph.
+Those of the method take a state's handle and declare it mutated. That keeps them alive and in order under any compiler,
+while the state's buffers and the Config stay out of the graph.
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sfi_compile.kernels import kernels_for, project_torch
 from sfi_compile.runtime.state import CacheState, state_of
 
 # Part of Inductor's cache key. Raise it with any change to a schema or a fake below.
-VERSION = "2"
+VERSION = "3"
 
-_ATTENTION = "Tensor query, Tensor keys, Tensor values, Tensor? bias, float? scale"
 _library = torch.library.Library("sfi", "DEF")
 
 
-def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any] = lambda *args: None) -> Any:
-    """The last argument of every op is the handle; `run` gets its state first instead."""
+def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = _library.define(schema)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"sfi::{name}", fake, lib=_library)
+    return getattr(torch.ops.sfi, name).default
+
+
+def _define_step(schema: str, run: Callable[..., Any], fake: Callable[..., Any] = lambda *args: None) -> Any:
+    """The op's last argument is the handle; `run` gets its state first instead."""
 
     def implementation(*args: Any) -> Any:
         *arguments, handle = args
         state = state_of(handle)
-        # Triton launches on the current device.
-        with torch.cuda.device(state.device) if state.device.type == "cuda" else nullcontext():
+        with made_current(state.device):
             return run(state, *arguments)
 
-    name = _library.define(schema)
-    _library.impl(name, implementation, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"sfi::{name}", fake, lib=_library)
-    return getattr(torch.ops.sfi, name).default
+    return _define(schema, implementation, fake)
+
+
+def made_current(device: torch.device) -> AbstractContextManager:
+    """Triton launches on the current device."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def _project(hidden: Tensor, *arguments: Any) -> list[Tensor]:
+    with made_current(hidden.device):
+        return kernels_for(hidden.device).project(hidden, *arguments)
 
 
 def _join(state: CacheState, keys: list[Tensor], values: list[Tensor]) -> None:
@@ -41,18 +54,19 @@ def _join(state: CacheState, keys: list[Tensor], values: list[Tensor]) -> None:
     state.join(keys[-1])
 
 
-trigger = _define(
+trigger = _define_step(
     "trigger(Tensor query, Tensor keys, Tensor? mask, Tensor? token_ids, Tensor deepest_keys, Tensor(a!) state) -> ()",
     CacheState.trigger,
 )
-fast_attention = _define(f"fast_attention(int layer, {_ATTENTION}, Tensor(a!) state) -> ()", CacheState.fast_attention)
-guard = _define(
-    "guard(int layer, Tensor query, Tensor(a!) state) -> Tensor",
-    CacheState.guard,
-    lambda layer, query, state: query.new_empty(query.shape),
+attend = _define_step(
+    "attend(int layer, Tensor q, Tensor keys, Tensor values, Tensor? bias, float? scale, Tensor(a!) state) -> Tensor",
+    CacheState.attend,
+    lambda layer, query, *others: query.new_empty(query.shape),
 )
-slow_attention = _define(
-    f"slow_attention(int layer, Tensor(b!) output, {_ATTENTION}, Tensor(a!) state) -> ()", CacheState.slow_attention
+select = _define_step("select(int layer, Tensor keys, Tensor values, Tensor(a!) state) -> ()", CacheState.select)
+join = _define_step("join(Tensor[] keys, Tensor[] values, Tensor(a!) state) -> ()", _join)
+project = _define(
+    "project(Tensor hidden, Tensor[] weights, Tensor[] biases, bool gated, Tensor? upcoming) -> Tensor[]",
+    _project,
+    project_torch.project,
 )
-select = _define("select(int layer, Tensor keys, Tensor values, Tensor(a!) state) -> ()", CacheState.select)
-join = _define("join(Tensor[] keys, Tensor[] values, Tensor(a!) state) -> ()", _join)

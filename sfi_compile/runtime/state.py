@@ -26,7 +26,7 @@ from sfi_compile.runtime.custom_selector import custom_scores
 from sfi_compile.runtime.second_stream import SecondStream
 from sfi_compile.selectors import NAMED_SELECTORS, LookaheadSelector, PaperSelector, Selector
 
-# How many layers the Selector may lag behind before slow attention has to wait for its scratch.
+# How many layers the Selector may lag behind before attention has to wait for its scratch.
 _EVIDENCE_SLOTS = 3
 
 _numbers = itertools.count()
@@ -127,35 +127,21 @@ class CacheState:
             self._counters,
         )
 
-    def fast_attention(
+    def attend(
         self, layer: int, query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float | None
-    ) -> None:
-        attention, buffers = _attention(query, keys, values, bias, scale), self.buffers
-        if self._selects:
-            self.kernels.fast_attention(attention, buffers.rows, buffers.layers[layer], buffers.partials, self._policy)
-
-    def guard(self, layer: int, query: Tensor) -> Tensor:
-        output = query.new_empty(query.shape)
-        if self._selects:
-            buffers = self.buffers
-            self.kernels.guard(query, output, buffers.rows, buffers.layers[layer], buffers.partials, self._policy)
-        return output
-
-    def slow_attention(
-        self,
-        layer: int,
-        output: Tensor,
-        query: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        bias: Tensor | None,
-        scale: float | None,
-    ) -> None:
-        attention, buffers = _attention(query, keys, values, bias, scale), self.buffers
-        slot = layer % _EVIDENCE_SLOTS
+    ) -> Tensor:
+        buffers, heads, slot = self.buffers, self.buffers.layers[layer], layer % _EVIDENCE_SLOTS
         self.second_stream.reclaim(slot)
+        if self._selects and self._policy.drift_limit is not None:
+            self.kernels.check_drift(query, buffers.rows, heads, self._policy)
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        attention, output = (
+            Attention(query, keys, values, _mask_by_row(bias, keys), scale),
+            query.new_empty(query.shape),
+        )
         evidence = buffers.evidence[slot] if self._selects else None
-        self.kernels.slow_attention(attention, output, buffers.rows, buffers.layers[layer], buffers.partials, evidence)
+        self.kernels.attend(attention, output, buffers.rows, heads, buffers.partials, evidence, self._policy)
+        return output
 
     def select(self, layer: int, keys: Tensor, values: Tensor) -> None:
         if not self._selects:
@@ -178,7 +164,7 @@ class CacheState:
 
     def join(self, deepest_keys: Tensor) -> None:
         self.second_stream.join()
-        self.kernels.close_step(deepest_keys, self.buffers.rows, self.buffers.heads, self._counters)
+        self.kernels.close_step(deepest_keys, self.buffers.rows, self.buffers.heads, self._policy, self._counters)
 
     def _make_room(self, query: Tensor, keys: Tensor) -> None:
         rows, heads, length, head_size = keys.shape
@@ -199,7 +185,3 @@ class CacheState:
 
 def _mask_by_row(mask: Tensor | None, keys: Tensor) -> Tensor | None:
     return None if mask is None else mask.expand(keys.shape[0], 1, 1, keys.shape[2])[:, 0, 0]
-
-
-def _attention(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float | None) -> Attention:
-    return Attention(query, keys, values, _mask_by_row(bias, keys), query.shape[-1] ** -0.5 if scale is None else scale)

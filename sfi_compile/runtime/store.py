@@ -25,3 +25,7 @@ def hand_on(old_keys: Tensor, new_keys: Tensor, purpose: Hashable) -> None:
 
 def states_of(keys: Tensor) -> list[CacheState]:
     return list(_states.get(keys.untyped_storage(), {}).values())
+
+
+def forget(keys: Tensor) -> None:
+    _states.pop(keys.untyped_storage(), None)

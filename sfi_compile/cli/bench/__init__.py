@@ -1,25 +1,36 @@
-"""`sfi bench`: kernels and whole decode steps, each beside its baselines from the same run."""
+"""`sfi bench`: kernels, whole decode steps and generation, each beside its baselines from the same run."""
 
 import argparse
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from sfi_compile.cli import flags, inputs, outputs
-from sfi_compile.cli.bench import kernels, models, steps
+from sfi_compile.cli.bench import kernels, loops, models, steps, sweep_output, totals
+from sfi_compile.cli.bench.sizes import Size, parse_sizes
+from sfi_compile.cli.bench.sweep import Sweep, positions_for
+from sfi_compile.cli.bench.workload import WARM_UP_STEPS, Workload
+from sfi_compile.decode.models import Unsupported
 
 FORMAT_VERSION = 1
 _SEEDED_SLOW_SHARE = 0.12
+_GPU_SIZES = "4x64K,1x128K,16x16K,4x2K,4x8K,4x16K,4x32K,8x256+32K"
+_CPU_SIZES = "1x4K,1x1K"
+_PLOT_NAME = "sfi-bench.png"
 
 
 def add_command(commands: Any) -> None:
-    parser = commands.add_parser("bench", help="time kernels and whole steps beside dense baselines")
+    parser = commands.add_parser("bench", help="time kernels, steps and generation beside dense baselines")
     parser.set_defaults(run=_bench)
     add = parser.add_argument
     built_in = ", ".join(models.SHAPES) + " (default: the first; the last on a CPU)"
     add("model", nargs="?", help=f"a checkpoint, or shapes with random weights: {built_in}")
-    add("--only", choices=["kernels", "steps"], help="default: both")
+    add("--only", choices=["kernels", "steps", "sweep"], help="default: all three")
+    add("--sizes", type=parse_sizes, help=f"the sweep's rows (default: {_GPU_SIZES}; {_CPU_SIZES} on a CPU)")
+    add("--new-tokens", type=flags.count, help="of the sweep's whole generation (default: 2048; --steps on a CPU)")
     add("--batch", type=flags.positive, help="default: 16 for kernels and 4 for steps; 1 on a CPU")
     add("--context", type=flags.positive, help="default: 16384 for kernels and 65536 for steps; 4096 on a CPU")
     add("--layers", type=flags.positive, help="keep only the first layers, for a quick run")
@@ -27,6 +38,7 @@ def add_command(commands: Any) -> None:
     add("--slow-share", type=float, help="add seeded guard trips up to this share (default: 0.12 on random weights)")
     add("--text", metavar="FILE", help="the text to decode along (default: Python's language reference)")
     add("--json", metavar="FILE", type=Path, help="also write the results here")
+    add("--plot", metavar="FILE", type=Path, help=f"the sweep's PNG (default: {_PLOT_NAME}, beside the JSON or here)")
     flags.add_shared_flags(parser)
 
 
@@ -44,8 +56,20 @@ def _bench(arguments: argparse.Namespace) -> None:
         return arguments.batch or (batch if on_gpu else 1), arguments.context or (context if on_gpu else 4096)
 
     timed_steps = arguments.steps or (256 if on_gpu else 32)
-    if arguments.only != "kernels":
-        source.check_length(size(4, 65536)[1] + steps.WARM_UP_STEPS + timed_steps)
+    default_share = _SEEDED_SLOW_SHARE if source.is_random else 0
+    slow_share = default_share if arguments.slow_share is None else arguments.slow_share
+    parts = [arguments.only] if arguments.only else ["kernels", "steps", "sweep"]
+    batch, context = size(4, 65536)
+    if "steps" in parts:
+        source.check_length(context + WARM_UP_STEPS + timed_steps)
+    sizes = parse_sizes(_GPU_SIZES if on_gpu else _CPU_SIZES)
+    sizes = arguments.sizes or ([Size(batch, context)] if arguments.batch or arguments.context else sizes)
+    new_tokens = (2048 if on_gpu else timed_steps) if arguments.new_tokens is None else arguments.new_tokens
+    if arguments.sizes or arguments.only == "sweep":
+        source.check_length(_longest(sizes, timed_steps, new_tokens))
+    plot = arguments.plot or (arguments.json.parent if arguments.json else Path()) / _PLOT_NAME
+    if "sweep" in parts:
+        outputs.check_writable(plot)
 
     results: dict[str, Any] = {
         "version": FORMAT_VERSION,
@@ -61,12 +85,50 @@ def _bench(arguments: argparse.Namespace) -> None:
         outputs.write_json(arguments.json, results)
 
     with torch.no_grad():
-        if arguments.only != "steps":
+        if "kernels" in parts:
             result = kernels.measure(source.attention_shape(), *size(16, 16384), device, dtype)
             record("kernels", result, kernels.table(result))
-        if arguments.only != "kernels":
-            default_share = _SEEDED_SLOW_SHARE if source.is_random else 0
-            slow_share = default_share if arguments.slow_share is None else arguments.slow_share
-            workload = steps.Workload(source, text, *size(4, 65536), timed_steps, device, dtype)
-            result = steps.measure(workload, config, slow_share)
+        model = source.load(device, dtype) if parts != ["kernels"] else None
+        if "steps" in parts:
+            workload = Workload(source, model, text, batch, context, context + WARM_UP_STEPS + timed_steps)
+            result = steps.measure(workload, timed_steps, config, slow_share)
             record("steps", result, steps.table(result, source))
+            del workload
+        if "sweep" not in parts:
+            return
+        try:
+            for results["sweep"] in _sweep(
+                Sweep(source, model, text, config, timed_steps, slow_share), sizes, new_tokens
+            ):
+                outputs.write_json(arguments.json, results)
+        except (Unsupported, models.TooLong) as error:
+            if arguments.only:
+                raise
+            print(f"The sweep is left out. {error}", file=sys.stderr)
+            return
+        sweep_output.plot(results, plot)
+        print(f"\n{sweep_output.table(results)}\nThe plot is in {plot}.")
+
+
+def _longest(sizes: list[Size], steps: int, new_tokens: int) -> int:
+    whole = sizes[0].context + positions_for(new_tokens)
+    return max(whole, *(size.length(positions_for(steps)) for size in sizes))
+
+
+def _sweep(sweep: Sweep, sizes: list[Size], new_tokens: int) -> Iterator[dict[str, Any]]:
+    """The result so far, after each of its parts, so that an interrupted run leaves those in the JSON."""
+    sweep.source.check_length(_longest(sizes, sweep.steps, new_tokens))
+    result: dict[str, Any] = {
+        "layers": sweep.model.config.get_text_config(decoder=True).num_hidden_layers,
+        "timed_steps": sweep.steps,
+        "options": outputs.options_of(sweep.config),
+        "sampling": loops.SAMPLING,
+        "read_bytes_per_second": sweep.read_rate,
+        "rows": [],
+    }
+    if new_tokens:
+        result["generation"] = totals.measure_generation(sweep, sizes[0], new_tokens)
+        result["prefill"] = totals.measure_prefill(sweep, max(size.context for size in sizes))
+    for size in sizes:
+        result["rows"].append(sweep.measure(size, is_headline=not result["rows"]))
+        yield result

@@ -51,7 +51,7 @@ class Layers:
         earlier = self.caches[..., :-1, :]
         state.trigger(self.query, earlier[0, 0], None, None, earlier[-1, 0])
         for layer, (keys, values) in enumerate(earlier):
-            state.slow_attention(layer, torch.empty_like(self.query), self.query, keys, values, None, None)
+            state.attend(layer, self.query, keys, values, None, None)
             state.select(layer, keys, values)
         state.join(earlier[-1, 0])
         state.trigger(self.query, self.caches[0, 0], None, None, self.caches[-1, 0])
@@ -108,22 +108,18 @@ def time_fast(layers: Layers, share: float, layout: str) -> float:
     kept = round(share * layers.context)
     recent = min(256, kept // 4)
     # The step's own position joins the recent ones.
-    state = layers.state_after_slow_step(layout=layout, sink=4, recent=recent - 1, selected=kept - recent - 4)
-
-    def fast_and_guard(layer: int, keys: Tensor, values: Tensor) -> None:
-        state.fast_attention(layer, layers.query, keys, values, None, None)
-        state.guard(layer, layers.query)
-
-    return layers.microseconds(fast_and_guard)
+    budget = {"sink": 4, "recent": recent - 1, "selected": kept - recent - 4}
+    state = layers.state_after_slow_step(layout=layout, **budget)
+    return layers.microseconds(lambda layer, keys, values: state.attend(layer, layers.query, keys, values, None, None))
 
 
 def time_slow(layers: Layers) -> dict[str, float]:
-    state, output = layers.state_after_slow_step(), torch.empty_like(layers.query)
+    state = layers.state_after_slow_step()
 
-    def slow(layer: int, keys: Tensor, values: Tensor) -> None:
-        state.slow_attention(layer, output, layers.query, keys, values, None, None)
+    def attend(layer: int, keys: Tensor, values: Tensor) -> None:
+        state.attend(layer, layers.query, keys, values, None, None)
 
-    return _by_slow_heads("slow with logits out", layers, state, slow)
+    return _by_slow_heads("slow with logits out", layers, state, attend)
 
 
 def time_selectors(layers: Layers) -> dict[str, float]:
@@ -159,5 +155,8 @@ def table(result: dict[str, Any]) -> str:
         does_a_layer = name.startswith(("dense", "fast")) or name == "slow with logits out, all heads"
         rows.append((name, f"{time:.1f}", f"{times[result['baseline']] / time:.2f}×" if does_a_layer else ""))
     title = "One layer: batch {batch} × {context} positions, {query_heads}/{kv_heads} heads of {head_size}"
-    note = f"Speed-ups are over the fastest dense backend ({result['baseline']}). Fast rows include the guard."
-    return "\n".join([title.format(**result), format_table(rows), note])
+    notes = [
+        f"Speed-ups are over the fastest dense backend ({result['baseline']}).",
+        "Fast and slow rows include the guard. In a slow row, the other heads take a fast step.",
+    ]
+    return "\n".join([title.format(**result), format_table(rows), *notes])

@@ -22,6 +22,10 @@ SHAPES = {
 _WORDS = re.compile(r" ?[A-Za-z\u00c0-\u052f]+| ?[^\w\s]+\n*|\s+|.")
 
 
+class TooLong(ValueError):
+    """The model has too few positions for a run."""
+
+
 @dataclass(frozen=True)
 class ModelSource:
     name: str
@@ -35,9 +39,8 @@ class ModelSource:
         if name in SHAPES:
             kind, sizes, head_size, vocabulary = SHAPES[name]
             sizes_by_field = dict(zip(_FIELDS, sizes, strict=True))
-            config = AutoConfig.for_model(
-                kind, **sizes_by_field, head_dim=head_size, vocab_size=vocabulary, tie_word_embeddings=True
-            )
+            shared = {"tie_word_embeddings": True, "max_position_embeddings": 2**24}
+            config = AutoConfig.for_model(kind, **sizes_by_field, **shared, head_dim=head_size, vocab_size=vocabulary)
         else:
             config = inputs.load_config(name)
         if layers is not None:
@@ -57,8 +60,8 @@ class ModelSource:
 
     def check_length(self, length: int) -> None:
         if not self.is_random and (limit := position_limit(self.config)) and length > limit:
-            raise ValueError(
-                f"The run needs {length} positions, but the model allows at most {limit}. Lower --context."
+            raise TooLong(
+                f"The run needs {length} positions, but the model allows at most {limit}. Lower --context or --sizes."
             )
 
     def load(self, device: torch.device, dtype: torch.dtype) -> Any:

@@ -1,6 +1,7 @@
 """Clocks."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable
 
@@ -10,17 +11,21 @@ _REPEATS = 9
 _CALLS_PER_GRAPH = 4
 
 
+def progress(name: str) -> None:
+    print(f"Timing {name}...", file=sys.stderr, flush=True)
+
+
+def idle_time(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
 def wall_seconds(work: Callable[[], object], device: torch.device) -> float:
     """From an idle device to an idle device, so the host's share counts."""
-
-    def now() -> float:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        return time.perf_counter()
-
-    start = now()
+    start = idle_time(device)
     work()
-    return now() - start
+    return idle_time(device) - start
 
 
 def kernel_seconds(work: Callable[[], object], device: torch.device) -> float:

@@ -9,7 +9,7 @@ from torch import Tensor
 from sfi_compile.cli.evaluation.readers import Readers
 from sfi_compile.config import Config
 from sfi_compile.kernels import kernels_for
-from sfi_compile.kernels.buffers import Attention, Heads, Partials, Policy, Rows
+from sfi_compile.kernels.buffers import Attention, Heads, Policy, Rows
 
 STEPS = 128
 _WORST_SHARE = 0.1
@@ -35,15 +35,15 @@ def trace(readers: Readers, config: Config, tokens: list[int], device: torch.dev
     kernels = kernels_for(device)
     by_layer: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def fast_attention(attention: Attention, rows: Rows, heads: Heads, partials: Partials, policy: Policy) -> None:
-        held = held_attention(attention, rows, heads, policy)
+    def attend(attention: Attention, output: Tensor, rows: Rows, heads: Heads, *others: Any) -> None:
+        held = held_attention(attention, rows, heads, Policy.of(config))
         by_layer.setdefault(heads.slow.data_ptr(), (torch.empty_like(held), heads.slow))[0].copy_(held)
-        kernels.fast_attention(attention, rows, heads, partials, policy)
+        kernels.attend(attention, output, rows, heads, *others)
 
     series: dict[str, Any] = {"mean": [], "worst_tenth": [], "slow_share": []}
-    with readers.sfi(config, replace(kernels, fast_attention=fast_attention)) as reading:
+    with readers.sfi(config, replace(kernels, attend=attend)) as reading:
         reading.step(tokens[0])
-        for token in tokens[1:] if by_layer else ():
+        for token in tokens[1:] if by_layer and config.max_interval > 1 else ():
             reading.step(token)
             held, slow = (torch.cat([each.flatten() for each in part]) for part in zip(*by_layer.values(), strict=True))
             worst = held.topk(max(round(_WORST_SHARE * len(held)), 1), largest=False).values

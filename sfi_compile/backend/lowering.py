@@ -1,0 +1,34 @@
+"""From a rewritten graph to what runs it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from sfi_compile import torch_private
+from sfi_compile.kernels import projects_faster_on
+from sfi_compile.passes import RewriteResult
+from sfi_compile.passes.projections import fuse_projections
+from sfi_compile.runtime import ops
+
+
+def lower(
+    result: RewriteResult, example_inputs: Sequence[Any], mode: str | None, is_replayed: bool
+) -> Callable[..., Any]:
+    """`is_replayed` says that it will run from a CUDA graph, where our kernels' launches cost the host nothing."""
+    graph_module, compiler, gpu = result.graph_module, result._plan.config.compiler, gpu_of(example_inputs)
+    if compiler == "eager" or (compiler == "auto" and gpu is None):
+        return graph_module
+    if is_replayed and result.rewritten and gpu is not None and projects_faster_on(gpu):
+        fuse_projections(graph_module)
+    options = {**torch_private.inductor_mode_options(mode), "triton.cudagraphs": False}
+    if gpu is None and torch.__version__ < "2.12":
+        # Its C++ for the bounds check on a Llama's embedding does not compile.
+        options["assert_indirect_indexing"] = False
+    handles = graph_module.graph.find_nodes(op="placeholder")[len(example_inputs) :]
+    inputs = [*example_inputs, *map(torch_private.example_value, handles)]
+    return torch_private.compile_with_inductor(graph_module, inputs, options, ops.VERSION)
+
+
+def gpu_of(inputs: Sequence[Any]) -> torch.device | None:
+    return next((value.device for value in inputs if isinstance(value, torch.Tensor) and value.is_cuda), None)

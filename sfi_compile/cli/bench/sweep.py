@@ -1,0 +1,127 @@
+"""Time a token, sampling included, at several batch sizes and contexts: `sfi_compile.generate` and its baselines."""
+
+import functools
+import gc
+import statistics
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+
+from sfi_compile.cli.bench import loops
+from sfi_compile.cli.bench.dense import DENSE_STEPS, OWN_KERNEL, UNMASKED_SDPA, dense_config
+from sfi_compile.cli.bench.models import ModelSource
+from sfi_compile.cli.bench.pacing import Pacer, Timing, at_slow_share
+from sfi_compile.cli.bench.sizes import Size
+from sfi_compile.cli.bench.timing import kernel_seconds, progress
+from sfi_compile.cli.bench.workload import WARM_UP_STEPS, Workload
+from sfi_compile.config import Config
+from sfi_compile.decode.models import Decoder
+
+PLAIN, STATIC, TUNED_DENSE = "plain generate()", "static cache, Inductor", "tuned dense"
+PAPER, SFI, FLOOR = "paper preset", "SFI", "floor"
+COLUMNS = (PLAIN, STATIC, TUNED_DENSE, PAPER, SFI, FLOOR)
+_OTHER_SLOW_SHARES = (0.05, 0.25, 0.5)
+_TRANSFORMERS_STEPS = 8
+
+
+@dataclass(frozen=True)
+class Sweep:
+    source: ModelSource
+    model: Any
+    text: str
+    config: Config
+    steps: int
+    slow_share: float
+
+    @functools.cached_property
+    def read_rate(self) -> float:
+        """Bytes a second, in a sum over a buffer that no cache holds."""
+        buffer = torch.rand(2**29 if self.model.device.type == "cuda" else 2**26, device=self.model.device)
+        return buffer.nbytes / kernel_seconds(buffer.sum, buffer.device)
+
+    def measure(self, size: Size, is_headline: bool) -> dict[str, Any]:
+        progress(str(size))
+        gc.collect()  # the last size's cache
+        read_rate, length = self.read_rate, size.length(positions_for(self.steps))
+        workload = Workload(self.source, self.model, self.text, size.batch, size.starts[-1], length)
+        position_bytes = workload.cache_bytes / workload.cache.capacity
+        timings, extras = self._time_own_loop(workload, size, is_headline)
+        if is_headline:
+            run = functools.partial(self._time_one_liner, workload, size.starts[-1])
+            extras["one_liner"] = _shown(at_slow_share(run, self._share_at(size.starts[-1]), run(0)))
+        times = {name: statistics.mean(timing.milliseconds for timing in each) for name, each in timings.items()}
+        times[TUNED_DENSE] = min(times[OWN_KERNEL], times[UNMASKED_SDPA])
+        reads = [timing.kv_read_share * start for timing, start in zip(timings[SFI], size.starts[::-1], strict=True)]
+        times[FLOOR] = (_weight_bytes(self.model) + position_bytes * statistics.mean(reads)) / read_rate * 1000
+
+        steps = min(self.steps, _TRANSFORMERS_STEPS)
+        static = _unless_out_of_memory(
+            lambda: [
+                loops.time_static_generate(workload, at, Pacer(steps, workload.device)) for at in size.starts[::-1]
+            ]
+        )
+        plain = _unless_out_of_memory(lambda: loops.time_plain_generate(workload, size.starts, steps))
+        return {
+            **asdict(size),
+            "milliseconds": {PLAIN: plain, STATIC: static, **times},
+            "slow_share": {name: statistics.mean(each.slow_share for each in timings[name]) for name in (PAPER, SFI)},
+            "kv_read_share": sum(reads) / sum(size.starts),
+            **extras,
+        }
+
+    def _time_own_loop(
+        self, workload: Workload, size: Size, is_headline: bool
+    ) -> tuple[dict[str, list[Timing]], dict[str, Any]]:
+        """From the last start to the first, since a run overwrites the positions after its own."""
+        decoder = Decoder(self.model)
+        cache = loops.own_cache(decoder, workload)
+
+        def run(config: Config, start: int, rate: float = 0, sdpa: bool = False) -> Timing:
+            pacer = Pacer(self.steps if config.max_interval > 1 else min(self.steps, DENSE_STEPS), decoder.device, rate)
+            config = replace(config, **workload.trigger_option)
+            return loops.time_own_loop(decoder, cache, workload.tokens, start, config, pacer, sdpa)
+
+        shared = ("sink", "recent", "selected", "dense_layers", "compiler")
+        paper = Config(preset="paper", **{name: getattr(self.config, name) for name in shared})
+        timings: dict[str, list[Timing]] = {name: [] for name in (OWN_KERNEL, UNMASKED_SDPA, PAPER, SFI)}
+        extras: dict[str, Any] = {}
+        for start in size.starts[::-1]:
+            for name, config in ((PAPER, paper), (SFI, self.config)):
+                seeded = functools.partial(run, config, start)
+                timings[name].append(at_slow_share(seeded, self._share_at(start), unseeded := seeded(0)))
+            if is_headline and not extras:
+                others = [at_slow_share(seeded, share, unseeded) for share in _OTHER_SLOW_SHARES]
+                extras["by_slow_share"] = [_shown(timing) for timing in dict.fromkeys(others)]
+            timings[OWN_KERNEL].append(run(dense_config(self.config), start))
+            timings[UNMASKED_SDPA].append(run(dense_config(self.config), start, sdpa=True))
+        return timings, extras
+
+    def _time_one_liner(self, workload: Workload, start: int, rate: float) -> Timing:
+        return loops.time_static_generate(workload, start, Pacer(self.steps, workload.device, rate), self.config)
+
+    def _share_at(self, context: int) -> float:
+        """The drift guard never trips while the budget covers the context, so no trips are seeded there."""
+        return self.slow_share if context > self.config.sink + self.config.selected + self.config.recent else 0
+
+
+def positions_for(steps: int) -> int:
+    return WARM_UP_STEPS + steps + 2
+
+
+def _shown(timing: Timing) -> dict[str, float]:
+    return {"slow_share": timing.slow_share, "milliseconds": timing.milliseconds}
+
+
+def _unless_out_of_memory(work: Callable[[], list[Timing]]) -> float | None:
+    try:
+        return statistics.mean(timing.milliseconds for timing in work())
+    except torch.OutOfMemoryError:
+        return None
+
+
+def _weight_bytes(model: Any) -> int:
+    """A step reads one row of the input embedding, unless the output layer shares it."""
+    inputs, outputs = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    return sum(weight.nbytes for weight in model.parameters() if weight is not inputs or weight is outputs)

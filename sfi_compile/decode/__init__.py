@@ -1,0 +1,124 @@
+"""`sfi_compile.generate`: a decode loop of our own for transformers models."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from sfi_compile.backend import checked_config
+from sfi_compile.checks import SFIWarning
+from sfi_compile.config import Config
+from sfi_compile.decode.cache import Cache
+from sfi_compile.decode.loop import Loop
+from sfi_compile.decode.models import Decoder
+from sfi_compile.decode.prefill import feed_prompts
+from sfi_compile.decode.prompts import checked_ids, unpadded_rows
+from sfi_compile.decode.settings import Settings, settings_for
+from sfi_compile.runtime.ops import made_current
+
+
+@dataclass(frozen=True)
+class Generation:
+    """What `generate` returns with `return_dict_in_generate=True`."""
+
+    sequences: Tensor
+    logits: tuple[Tensor, ...] | None
+    cache: Cache
+
+    @property
+    def past_key_values(self) -> Cache:
+        return self.cache
+
+
+@runtime_checkable
+class SlowStepListener(Protocol):
+    """A streamer that is told, before each token, what share of heads was slow in its step."""
+
+    def note_slow_share(self, share: float) -> None: ...
+
+
+def generate(
+    model: Any,
+    input_ids: Tensor,
+    attention_mask: Tensor | None = None,
+    max_new_tokens: int | None = None,
+    options: Config | Mapping[str, Any] | None = None,
+    *,
+    streamer: Any = None,
+    cache: Cache | None = None,
+    **settings: Any,
+) -> Any:
+    """Generate with SFI, and return the ids as `model.generate` does. docs/reference.md lists the settings."""
+    decoder = Decoder(model)
+    config = checked_config(options=decoder.compiled_options if options is None else options)
+    given_cache = settings.pop("past_key_values", None) if cache is None else cache
+    ids = checked_ids(input_ids, decoder.vocabulary)
+    chosen = settings_for(decoder, ids.shape[1], {"max_new_tokens": max_new_tokens, **settings})
+    prompts = unpadded_rows(ids, attention_mask, chosen)
+    chosen = chosen.within(decoder, max(map(len, prompts)))
+    if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
+        raise ValueError(f"streamer must have put and end methods, as transformers' streamers do: {streamer!r}.")
+    cache = Cache(decoder, len(ids)) if given_cache is None else _checked_cache(given_cache, decoder, prompts)
+
+    # Tensors made in inference mode could not be updated by a later call outside it.
+    with torch.inference_mode(False), torch.no_grad(), made_current(decoder.device):
+        if streamer is not None:
+            streamer.put(ids)
+        try:
+            new_tokens, logits = _run(decoder, cache, ids, prompts, config, chosen, streamer)
+        finally:
+            if streamer is not None:
+                streamer.end()
+        sequences = torch.cat([ids, new_tokens], 1).to(input_ids.device)
+    return Generation(sequences, logits, cache) if chosen.return_dict_in_generate else sequences
+
+
+def _run(
+    decoder: Decoder,
+    cache: Cache,
+    ids: Tensor,
+    prompts: list[Tensor],
+    config: Config,
+    settings: Settings,
+    streamer: Any,
+) -> tuple[Tensor, tuple[Tensor, ...] | None]:
+    cache.make_room(prompts, settings.max_new_tokens)
+    first_logits = feed_prompts(decoder, cache, prompts)
+    listens = isinstance(streamer, SlowStepListener)
+    columns, logits = [], []
+    with Loop(decoder, cache, config, settings, ids, first_logits, logs_slow_share=listens) as loop:
+        for step in loop.steps():
+            columns.append(step.tokens)
+            if step.logits is not None:
+                logits.append(step.logits)
+            if listens:
+                streamer.note_slow_share(step.slow_share)
+            if streamer is not None:
+                streamer.put(step.tokens)
+    new_tokens = torch.stack(columns, 1)
+    # A row's last token is never fed back, so the cache does not hold it.
+    fed = (new_tokens[:, :-1, None] == torch.tensor(settings.eos_token_ids)).any(2).cumsum(1) == 0
+    cache.held = [
+        torch.cat([prompt, new[:-1][flags]]) for prompt, new, flags in zip(prompts, new_tokens, fed, strict=True)
+    ]
+    return new_tokens, tuple(logits) or None
+
+
+def _checked_cache(cache: Any, decoder: Decoder, prompts: list[Tensor]) -> Cache:
+    if not isinstance(cache, Cache):
+        raise ValueError(
+            f"cache must be one that sfi_compile.generate returned with return_dict_in_generate=True, "
+            f"not a {type(cache).__name__}."
+        )
+    cache.check_fits(decoder, len(prompts))
+    if any(
+        2 * shared < length - 1 for shared, length in zip(cache.shared_with(prompts), cache.prompt_lengths, strict=True)
+    ):
+        message = (
+            "input_ids does not start as the cache's conversation does, so it replaces it. To continue, pass all of it."
+        )
+        warnings.warn(message, SFIWarning, stacklevel=3)
+    return cache

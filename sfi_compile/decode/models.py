@@ -1,0 +1,86 @@
+"""What the loop needs to know about a transformers model, and which models it cannot run."""
+
+import inspect
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sfi_compile.backend.generate import check_prompt_length, position_limit, rope_parameters
+from sfi_compile.torch_private import uncompiled
+
+
+class Unsupported(ValueError):
+    """What the loop cannot do, but transformers' own may."""
+
+    def __init__(self, reason: str, advice: str = "Use") -> None:
+        way_out = f"{advice} torch.compile(model, backend='sfi').generate."
+        super().__init__(f"sfi_compile.generate cannot run this model: {reason}. {way_out}")
+        self.reason = reason
+
+
+class Decoder:
+    def __init__(self, model: Any) -> None:
+        if not isinstance(model, torch.nn.Module) or not hasattr(model, "generation_config"):
+            raise ValueError(f"model must be a transformers language model, not a {type(model).__name__}.")
+        self.model, self.compiled_options = uncompiled(model)
+        self._config = self.model.config.get_text_config(decoder=True)
+        # An adapter's wrapper passes its keywords on.
+        inner = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+        arguments = inspect.signature(inner.forward).parameters
+        self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
+        self.embedding: Tensor = self.model.get_input_embeddings().weight
+        self.device, self.vocabulary = self.embedding.device, len(self.embedding)
+        self.layers: int = getattr(self._config, "num_hidden_layers", 1)
+
+        if self.model.config.is_encoder_decoder:
+            raise Unsupported("it is an encoder-decoder")
+        for name in (self._cache_argument, "position_ids", "logits_to_keep"):
+            if name not in arguments:
+                raise Unsupported(f"its forward takes no {name}")
+        if getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False):
+            raise Unsupported("its adapter adds positions to the prompt")
+        if self._config._attn_implementation != "sdpa":
+            raise Unsupported(f"its attn_implementation is {self._config._attn_implementation!r}, not 'sdpa'")
+        if self.device.type not in ("cpu", "cuda"):
+            raise Unsupported(f"it is on {self.device}, and the loop needs a CPU or CUDA")
+        if any(parameter.device != self.device for parameter in self.model.parameters()):
+            raise Unsupported("its weights are on several devices")
+        if rope_parameters(self._config).get("rope_type") in ("dynamic", "longrope"):
+            raise Unsupported("its rotary embedding changes with the length")
+        if self.model.training and any(_drops_out(module) for module in self.model.modules()):
+            raise ValueError("The model is in training mode, with dropout. Call model.eval() first.")
+
+    def room_after(self, prompt_length: int) -> int | None:
+        """How many tokens can follow, if positions come from a table. The last is never fed, so it needs none."""
+        if rope_parameters(self._config) or not (limit := position_limit(self._config)):
+            return None
+        check_prompt_length(self._config, prompt_length)
+        return limit + 1 - prompt_length
+
+    def check_reach(self, length: int) -> None:
+        """Every layer must attend to all of `length` positions, since the loop gives all of them one mask."""
+        from transformers import StaticCache
+
+        try:
+            layers = StaticCache(config=self.model.config, max_cache_len=length).layers
+        except (KeyError, ValueError):
+            raise Unsupported("some of its layers are not plain attention") from None
+        for layer in layers:
+            if type(layer).__name__ not in ("StaticLayer", "StaticSlidingWindowLayer"):
+                raise Unsupported("some of its layers are not plain attention")
+            if layer.max_cache_len < length:
+                raise Unsupported(f"its attention window of {layer.max_cache_len} is shorter than the sequence")
+
+    def logits(self, tokens: Tensor, positions: Tensor, mask: Tensor | None, cache: Any, keep: int | Tensor) -> Tensor:
+        keywords = {"attention_mask": mask, "position_ids": positions, self._cache_argument: cache}
+        return self.model(input_ids=tokens, use_cache=True, logits_to_keep=keep, return_dict=True, **keywords).logits
+
+    def tuned_for_decoding(self) -> AbstractContextManager:
+        """As in transformers' own loop, experts run in a form that suits one token and needs nothing from the host."""
+        return getattr(self.model, "_optimize_model_for_decode", nullcontext)()
+
+
+def _drops_out(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.Dropout) and module.p > 0

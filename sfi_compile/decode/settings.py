@@ -1,0 +1,153 @@
+"""How to generate: the call's keywords, then its generation config, then the model's, as in transformers."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sfi_compile.checks import checked_integer, checked_number, nearest
+from sfi_compile.decode.models import Decoder, Unsupported
+
+_DEFAULT_NEW_TOKENS = 512
+_DEFAULT_TOP_K = 50  # transformers'
+_SUPPORTED = (
+    *("max_new_tokens", "max_length", "min_new_tokens", "min_length", "eos_token_id", "pad_token_id", "bos_token_id"),
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed"),
+    *("return_dict_in_generate", "output_logits", "generation_config"),
+)
+# These say how transformers runs, or belong to a mode that another setting turns on. A config may hold any value.
+_WITHOUT_EFFECT = (
+    *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "compile_config", "disable_compile"),
+    *("prefill_chunk_size", "low_memory", "length_penalty", "early_stopping", "decoder_start_token_id"),
+    *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
+    *("assistant_lookbehind", "target_lookbehind", "renormalize_logits", "transformers_version"),
+)
+# The value that turns a setting off, where that is not None or False.
+_OFF = {
+    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "typical_p", "guidance_scale"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff"), 0),
+    **{"encoder_repetition_penalty": 1, "length_penalty": 1, "diversity_penalty": 0, "penalty_alpha": 0},
+    **{"use_cache": True, "suppress_tokens": [], "begin_suppress_tokens": []},
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    max_new_tokens: int
+    limit_is_default: bool = False
+    min_new_tokens: int = 0
+    eos_token_ids: tuple[int, ...] = ()
+    pad_token_id: int | None = None
+    repetition_penalty: float = 1.0
+    do_sample: bool = False
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    return_dict_in_generate: bool = False
+    output_logits: bool = False
+
+    def within(self, decoder: Decoder, prompt_length: int) -> "Settings":
+        """Checked against the model's positions. A limit that the user did not choose gives way to them."""
+        room = decoder.room_after(prompt_length)
+        settings = self
+        if room is not None and self.max_new_tokens > room:
+            if not self.limit_is_default:
+                raise ValueError(
+                    f"After {prompt_length} tokens the model's positions leave room for {room} new ones, "
+                    f"not {self.max_new_tokens}."
+                )
+            settings = replace(self, max_new_tokens=room)
+        decoder.check_reach(prompt_length + settings.max_new_tokens)
+        return settings
+
+
+def settings_for(decoder: Decoder, prompt_width: int, keywords: dict[str, Any]) -> Settings:
+    values = _merged(decoder.model.generation_config, keywords)
+
+    def get(name: str, default: Any) -> Any:
+        return default if values.get(name) is None else values[name]
+
+    def length(name: str, total_name: str) -> int | None:
+        if values.get(name) is not None and (keywords.get(name) is not None or keywords.get(total_name) is None):
+            return checked_integer(name, values[name], int(name == "max_new_tokens"))
+        total = values.get(total_name)
+        return None if total is None else checked_integer(total_name, total, 0) - prompt_width
+
+    most = length("max_new_tokens", "max_length")
+    if most is not None and most < 1:
+        raise ValueError(
+            f"max_length is {values['max_length']}, but the prompt has {prompt_width} tokens. Set max_new_tokens."
+        )
+    eos_ids = _token_ids("eos_token_id", get("eos_token_id", []))
+    pad_ids = _token_ids("pad_token_id", get("pad_token_id", []), least=-(2**31))
+    return_dict = _flag("return_dict_in_generate", get("return_dict_in_generate", False))
+    settings = Settings(
+        max_new_tokens=most or _DEFAULT_NEW_TOKENS,
+        limit_is_default=keywords.get("max_new_tokens") is None and keywords.get("max_length") is None,
+        min_new_tokens=length("min_new_tokens", "min_length") or 0,
+        eos_token_ids=eos_ids,
+        pad_token_id=next(iter(pad_ids + eos_ids), None),
+        repetition_penalty=_positive("repetition_penalty", get("repetition_penalty", 1)),
+        return_dict_in_generate=return_dict,
+        output_logits=_flag("output_logits", get("output_logits", False)) and return_dict,
+    )
+    if not _flag("do_sample", get("do_sample", False)):
+        return settings
+    return replace(
+        settings,
+        do_sample=True,
+        temperature=_positive("With do_sample=True, temperature", get("temperature", 1)),
+        top_k=checked_integer("top_k", values.get("top_k", _DEFAULT_TOP_K) or 0, 0),
+        top_p=checked_number("top_p", get("top_p", 1), 0, 1),
+        min_p=checked_number("min_p", get("min_p", 0), 0, 1),
+        seed=None if values.get("seed") is None else checked_integer("seed", values["seed"], 0) % 2**64,
+    )
+
+
+def _merged(model_config: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+    """A keyword overrides the configs even if it is None, which is how transformers turns a setting off."""
+    from transformers import GenerationConfig
+
+    known = [name for name in vars(GenerationConfig()) if not name.startswith("_")]
+    given = keywords.get("generation_config")
+    if given is not None and not isinstance(given, GenerationConfig):
+        raise ValueError(f"generation_config must be a transformers GenerationConfig, not {given!r}.")
+    values = {
+        name: value
+        for config in (model_config, given)
+        for name in known
+        if name not in _WITHOUT_EFFECT and (value := getattr(config, name, None)) is not None
+    }
+    values |= {name: value for name, value in keywords.items() if name != "max_new_tokens" or value is not None}
+    for name, value in values.items():
+        if name in _SUPPORTED or value is None or (name in known and _is_off(name, value)):
+            continue
+        if name not in keywords:
+            raise Unsupported(f"its generation config sets {name}={value!r}", f"Pass {name}=None, or use")
+        guess = nearest(name, _SUPPORTED, cutoff=0.8) if name not in known else None
+        advice = f"Did you mean {guess!r}?" if guess else "torch.compile(model, backend='sfi').generate may."
+        raise ValueError(f"sfi_compile.generate does not support the argument {name!r}. {advice}")
+    return values
+
+
+def _is_off(name: str, value: Any) -> bool:
+    if name not in _OFF:
+        return value is False
+    return isinstance(value, int | float | list) and value == _OFF[name]
+
+
+def _token_ids(name: str, value: Any, least: int = 0) -> tuple[int, ...]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return tuple(checked_integer(name, each, least) for each in (value if isinstance(value, list | tuple) else [value]))
+
+
+def _positive(name: str, value: Any) -> float:
+    if (number := checked_number(name, value, 0)) == 0:
+        raise ValueError(f"{name} must be above 0.")
+    return number
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be True or False, not {value!r}.")
+    return value

@@ -1,0 +1,269 @@
+"""One layer's attention, for fast and slow heads in one launch.
+
+The grid is fixed. Its programs share out the tiles of all heads evenly, so the GPU is full whichever heads are slow.
+A second kernel merges each head's parts.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sfi_compile.kernels.buffers import PROGRAMS_PER_SM, Attention, Evidence, Heads, Partials, Policy, Rows
+from sfi_compile.kernels.overlap_triton import await_inputs, overlap_arguments
+from sfi_compile.kernels.ranks_triton import load_span
+from sfi_compile.kernels.softmax_triton import absorb, empty_softmax, load_query, load_tile, store_partial, tile_logits
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How to cut up the work, for heads of 128 16-bit elements. Wider heads get fewer positions per tile."""
+
+    positions: int
+    warps: int
+    stages: int
+    gather_stages: int
+    programs_per_sm: float
+
+
+TILING = Tiling(positions=64, warps=4, stages=2, gather_stages=2, programs_per_sm=3)
+_MERGE_PROGRAMS = 512
+_MERGE_TILE = 4096
+RELEASE = [True, False]
+
+
+@triton.jit(do_not_specialize=["head_count", "sink", "kept_limit"])
+def _attend(
+    spans: tl.tensor,
+    positions: tl.tensor,
+    capacity: tl.tensor,
+    slow: tl.tensor,
+    head_count: tl.tensor,
+    recent_start: tl.tensor,
+    kept: tl.tensor,
+    kept_width: tl.tensor,
+    packed_keys: tl.tensor,
+    packed_values: tl.tensor,
+    sink: tl.tensor,
+    kept_limit: tl.tensor,
+    query: tl.tensor,
+    query_strides: tl.tuple,
+    keys: tl.tensor,
+    key_strides: tl.tuple,
+    values: tl.tensor,
+    value_strides: tl.tuple,
+    bias: tl.tensor,
+    bias_strides: tl.tuple,
+    scale: tl.tensor,
+    slot_ranges: tl.tensor,
+    part_outputs: tl.tensor,
+    part_log_sums: tl.tensor,
+    part_far: tl.tensor,
+    logits_out: tl.tensor,
+    key_norms: tl.tensor,
+    FAST: tl.constexpr,
+    SLOW: tl.constexpr,
+    H: tl.constexpr,
+    G: tl.constexpr,
+    D: tl.constexpr,
+    BLOCK_G: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    GATHER_STAGES: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    RELEASE: tl.constexpr,
+) -> None:
+    """A head's tiles are its kept ones, then its recent ones. A slow head keeps none, and takes all for recent."""
+    await_inputs(OVERLAP, RELEASE)
+    every_head = tl.arange(0, BLOCK_HEADS)
+    exists = every_head < head_count
+    flags = tl.load(slow + every_head, mask=exists, other=0) != 0
+    starts = tl.where(flags, 0, tl.load(recent_start + every_head, mask=exists, other=0))
+    counts = tl.load(spans + every_head // H * 3 + 1, mask=exists, other=0)
+    head_tiles = tl.cdiv(tl.minimum(starts, kept_limit), BLOCK_N) + tl.cdiv(counts - starts, BLOCK_N)
+    # An empty row still gets a tile, so that some program writes its result.
+    head_tiles = tl.where(exists & tl.where(flags, SLOW, FAST), tl.maximum(head_tiles, 1), 0)
+    all_tiles = tl.sum(head_tiles)
+    program = tl.program_id(0)
+    share = tl.cdiv(all_tiles, tl.num_programs(0))
+    cursor = program * share
+    stop = tl.minimum(cursor + share, all_tiles)
+    if cursor >= stop:
+        return
+
+    head_ends = tl.cumsum(head_tiles, 0)
+    members = tl.arange(0, BLOCK_G)
+    while cursor < stop:
+        index = tl.sum((head_ends <= cursor).to(tl.int32)).to(tl.int64)
+        row, head = index // H, index % H
+        first, count, has_holes = load_span(spans, row)
+        is_slow = tl.load(slow + index) != 0
+        start_rank = tl.where(is_slow, 0, tl.load(recent_start + index)) if FAST else 0
+        q = load_query(query, query_strides, row, head, G, D, BLOCK_G, BLOCK_D)
+        kept_count = tl.minimum(start_rank, kept_limit)
+        kept_tiles, recent_tiles = tl.cdiv(kept_count, BLOCK_N), tl.cdiv(count - start_rank, BLOCK_N)
+        head_start = tl.max(tl.where(head_ends <= cursor, head_ends, 0))
+        head_end = head_start + tl.maximum(kept_tiles + recent_tiles, 1)
+        part_end = tl.minimum(head_end, stop)
+        first_tile, end_tile = cursor - head_start, part_end - head_start
+
+        head_keys = keys + row * key_strides[0] + head * key_strides[1]
+        head_values = values + row * value_strides[0] + head * value_strides[1]
+        top, total, weighted = empty_softmax(BLOCK_G, BLOCK_D)
+        far = tl.zeros([BLOCK_G], tl.float32)
+        if FAST:
+            for tile in tl.range(first_tile, tl.minimum(end_tile, kept_tiles), num_stages=GATHER_STAGES):
+                slots = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+                live = slots < kept_count
+                where = tl.load(kept + index * kept_width + slots, mask=live, other=0)
+                if packed_keys is None:
+                    k = load_tile(head_keys, key_strides, where, live, D, BLOCK_D)
+                    v = load_tile(head_values, value_strides, where, live, D, BLOCK_D)
+                else:
+                    k = load_tile(packed_keys + index * kept_width * D, (0, 0, D, 1), slots, live, D, BLOCK_D)
+                    v = load_tile(packed_values + index * kept_width * D, (0, 0, D, 1), slots, live, D, BLOCK_D)
+                logits = tile_logits(q, k, scale, bias, bias_strides, row, where, live)
+                top, total, weighted, weights, shrink = absorb(top, total, weighted, logits, v)
+                if part_far is not None:
+                    far = far * shrink + tl.sum(tl.where(slots[None, :] >= sink, weights, 0.0), 1)
+
+        # Unrolled into one loop per case: a look-up inside the loop would slow down rows without holes.
+        for HOLES in tl.static_range(2):
+            if has_holes == HOLES:
+                for tile in range(
+                    tl.maximum(first_tile - kept_tiles, 0), tl.minimum(end_tile - kept_tiles, recent_tiles)
+                ):
+                    slots = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+                    ranks = start_rank + slots
+                    live = ranks < count
+                    where = tl.load(positions + row * capacity + ranks, mask=live, other=0) if HOLES else first + ranks
+                    k = load_tile(head_keys, key_strides, where, live, D, BLOCK_D)
+                    v = load_tile(head_values, value_strides, where, live, D, BLOCK_D)
+                    logits = tile_logits(q, k, scale, bias, bias_strides, row, where, live)
+                    if logits_out is not None:
+                        targets = logits_out + (index * G + members[:, None]) * capacity + slots[None, :]
+                        tl.store(targets, logits, is_slow & (members[:, None] < G))
+                    if key_norms is not None:
+                        wide = k.to(tl.float32)
+                        tl.store(key_norms + index * capacity + slots, tl.sqrt(tl.sum(wide * wide, 1)), is_slow)
+                    top, total, weighted, weights, shrink = absorb(top, total, weighted, logits, v)
+                    if part_far is not None:
+                        far *= shrink
+
+        # Program and head only ever go up along the list of tiles, so their sum names a part.
+        slot = program + index
+        store_partial(part_outputs, part_log_sums, slot, top, total, weighted, G, D)
+        if part_far is not None:
+            tl.store(part_far + slot * G + members, far / tl.maximum(total, 1.0), mask=members < G)
+        tl.store(slot_ranges + 2 * index, slot, mask=cursor == head_start)
+        tl.store(slot_ranges + 2 * index + 1, slot + 1, mask=part_end == head_end)
+        cursor = part_end
+
+
+@triton.jit
+def _merge(
+    output: tl.tensor,
+    log_sums: tl.tensor,
+    slow: tl.tensor,
+    slot_ranges: tl.tensor,
+    part_outputs: tl.tensor,
+    part_log_sums: tl.tensor,
+    part_far: tl.tensor,
+    far_before: tl.tensor,
+    far_limit: tl.tensor,
+    FAST: tl.constexpr,
+    SLOW: tl.constexpr,
+    G: tl.constexpr,
+    D: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_SLOTS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    RELEASE: tl.constexpr,
+) -> None:
+    """One program per query head and slice of its output. With `part_far` it is also the far guard."""
+    await_inputs(OVERLAP, RELEASE)
+    index, member = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    first_slot, end_slot = tl.load(slot_ranges + 2 * index), tl.load(slot_ranges + 2 * index + 1)
+    if FAST != SLOW:  # noqa: SIM102
+        if (tl.load(slow + index) != 0) == FAST:
+            return
+    dims = tl.program_id(2) * BLOCK_D + tl.arange(0, BLOCK_D)
+    top, total, far, weighted = float("-inf"), 0.0, 0.0, tl.zeros([BLOCK_D], tl.float32)
+    for start in range(first_slot, end_slot, BLOCK_SLOTS):
+        slots = start + tl.arange(0, BLOCK_SLOTS)
+        entries, live = slots * G + member, slots < end_slot
+        sizes = tl.load(part_log_sums + entries, mask=live, other=float("-inf"))
+        parts = tl.load(part_outputs + entries[:, None] * D + dims[None, :], live[:, None] & (dims < D)[None, :], 0.0)
+        new_top = tl.maximum(top, tl.max(sizes))
+        base = tl.where(new_top == float("-inf"), 0.0, new_top)
+        weights, shrink = tl.exp(sizes - base), tl.exp(top - base)
+        top, total = new_top, total * shrink + tl.sum(weights)
+        weighted = weighted * shrink + tl.sum(weights[:, None] * parts, 0)
+        if part_far is not None:
+            far = far * shrink + tl.sum(weights * tl.load(part_far + entries, mask=live, other=0.0))
+    total = tl.maximum(total, 1.0)
+    tl.store(output + (index * G + member) * D + dims, weighted / total, mask=dims < D)
+    if log_sums is not None:
+        tl.store(log_sums + index * G + member, top + tl.log(total), mask=tl.program_id(2) == 0)
+    if part_far is not None:
+        tl.store(slow + index, 1, mask=tl.abs(far / total - tl.load(far_before + index * G + member)) > far_limit)
+
+
+def attend(
+    attention: Attention,
+    output: Tensor,
+    rows: Rows,
+    heads: Heads,
+    partials: Partials,
+    evidence: Evidence | None,
+    policy: Policy,
+) -> None:
+    shared = (attention, output, rows, heads, partials, policy)
+    selects = evidence is not None
+    if selects and policy.far_limit is not None:
+        # The far guard judges by the fast result, so the slow heads are known only after it.
+        _launch(*shared, None, fast=True, slow=False)
+        _launch(*shared, evidence, fast=False, slow=True)
+    else:
+        _launch(*shared, evidence, fast=selects, slow=True)
+
+
+def _launch(
+    attention: Attention,
+    output: Tensor,
+    rows: Rows,
+    heads: Heads,
+    partials: Partials,
+    policy: Policy,
+    evidence: Evidence | None,
+    fast: bool,
+    slow: bool,
+) -> None:
+    head_count = heads.slow.numel()
+    slots, group, head_size = partials.outputs.shape
+    programs = int((slots - head_count) // PROGRAMS_PER_SM * TILING.programs_per_sm)
+    logits, log_sums, key_norms = (evidence.logits, evidence.log_sums, evidence.key_norms) if evidence else [None] * 3
+    parts = (partials.slot_ranges, partials.outputs, partials.log_sums, None if slow else partials.far)
+    shared = {"FAST": fast, "SLOW": slow, "G": group, "D": head_size, **overlap_arguments(output.device)}
+    # tl.dot needs at least 16 along each side.
+    block_g, block_d = (max(16, triton.next_power_of_2(size)) for size in (group, head_size))
+    widening = max(1, block_d * attention.keys.element_size() // 256) * max(1, block_g // 32)
+    _attend[(programs,)](
+        rows.spans, rows.positions, rows.positions.shape[1], heads.slow, head_count, heads.recent_start, heads.kept,
+        heads.kept.shape[-1], heads.packed_keys, heads.packed_values, policy.sink, policy.sink + policy.selected,
+        attention.query, attention.query.stride(), attention.keys, attention.keys.stride(),
+        attention.values, attention.values.stride(),
+        attention.bias, (0, 0) if attention.bias is None else attention.bias.stride(), attention.scale,
+        *parts, logits, key_norms, H=attention.keys.shape[1], BLOCK_G=block_g, BLOCK_D=block_d,
+        BLOCK_N=max(16, TILING.positions // widening), BLOCK_HEADS=max(32, triton.next_power_of_2(head_count)),
+        GATHER_STAGES=TILING.gather_stages, num_warps=TILING.warps, num_stages=TILING.stages, RELEASE=RELEASE[0], **shared,
+    )  # fmt: skip
+    # The fewer the heads, the more parts each has, and the more programs share its merge.
+    slices = triton.next_power_of_2(max(1, min(programs * 4 // 3, _MERGE_PROGRAMS) // (head_count * group)))
+    merge_d = max(16, block_d // slices)
+    _merge[(head_count, group, triton.cdiv(head_size, merge_d))](
+        output, log_sums, heads.slow, *parts, heads.far, policy.far_limit, BLOCK_D=merge_d,
+        BLOCK_SLOTS=_MERGE_TILE // merge_d, RELEASE=RELEASE[1], **shared,
+    )  # fmt: skip

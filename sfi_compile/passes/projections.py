@@ -1,0 +1,107 @@
+"""Runs a decode step's linear layers on our kernel: those that share an input in one launch, with no weight copied."""
+
+import math
+import operator
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from sfi_compile.kernels.buffers import PROJECTED_ROWS
+from sfi_compile.passes.nodes import argument
+from sfi_compile.runtime import ops
+from sfi_compile.torch_private import example_value, is_plain_tensor, write_count
+
+_MOST_IN_A_LAUNCH = 4
+_ALIGNMENT = 16  # elements; the kernel's loads are slow without it
+
+
+@dataclass(frozen=True)
+class _Launch:
+    linears: list[fx.Node]
+    gating: tuple[fx.Node, ...] = ()  # the silu and the product, where the results go nowhere else
+
+
+def fuse_projections(graph_module: fx.GraphModule) -> None:
+    """Changes `graph_module`, which must be the copy that `rewrite_attention` made."""
+    graph = graph_module.graph
+    by_input: dict[tuple[fx.Node, bool], list[fx.Node]] = defaultdict(list)
+    for node in filter(_is_small_linear, graph.nodes):
+        by_input[argument(node, 0, "input"), _bias(node) is None].append(node)
+    launches = [launch for linears in by_input.values() for launch in _launches(linears)]
+    launches.sort(key=lambda launch: min(launch.linears))
+    upcoming = [_weight(launch.linears[0]) for launch in launches[1:]]
+    for launch, weight in zip(launches, [*upcoming, None], strict=False):
+        _replace(graph, launch, weight)
+    graph.lint()
+    graph_module.recompile()
+
+
+def _weight(linear: fx.Node) -> fx.Node:
+    return argument(linear, 1, "weight")
+
+
+def _bias(linear: fx.Node) -> fx.Node | None:
+    return argument(linear, 2, "bias")
+
+
+def _is_small_linear(node: fx.Node) -> bool:
+    if node.target is not torch.nn.functional.linear or "out" in node.kwargs:
+        return False
+    source, stored = argument(node, 0, "input"), [each for each in (_weight(node), _bias(node)) if each is not None]
+    result, hidden, weight, *bias = tensors = [example_value(each) for each in (node, source, *stored)]
+    return (
+        all(is_plain_tensor(tensor) and tensor.dtype == result.dtype for tensor in tensors)
+        and result.dtype in (torch.float16, torch.bfloat16)
+        and not result.requires_grad
+        # A launch takes the place of its first layer, so nothing that it reads may change on the way to the others.
+        and not any(map(write_count, (source, *stored)))
+        and all(
+            each.op == "placeholder" and each < min(source.users) and example_value(each).is_contiguous()
+            for each in stored
+        )
+        and weight.dim() == 2
+        and all(each.shape == weight.shape[:1] for each in bias)
+        and all(isinstance(size, int) and size % _ALIGNMENT == 0 for size in weight.shape)
+        and 0 < weight.numel() < 2**31
+        and guard_or_false(math.prod(hidden.shape[:-1]) <= PROJECTED_ROWS)
+    )
+
+
+def _launches(linears: list[fx.Node]) -> list[_Launch]:
+    if len(linears) == 2:
+        for gate, up in (linears, linears[::-1]):
+            if gating := _gating(gate, up):
+                return [_Launch([gate, up], gating)]
+    return [_Launch(linears[start : start + _MOST_IN_A_LAUNCH]) for start in range(0, len(linears), _MOST_IN_A_LAUNCH)]
+
+
+def _gating(gate: fx.Node, up: fx.Node) -> tuple[fx.Node, ...]:
+    if len(gate.users) != 1 or len(up.users) != 1 or example_value(gate).shape != example_value(up).shape:
+        return ()
+    (silu,), (product,) = gate.users, up.users
+    is_gating = (
+        silu.target is torch.nn.functional.silu
+        and list(silu.users) == [product]
+        and product.target in (operator.mul, torch.mul)
+        and not product.kwargs
+    )
+    return (silu, product) if is_gating else ()
+
+
+def _replace(graph: fx.Graph, launch: _Launch, upcoming: fx.Node | None) -> None:
+    first, results = min(launch.linears), launch.gating[1:] or launch.linears
+    weights = [_weight(linear) for linear in launch.linears]
+    biases = [bias for linear in launch.linears if (bias := _bias(linear)) is not None]
+    hint = upcoming if upcoming is not None and upcoming < first else None
+    with graph.inserting_before(first):
+        arguments = (argument(first, 0, "input"), weights, biases, bool(launch.gating), hint)
+        outputs = graph.call_function(ops.project, arguments)
+        for index, old in enumerate(results):
+            new = graph.call_function(operator.getitem, (outputs, index))
+            new.meta.update(old.meta)
+            old.replace_all_uses_with(new)
+    for node in (*reversed(launch.gating), *launch.linears):
+        graph.erase_node(node)

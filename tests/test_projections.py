@@ -1,0 +1,113 @@
+"""The projection kernel against its twin, and the pass that calls it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from decoding import FAMILIES, decode, new_cache, random_tokens, tiny_model
+from kernel_rig import DEVICE, DTYPES, random
+
+import sfi_compile
+from sfi_compile.kernels import load_kernels, projects_faster_on
+from sfi_compile.passes.projections import fuse_projections
+from sfi_compile.runtime import ops
+from sfi_compile.torch_private import copy_graph_module
+
+pytestmark = pytest.mark.skipif(DEVICE.type == "cuda" and not projects_faster_on(DEVICE), reason="needs Hopper")
+
+
+def launches_of(gm):
+    """Each launch's number of weights, with a g if it is gated."""
+    return [f"{len(node.args[1])}{'g' * node.args[3]}" for node in gm.graph.nodes if node.target is ops.project]
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "size", "widths", "gated"),
+    [(1, 1040, [48], False), (3, 144, [80, 16, 208], False), (16, 80, [112, 112], True), (5, 528, [16] * 4, False)],
+)
+def test_the_kernel_matches_its_twin(rows, size, widths, gated, biased, dtype):
+    pytest.importorskip("triton")
+    hidden = random(rows, 1, 2 * size, dtype=dtype)[..., ::2]
+    weights = [random(width, size, dtype=dtype) * size**-0.5 for width in widths]
+    biases = [random(width, dtype=dtype) for width in widths] if biased else []
+    outputs = load_kernels("triton").project(hidden, weights, biases, gated, weights[0])
+    wide = ([tensor.double() for tensor in tensors] for tensors in (weights, biases))
+    exact = load_kernels("torch").project(hidden.double(), *wide, gated, None)
+    torch.testing.assert_close([each.double() for each in outputs], exact, rtol=torch.finfo(dtype).eps, atol=1e-4)
+
+
+def gated(x, a, b, bias):
+    return F.silu(F.linear(x, a)) * F.linear(x, b)
+
+
+def gate_read_twice(x, a, b, bias):
+    gate = F.linear(x, a)
+    return F.silu(gate) * F.linear(x, b) + gate
+
+
+def input_changed_between(x, a, b, bias):
+    first = F.linear(x, a)
+    x.mul_(2)
+    return first + F.linear(x, b)
+
+
+def weight_changed_between(x, a, b, bias):
+    first = F.linear(x, a)
+    b.mul_(2)
+    return first + F.linear(x, b)
+
+
+def under_autocast(x, a, b, bias):
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        return F.linear(x, a)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (gated, ["2g"]),
+        (lambda x, a, b, bias: F.linear(x, b, bias) * F.silu(F.linear(x, a, bias)), ["2g"]),
+        (lambda x, a, b, bias: F.linear(gated(x, a, b, bias), a), ["2g", "1"]),
+        (lambda x, a, b, bias: F.gelu(F.linear(x, a)) * F.linear(x, b), ["2"]),
+        (lambda x, a, b, bias: F.linear(x, a, bias) + F.linear(x, b), ["1", "1"]),
+        (gate_read_twice, ["2"]),
+        (input_changed_between, []),
+        (weight_changed_between, ["1"]),
+        (under_autocast, []),
+        (lambda x, a, b, bias: F.linear(x, a + b), []),
+        (lambda x, a, b, bias: F.linear(x.repeat(6, 1, 1), a), []),
+    ],
+)
+def test_the_pass_fuses_only_what_it_can_keep_the_same(function, expected):
+    seen = []
+
+    def backend(gm, example_inputs):
+        seen.append(copy_graph_module(gm)[0])
+        fuse_projections(seen[0])
+        return seen[0]
+
+    inputs = [random(*shape, dtype=torch.float16) / 4 for shape in ((3, 1, 32), (32, 32), (32, 32), (32,))]
+    exact = function(*(each.clone() for each in inputs))
+    torch.testing.assert_close(
+        torch.compile(function, backend=backend, fullgraph=True)(*inputs), exact, rtol=0, atol=3e-3
+    )
+    assert launches_of(seen[0]) == expected
+
+
+@pytest.mark.parametrize("family", FAMILIES[:2])
+def test_a_decoder_layer_needs_four_launches(family):
+    seen = []
+
+    def backend(gm, example_inputs):
+        seen.append(sfi_compile.passes.rewrite_attention(gm, {"trigger": "interval"}))
+        fuse_projections(seen[0].graph_module)
+        return seen[0].bind()
+
+    model, tokens = tiny_model(family, torch.float16), random_tokens(2, 24)
+    fused, plain = (
+        decode(model, step, new_cache(model, "static"), tokens, 20)
+        for step in (torch.compile(model, backend=backend), model)
+    )
+    torch.testing.assert_close(fused, plain, rtol=0, atol=0.05)
+    assert launches_of(seen[0].graph_module) == ["3", "1", "2g", "1"] * 2 + ["1"]
