@@ -14,7 +14,7 @@ SMALLEST_SHARED_MEMORY = 99 * 1024  # of sm_86 and sm_89
 KERNELS = {
     *("_open_step", "_close_step", "_check_drift", "_attend", "_merge"),
     *("_lookahead_mass", "_lookahead_spread", "_paper_normalisers", "_paper_terms", "_paper_fuse", "_paper_compete"),
-    *("_note_misses", "_top_k", "_keep", "_pack"),
+    *("_sum_squares", "_note_misses", "_bound", "_shortlist", "_choose", "_keep", "_pack"),
 }
 
 

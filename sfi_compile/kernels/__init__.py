@@ -17,7 +17,8 @@ _FUNCTIONS = {
     "attention": ("attend",),
     "project": ("project",),
     "score": ("lookahead_scores", "paper_scores"),
-    "select": ("top_k", "keep", "pack"),
+    "top_k": ("top_k",),
+    "select": ("keep", "pack"),
 }
 
 

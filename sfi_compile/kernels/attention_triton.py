@@ -27,10 +27,10 @@ class Tiling:
     programs_per_sm: float
 
 
-TILING = Tiling(positions=64, warps=4, stages=2, gather_stages=2, programs_per_sm=3)
+TILING = Tiling(positions=64, warps=4, stages=2, gather_stages=2, programs_per_sm=2)
 _MERGE_PROGRAMS = 512
 _MERGE_TILE = 4096
-RELEASE = [True, False]
+RELEASE = [False, False]
 
 
 @triton.jit(do_not_specialize=["head_count", "sink", "kept_limit"])

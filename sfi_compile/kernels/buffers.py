@@ -41,6 +41,11 @@ def capacity_for(length: int) -> int:
     return math.ceil(length / CHUNK) * CHUNK
 
 
+def padded_chunks(chunks: int) -> int:
+    """A power of two, and the same for all usual lengths, so that another length compiles no kernel."""
+    return max(128, 1 << (chunks - 1).bit_length())
+
+
 @dataclass(frozen=True)
 class Policy:
     """The part of a Config that kernels need, clamped so that 32-bit sums cannot overflow."""

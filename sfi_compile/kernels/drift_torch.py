@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sfi_compile.kernels import drift
-from sfi_compile.kernels.buffers import Evidence, Heads, Policy, Rows
+from sfi_compile.kernels.buffers import Evidence, Heads, Policy, Ranking, Rows
 from sfi_compile.kernels.ranks_torch import heads_where, positions_of
 
 
@@ -23,7 +23,7 @@ def check_drift(query: Tensor, rows: Rows, heads: Heads, policy: Policy) -> None
     heads.anchor.copy_(query.where(heads.slow[..., None, None] != 0, heads.anchor))
 
 
-def note_misses(evidence: Evidence, rows: Rows, heads: Heads, policy: Policy) -> None:
+def note_misses(evidence: Evidence, rows: Rows, heads: Heads, ranking: Ranking, policy: Policy) -> None:
     """Fold what each slow head's old selection would have missed into its record. Runs before `keep`."""
     for row, head in heads_where(heads.slow):
         if rows.steps[row] == 0:

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sfi_compile.kernels import drift
-from sfi_compile.kernels.buffers import Evidence, Heads, Policy, Rows
+from sfi_compile.kernels.buffers import CHUNK, Evidence, Heads, Policy, Ranking, Rows, padded_chunks
 from sfi_compile.kernels.overlap_triton import await_inputs, overlap_arguments
 from sfi_compile.kernels.ranks_triton import load_span, ranks_of
 from sfi_compile.kernels.softmax_triton import load_query
@@ -63,8 +63,38 @@ def _check_drift(
     tl.store(slow + index, 1, mask=is_slow)
 
 
-@triton.jit(do_not_specialize=["kept_limit"])
+@triton.jit(do_not_specialize=["kept_limit", "totals_stride"])
+def _sum_squares(
+    logits: tl.tensor,
+    log_sums: tl.tensor,
+    capacity: tl.tensor,
+    totals: tl.tensor,
+    totals_stride: tl.tensor,
+    slow: tl.tensor,
+    recent_start: tl.tensor,
+    kept_limit: tl.tensor,
+    G: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """The squared attention on one chunk of the positions that were older than recent."""
+    index, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    older = tl.load(recent_start + index)
+    if (tl.load(slow + index) == 0) | (older <= kept_limit) | (chunk * CHUNK >= older):
+        return
+    ranks = chunk * CHUNK + tl.arange(0, CHUNK)
+    for member in tl.range(G, loop_unroll_factor=2):
+        entry = index * G + member
+        # The buffer holds whole chunks, so the load needs no mask, which lets it be wide.
+        squares = tl.exp((tl.load(logits + entry * capacity + ranks) - tl.load(log_sums + entry)) * 2)
+        total = tl.sum(tl.where(ranks < older, squares, 0.0))
+        tl.store(totals + index * totals_stride + member * tl.num_programs(1) + chunk, total)
+
+
+@triton.jit(do_not_specialize=["kept_limit", "totals_stride", "chunks"])
 def _note_misses(
+    totals: tl.tensor,
+    totals_stride: tl.tensor,
+    chunks: tl.tensor,
     logits: tl.tensor,
     log_sums: tl.tensor,
     capacity: tl.tensor,
@@ -80,9 +110,10 @@ def _note_misses(
     kept_limit: tl.tensor,
     H: tl.constexpr,
     G: tl.constexpr,
-    BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
+    CHUNKS: tl.constexpr,
 ) -> None:
-    """One program per query head sums over all older positions, and takes the kept ones off again."""
+    """One program per query head adds up the chunks, and takes the kept positions off again."""
     index = tl.program_id(0).to(tl.int64)
     if tl.load(slow + index) == 0:
         return
@@ -96,20 +127,18 @@ def _note_misses(
     if older <= kept_limit:
         return
     logits += entry * capacity
-    lanes = tl.arange(0, BLOCK)
-    squares = tl.zeros([BLOCK], tl.float32)
-    for start in tl.range(0, older, BLOCK, loop_unroll_factor=4):
-        # The buffer holds whole tiles, so the mask can be rounded up, which lets the loads be wide.
-        logit = tl.load(logits + start + lanes, mask=start + lanes < tl.cdiv(older, 16) * 16, other=0.0)
-        squares += tl.where(start + lanes < older, tl.exp((logit - log_sum) * 2), 0.0)
-    for start in range(0, kept_limit, BLOCK):
+    every_chunk, lanes = tl.arange(0, CHUNKS), tl.arange(0, CHUNK)
+    totals += index * totals_stride + tl.program_id(1) * chunks
+    whole = tl.sum(tl.load(totals + every_chunk, mask=every_chunk * CHUNK < older, other=0.0))
+    squares = tl.zeros([CHUNK], tl.float32)
+    for start in range(0, kept_limit, CHUNK):
         live = start + lanes < kept_limit
         where = tl.load(kept + index * width + start + lanes, mask=live, other=0)
         ranks = ranks_of(where, first, count, has_holes, positions + row * capacity)
-        squares -= tl.exp((tl.load(logits + ranks, mask=live, other=float("-inf")) - log_sum) * 2)
+        squares += tl.exp((tl.load(logits + ranks, mask=live, other=float("-inf")) - log_sum) * 2)
 
     before, noted = tl.load(miss + entry), tl.minimum(tl.load(miss_count + entry) + 1, _MISS_MEMORY)
-    missed = tl.maximum(tl.sum(squares), 0.0)
+    missed = tl.maximum(whole - tl.sum(squares), 0.0)
     tl.debug_barrier()
     tl.store(miss + entry, before + (missed - before) / noted)
     tl.store(miss_count + entry, noted)
@@ -126,10 +155,16 @@ def check_drift(query: Tensor, rows: Rows, heads: Heads, policy: Policy) -> None
     )  # fmt: skip
 
 
-def note_misses(evidence: Evidence, rows: Rows, heads: Heads, policy: Policy) -> None:
+def note_misses(evidence: Evidence, rows: Rows, heads: Heads, ranking: Ranking, policy: Policy) -> None:
     _, head_count, group, capacity = evidence.logits.shape
+    totals, chunks, kept_limit = ranking.chunk_totals, ranking.chunk_totals.shape[-1], policy.sink + policy.selected
+    sizes = {"G": group, "CHUNK": min(CHUNK, capacity)}
+    _sum_squares[(heads.slow.numel(), chunks)](
+        evidence.logits, evidence.log_sums, capacity, totals, totals.stride(1), heads.slow, heads.recent_start,
+        kept_limit, **sizes,
+    )  # fmt: skip
     _note_misses[(heads.slow.numel(), group)](
-        evidence.logits, evidence.log_sums, capacity, rows.spans, rows.positions, rows.steps, heads.slow,
-        heads.recent_start, heads.kept, heads.kept.shape[-1], heads.miss, heads.miss_count,
-        policy.sink + policy.selected, H=head_count, G=group, BLOCK=2048, num_warps=8,
+        totals, totals.stride(1), chunks, evidence.logits, evidence.log_sums, capacity, rows.spans, rows.positions,
+        rows.steps, heads.slow, heads.recent_start, heads.kept, heads.kept.shape[-1], heads.miss, heads.miss_count,
+        kept_limit, H=head_count, CHUNKS=padded_chunks(chunks), **sizes, num_warps=8,
     )  # fmt: skip

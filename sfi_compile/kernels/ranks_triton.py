@@ -40,3 +40,14 @@ def load_candidates(spans: tl.tensor, row: tl.tensor, sink: tl.tensor, recent: t
     recent_start = tl.maximum(tl.load(spans + 3 * row + 1) - recent, 0)
     start = tl.minimum(sink, recent_start)
     return start, recent_start - start
+
+
+@triton.jit
+def my_chunk(
+    spans: tl.tensor, slow: tl.tensor, sink: tl.tensor, recent: tl.tensor, H: tl.constexpr, CHUNK: tl.constexpr
+) -> tl.tuple:
+    """This program's head and candidates, the head's first candidate rank and count, and whether to skip them."""
+    index = tl.program_id(0).to(tl.int64)
+    start, count = load_candidates(spans, index // H, sink, recent)
+    idle = (tl.load(slow + index) == 0) | (tl.program_id(1) * CHUNK >= count)
+    return index, tl.program_id(1) * CHUNK + tl.arange(0, CHUNK), start, count, idle

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 
 from sfi_compile import selectors
-from sfi_compile.kernels.buffers import CHUNK, PAPER_SUMS, Evidence, Heads, Policy, Ranking, Rows
-from sfi_compile.kernels.ranks_triton import load_candidates
+from sfi_compile.kernels.buffers import CHUNK, PAPER_SUMS, Evidence, Heads, Policy, Ranking, Rows, padded_chunks
+from sfi_compile.kernels.ranks_triton import load_candidates, my_chunk
 from sfi_compile.selectors import LookaheadSelector, PaperSelector
 
 _SUMS = tl.constexpr(PAPER_SUMS)
@@ -26,17 +26,6 @@ _NMS_RADIUS = tl.constexpr(selectors.NMS_RADIUS)
 _TEMPERATURE = tl.constexpr(selectors.CROSS_HEAD_TEMPERATURE)
 
 _scoring_kernel = triton.jit(do_not_specialize=["sink", "recent"])
-
-
-@triton.jit
-def _my_chunk(
-    spans: tl.tensor, slow: tl.tensor, sink: tl.tensor, recent: tl.tensor, H: tl.constexpr, CHUNK: tl.constexpr
-) -> tl.tuple:
-    """This program's head and candidates, the head's first candidate rank and count, and whether to skip them."""
-    index = tl.program_id(0).to(tl.int64)
-    start, count = load_candidates(spans, index // H, sink, recent)
-    idle = (tl.load(slow + index) == 0) | (tl.program_id(1) * CHUNK >= count)
-    return index, tl.program_id(1) * CHUNK + tl.arange(0, CHUNK), start, count, idle
 
 
 @triton.jit
@@ -79,12 +68,12 @@ def _lookahead_mass(
     G: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    index, candidates, start, count, idle = _my_chunk(spans, slow, sink, recent, H, CHUNK)
+    index, candidates, start, count, idle = my_chunk(spans, slow, sink, recent, H, CHUNK)
     if idle:
         return
     live = candidates < count
     top, total = tl.full([CHUNK], float("-inf"), tl.float32), tl.zeros([CHUNK], tl.float32)
-    for member in range(G):
+    for member in tl.range(G, loop_unroll_factor=2):
         logit = tl.load(logits + (index * G + member) * capacity + start + candidates, mask=live, other=0.0)
         top, total = _add_exponential(top, total, logit - tl.load(log_sums + index * G + member))
     mass = tl.where(live, top + tl.log(total), float("-inf"))
@@ -111,7 +100,7 @@ def _lookahead_spread(
     CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr,
 ) -> None:
-    index, candidates, _, count, idle = _my_chunk(spans, slow, sink, recent, H, CHUNK)
+    index, candidates, _, count, idle = my_chunk(spans, slow, sink, recent, H, CHUNK)
     if idle:
         return
     chunks = tl.arange(0, CHUNKS)
@@ -139,7 +128,7 @@ def _paper_normalisers(
     G: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    index, candidates, start, count, idle = _my_chunk(spans, slow, sink, recent, H, CHUNK)
+    index, candidates, start, count, idle = my_chunk(spans, slow, sink, recent, H, CHUNK)
     if idle:
         return
     for member in range(G):
@@ -166,7 +155,7 @@ def _paper_terms(
     CHUNKS: tl.constexpr,
 ) -> None:
     """The evidence and the prior before they are normalised, and the sums that fusing them needs."""
-    index, candidates, start, count, idle = _my_chunk(spans, slow, sink, recent, H, CHUNK)
+    index, candidates, start, count, idle = my_chunk(spans, slow, sink, recent, H, CHUNK)
     if idle:
         return
     live = candidates < count
@@ -227,7 +216,7 @@ def _paper_fuse(
     CHUNKS: tl.constexpr,
 ) -> None:
     """Fusion and soft NMS. `f` is the evidence and `r` the prior, as in docs/method.md."""
-    index, candidates, _, count, idle = _my_chunk(spans, slow, sink, recent, H, CHUNK)
+    index, candidates, _, count, idle = my_chunk(spans, slow, sink, recent, H, CHUNK)
     if idle:
         return
     f_sum = tl.maximum(_whole_sum(_totals(chunk_totals, index, 0, G), count, CHUNK, CHUNKS), _NORM_FLOOR)
@@ -295,7 +284,7 @@ def _launch_plan(
         "G": group,
         "CHUNK": min(CHUNK, capacity),
     }
-    return (batch * head_count, chunks), triton.next_power_of_2(chunks), shared
+    return (batch * head_count, chunks), padded_chunks(chunks), shared
 
 
 def lookahead_scores(

@@ -1,4 +1,4 @@
-"""From scores to a slow head's new selection."""
+"""From the chosen candidates to a slow head's new selection."""
 
 import torch
 from torch import Tensor
@@ -7,17 +7,8 @@ from sfi_compile.kernels.buffers import Evidence, Heads, Policy, Ranking, Rows
 from sfi_compile.kernels.ranks_torch import candidate_ranks, heads_where, kept_count, positions_of, valid_count
 
 
-def top_k(rows: Rows, heads: Heads, ranking: Ranking, policy: Policy) -> None:
-    """Fill `ranking.chosen`. Ties go to the newer candidate."""
-    for row, head in heads_where(heads.slow):
-        candidates = candidate_ranks(rows, row, policy)
-        count = candidates.stop - candidates.start
-        best = ranking.scores[row, head, :count].argsort(stable=True)[max(count - policy.selected, 0) :]
-        ranking.chosen[row, head, : len(best)] = best.sort().values
-
-
 def keep(evidence: Evidence, rows: Rows, heads: Heads, ranking: Ranking, policy: Policy) -> None:
-    """Store sink + chosen as positions, where recent starts, and the `far` that the guard will compare with."""
+    """Store sink + chosen as positions, where recent starts, and the `far` that the far guard will compare with."""
     for row, head in heads_where(heads.slow):
         candidates = candidate_ranks(rows, row, policy)
         heads.recent_start[row, head] = candidates.stop
@@ -25,7 +16,8 @@ def keep(evidence: Evidence, rows: Rows, heads: Heads, ranking: Ranking, policy:
         selected = len(sink) + ranking.chosen[row, head, : kept_count(heads, row, head, policy) - len(sink)]
         kept = torch.cat([sink, selected])
         heads.kept[row, head, : len(kept)] = positions_of(rows, row, kept)
-
+        if policy.far_limit is None:
+            continue
         logits = evidence.logits[row, head]
         weights = torch.cat([logits[:, kept], logits[:, candidates.stop : valid_count(rows, row)]], -1).softmax(-1)
         heads.far[row, head] = weights[:, len(sink) : len(kept)].sum(-1)

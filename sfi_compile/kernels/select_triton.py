@@ -1,6 +1,5 @@
-"""From scores to a slow head's new selection. Programs of other heads exit at once."""
+"""From the chosen candidates to a slow head's new selection. Programs of other heads exit at once."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,102 +8,7 @@ from sfi_compile.kernels.buffers import Evidence, Heads, Policy, Ranking, Rows
 from sfi_compile.kernels.ranks_triton import load_candidates, load_span, positions_of
 from sfi_compile.kernels.softmax_triton import load_tile
 
-_TOP_K_BLOCK = 4096
 _PACK_BLOCK = 64
-
-
-@triton.jit
-def _load_keys(source: tl.tensor, offsets: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Unsigned integers that sort as the scores do, from scores or from such keys. Padding is 0, and no score is."""
-    # Buffers hold whole chunks, so the mask can be rounded up, which lets the loads be wide.
-    loaded = tl.load(source + offsets, mask=offsets < tl.cdiv(count, 16) * 16, other=0)
-    if loaded.dtype == tl.float32:
-        bits = tl.where(loaded == 0.0, 0.0, loaded).to(tl.int32, bitcast=True)
-        keys = tl.maximum((bits ^ ((bits >> 31) | -0x80000000)).to(tl.uint32, bitcast=True), 1)
-    else:
-        keys = loaded.to(tl.uint32, bitcast=True)
-    return tl.where(offsets < count, keys, 0).to(tl.uint32)
-
-
-@triton.jit
-def _find_cut(source: tl.tensor, count: tl.tensor, selected: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
-    """A key that parts the `selected` largest from the rest, two bits at a time, and how many ties overshoot it."""
-    cut = tl.zeros([], tl.uint32)
-    reaching = count
-    shift = 30
-    while (shift >= 0) & (reaching > selected):
-        step = tl.cast(1 << shift, tl.uint32)
-        one, two, three = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
-        for start in range(0, count, BLOCK):
-            keys = _load_keys(source, start + tl.arange(0, BLOCK), count)
-            one += (keys >= cut + step).to(tl.int32)
-            two += (keys >= cut + 2 * step).to(tl.int32)
-            three += (keys >= cut + 3 * step).to(tl.int32)
-        tallies = (tl.sum(one), tl.sum(two), tl.sum(three))
-        for digit in tl.static_range(3):
-            enough = tallies[digit] >= selected
-            cut = tl.where(enough, cut + step, cut)
-            reaching = tl.where(enough, tallies[digit], reaching)
-        shift -= 2
-    return cut, tl.maximum(reaching - selected, 0)
-
-
-@triton.jit(do_not_specialize=["sink", "recent", "selected"])
-def _top_k(
-    scores: tl.tensor,
-    scratch: tl.tensor,
-    capacity: tl.tensor,
-    chosen: tl.tensor,
-    width: tl.tensor,
-    spans: tl.tensor,
-    slow: tl.tensor,
-    sink: tl.tensor,
-    recent: tl.tensor,
-    selected: tl.tensor,
-    H: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """One program a head. Searching all scores for the cut would take a dozen passes, so it makes a shortlist first."""
-    index = tl.program_id(0).to(tl.int64)
-    if (tl.load(slow + index) == 0) | (selected == 0):
-        return
-    _, count = load_candidates(spans, index // H, sink, recent)
-    scores += index * capacity
-    listed_keys = scratch + index * 2 * capacity
-    listed_candidates = listed_keys + capacity
-    lanes = tl.arange(0, BLOCK)
-
-    # Whatever `selected` of the lanes' maxima reach, at least as many candidates reach too.
-    maxima = tl.zeros([BLOCK], tl.uint32)
-    for start in tl.range(0, count, BLOCK, loop_unroll_factor=4):
-        maxima = tl.maximum(maxima, _load_keys(scores, start + lanes, count))
-    tl.store(listed_keys + lanes, maxima.to(tl.int32, bitcast=True), mask=lanes < count)
-    tl.debug_barrier()
-    bound, _ = _find_cut(listed_keys, tl.minimum(count, BLOCK), selected, BLOCK)
-    tl.debug_barrier()
-
-    listed = 0
-    for start in range(0, count, BLOCK):
-        keys = _load_keys(scores, start + lanes, count)
-        taken = (keys >= bound) & (keys != 0)
-        slots = listed + tl.cumsum(taken.to(tl.int32), 0) - 1
-        tl.store(listed_keys + slots, keys.to(tl.int32, bitcast=True), mask=taken)
-        tl.store(listed_candidates + slots, start + lanes, mask=taken)
-        listed += tl.sum(taken.to(tl.int32))
-    tl.debug_barrier()
-
-    cut, surplus = _find_cut(listed_keys, listed, selected, BLOCK)
-    written = 0
-    for start in range(0, listed, BLOCK):
-        keys = _load_keys(listed_keys, start + lanes, listed)
-        taken = (keys >= cut) & (keys != 0)
-        if surplus > 0:  # the oldest ties are dropped
-            tied = (keys == cut).to(tl.int32)
-            taken &= (tied == 0) | (tl.cumsum(tied, 0) > surplus)
-            surplus -= tl.sum(tied)
-        slots = written + tl.cumsum(taken.to(tl.int32), 0) - 1
-        tl.store(chosen + index * width + slots, tl.load(listed_candidates + start + lanes, mask=taken), mask=taken)
-        written += tl.sum(taken.to(tl.int32))
 
 
 @triton.jit(do_not_specialize=["sink", "recent", "selected"])
@@ -126,7 +30,7 @@ def _keep(
     G: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program per query head computes its `far`. The first of each group also stores the selection."""
+    """A head's first program stores the selection. With `far`, there is one per query head, which computes its."""
     index, member = tl.program_id(0).to(tl.int64), tl.program_id(1)
     if tl.load(slow + index) == 0:
         return
@@ -135,7 +39,7 @@ def _keep(
     sink_count, candidate_count = load_candidates(spans, row, sink, recent)
     start_rank = sink_count + candidate_count
     kept_count = sink_count + tl.minimum(candidate_count, selected)
-    attended = kept_count + count - start_rank
+    attended = kept_count if far is None else kept_count + count - start_rank
 
     top, total, far_total = float("-inf"), 0.0, 0.0
     for start in range(0, attended, BLOCK):
@@ -146,14 +50,15 @@ def _keep(
         ranks = tl.where(is_selected, picks, tl.where(is_kept, slots, slots - kept_count + start_rank))
         where = positions_of(ranks, is_kept, first, has_holes, positions + row * capacity)
         tl.store(kept + index * width + slots, where, mask=is_kept & (member == 0))
-
-        logit = tl.load(logits + (index * G + member) * capacity + ranks, mask=slots < attended, other=float("-inf"))
-        new_top = tl.maximum(top, tl.max(logit))
-        weights, shrink = tl.exp(logit - new_top), tl.exp(top - new_top)
-        total = total * shrink + tl.sum(weights)
-        far_total = far_total * shrink + tl.sum(tl.where(is_selected, weights, 0.0))
-        top = new_top
-    tl.store(far + index * G + member, far_total / tl.maximum(total, 1.0))
+        if far is not None:
+            logit = tl.load(logits + (index * G + member) * capacity + ranks, slots < attended, float("-inf"))
+            new_top = tl.maximum(top, tl.max(logit))
+            weights, shrink = tl.exp(logit - new_top), tl.exp(top - new_top)
+            total = total * shrink + tl.sum(weights)
+            far_total = far_total * shrink + tl.sum(tl.where(is_selected, weights, 0.0))
+            top = new_top
+    if far is not None:
+        tl.store(far + index * G + member, far_total / tl.maximum(total, 1.0))
     tl.store(recent_start + index, start_rank, mask=member == 0)
 
 
@@ -190,20 +95,12 @@ def _pack(
     tl.store(packed_values + offsets, v, mask=live[:, None] & (dims < D))
 
 
-def top_k(rows: Rows, heads: Heads, ranking: Ranking, policy: Policy) -> None:
-    _, head_count, capacity = ranking.scores.shape
-    _top_k[(heads.slow.numel(),)](
-        ranking.scores, ranking.terms.view(torch.int32), capacity, ranking.chosen, ranking.chosen.shape[-1],
-        rows.spans, heads.slow, policy.sink, policy.recent, policy.selected,
-        H=head_count, BLOCK=_TOP_K_BLOCK, num_warps=16,
-    )  # fmt: skip
-
-
 def keep(evidence: Evidence, rows: Rows, heads: Heads, ranking: Ranking, policy: Policy) -> None:
     _, head_count, group, capacity = evidence.logits.shape
-    _keep[(heads.slow.numel(), group)](
+    far = None if policy.far_limit is None else heads.far
+    _keep[(heads.slow.numel(), 1 if far is None else group)](
         evidence.logits, capacity, ranking.chosen, ranking.chosen.shape[-1], rows.spans, rows.positions, heads.slow,
-        heads.recent_start, heads.kept, heads.far, policy.sink, policy.recent, policy.selected,
+        heads.recent_start, heads.kept, far, policy.sink, policy.recent, policy.selected,
         H=head_count, G=group, BLOCK=1024,
     )  # fmt: skip
 

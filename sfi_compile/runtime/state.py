@@ -155,7 +155,7 @@ class CacheState:
             score = self.kernels.paper_scores if is_paper else self.kernels.lookahead_scores
         with self.second_stream.fork(slot):
             if self._policy.drift_limit is not None:
-                self.kernels.note_misses(evidence, self.buffers.rows, heads, self._policy)
+                self.kernels.note_misses(evidence, *shared)
             score(self._selector, evidence, *shared)
             self.kernels.top_k(*shared)
             self.kernels.keep(evidence, *shared)
