@@ -49,7 +49,7 @@ def run_step(dtype, group, head_size, mask_dtype, options):
     mask = mask_dtype and torch.zeros(2, 1, 1, 4096, dtype=mask_dtype)
     bias = None if mask_dtype == torch.bool else mask
     state.trigger(query, keys, mask, torch.zeros(2, 1, dtype=torch.int64), keys)
-    state.attend(0, query, keys, keys, bias, None)
+    state.attend(0, query, keys, keys, bias, None, torch.zeros(32, 64, dtype=dtype))
     state.select(0, keys, keys)
     state.join(keys)
 
@@ -57,7 +57,9 @@ def run_step(dtype, group, head_size, mask_dtype, options):
 def run_projections():
     hidden, weight, bias = (torch.zeros(size, dtype=torch.bfloat16) for size in ((4, 1, 512), (256, 512), 256))
     for count, biased, gated in ((1, False, False), (3, True, False), (2, True, True)):
-        load_kernels("triton").project(hidden, [weight] * count, [bias] * count * biased, gated, weight)
+        load_kernels("triton").project(hidden, [weight] * count, [bias] * count * biased, gated, upcoming=weight)
+    norm = {"squares": torch.zeros(4, 1, 32), "residual": hidden[..., :256], "norm_weight": bias}
+    load_kernels("triton").project(hidden, [weight], [], False, **norm)
 
 
 if __name__ == "__main__":

@@ -82,6 +82,18 @@ def test_greedy_equals_transformers_while_all_fits_and_then_follows_the_method(f
         assert report.kv_read_share == naive.read / naive.dense_read < 0.9
 
 
+@pytest.mark.parametrize("options", [{}, {"guard": 0.2}, {"preset": "paper"}], ids=["default", "far", "paper"])
+def test_a_short_prompt_grows_past_the_budget(options):
+    model, prompt = tiny_model(), random_tokens(2, 9)
+    with sfi_compile.report() as report:
+        output = generate(model, prompt, left_padding(prompt, 4, 0), 35, SMALL | options)
+    fed = output.sequences[:, :-1]
+    method = {"trigger": "boundary", "guard": None, "selector": "paper"} if "preset" in options else options
+    expected, naive = decode_naive(model, fed, 9, left_padding(fed, 4, 0), **SMALL | method)
+    assert_close(torch.stack(output.logits[1:], 1), expected)
+    assert report.kv_read_share == naive.read / naive.dense_read and report.slow_share < 0.9
+
+
 @pytest.mark.parametrize("dense_layers", [(), (0,)])
 def test_rows_end_at_different_times_and_stream_as_in_transformers(dense_layers):
     model, prompt = tiny_model(), random_tokens(3, 30)

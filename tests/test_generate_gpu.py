@@ -68,6 +68,14 @@ def test_the_host_waits_once_a_burst_and_only_while_later_steps_are_queued(repla
     assert waits == [0, *range(15, 64, 8), 63, 63]
 
 
+def test_a_sample_is_the_same_when_the_graph_is_captured_again_at_the_budget(replays, monkeypatch):
+    model, prompt = tiny_model(), random_tokens(2, 9)
+    captured = generate(model, prompt, None, 40, SMALL, **SAMPLED).sequences
+    assert len(replays) == 38
+    monkeypatch.setattr(loop.Loop, "_capture", lambda self: None)
+    assert torch.equal(generate(model, prompt, None, 40, SMALL, **SAMPLED).sequences, captured)
+
+
 def test_memory_levels_off_over_many_lengths():
     model = tiny_model()
 

@@ -11,8 +11,6 @@ from sfi_compile.passes import RewriteResult
 from sfi_compile.passes.projections import fuse_projections
 from sfi_compile.runtime import ops
 
-STEP_OPTIONS = {"realize_reads_threshold": 0}
-
 
 def lower(
     result: RewriteResult, example_inputs: Sequence[Any], mode: str | None, is_replayed: bool
@@ -24,8 +22,6 @@ def lower(
     if is_replayed and result.rewritten and gpu is not None and projects_faster_on(gpu):
         fuse_projections(graph_module)
     options = {**torch_private.inductor_mode_options(mode), "triton.cudagraphs": False}
-    if is_replayed:
-        options |= STEP_OPTIONS
     if gpu is None and torch.__version__ < "2.12":
         # Its C++ for the bounds check on a Llama's embedding does not compile.
         options["assert_indirect_indexing"] = False

@@ -15,6 +15,7 @@ from sfi_compile.decode.forward import Forward
 from sfi_compile.decode.models import Decoder
 from sfi_compile.decode.sampling import Sampler
 from sfi_compile.decode.settings import Settings
+from sfi_compile.kernels.buffers import Policy
 
 # Steps whose tokens the host fetches together, while the GPU runs the next as many.
 _GPU_BURST = 8
@@ -53,6 +54,8 @@ class Loop:
         self._slow_shares = torch.zeros(settings.max_new_tokens, device=self._device) if logs_slow_share else None
         self._captured: CapturedWork | None = None
         self._is_warm, self._captures = False, self._on_gpu
+        self._room = Policy.of(config).budget - max(map(len, cache.held))  # steps until a row outgrows the budget
+        self._fits_budget = False
         self._logits = first_logits
         self._emit(first_logits)
 
@@ -83,6 +86,12 @@ class Loop:
 
     def advance(self) -> None:
         """Queue one step. The first runs as it is, since it may compile and allocate. The second is captured."""
+        self._room -= 1
+        if self._is_warm and self._fits_budget != (self._room >= 0):
+            # Until a row outgrows the budget, the graph can do without the Selector.
+            self._fits_budget, self._captured = self._room >= 0, None
+            for state in self.forward.states:
+                state.fits_budget = self._fits_budget
         if self._captures and self._is_warm and self._captured is None:
             self._capture()
         if self._captured is None:

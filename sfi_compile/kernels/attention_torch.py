@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sfi_compile.kernels.buffers import Attention, Evidence, Heads, Partials, Policy, Rows
-from sfi_compile.kernels.ranks_torch import heads_where, kept_count, positions_from
+from sfi_compile.kernels.ranks_torch import fast_subset, heads_where, positions_from
 
 
 def attend(
@@ -20,8 +20,7 @@ def attend(
     by_head = (attention.keys.shape[1], -1)
     query, output = attention.query[:, :, 0].unflatten(1, by_head), output[:, :, 0].unflatten(1, by_head)
     for row, head in heads_where(heads.slow == 0):
-        kept = heads.kept[row, head, : kept_count(heads, row, head, policy)]
-        recent = positions_from(rows, row, int(heads.recent_start[row, head]))
+        kept, recent = fast_subset(rows, heads, row, head, policy)
         keys = _subset(attention.keys, heads.packed_keys, row, head, kept, recent)
         logits = query[row, head].float() @ keys.T * attention.scale
         if attention.bias is not None:
@@ -47,5 +46,7 @@ def attend(
 
 
 def _subset(cache: Tensor, packed: Tensor | None, row: int, head: int, kept: Tensor, recent: slice | Tensor) -> Tensor:
+    if not len(kept):
+        return cache[row, head, recent].float()
     older = cache[row, head].index_select(0, kept) if packed is None else packed[row, head, : len(kept)]
     return torch.cat([older, cache[row, head, recent]]).float()

@@ -4,36 +4,31 @@ The grid is fixed. Its programs share out the tiles of all heads evenly, so the 
 A second kernel merges each head's parts.
 """
 
-from dataclasses import dataclass
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from sfi_compile.kernels.buffers import PROGRAMS_PER_SM, Attention, Evidence, Heads, Partials, Policy, Rows
-from sfi_compile.kernels.overlap_triton import await_inputs, overlap_arguments
+from sfi_compile.kernels.buffers import Attention, Evidence, Heads, Partials, Policy, Rows
+from sfi_compile.kernels.overlap_triton import await_inputs, overlap_arguments, prefetch, prefetch_arguments
 from sfi_compile.kernels.ranks_triton import load_span
 from sfi_compile.kernels.softmax_triton import absorb, empty_softmax, load_query, load_tile, store_partial, tile_logits
 
-
-@dataclass(frozen=True)
-class Tiling:
-    """How to cut up the work, for heads of 128 16-bit elements. Wider heads get fewer positions per tile."""
-
-    positions: int
-    warps: int
-    stages: int
-    gather_stages: int
-    programs_per_sm: float
-
-
-TILING = Tiling(positions=64, warps=4, stages=2, gather_stages=2, programs_per_sm=2)
+# As timed on an H100 for heads of 128 16-bit elements, with the Selector running beside.
+_TILE_POSITIONS = 64
 _MERGE_PROGRAMS = 512
 _MERGE_TILE = 4096
-RELEASE = [False, False]
 
 
-@triton.jit(do_not_specialize=["head_count", "sink", "kept_limit"])
+@triton.jit
+def _recent_start(
+    source: tl.tensor, exists: tl.tensor, is_slow: tl.tensor, kept_limit: tl.tensor, part_far: tl.tensor
+) -> tl.tensor:
+    """0 for a head that reads everything, which then needs no look-ups, unless the far guard has to weigh them."""
+    start = tl.load(source, mask=exists, other=0)
+    return tl.where(is_slow | (start <= kept_limit) if part_far is None else is_slow, 0, start)
+
+
+@triton.jit(do_not_specialize=["head_count", "sink", "kept_limit", "upcoming_rows", "upcoming_lines"])
 def _attend(
     spans: tl.tensor,
     positions: tl.tensor,
@@ -62,6 +57,10 @@ def _attend(
     part_far: tl.tensor,
     logits_out: tl.tensor,
     key_norms: tl.tensor,
+    upcoming: tl.tensor,
+    upcoming_rows: tl.tensor,
+    upcoming_stride: tl.tensor,
+    upcoming_lines: tl.tensor,
     FAST: tl.constexpr,
     SLOW: tl.constexpr,
     H: tl.constexpr,
@@ -71,16 +70,14 @@ def _attend(
     BLOCK_D: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
-    GATHER_STAGES: tl.constexpr,
     OVERLAP: tl.constexpr,
-    RELEASE: tl.constexpr,
 ) -> None:
     """A head's tiles are its kept ones, then its recent ones. A slow head keeps none, and takes all for recent."""
-    await_inputs(OVERLAP, RELEASE)
+    await_inputs(OVERLAP)
     every_head = tl.arange(0, BLOCK_HEADS)
     exists = every_head < head_count
     flags = tl.load(slow + every_head, mask=exists, other=0) != 0
-    starts = tl.where(flags, 0, tl.load(recent_start + every_head, mask=exists, other=0))
+    starts = _recent_start(recent_start + every_head, exists, flags, kept_limit, part_far)
     counts = tl.load(spans + every_head // H * 3 + 1, mask=exists, other=0)
     head_tiles = tl.cdiv(tl.minimum(starts, kept_limit), BLOCK_N) + tl.cdiv(counts - starts, BLOCK_N)
     # An empty row still gets a tile, so that some program writes its result.
@@ -100,7 +97,7 @@ def _attend(
         row, head = index // H, index % H
         first, count, has_holes = load_span(spans, row)
         is_slow = tl.load(slow + index) != 0
-        start_rank = tl.where(is_slow, 0, tl.load(recent_start + index)) if FAST else 0
+        start_rank = _recent_start(recent_start + index, True, is_slow, kept_limit, part_far) if FAST else 0
         q = load_query(query, query_strides, row, head, G, D, BLOCK_G, BLOCK_D)
         kept_count = tl.minimum(start_rank, kept_limit)
         kept_tiles, recent_tiles = tl.cdiv(kept_count, BLOCK_N), tl.cdiv(count - start_rank, BLOCK_N)
@@ -114,7 +111,8 @@ def _attend(
         top, total, weighted = empty_softmax(BLOCK_G, BLOCK_D)
         far = tl.zeros([BLOCK_G], tl.float32)
         if FAST:
-            for tile in tl.range(first_tile, tl.minimum(end_tile, kept_tiles), num_stages=GATHER_STAGES):
+            # The look-up takes a stage of its own.
+            for tile in tl.range(first_tile, tl.minimum(end_tile, kept_tiles), num_stages=3):
                 slots = tile * BLOCK_N + tl.arange(0, BLOCK_N)
                 live = slots < kept_count
                 where = tl.load(kept + index * kept_width + slots, mask=live, other=0)
@@ -144,7 +142,7 @@ def _attend(
                     logits = tile_logits(q, k, scale, bias, bias_strides, row, where, live)
                     if logits_out is not None:
                         targets = logits_out + (index * G + members[:, None]) * capacity + slots[None, :]
-                        tl.store(targets, logits, is_slow & (members[:, None] < G))
+                        tl.store(targets, logits, is_slow & (members[:, None] < G), eviction_policy="evict_last")
                     if key_norms is not None:
                         wide = k.to(tl.float32)
                         tl.store(key_norms + index * capacity + slots, tl.sqrt(tl.sum(wide * wide, 1)), is_slow)
@@ -160,6 +158,8 @@ def _attend(
         tl.store(slot_ranges + 2 * index, slot, mask=cursor == head_start)
         tl.store(slot_ranges + 2 * index + 1, slot + 1, mask=part_end == head_end)
         cursor = part_end
+    if upcoming is not None:
+        prefetch(upcoming, upcoming_rows, upcoming_stride, upcoming_lines)
 
 
 @triton.jit
@@ -180,10 +180,9 @@ def _merge(
     BLOCK_D: tl.constexpr,
     BLOCK_SLOTS: tl.constexpr,
     OVERLAP: tl.constexpr,
-    RELEASE: tl.constexpr,
 ) -> None:
     """One program per query head and slice of its output. With `part_far` it is also the far guard."""
-    await_inputs(OVERLAP, RELEASE)
+    await_inputs(OVERLAP)
     index, member = tl.program_id(0).to(tl.int64), tl.program_id(1)
     first_slot, end_slot = tl.load(slot_ranges + 2 * index), tl.load(slot_ranges + 2 * index + 1)
     if FAST != SLOW:  # noqa: SIM102
@@ -243,12 +242,13 @@ def _launch(
 ) -> None:
     head_count = heads.slow.numel()
     slots, group, head_size = partials.outputs.shape
-    programs = int((slots - head_count) // PROGRAMS_PER_SM * TILING.programs_per_sm)
+    programs = slots - head_count
     logits, log_sums, key_norms = (evidence.logits, evidence.log_sums, evidence.key_norms) if evidence else [None] * 3
     parts = (partials.slot_ranges, partials.outputs, partials.log_sums, None if slow else partials.far)
     shared = {"FAST": fast, "SLOW": slow, "G": group, "D": head_size, **overlap_arguments(output.device)}
     # tl.dot needs at least 16 along each side.
     block_g, block_d = (max(16, triton.next_power_of_2(size)) for size in (group, head_size))
+    # Wider heads and larger groups get fewer positions a tile, and more warps.
     widening = max(1, block_d * attention.keys.element_size() // 256) * max(1, block_g // 32)
     _attend[(programs,)](
         rows.spans, rows.positions, rows.positions.shape[1], heads.slow, head_count, heads.recent_start, heads.kept,
@@ -256,14 +256,15 @@ def _launch(
         attention.query, attention.query.stride(), attention.keys, attention.keys.stride(),
         attention.values, attention.values.stride(),
         attention.bias, (0, 0) if attention.bias is None else attention.bias.stride(), attention.scale,
-        *parts, logits, key_norms, H=attention.keys.shape[1], BLOCK_G=block_g, BLOCK_D=block_d,
-        BLOCK_N=max(16, TILING.positions // widening), BLOCK_HEADS=max(32, triton.next_power_of_2(head_count)),
-        GATHER_STAGES=TILING.gather_stages, num_warps=TILING.warps, num_stages=TILING.stages, RELEASE=RELEASE[0], **shared,
+        *parts, logits, key_norms, *prefetch_arguments(attention.upcoming if slow else None),
+        H=attention.keys.shape[1], BLOCK_G=block_g, BLOCK_D=block_d, BLOCK_N=max(16, _TILE_POSITIONS // widening),
+        BLOCK_HEADS=max(32, triton.next_power_of_2(head_count)), num_warps=2 if widening == 1 else 4, num_stages=2,
+        **shared,
     )  # fmt: skip
     # The fewer the heads, the more parts each has, and the more programs share its merge.
     slices = triton.next_power_of_2(max(1, min(programs * 4 // 3, _MERGE_PROGRAMS) // (head_count * group)))
     merge_d = max(16, block_d // slices)
     _merge[(head_count, group, triton.cdiv(head_size, merge_d))](
         output, log_sums, heads.slow, *parts, heads.far, policy.far_limit, BLOCK_D=merge_d,
-        BLOCK_SLOTS=_MERGE_TILE // merge_d, RELEASE=RELEASE[1], **shared,
+        BLOCK_SLOTS=_MERGE_TILE // merge_d, **shared,
     )  # fmt: skip

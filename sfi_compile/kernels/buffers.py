@@ -16,8 +16,9 @@ from sfi_compile.config import Config
 
 PROBES = 8  # keys per row that are compared to see that the cache still holds the same sequence
 CHUNK = 2048  # candidates that one scoring program covers
-PROGRAMS_PER_SM = 4
+_PROGRAMS_PER_SM = 3  # of the attention kernel
 PROJECTED_ROWS = 16  # the most that the projection kernel takes
+SQUARED_COLUMNS = 16  # that one partial sum of an RMS norm covers
 PAPER_SUMS = 5  # of f, r, f·f, f·r and r·r
 _INT32_SAFE = 2**29
 
@@ -59,6 +60,10 @@ class Policy:
     drift_limit: float | None
     fire_on_boundary: bool  # otherwise on the first token after one
 
+    @property
+    def budget(self) -> int:
+        return self.sink + self.selected + self.recent
+
     @classmethod
     def of(cls, config: Config) -> "Policy":
         counts = (config.sink, config.recent, config.selected, config.max_interval, config.min_interval)
@@ -76,6 +81,7 @@ class Attention:
     values: Tensor  # [B, H, T, D]
     bias: Tensor | None  # [B, T], added to the logits
     scale: float
+    upcoming: Tensor | None = None  # only a hint: the weight that is read next
 
 
 @dataclass(frozen=True)
@@ -117,7 +123,7 @@ class Heads:
     forced: Tensor  # [B, H]: a head goes slow wherever this is set
     age: Tensor  # [B, H]
     recent_start: Tensor  # [B, H]: rank of the first recent position
-    kept: Tensor  # [B, H, W]: positions of sink, then selected; min(recent_start, sink + selected) are in use
+    kept: Tensor  # [B, H, W]: positions of sink, then selected; see `ranks_torch.fast_subset`
     far: Tensor  # [B, H, G]: the share of the softmax on selected, at the last slow step
     anchor: Tensor  # [B, H, G, D]: the query of the last slow step
     usual_drift: Tensor  # [B, H, G]
@@ -159,7 +165,7 @@ class Partials:
     def allocate(cls, shape: Shape) -> "Partials":
         on_gpu = shape.device.type == "cuda"
         multiprocessors = torch.cuda.get_device_properties(shape.device).multi_processor_count if on_gpu else 4
-        slots = shape.rows * shape.heads + PROGRAMS_PER_SM * multiprocessors
+        slots = shape.rows * shape.heads + _PROGRAMS_PER_SM * multiprocessors
         return cls(
             _scratch(shape, slots, shape.group, shape.head_size),
             _scratch(shape, slots, shape.group),

@@ -13,6 +13,8 @@ def check_drift(query: Tensor, rows: Rows, heads: Heads, policy: Policy) -> None
     assert policy.drift_limit is not None
     query = query.reshape(heads.anchor.shape).float()
     steps = rows.steps[:, None, None]
+    heads.miss.masked_fill_(steps == 0, drift.MISS_PRIOR)
+    heads.miss_count.masked_fill_(steps == 0, drift.MISS_PRIOR_WEIGHT)
     size = (query.square() + heads.anchor.square()).sum(-1)
     moved = (query - heads.anchor).square().sum(-1) / size.clamp(min=drift.DRIFT_FLOOR)
     usual = heads.usual_drift + (moved - heads.usual_drift) / steps.clamp(1, drift.DRIFT_MEMORY)
@@ -26,11 +28,9 @@ def check_drift(query: Tensor, rows: Rows, heads: Heads, policy: Policy) -> None
 def note_misses(evidence: Evidence, rows: Rows, heads: Heads, ranking: Ranking, policy: Policy) -> None:
     """Fold what each slow head's old selection would have missed into its record. Runs before `keep`."""
     for row, head in heads_where(heads.slow):
-        if rows.steps[row] == 0:
-            heads.miss[row, head], heads.miss_count[row, head] = drift.MISS_PRIOR, drift.MISS_PRIOR_WEIGHT
-            continue
         older = int(heads.recent_start[row, head])
-        if older <= policy.sink + policy.selected:  # a selection that left nothing out says nothing about the head
+        # A selection that left nothing out says nothing about the head.
+        if rows.steps[row] == 0 or older <= policy.sink + policy.selected:
             continue
         positions = positions_of(rows, row, torch.arange(older, device=heads.kept.device))
         kept_ranks = torch.searchsorted(positions, heads.kept[row, head, : policy.sink + policy.selected].long())

@@ -27,6 +27,7 @@ def _check_drift(
     anchor: tl.tensor,
     usual_drift: tl.tensor,
     miss: tl.tensor,
+    miss_count: tl.tensor,
     recent_start: tl.tensor,
     kept_limit: tl.tensor,
     limit: tl.tensor,
@@ -37,7 +38,7 @@ def _check_drift(
     BLOCK_D: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAP, True)
+    await_inputs(OVERLAP, RELEASE=True)
     index = tl.program_id(0).to(tl.int64)
     members, dims = tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_D)[None, :]
     entries, live = index * G + members, members < G
@@ -59,6 +60,8 @@ def _check_drift(
     # Every thread has read the old state before any thread replaces it.
     tl.debug_barrier()
     tl.store(usual_drift + entries, tl.where(steps > 0, usual, 0.0), mask=live)
+    tl.store(miss + entries, _PRIOR, mask=live & (steps == 0))
+    tl.store(miss_count + entries, _PRIOR_WEIGHT, mask=live & (steps == 0))
     tl.store(slots, now, mask=inside & is_slow)
     tl.store(slow + index, 1, mask=is_slow)
 
@@ -119,8 +122,6 @@ def _note_misses(
         return
     row, entry = index // H, index * G + tl.program_id(1)
     if tl.load(row_steps + row) == 0:
-        tl.store(miss + entry, _PRIOR)
-        tl.store(miss_count + entry, _PRIOR_WEIGHT)
         return
     first, count, has_holes = load_span(spans, row)
     older, log_sum = tl.load(recent_start + index), tl.load(log_sums + entry)
@@ -147,7 +148,7 @@ def _note_misses(
 def check_drift(query: Tensor, rows: Rows, heads: Heads, policy: Policy) -> None:
     _, head_count, group, head_size = heads.anchor.shape
     _check_drift[(heads.slow.numel(),)](
-        query, query.stride(), rows.steps, heads.slow, heads.anchor, heads.usual_drift, heads.miss,
+        query, query.stride(), rows.steps, heads.slow, heads.anchor, heads.usual_drift, heads.miss, heads.miss_count,
         heads.recent_start, policy.sink + policy.selected, policy.drift_limit,
         H=head_count, G=group, D=head_size, BLOCK_G=triton.next_power_of_2(group),
         BLOCK_D=triton.next_power_of_2(head_size), num_warps=1 if group * head_size <= 1024 else 4,

@@ -1,4 +1,7 @@
-"""From sm_90 on, a kernel can be launched while the one before it on the stream still runs, which hides the launch."""
+"""Keeps the memory busy between kernels, from sm_90 on.
+
+A kernel can be launched while the one before it on the stream still runs, and it can ask for the next one's weights.
+"""
 
 import functools
 from typing import Any
@@ -6,6 +9,9 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+
+_PREFETCH_BYTES = 8 * 2**20  # about what the memory can deliver in the gap between two large kernels
 
 
 @functools.cache
@@ -19,9 +25,29 @@ def overlap_arguments(device: torch.device) -> dict[str, Any]:
 
 
 @triton.jit
-def await_inputs(OVERLAP: tl.constexpr, RELEASE: tl.constexpr) -> None:
-    """Must come before any load, store or return. With `RELEASE`, the next kernel may be launched from here on."""
+def await_inputs(OVERLAP: tl.constexpr, RELEASE: tl.constexpr = False) -> None:
+    """Must come before any load, store or return.
+
+    With `RELEASE`, the next kernel may be launched from here on. That pays only in a tiny kernel: beside a large one,
+    the next one's programs are placed unevenly, and take the room of the second stream's.
+    """
     if OVERLAP:
         tl.extra.cuda.gdc_wait()
         if RELEASE:
             tl.extra.cuda.gdc_launch_dependents()
+
+
+def prefetch_arguments(weight: Tensor | None) -> tuple[Tensor | None, int, int, int]:
+    if weight is None or not can_overlap(weight.device):
+        return None, 0, 0, 0
+    rows, width = weight.shape
+    return weight, rows, width, min(_PREFETCH_BYTES // rows, 2 * width) // 128
+
+
+@triton.jit
+def prefetch(weight: tl.tensor, rows: tl.tensor, stride: tl.tensor, lines: tl.tensor) -> None:
+    """All programs together ask for the first cache lines of each row of a 16-bit weight, and none waits for them."""
+    for start in range(tl.program_id(0) * 128, rows * lines, tl.num_programs(0) * 128):
+        line = tl.minimum(start + tl.arange(0, 128), rows * lines - 1)
+        targets = weight + line // lines * stride + line % lines * 64
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [targets], tl.int32, False, 1)

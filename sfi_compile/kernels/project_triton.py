@@ -1,54 +1,62 @@
 """Linear layers of a decode step that share their input, in one launch that reads each weight where it is."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from sfi_compile.kernels.buffers import PROJECTED_ROWS
-from sfi_compile.kernels.overlap_triton import await_inputs, overlap_arguments
+from sfi_compile.kernels.buffers import PROJECTED_ROWS, SQUARED_COLUMNS
+from sfi_compile.kernels.overlap_triton import await_inputs, overlap_arguments, prefetch, prefetch_arguments
 
-_PREFETCH_BYTES = 8 * 2**20  # about what the memory can deliver while the small kernels between two projections run
-_LINE = tl.constexpr(64)  # 16-bit elements in a cache line
-
-
-@triton.jit
-def _prefetch(source: tl.tensor, lines: tl.tensor) -> None:
-    """All programs together ask for the first `lines` cache lines, and none waits for them."""
-    for start in range(tl.program_id(0) * 128, lines, tl.num_programs(0) * 128):
-        targets = source + tl.minimum(start + tl.arange(0, 128), lines - 1) * _LINE
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [targets], tl.int32, False, 1)
+_SQUARED = tl.constexpr(SQUARED_COLUMNS)
 
 
-@triton.jit(do_not_specialize=["row_count", "upcoming_lines"])
+@triton.jit(do_not_specialize=["row_count", "upcoming_rows", "upcoming_lines"])
 def _project(
     hidden: tl.tensor,
     row_count: tl.tensor,
     weights: tl.tuple,
     biases: tl.tuple,
     outputs: tl.tuple,
-    upcoming: tl.tensor,
-    upcoming_lines: tl.tensor,
     widths: tl.tuple,
     size: tl.tensor,
+    squares: tl.tensor,
+    epsilon: tl.tensor,
+    residual: tl.tensor,
+    norm_weight: tl.tensor,
+    upcoming: tl.tensor,
+    upcoming_rows: tl.tensor,
+    upcoming_stride: tl.tensor,
+    upcoming_lines: tl.tensor,
     GATED: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    BLOCK_SQUARES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """One program computes `BLOCK_N` columns of one output, for all rows."""
-    await_inputs(OVERLAP, True)
+    await_inputs(OVERLAP)
     block, weight, output, width = tl.program_id(0), weights[0], outputs[0], widths[0].to(tl.int32)
     bias = biases[0] if biases is not None else None
-    for which in tl.static_range(1, len(outputs)):
+    for which in tl.static_range(1, len(widths)):
         if block >= tl.cdiv(width, BLOCK_N):
             block -= tl.cdiv(width, BLOCK_N)
             weight, output, width = weights[which], outputs[which], widths[which].to(tl.int32)
             if biases is not None:
                 bias = biases[which]
+    columns, rows = (block * BLOCK_N + tl.arange(0, BLOCK_N))[:, None], tl.arange(0, ROWS)
+    targets, inside = rows[None, :] * width + columns, (rows[None, :] < row_count) & (columns < width)
 
-    columns = (block * BLOCK_N + tl.arange(0, BLOCK_N))[:, None]
-    rows = tl.arange(0, ROWS)
+    # Loaded now, so that nothing waits for them after the loop.
+    if squares is not None:
+        parts, part_count = tl.arange(0, BLOCK_SQUARES)[None, :], size // _SQUARED
+        sums = tl.load(
+            squares + rows[:, None] * part_count + parts, (rows[:, None] < row_count) & (parts < part_count), 0.0
+        )
+    if residual is not None:
+        skipped, gain = tl.load(residual + targets, inside, 0.0), tl.load(norm_weight + columns, columns < width, 0.0)
+
     result, second = tl.zeros([BLOCK_N, ROWS], tl.float32), tl.zeros([BLOCK_N, ROWS], tl.float32)
     for start in range(0, size, BLOCK_K):
         along = (start + tl.arange(0, BLOCK_K))[None, :]
@@ -57,28 +65,54 @@ def _project(
         result = tl.dot(tl.load(weight + offsets, live, 0.0, eviction_policy="evict_first"), inputs.T, result)
         if GATED:
             second = tl.dot(tl.load(weights[1] + offsets, live, 0.0, eviction_policy="evict_first"), inputs.T, second)
-    if OVERLAP and upcoming is not None:
-        _prefetch(upcoming, upcoming_lines)
+    if upcoming is not None:
+        prefetch(upcoming, upcoming_rows, upcoming_stride, upcoming_lines)
 
+    if squares is not None:
+        scale = tl.rsqrt(tl.sum(sums, 1) / size + epsilon)[None, :]
+        result, second = result * scale, second * scale
     if biases is not None:
         result += tl.load(bias + columns, columns < width, 0.0).to(tl.float32)
         if GATED:
             second += tl.load(biases[1] + columns, columns < width, 0.0).to(tl.float32)
     if GATED:
         result = result * tl.sigmoid(result) * second
-    tl.store(output + rows[None, :] * width + columns, result, (rows[None, :] < row_count) & (columns < width))
+    if residual is not None:
+        result = (result + skipped.to(tl.float32)).to(skipped.dtype).to(tl.float32)
+        tl.store(outputs[1] + targets, result * gain.to(tl.float32), inside)
+        groups = (block * (BLOCK_N // _SQUARED) + tl.arange(0, BLOCK_N // _SQUARED))[:, None]
+        squared = tl.sum(tl.reshape(result * result, [BLOCK_N // _SQUARED, _SQUARED, ROWS]), 1)
+        wanted = (rows[None, :] < row_count) & (groups < width // _SQUARED)
+        tl.store(outputs[2] + rows[None, :] * (width // _SQUARED) + groups, squared, wanted)
+    tl.store(output + targets, result, inside)
 
 
 def project(
-    hidden: Tensor, weights: list[Tensor], biases: list[Tensor], gated: bool, upcoming: Tensor | None
+    hidden: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor],
+    gated: bool,
+    squares: Tensor | None = None,
+    epsilon: float = 0,
+    residual: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    upcoming: Tensor | None = None,
 ) -> list[Tensor]:
-    size, widths = hidden.shape[-1], tuple(len(weight) for weight in weights[: 1 if gated else None])
-    outputs = [hidden.new_empty(*hidden.shape[:-1], width) for width in widths]
+    *rows, size = hidden.shape
+    widths = tuple(len(weight) for weight in weights[: 1 if gated else None])
+    outputs = [hidden.new_empty(*rows, width) for width in widths]
+    if residual is not None:
+        outputs += [
+            torch.empty_like(outputs[0]),
+            hidden.new_empty(*rows, widths[0] // SQUARED_COLUMNS, dtype=torch.float32),
+        ]
+    squares, residual = (None if each is None else each.contiguous() for each in (squares, residual))
     block_n, block_k, warps, stages = _tiling(sum(widths), size, gated)
-    lines = 0 if upcoming is None else min(upcoming.nbytes, _PREFETCH_BYTES // (1 + gated)) // 128
     _project[(sum(triton.cdiv(width, block_n) for width in widths),)](
-        hidden.contiguous(), hidden.numel() // size, tuple(weights), tuple(biases) or None, tuple(outputs),
-        upcoming, lines, widths, size, GATED=gated, ROWS=PROJECTED_ROWS, BLOCK_N=block_n, BLOCK_K=block_k,
+        hidden.contiguous(), hidden.numel() // size, tuple(weights), tuple(biases) or None, tuple(outputs), widths,
+        size, squares, float(epsilon), residual, norm_weight, *prefetch_arguments(upcoming),
+        GATED=gated, ROWS=PROJECTED_ROWS, BLOCK_N=block_n, BLOCK_K=block_k,
+        BLOCK_SQUARES=1 if squares is None else triton.next_power_of_2(squares.shape[-1]),
         num_warps=warps, num_stages=stages, **overlap_arguments(hidden.device),
     )  # fmt: skip
     return outputs

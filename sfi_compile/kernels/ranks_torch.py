@@ -33,5 +33,13 @@ def kept_count(heads: Heads, row: int, head: int, policy: Policy) -> int:
     return min(int(heads.recent_start[row, head]), policy.sink + policy.selected)
 
 
+def fast_subset(rows: Rows, heads: Heads, row: int, head: int, policy: Policy) -> tuple[Tensor, slice | Tensor]:
+    """The kept positions and the recent ones. A head that leaves none out takes all for recent, and has no list."""
+    start = int(heads.recent_start[row, head])
+    if start <= policy.sink + policy.selected and policy.far_limit is None:
+        return heads.kept[row, head, :0], positions_from(rows, row, 0)
+    return heads.kept[row, head, : kept_count(heads, row, head, policy)], positions_from(rows, row, start)
+
+
 def heads_where(flags: Tensor) -> Iterator[tuple[int, int]]:
     return ((row, head) for row, head in torch.nonzero(flags).tolist())

@@ -53,7 +53,7 @@ def open_step(
 
 
 def close_step(deepest_keys: Tensor, rows: Rows, heads: Heads, policy: Policy, counters: Tensor) -> None:
-    """Remember the probed keys, restart the slow heads' ages, and count.
+    """Remember the probed keys, restart the slow heads' ages and recent positions, and count.
 
     `counters` holds steps, head-steps, slow head-steps, positions read, and positions that dense would read.
     A row with no valid position, such as one that has ended, counts for nothing.
@@ -62,6 +62,7 @@ def close_step(deepest_keys: Tensor, rows: Rows, heads: Heads, policy: Policy, c
     heads.age.masked_fill_(heads.slow != 0, 0)
     for row in range(len(rows.spans)):
         count = valid_count(rows, row)
+        heads.recent_start[:, row].masked_fill_(heads.slow[:, row] != 0, max(count - policy.recent, 0))
         rows.closed[row] = 1
         if not count:
             continue

@@ -213,7 +213,7 @@ def _open_step(
         _count_fast_reads(counters, recent_start + heads, live & (is_slow == 0), count, kept_limit)
 
 
-@triton.jit(do_not_specialize=["kept_limit"])
+@triton.jit(do_not_specialize=["kept_limit", "recent"])
 def _close_step(
     keys: tl.tensor,
     key_strides: tl.tuple,
@@ -228,6 +228,7 @@ def _close_step(
     layer_stride: tl.tensor,
     counters: tl.tensor,
     kept_limit: tl.tensor,
+    recent: tl.tensor,
     FAR_GUARD: tl.constexpr,
     ROWS: tl.constexpr,
     L: tl.constexpr,
@@ -241,6 +242,7 @@ def _close_step(
     heads, live = _row_heads(row, layer_stride, L, H, HEADS, 1)
     flags = tl.load(slow + heads, mask=live, other=0)
     tl.store(age + heads, 0, mask=flags != 0)
+    tl.store(recent_start + heads, tl.maximum(count - recent, 0), mask=flags != 0)
     tl.store(closed + row, 1)
     if count == 0:
         return
@@ -296,6 +298,6 @@ def close_step(deepest_keys: Tensor, rows: Rows, heads: Heads, policy: Policy, c
     _close_step[(len(rows.spans),)](
         deepest_keys, deepest_keys.stride(), rows.spans, rows.positions, rows.positions.shape[1], rows.closed,
         rows.probes, heads.slow, heads.age, heads.recent_start, heads.slow.stride(0), counters,
-        policy.sink + policy.selected, FAR_GUARD=policy.far_limit is not None,
+        policy.sink + policy.selected, policy.recent, FAR_GUARD=policy.far_limit is not None,
         ROWS=max(32, triton.next_power_of_2(len(rows.spans))), num_warps=16, **_sizes(rows, heads),
     )  # fmt: skip

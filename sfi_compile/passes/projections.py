@@ -1,5 +1,6 @@
 """Runs a decode step's linear layers on our kernel: those that share an input in one launch, with no weight copied."""
 
+import itertools
 import math
 import operator
 from collections import defaultdict
@@ -11,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from sfi_compile.kernels.buffers import PROJECTED_ROWS
 from sfi_compile.passes.nodes import argument
+from sfi_compile.passes.norms import fold_norms
 from sfi_compile.runtime import ops
 from sfi_compile.torch_private import example_value, is_plain_tensor, write_count
 
@@ -30,11 +32,11 @@ def fuse_projections(graph_module: fx.GraphModule) -> None:
     by_input: dict[tuple[fx.Node, bool], list[fx.Node]] = defaultdict(list)
     for node in filter(_is_small_linear, graph.nodes):
         by_input[argument(node, 0, "input"), _bias(node) is None].append(node)
-    launches = [launch for linears in by_input.values() for launch in _launches(linears)]
-    launches.sort(key=lambda launch: min(launch.linears))
-    upcoming = [_weight(launch.linears[0]) for launch in launches[1:]]
-    for launch, weight in zip(launches, [*upcoming, None], strict=False):
-        _replace(graph, launch, weight)
+    for linears in by_input.values():
+        for launch in _launches(linears):
+            _replace(graph, launch)
+    _hint_upcoming_weights(graph)
+    fold_norms(graph)
     graph.lint()
     graph_module.recompile()
 
@@ -91,13 +93,12 @@ def _gating(gate: fx.Node, up: fx.Node) -> tuple[fx.Node, ...]:
     return (silu, product) if is_gating else ()
 
 
-def _replace(graph: fx.Graph, launch: _Launch, upcoming: fx.Node | None) -> None:
+def _replace(graph: fx.Graph, launch: _Launch) -> None:
     first, results = min(launch.linears), launch.gating[1:] or launch.linears
     weights = [_weight(linear) for linear in launch.linears]
     biases = [bias for linear in launch.linears if (bias := _bias(linear)) is not None]
-    hint = upcoming if upcoming is not None and upcoming < first else None
     with graph.inserting_before(first):
-        arguments = (argument(first, 0, "input"), weights, biases, bool(launch.gating), hint)
+        arguments = (argument(first, 0, "input"), weights, biases, bool(launch.gating))
         outputs = graph.call_function(ops.project, arguments)
         for index, old in enumerate(results):
             new = graph.call_function(operator.getitem, (outputs, index))
@@ -105,3 +106,15 @@ def _replace(graph: fx.Graph, launch: _Launch, upcoming: fx.Node | None) -> None
             old.replace_all_uses_with(new)
     for node in (*reversed(launch.gating), *launch.linears):
         graph.erase_node(node)
+
+
+def _hint_upcoming_weights(graph: fx.Graph) -> None:
+    """Tells each large kernel which weight is read after it, so that it can start to fetch that as it ends."""
+    large = [node for node in graph.nodes if node.target in (ops.project, ops.attend)]
+    for node, following in itertools.pairwise(large):
+        if following.target is not ops.project or not (weight := following.args[1][0]) < node:
+            continue
+        if node.target is ops.project:
+            node.update_kwarg("upcoming", weight)
+        else:
+            node.update_arg(len(node.args) - 2, weight)

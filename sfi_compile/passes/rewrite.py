@@ -137,12 +137,11 @@ def _insert_ops(graph: fx.Graph, copies: dict[fx.Node, fx.Node], sites: list[Sit
         old = copies[site.node]
         # Only the trigger needs a bool mask. Inductor would build it anew for every op that took it.
         bias = site.mask if site.mask is not None and example_value(site.mask).is_floating_point() else None
+        attention = (site.query, site.keys.tensor, site.values.tensor, bias, site.scale)
         with graph.inserting_before(old):
             if layer == 0:
                 call(ops.trigger, "trigger", site.query, site.keys.tensor, site.mask, ids, sites[-1].keys.graph_input)
-            output = call(
-                ops.attend, "attended", layer, site.query, site.keys.tensor, site.values.tensor, bias, site.scale
-            )
+            output = call(ops.attend, "attended", layer, *attention, None)
             call(ops.select, "select", layer, site.keys.tensor, site.values.tensor)
         output.meta.update(old.meta)
         old.replace_all_uses_with(output)

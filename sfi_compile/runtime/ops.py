@@ -59,14 +59,16 @@ trigger = _define_step(
     CacheState.trigger,
 )
 attend = _define_step(
-    "attend(int layer, Tensor q, Tensor keys, Tensor values, Tensor? bias, float? scale, Tensor(a!) state) -> Tensor",
+    "attend(int layer, Tensor query, Tensor keys, Tensor values, Tensor? bias, float? scale, Tensor? upcoming, "
+    "Tensor(a!) state) -> Tensor",
     CacheState.attend,
     lambda layer, query, *others: query.new_empty(query.shape),
 )
 select = _define_step("select(int layer, Tensor keys, Tensor values, Tensor(a!) state) -> ()", CacheState.select)
 join = _define_step("join(Tensor[] keys, Tensor[] values, Tensor(a!) state) -> ()", _join)
 project = _define(
-    "project(Tensor hidden, Tensor[] weights, Tensor[] biases, bool gated, Tensor? upcoming) -> Tensor[]",
+    "project(Tensor hidden, Tensor[] weights, Tensor[] biases, bool gated, Tensor? squares=None, float epsilon=0, "
+    "Tensor? residual=None, Tensor? norm_weight=None, Tensor? upcoming=None) -> Tensor[]",
     _project,
     project_torch.project,
 )

@@ -8,7 +8,7 @@ import torch
 
 # Per thread, because a capture in one thread draws the stream in, and another thread's work must stay out.
 _per_thread = threading.local()
-PRIORITY = -2
+_PRIORITY = -2  # above a captured step's, or the output layer's many programs would keep the last Selector waiting
 
 
 class SecondStream:
@@ -24,7 +24,7 @@ class SecondStream:
             return
         streams = vars(_per_thread)
         if (name := str(self._device)) not in streams:
-            streams[name] = torch.cuda.Stream(self._device, priority=PRIORITY)
+            streams[name] = torch.cuda.Stream(self._device, priority=_PRIORITY)
         stream = streams[name]
         stream.wait_stream(torch.cuda.current_stream(self._device))
         try:

@@ -92,6 +92,7 @@ class CacheState:
     def __init__(self, config: Config, layers: int, boundaries: BoundaryTable | None, counters: Tensor) -> None:
         self.device = counters.device
         self.second_stream = SecondStream(self.device)
+        self.fits_budget = False  # a caller's promise that no row is longer than the budget, though the cache is
         self._layers = layers
         self._boundaries = boundaries
         self._counters = counters
@@ -128,23 +129,30 @@ class CacheState:
         )
 
     def attend(
-        self, layer: int, query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float | None
+        self,
+        layer: int,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        bias: Tensor | None,
+        scale: float | None,
+        upcoming: Tensor | None = None,
     ) -> Tensor:
         buffers, heads, slot = self.buffers, self.buffers.layers[layer], layer % _EVIDENCE_SLOTS
         self.second_stream.reclaim(slot)
         if self._selects and self._policy.drift_limit is not None:
             self.kernels.check_drift(query, buffers.rows, heads, self._policy)
         scale = query.shape[-1] ** -0.5 if scale is None else scale
-        attention, output = (
-            Attention(query, keys, values, _mask_by_row(bias, keys), scale),
-            query.new_empty(query.shape),
-        )
+        attention = Attention(query, keys, values, _mask_by_row(bias, keys), scale, upcoming)
+        output = query.new_empty(query.shape)
         evidence = buffers.evidence[slot] if self._selects else None
         self.kernels.attend(attention, output, buffers.rows, heads, buffers.partials, evidence, self._policy)
         return output
 
     def select(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        if not self._selects:
+        # While all is kept there is nothing to choose, but the far guard weighs it, and a user's selector may watch it.
+        fits_budget = self.fits_budget or keys.shape[2] <= self._policy.budget
+        if not self._selects or (fits_budget and self._policy.far_limit is None and not callable(self._selector)):
             return
         slot = layer % _EVIDENCE_SLOTS
         evidence, heads = self.buffers.evidence[slot], self.buffers.layers[layer]

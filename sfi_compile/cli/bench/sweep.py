@@ -18,6 +18,7 @@ from sfi_compile.cli.bench.timing import kernel_seconds, progress
 from sfi_compile.cli.bench.workload import WARM_UP_STEPS, Workload
 from sfi_compile.config import Config
 from sfi_compile.decode.models import Decoder
+from sfi_compile.kernels.buffers import Policy
 
 PLAIN, STATIC, TUNED_DENSE = "plain generate()", "static cache, Inductor", "tuned dense"
 PAPER, SFI, FLOOR = "paper preset", "SFI", "floor"
@@ -103,7 +104,7 @@ class Sweep:
 
     def _share_at(self, context: int) -> float:
         """The drift guard never trips while the budget covers the context, so no trips are seeded there."""
-        return self.slow_share if context > self.config.sink + self.config.selected + self.config.recent else 0
+        return self.slow_share if context > Policy.of(self.config).budget else 0
 
 
 def positions_for(steps: int) -> int:

@@ -25,6 +25,7 @@ def held_attention(attention: Attention, rows: Rows, heads: Heads, policy: Polic
     weights = logits.where(positions < rows.spans[0, 1], -torch.inf).softmax(-1)
 
     recent_start, kept = heads.recent_start[0, :, None, None], heads.kept[0, :, None].long()
+    recent_start = recent_start * (recent_start > policy.sink + policy.selected)  # all is read, and none is listed
     in_use = torch.arange(kept.shape[-1], device=keys.device) < recent_start.clamp(max=policy.sink + policy.selected)
     on_kept = weights.gather(-1, kept.expand(-1, weights.shape[1], -1)) * in_use
     return on_kept.sum(-1) + (weights * (positions >= recent_start)).sum(-1)
