@@ -63,6 +63,9 @@ def _capture(graph: torch.cuda.CUDAGraph, work: Callable[[], Any], stream: torch
     # Collecting a cache frees its CUDA graph, which is not allowed during a capture.
     was_collecting = gc.isenabled()
     gc.disable()
+    # Beginning a capture writes each generator's seed from `stream`, to memory that queued work may still be using.
+    current = torch.cuda.current_stream(stream.device)
+    stream.wait_stream(current)
     try:
         with torch.cuda.stream(stream):
             graph.capture_begin(pool, capture_error_mode="thread_local")
@@ -73,3 +76,4 @@ def _capture(graph: torch.cuda.CUDAGraph, work: Callable[[], Any], stream: torch
     finally:
         if was_collecting:
             gc.enable()
+        current.wait_stream(stream)
