@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from sfi_compile.backend.masks import StepMasks, has_plain_masks
 from sfi_compile.checks import SFIWarning
 from sfi_compile.torch_private import stand_in
 
@@ -22,10 +23,13 @@ def make_generate(model: Any, compiled_call: Callable[..., Any]) -> Callable[...
     @functools.wraps(model.generate)
     def generate(*args: Any, **kwargs: Any) -> Any:
         router = _Router(model, compiled_call)
+        # A stand-in, so that the user's model is not changed even for a moment.
+        routed = stand_in(model, router)
         if hasattr(model, "generation_config"):
             args, kwargs = _prepare_transformers_call(model, args, kwargs)
-        # A stand-in, so that the user's model is not changed even for a moment.
-        result = stand_in(model, router).generate(*args, **kwargs)
+            if has_plain_masks(model):
+                routed.create_masks_for_generate = StepMasks()
+        result = routed.generate(*args, **kwargs)
         if router.calls != 1 and not router.decode_calls:
             warnings.warn(
                 "generate() made no one-token call to the compiled module, so it ran dense. SFI needs use_cache=True "
