@@ -1,6 +1,5 @@
-import json
-
 import pytest
+import transformers
 
 from sfi_compile.cli import main
 from sfi_compile.cli.inputs import read_text
@@ -20,6 +19,15 @@ def test_generate_marks_exactly_the_slow_steps(checkpoint, tmp_path, capsys):
     answer, report = capsys.readouterr().out.split("\n\nSFI report")
     assert [len(part) for part in answer.split("•")] == [1, 5, 5, 2]
     assert report.split()[:12] == "layers rewritten 2 layers skipped 0 decode steps 12 slow share 25.0%".split()  # noqa: SIM905
+
+
+def test_generate_says_when_it_needs_transformers_loop(checkpoint, tmp_path, capsys):
+    transformers.GenerationConfig(no_repeat_ngram_size=3).save_pretrained(checkpoint)
+    schedule = ["--trigger", "interval", "--guard", "none", "--max-interval", "5", "--max-new-tokens", "13"]
+    assert main(["generate", checkpoint, write(tmp_path, PROMPT.encode()), *QUICK, *schedule]) == 0
+    printed = capsys.readouterr()
+    assert "Using transformers' slower loop: its generation config sets no_repeat_ngram_size=3" in printed.err
+    assert [len(part) for part in printed.out.split("\n\nSFI report")[0].split("•")] == [1, 5, 5, 2]
 
 
 def test_generate_stops_at_the_models_last_position(checkpoint, tmp_path, capsys):
@@ -47,6 +55,8 @@ def test_text_reads_the_same_however_it_was_saved(encoding, line_end, tmp_path):
         ("generate MODEL FILE --recent 0", b"a", "recent must be an integer of at least 1"),
         ("generate MODEL FILE --device gpu", b"a", "Cannot use the device 'gpu'"),
         ("bench MODEL --context 2000", b"", "the model allows at most 1000"),
+        ("bench MODEL --only sweep --sizes 1x64,1x64+1K", b"", "the model allows at most 1000"),
+        ("bench --plot nowhere/out.png", b"", "Cannot write nowhere/out.png"),
         ("bench qwen3-4b --layers 99", b"", "qwen3-4b has 36"),
         ("bench --slow-share 12", b"", "--slow-share must be from 0 to 1"),
         ("bench --json nowhere/out.json", b"", "Cannot write nowhere/out.json"),
@@ -58,21 +68,3 @@ def test_bad_input_gets_one_line(arguments, data, message, checkpoint, tmp_path,
     assert main([names.get(word, word) for word in arguments.split()]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("sfi: error: ") and message in line
-
-
-@pytest.mark.parametrize("random_weights", [True, False])
-def test_bench_reports_every_baseline(random_weights, checkpoint, tmp_path, capsys):
-    model = ["smollm2-135m", "--layers", "2", "--slow-share", "0.4"] if random_weights else [checkpoint]
-    size = ["--batch", "2", "--context", "512", "--steps", "16"]
-    assert main(["bench", *model, *size, *QUICK, "--json", str(tmp_path / "out.json")]) == 0
-
-    results = json.loads((tmp_path / "out.json").read_text())
-    assert (results["version"], results["random_weights"]) == (1, random_weights)
-    kernels, steps = results["kernels"], results["steps"]
-    assert {kernels["baseline"], "fast, packed, 6.3% kept"} < {row["name"] for row in kernels["rows"]}
-    names = ["SFI", "dense, SFI's kernel", "dense, unmasked SDPA", "transformers, static cache"]
-    assert [row["name"] for row in steps["rows"]] == names and steps["baseline"] in names[1:3]
-    assert steps["kv_read_share"] < 1
-    assert ("seeded guard trips" in capsys.readouterr().out) == random_weights
-    if random_weights:
-        assert steps["slow_share"] == pytest.approx(0.4, abs=0.03)

@@ -1,5 +1,6 @@
 """What only a GPU can show about `sfi_compile.generate`."""
 
+import copy
 import gc
 
 import pytest
@@ -24,18 +25,20 @@ def test_on_inductor_the_loop_replays_one_graph_and_follows_the_method(family, r
     assert_close(torch.stack(output.logits[1:], 1), decode_naive(model, fed, 50, left_padding(fed, 0, 7), **SMALL)[0])
 
 
-@pytest.mark.parametrize("rows", [1, 3, 20])
-def test_in_16_bits_the_error_is_no_larger_than_transformers_own(rows, monkeypatch):
-    """This runs the projection kernel (up to 16 rows), and prefill on flash attention and cuDNN."""
+@pytest.mark.parametrize("batches", [[1], [3, 5, 16], [20]], ids=str)
+def test_in_16_bits_the_error_is_no_larger_than_transformers_own(batches, monkeypatch):
+    """This runs the projection kernel (up to 16 rows, their number fixed or not), and prefill on flash and cuDNN."""
     monkeypatch.setattr(prefill, "CHUNK", 256)
     model = tiny_model(
         "qwen3", torch.bfloat16, hidden_size=256, intermediate_size=512, head_dim=128, initializer_range=0.05
     )
-    output = generate(model, random_tokens(rows, 900), new=20, options={"compiler": "auto"})
-    fed = output.sequences[:, :-1]
-    theirs, exact = model(fed).logits[:, 899:].float(), model.float()(fed).logits[:, 899:]
-    errors = [(each - exact).square().mean((0, 2)).sqrt() for each in (torch.stack(output.logits, 1), theirs)]
-    assert errors[0].max() < 1.3 * errors[1].max()
+    wide = copy.deepcopy(model).float()
+    for rows in batches:
+        output = generate(model, random_tokens(rows, 900), new=20, options={"compiler": "auto"})
+        fed = output.sequences[:, :-1]
+        theirs, exact = model(fed).logits[:, 899:].float(), wide(fed).logits[:, 899:]
+        errors = [(each - exact).square().mean((0, 2)).sqrt() for each in (torch.stack(output.logits, 1), theirs)]
+        assert errors[0].max() < 1.3 * errors[1].max()
 
 
 def test_replays_equal_the_uncaptured_loop_in_16_bits(monkeypatch):

@@ -17,7 +17,7 @@ from sfi_compile.decode.models import Unsupported
 
 FORMAT_VERSION = 1
 _SEEDED_SLOW_SHARE = 0.12
-_GPU_SIZES = "4x64K,1x128K,16x16K,4x2K,4x8K,4x16K,4x32K,8x256+32K"
+_GPU_SIZES = "4x64K,1x128K,16x16K,4x2K,4x8K,4x16K,4x32K,4x256+32K"
 _CPU_SIZES = "1x4K,1x1K"
 _PLOT_NAME = "sfi-bench.png"
 

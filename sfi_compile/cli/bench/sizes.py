@@ -36,7 +36,7 @@ def parse_sizes(text: str) -> list[Size]:
     sizes = []
     for part in text.split(","):
         if not (match := _PATTERN.fullmatch(part.strip())):
-            raise argparse.ArgumentTypeError(f"must be like 4x64K or 8x256+32K, not {part!r}")
+            raise argparse.ArgumentTypeError(f"must be like 4x64K or 4x256+32K, not {part!r}")
         numbers = [each.upper() for each in match.groups() if each]
         sizes.append(Size(*(int(each.rstrip("K")) * (1024 if "K" in each else 1) for each in numbers)))
     return sizes

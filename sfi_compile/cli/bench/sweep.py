@@ -1,5 +1,6 @@
 """Time a token, sampling included, at several batch sizes and contexts: `sfi_compile.generate` and its baselines."""
 
+import contextlib
 import functools
 import gc
 import statistics
@@ -25,6 +26,7 @@ PAPER, SFI, FLOOR = "paper preset", "SFI", "floor"
 COLUMNS = (PLAIN, STATIC, TUNED_DENSE, PAPER, SFI, FLOOR)
 _OTHER_SLOW_SHARES = (0.05, 0.25, 0.5)
 _TRANSFORMERS_STEPS = 8
+_READ_TRIES = 5
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,9 @@ class Sweep:
 
     @functools.cached_property
     def read_rate(self) -> float:
-        """Bytes a second, in a sum over a buffer that no cache holds."""
+        """Bytes a second, in a sum over a buffer that no cache holds. The best of some tries: an idle GPU is slow."""
         buffer = torch.rand(2**29 if self.model.device.type == "cuda" else 2**26, device=self.model.device)
-        return buffer.nbytes / kernel_seconds(buffer.sum, buffer.device)
+        return buffer.nbytes / min(kernel_seconds(buffer.sum, buffer.device) for _ in range(_READ_TRIES))
 
     def measure(self, size: Size, is_headline: bool) -> dict[str, Any]:
         progress(str(size))
@@ -116,10 +118,11 @@ def _shown(timing: Timing) -> dict[str, float]:
 
 
 def _unless_out_of_memory(work: Callable[[], list[Timing]]) -> float | None:
-    try:
+    with contextlib.suppress(torch.OutOfMemoryError):
         return statistics.mean(timing.milliseconds for timing in work())
-    except torch.OutOfMemoryError:
-        return None
+    # Inductor's CUDA graphs do not survive an error in the middle of a recording.
+    torch.compiler.reset()
+    return None
 
 
 def _weight_bytes(model: Any) -> int:

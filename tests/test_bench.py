@@ -1,0 +1,68 @@
+"""What `sfi bench` reports. How fast anything is, no test asserts."""
+
+import json
+
+import pytest
+import torch
+from test_cli import QUICK
+
+from sfi_compile.cli import main
+from sfi_compile.cli.bench import loops, models, sweep
+
+
+def bench(tmp_path, *arguments):
+    assert main(["bench", *arguments, *QUICK, "--json", str(tmp_path / "out.json")]) == 0
+    return json.loads((tmp_path / "out.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def tiny_shapes(monkeypatch):
+    monkeypatch.setitem(models.SHAPES, "tiny", ("llama", (3, 48, 64, 6, 3), 32, 4096))
+
+
+@pytest.mark.parametrize("random_weights", [True, False])
+def test_every_baseline_is_reported(random_weights, checkpoint, tmp_path, capsys):
+    model = ["tiny", "--layers", "2", "--slow-share", "0.4"] if random_weights else [checkpoint]
+    results = bench(tmp_path, *model, "--batch", "2", "--context", "512", "--steps", "16", "--new-tokens", "40")
+    assert (results["version"], results["random_weights"]) == (1, random_weights)
+    kernels, steps, (row,) = results["kernels"], results["steps"], results["sweep"]["rows"]
+    assert {kernels["baseline"], "fast, packed, 6.3% kept"} < {row["name"] for row in kernels["rows"]}
+    names = ["SFI", "dense, SFI's kernel", "dense, unmasked SDPA", "transformers, static cache"]
+    assert [row["name"] for row in steps["rows"]] == names and steps["baseline"] in names[1:3]
+    assert steps["kv_read_share"] < 1 and row["kv_read_share"] < 1
+
+    times = row["milliseconds"]
+    assert all(times[name] > 0 for name in sweep.COLUMNS)
+    assert times["tuned dense"] == min(times[name] for name in names[1:3])
+    assert row["one_liner"]["slow_share"] < 1 and results["sweep"]["generation"]["new_tokens"] == 40
+    assert (tmp_path / "sfi-bench.png").read_bytes().startswith(b"\x89PNG")
+    printed = capsys.readouterr().out
+    assert ("seeded guard trips" in printed) == ("(random weights)" in printed) == random_weights
+    if random_weights:
+        for share in (steps["slow_share"], *row["slow_share"].values(), row["one_liner"]["slow_share"]):
+            assert share == pytest.approx(0.4, abs=0.03)
+        assert row["by_slow_share"][-1]["slow_share"] == pytest.approx(0.5, abs=0.03)
+
+
+def test_a_sweep_goes_on_after_a_baseline_runs_out_of_memory(tmp_path, capsys, monkeypatch):
+    time_plain = loops.time_plain_generate
+
+    def fail_at_first(workload, contexts, steps):
+        if contexts == [100]:
+            raise torch.OutOfMemoryError
+        return time_plain(workload, contexts, steps)
+
+    monkeypatch.setattr(loops, "time_plain_generate", fail_at_first)
+    arguments = ["--only", "sweep", "--sizes", "2x100,2x8,2x4+80", "--steps", "4", "--new-tokens", "0"]
+    rows = bench(tmp_path, "tiny", "--layers", "2", *arguments)["sweep"]["rows"]
+    assert [(row["context"], row["new_tokens"]) for row in rows] == [(100, 0), (8, 0), (4, 80)]
+    assert [row["milliseconds"]["plain generate()"] is None for row in rows] == [True, False, False]
+    assert [row["kv_read_share"] < 1 for row in rows] == [True, False, True]
+    assert "no memory" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("sizes", ["4", "0x1K", "4x1M", "4x1K,", "4x1K+"])
+def test_a_bad_size_is_named(sizes, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "--sizes", sizes])
+    assert "--sizes: must be like 4x64K" in capsys.readouterr().err
