@@ -1,20 +1,43 @@
+import contextlib
+import dataclasses
+import gc
 import os
 
 import pytest
 import torch
 
-# Triton reads this when it is first imported.
+
+def use_the_interpreter():
+    """Triton's, less two chores that take half of its time and change no result."""
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+    with contextlib.suppress(ImportError, AttributeError):
+        import triton.language as tl
+        from triton.runtime import interpreter
+
+        # It computes overflow checks that it then ignores.
+        builder, patch, scope = interpreter.interpreter_builder, interpreter._patch_lang, interpreter._LangPatchScope
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+        # And it patches the language again at each call within a kernel.
+        interpreter._patch_lang = lambda fn: (
+            patch(fn) if any(map(tl.core.is_builtin, (tl.load, tl.core.load))) else scope()
+        )
+
+
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+    use_the_interpreter()
 
-
-# The test processes share the cores.
+# The test processes, and those that they start, share the cores.
+os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 
 def pytest_configure(config):
     # A test that runs dense by accident must fail. In pyproject.toml this would import Triton too early.
     config.addinivalue_line("filterwarnings", "error::sfi_compile.SFIWarning")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection walks all of torch and transformers
 
 
 def pytest_runtest_setup(item):
