@@ -61,6 +61,15 @@ def test_steps_match_the_twin(options, mask_kind):
     assert any(0 < count < 12 for count in slow_counts)
 
 
+def test_the_drift_guard_keeps_its_record_while_all_fits():
+    keys, rigs = random(2, 2, 90, 80), [Rig(flavour, layers=1, **SMALL, max_interval=3) for flavour in FLAVOURS]
+    for length in range(78, 85):  # the budget is 82
+        query, seen = random(2, 6, 1, 80), keys[:, :, :length]
+        torch.testing.assert_close(*(rig.step(query, seen, seen, None) for rig in rigs), rtol=0, atol=2e-5)
+        assert_same_selection(*rigs)
+        assert (rigs[1].buffers.heads.usual_drift > 0).all() == (length > 78)
+
+
 @pytest.mark.parametrize("flavour", FLAVOURS)
 @pytest.mark.parametrize("layout", ["indexed", "packed"])
 def test_a_fast_step_reads_only_its_subset(flavour, layout):

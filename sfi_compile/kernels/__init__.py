@@ -13,7 +13,7 @@ import torch
 
 _FUNCTIONS = {
     "schedule": ("open_step", "close_step"),
-    "drift": ("check_drift", "note_misses"),
+    "drift": ("note_misses",),
     "attention": ("attend",),
     "project": ("project",),
     "score": ("lookahead_scores", "paper_scores"),
@@ -26,7 +26,6 @@ _FUNCTIONS = {
 class Kernels:
     open_step: Callable[..., None]
     close_step: Callable[..., None]
-    check_drift: Callable[..., None]
     note_misses: Callable[..., None]
     attend: Callable[..., None]
     project: Callable[..., list[torch.Tensor]]

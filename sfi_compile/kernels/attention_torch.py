@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sfi_compile.kernels.buffers import Attention, Evidence, Heads, Partials, Policy, Rows
+from sfi_compile.kernels.drift_torch import check_drift
 from sfi_compile.kernels.ranks_torch import fast_subset, heads_where, positions_from
 
 
@@ -16,7 +17,9 @@ def attend(
     evidence: Evidence | None,
     policy: Policy,
 ) -> None:
-    """Fill `output` [B, H * G, 1, D]. A row with no valid position gets zeros. The far guard may flag more heads."""
+    """Fill `output` [B, H * G, 1, D]. A row with no valid position gets zeros. A guard may flag more heads."""
+    if evidence is not None and policy.drift_limit is not None:
+        check_drift(attention.query, rows, heads, policy)
     by_head = (attention.keys.shape[1], -1)
     query, output = attention.query[:, :, 0].unflatten(1, by_head), output[:, :, 0].unflatten(1, by_head)
     for row, head in heads_where(heads.slow == 0):

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sfi_compile.kernels.buffers import Attention, Evidence, Heads, Partials, Policy, Rows
+from sfi_compile.kernels.drift_triton import check_drift, check_head, drift_arguments
 from sfi_compile.kernels.overlap_triton import await_inputs, overlap_arguments, prefetch, prefetch_arguments
 from sfi_compile.kernels.ranks_triton import load_span
 from sfi_compile.kernels.softmax_triton import absorb, empty_softmax, load_query, load_tile, store_partial, tile_logits
@@ -173,17 +174,27 @@ def _merge(
     part_far: tl.tensor,
     far_before: tl.tensor,
     far_limit: tl.tensor,
+    drift: tl.tuple,
     FAST: tl.constexpr,
     SLOW: tl.constexpr,
+    H: tl.constexpr,
     G: tl.constexpr,
     D: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_SLOTS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """One program per query head and slice of its output. With `part_far` it is also the far guard."""
+    """One program per query head and slice of its output.
+
+    With `part_far` it is also the far guard. With `drift`, one more program a head keeps the drift guard's record.
+    """
     await_inputs(OVERLAP)
     index, member = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    if drift is not None:  # noqa: SIM102
+        if member == G:
+            if tl.program_id(2) == 0:
+                check_head(index, drift, H, G, D)
+            return
     first_slot, end_slot = tl.load(slot_ranges + 2 * index), tl.load(slot_ranges + 2 * index + 1)
     if FAST != SLOW:  # noqa: SIM102
         if (tl.load(slow + index) != 0) == FAST:
@@ -225,8 +236,14 @@ def attend(
         # The far guard judges by the fast result, so the slow heads are known only after it.
         _launch(*shared, None, fast=True, slow=False)
         _launch(*shared, evidence, fast=False, slow=True)
-    else:
+    elif not selects or policy.drift_limit is None:
         _launch(*shared, evidence, fast=selects, slow=True)
+    elif attention.fits_budget:
+        # The drift guard cannot trip, so attention need not wait for it.
+        _launch(*shared, evidence, fast=True, slow=True, drift=drift_arguments(attention.query, rows, heads, policy))
+    else:
+        check_drift(attention.query, rows, heads, policy)
+        _launch(*shared, evidence, fast=True, slow=True)
 
 
 def _launch(
@@ -239,13 +256,15 @@ def _launch(
     evidence: Evidence | None,
     fast: bool,
     slow: bool,
+    drift: tuple | None = None,
 ) -> None:
     head_count = heads.slow.numel()
     slots, group, head_size = partials.outputs.shape
     programs = slots - head_count
     logits, log_sums, key_norms = (evidence.logits, evidence.log_sums, evidence.key_norms) if evidence else [None] * 3
     parts = (partials.slot_ranges, partials.outputs, partials.log_sums, None if slow else partials.far)
-    shared = {"FAST": fast, "SLOW": slow, "G": group, "D": head_size, **overlap_arguments(output.device)}
+    sizes = {"H": attention.keys.shape[1], "G": group, "D": head_size}
+    shared = {"FAST": fast, "SLOW": slow, **sizes, **overlap_arguments(output.device)}
     # tl.dot needs at least 16 along each side.
     block_g, block_d = (max(16, triton.next_power_of_2(size)) for size in (group, head_size))
     # Wider heads and larger groups get fewer positions a tile, and more warps.
@@ -257,14 +276,14 @@ def _launch(
         attention.values, attention.values.stride(),
         attention.bias, (0, 0) if attention.bias is None else attention.bias.stride(), attention.scale,
         *parts, logits, key_norms, *prefetch_arguments(attention.upcoming if slow else None),
-        H=attention.keys.shape[1], BLOCK_G=block_g, BLOCK_D=block_d, BLOCK_N=max(16, _TILE_POSITIONS // widening),
+        BLOCK_G=block_g, BLOCK_D=block_d, BLOCK_N=max(16, _TILE_POSITIONS // widening),
         BLOCK_HEADS=max(32, triton.next_power_of_2(head_count)), num_warps=2 if widening == 1 else 4, num_stages=2,
         **shared,
     )  # fmt: skip
     # The fewer the heads, the more parts each has, and the more programs share its merge.
     slices = triton.next_power_of_2(max(1, min(programs * 4 // 3, _MERGE_PROGRAMS) // (head_count * group)))
     merge_d = max(16, block_d // slices)
-    _merge[(head_count, group, triton.cdiv(head_size, merge_d))](
-        output, log_sums, heads.slow, *parts, heads.far, policy.far_limit, BLOCK_D=merge_d,
+    _merge[(head_count, group + (drift is not None), triton.cdiv(head_size, merge_d))](
+        output, log_sums, heads.slow, *parts, heads.far, policy.far_limit, drift, BLOCK_D=merge_d,
         BLOCK_SLOTS=_MERGE_TILE // merge_d, **shared,
     )  # fmt: skip

@@ -81,6 +81,7 @@ class Attention:
     values: Tensor  # [B, H, T, D]
     bias: Tensor | None  # [B, T], added to the logits
     scale: float
+    fits_budget: bool  # no row is longer than the budget
     upcoming: Tensor | None = None  # only a hint: the weight that is read next
 
 

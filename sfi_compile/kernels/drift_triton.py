@@ -18,32 +18,16 @@ _PRIOR_WEIGHT = tl.constexpr(drift.MISS_PRIOR_WEIGHT)
 _FLOOR = tl.constexpr(drift.DRIFT_FLOOR)
 
 
-@triton.jit(do_not_specialize=["kept_limit"])
-def _check_drift(
-    query: tl.tensor,
-    query_strides: tl.tuple,
-    row_steps: tl.tensor,
-    slow: tl.tensor,
-    anchor: tl.tensor,
-    usual_drift: tl.tensor,
-    miss: tl.tensor,
-    miss_count: tl.tensor,
-    recent_start: tl.tensor,
-    kept_limit: tl.tensor,
-    limit: tl.tensor,
-    H: tl.constexpr,
-    G: tl.constexpr,
-    D: tl.constexpr,
-    BLOCK_G: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    await_inputs(OVERLAP, RELEASE=True)
-    index = tl.program_id(0).to(tl.int64)
+@triton.jit
+def check_head(index: tl.tensor, arguments: tl.tuple, H: tl.constexpr, G: tl.constexpr, D: tl.constexpr) -> None:
+    """`arguments` come from `drift_arguments`, and end with the query's strides."""
+    query, row_steps, slow, anchor, usual_drift, miss, miss_count, recent_start, kept_limit, limit = arguments[:10]
+    BLOCK_G: tl.constexpr = triton.next_power_of_2(G)
+    BLOCK_D: tl.constexpr = triton.next_power_of_2(D)
     members, dims = tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_D)[None, :]
     entries, live = index * G + members, members < G
     slots, inside = anchor + entries[:, None] * D + dims, live[:, None] & (dims < D)
-    now = load_query(query, query_strides, index // H, index % H, G, D, BLOCK_G, BLOCK_D).to(tl.float32)
+    now = load_query(query, arguments[10:], index // H, index % H, G, D, BLOCK_G, BLOCK_D).to(tl.float32)
     then = tl.load(slots, mask=inside, other=0.0)
     steps = tl.load(row_steps + index // H)
     usual = tl.load(usual_drift + entries, mask=live, other=0.0)
@@ -64,6 +48,12 @@ def _check_drift(
     tl.store(miss_count + entries, _PRIOR_WEIGHT, mask=live & (steps == 0))
     tl.store(slots, now, mask=inside & is_slow)
     tl.store(slow + index, 1, mask=is_slow)
+
+
+@triton.jit
+def _check_drift(arguments: tl.tuple, H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, OVERLAP: tl.constexpr) -> None:
+    await_inputs(OVERLAP, RELEASE=True)
+    check_head(tl.program_id(0).to(tl.int64), arguments, H, G, D)
 
 
 @triton.jit(do_not_specialize=["kept_limit", "totals_stride"])
@@ -145,14 +135,17 @@ def _note_misses(
     tl.store(miss_count + entry, noted)
 
 
+def drift_arguments(query: Tensor, rows: Rows, heads: Heads, policy: Policy) -> tuple:
+    record = (heads.anchor, heads.usual_drift, heads.miss, heads.miss_count)
+    limits = (policy.sink + policy.selected, policy.drift_limit)
+    return query, rows.steps, heads.slow, *record, heads.recent_start, *limits, *query.stride()
+
+
 def check_drift(query: Tensor, rows: Rows, heads: Heads, policy: Policy) -> None:
     _, head_count, group, head_size = heads.anchor.shape
     _check_drift[(heads.slow.numel(),)](
-        query, query.stride(), rows.steps, heads.slow, heads.anchor, heads.usual_drift, heads.miss, heads.miss_count,
-        heads.recent_start, policy.sink + policy.selected, policy.drift_limit,
-        H=head_count, G=group, D=head_size, BLOCK_G=triton.next_power_of_2(group),
-        BLOCK_D=triton.next_power_of_2(head_size), num_warps=1 if group * head_size <= 1024 else 4,
-        **overlap_arguments(query.device),
+        drift_arguments(query, rows, heads, policy), H=head_count, G=group, D=head_size,
+        num_warps=1 if group * head_size <= 1024 else 4, **overlap_arguments(query.device),
     )  # fmt: skip
 
 

@@ -140,10 +140,8 @@ class CacheState:
     ) -> Tensor:
         buffers, heads, slot = self.buffers, self.buffers.layers[layer], layer % _EVIDENCE_SLOTS
         self.second_stream.reclaim(slot)
-        if self._selects and self._policy.drift_limit is not None:
-            self.kernels.check_drift(query, buffers.rows, heads, self._policy)
         scale = query.shape[-1] ** -0.5 if scale is None else scale
-        attention = Attention(query, keys, values, _mask_by_row(bias, keys), scale, upcoming)
+        attention = Attention(query, keys, values, _mask_by_row(bias, keys), scale, self._all_fits(keys), upcoming)
         output = query.new_empty(query.shape)
         evidence = buffers.evidence[slot] if self._selects else None
         self.kernels.attend(attention, output, buffers.rows, heads, buffers.partials, evidence, self._policy)
@@ -151,8 +149,8 @@ class CacheState:
 
     def select(self, layer: int, keys: Tensor, values: Tensor) -> None:
         # While all is kept there is nothing to choose, but the far guard weighs it, and a user's selector may watch it.
-        fits_budget = self.fits_budget or keys.shape[2] <= self._policy.budget
-        if not self._selects or (fits_budget and self._policy.far_limit is None and not callable(self._selector)):
+        is_idle = self._all_fits(keys) and self._policy.far_limit is None and not callable(self._selector)
+        if not self._selects or is_idle:
             return
         slot = layer % _EVIDENCE_SLOTS
         evidence, heads = self.buffers.evidence[slot], self.buffers.layers[layer]
@@ -173,6 +171,9 @@ class CacheState:
     def join(self, deepest_keys: Tensor) -> None:
         self.second_stream.join()
         self.kernels.close_step(deepest_keys, self.buffers.rows, self.buffers.heads, self._policy, self._counters)
+
+    def _all_fits(self, keys: Tensor) -> bool:
+        return self.fits_budget or keys.shape[2] <= self._policy.budget
 
     def _make_room(self, query: Tensor, keys: Tensor) -> None:
         rows, heads, length, head_size = keys.shape

@@ -82,7 +82,9 @@ class Sweep:
         cache = loops.own_cache(decoder, workload)
 
         def run(config: Config, start: int, rate: float = 0, sdpa: bool = False) -> Timing:
-            pacer = Pacer(self.steps if config.max_interval > 1 else min(self.steps, DENSE_STEPS), decoder.device, rate)
+            # Where SFI skips nothing, the difference is small enough for the number of steps to matter.
+            is_brief = config.max_interval == 1 and self._skips_at(start)
+            pacer = Pacer(min(self.steps, DENSE_STEPS) if is_brief else self.steps, decoder.device, rate)
             config = replace(config, **workload.trigger_option)
             return loops.time_own_loop(decoder, cache, workload.tokens, start, config, pacer, sdpa)
 
@@ -106,7 +108,10 @@ class Sweep:
 
     def _share_at(self, context: int) -> float:
         """The drift guard never trips while the budget covers the context, so no trips are seeded there."""
-        return self.slow_share if context > Policy.of(self.config).budget else 0
+        return self.slow_share if self._skips_at(context) else 0
+
+    def _skips_at(self, context: int) -> bool:
+        return context > Policy.of(self.config).budget
 
 
 def positions_for(steps: int) -> int:
