@@ -12,6 +12,7 @@ from decoding import (
     LAYERS,
     SMALL,
     assert_close,
+    compile_sfi,
     decode_dense,
     decode_naive,
     left_padding,
@@ -181,24 +182,37 @@ def test_an_interrupted_call_ends_its_streamer_and_leaves_its_cache_usable():
     assert_as_transformers(model, first.sequences, cache=first.cache)
 
 
-def test_other_lengths_options_settings_and_models_compile_nothing_and_keep_nothing(monkeypatch):
+def test_other_lengths_options_settings_and_models_compile_nothing(monkeypatch):
     compiles, lower = [], forward.lower
     monkeypatch.setattr(forward, "lower", lambda *args, **kwargs: (compiles.append(1), lower(*args, **kwargs))[1])
     model = tiny_model()
-    output = generate(model, random_tokens(2, 30))
-    keys = weakref.ref(output.cache.keys[0].untyped_storage())
-    gc.disable()
-    try:
-        del output
-        assert keys() is None, "a cache goes with its last reference, without waiting for the collector"
-    finally:
-        gc.enable()
+    generate(model, random_tokens(2, 30))
     for length in (1, 31, 700, 1500):
         generate(model, random_tokens(2, length), new=3, options={"selected": length}, do_sample=length > 1)
     other = tiny_model()
     with torch.inference_mode():
         generate(other, random_tokens(2, 5), new=3)
     assert len(compiles) == 1
+
+
+@pytest.mark.parametrize("own_loop", [True, False])
+@torch._dynamo.config.patch(run_gc_after_compile=False)
+def test_a_cache_goes_with_its_last_reference_even_after_compiling(own_loop):
+    """At full size, compiling takes so long that its garbage waits for a full collection."""
+    model, prompt = tiny_model(), random_tokens(2, 30)
+    gc.disable()
+    try:
+        if own_loop:
+            keys = generate(model, prompt).cache.keys[0]
+        else:
+            output = compile_sfi(model).generate(prompt, max_new_tokens=5, cache_implementation="static", **FULL)
+            keys = output.past_key_values.layers[0].keys
+            del output
+        storage = weakref.ref(keys.untyped_storage())
+        del keys
+        assert storage() is None
+    finally:
+        gc.enable()
 
 
 def test_prefill_shows_the_model_no_mask_and_no_more_than_a_chunk(fed_in_prefill, monkeypatch):

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from sfi_compile.backend.lowering import collecting_after_compile
 from sfi_compile.backend.masks import StepMasks, has_plain_masks
 from sfi_compile.checks import SFIWarning
 from sfi_compile.torch_private import stand_in
@@ -29,7 +30,8 @@ def make_generate(model: Any, compiled_call: Callable[..., Any]) -> Callable[...
             args, kwargs = _prepare_transformers_call(model, args, kwargs)
             if has_plain_masks(model):
                 routed.create_masks_for_generate = StepMasks()
-        result = routed.generate(*args, **kwargs)
+        with collecting_after_compile():
+            result = routed.generate(*args, **kwargs)
         if router.calls != 1 and not router.decode_calls:
             warnings.warn(
                 "generate() made no one-token call to the compiled module, so it ran dense. SFI needs use_cache=True "

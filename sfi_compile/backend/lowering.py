@@ -1,6 +1,9 @@
 """From a rewritten graph to what runs it."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import gc
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,11 +14,25 @@ from sfi_compile.passes import RewriteResult
 from sfi_compile.passes.projections import fuse_projections
 from sfi_compile.runtime import ops
 
+_has_compiled = threading.Event()
+
+
+@contextlib.contextmanager
+def collecting_after_compile() -> Iterator[None]:
+    """Dynamo leaves its inputs in reference cycles, where a cache would stay while the next call allocates its own."""
+    try:
+        yield
+    finally:
+        if _has_compiled.is_set():
+            _has_compiled.clear()
+            gc.collect()
+
 
 def lower(
     result: RewriteResult, example_inputs: Sequence[Any], mode: str | None, is_replayed: bool
 ) -> Callable[..., Any]:
     """`is_replayed` says that it will run from a CUDA graph, where our kernels' launches cost the host nothing."""
+    _has_compiled.set()
     graph_module, compiler, gpu = result.graph_module, result._plan.config.compiler, gpu_of(example_inputs)
     if compiler == "eager" or (compiler == "auto" and gpu is None):
         return graph_module

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sfi_compile.backend import checked_config
+from sfi_compile.backend.lowering import collecting_after_compile
 from sfi_compile.checks import SFIWarning
 from sfi_compile.config import Config
 from sfi_compile.decode.cache import Cache
@@ -64,7 +65,7 @@ def generate(
     cache = Cache(decoder, len(ids)) if given_cache is None else _checked_cache(given_cache, decoder, prompts)
 
     # Tensors made in inference mode could not be updated by a later call outside it.
-    with torch.inference_mode(False), torch.no_grad(), made_current(decoder.device):
+    with torch.inference_mode(False), torch.no_grad(), made_current(decoder.device), collecting_after_compile():
         if streamer is not None:
             streamer.put(ids)
         try:
