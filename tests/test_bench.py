@@ -44,7 +44,7 @@ def test_every_baseline_is_reported(random_weights, checkpoint, tmp_path, capsys
         assert row["by_slow_share"][-1]["slow_share"] == pytest.approx(0.5, abs=0.03)
 
 
-def test_a_sweep_goes_on_after_a_baseline_runs_out_of_memory(tmp_path, capsys, monkeypatch):
+def test_a_sweep_survives_a_baseline_without_memory_and_a_plot_without_a_place(tmp_path, capsys, monkeypatch):
     time_plain = loops.time_plain_generate
 
     def fail_at_first(workload, contexts, steps):
@@ -53,12 +53,14 @@ def test_a_sweep_goes_on_after_a_baseline_runs_out_of_memory(tmp_path, capsys, m
         return time_plain(workload, contexts, steps)
 
     monkeypatch.setattr(loops, "time_plain_generate", fail_at_first)
+    (tmp_path / "sfi-bench.png").mkdir()
     arguments = ["--only", "sweep", "--sizes", "2x100,2x8,2x4+80", "--steps", "4", "--new-tokens", "0"]
     rows = bench(tmp_path, "tiny", "--layers", "2", *arguments)["sweep"]["rows"]
     assert [(row["context"], row["new_tokens"]) for row in rows] == [(100, 0), (8, 0), (4, 80)]
     assert [row["milliseconds"]["plain generate()"] is None for row in rows] == [True, False, False]
     assert [row["kv_read_share"] < 1 for row in rows] == [True, False, True]
-    assert "no memory" in capsys.readouterr().out
+    printed = capsys.readouterr()
+    assert "no memory" in printed.out and "The plot is left out" in printed.err
 
 
 @pytest.mark.parametrize("sizes", ["4", "0x1K", "4x1M", "4x1K,", "4x1K+"])

@@ -67,9 +67,7 @@ def _bench(arguments: argparse.Namespace) -> None:
     new_tokens = (2048 if on_gpu else timed_steps) if arguments.new_tokens is None else arguments.new_tokens
     if arguments.sizes or arguments.only == "sweep":
         source.check_length(_longest(sizes, timed_steps, new_tokens))
-    plot = arguments.plot or (arguments.json.parent if arguments.json else Path()) / _PLOT_NAME
-    if "sweep" in parts:
-        outputs.check_writable(plot)
+    outputs.check_writable(arguments.plot)
 
     results: dict[str, Any] = {
         "version": FORMAT_VERSION,
@@ -106,8 +104,17 @@ def _bench(arguments: argparse.Namespace) -> None:
                 raise
             print(f"The sweep is left out. {error}", file=sys.stderr)
             return
-        sweep_output.plot(results, plot)
-        print(f"\n{sweep_output.table(results)}\nThe plot is in {plot}.")
+        print(f"\n{sweep_output.table(results)}")
+        _save_plot(results, arguments.plot or (arguments.json.parent if arguments.json else Path()) / _PLOT_NAME)
+
+
+def _save_plot(results: dict[str, Any], path: Path) -> None:
+    try:
+        sweep_output.plot(results, path)
+    except OSError as error:
+        print(f"The plot is left out, since {path} cannot be written: {error.strerror}. Use --plot.", file=sys.stderr)
+    else:
+        print(f"The plot is in {path}.")
 
 
 def _longest(sizes: list[Size], steps: int, new_tokens: int) -> int:

@@ -40,7 +40,7 @@ class Sweep:
 
     @functools.cached_property
     def read_rate(self) -> float:
-        """Bytes a second, in a sum over a buffer that no cache holds. The best of some tries, as noise only lowers it."""
+        """Bytes a second, at best, in a sum over a buffer that no cache holds."""
         buffer = torch.rand(2**29 if self.model.device.type == "cuda" else 2**26, device=self.model.device)
         return buffer.nbytes / min(kernel_seconds(buffer.sum, buffer.device) for _ in range(_READ_TRIES))
 
