@@ -106,5 +106,17 @@ def check_prompt_length(model_config: Any, length: int) -> None:
         raise ValueError(f"The prompt has {length} tokens, but the model allows at most {limit}.")
 
 
+def room_after(model_config: Any, length: int) -> int | None:
+    """How many tokens can follow a prompt, which must fit. The last is never fed back, so it needs no position."""
+    check_prompt_length(model_config, length)
+    limit = position_limit(model_config)
+    return limit + 1 - length if limit else None
+
+
+def cache_argument(model: Any) -> str:
+    """What the model's forward calls its cache, which transformers has renamed."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
 def rope_parameters(model_config: Any) -> dict[str, Any]:
     return getattr(model_config.get_text_config(decoder=True), "rope_parameters", None) or {}

@@ -1,6 +1,5 @@
 """A static cache that is filled once, and then decoded from many times."""
 
-import inspect
 import math
 from dataclasses import replace
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sfi_compile.backend.generate import cache_argument
 from sfi_compile.config import Config
 from sfi_compile.runtime import store
 from sfi_compile.runtime.state import CacheState
@@ -22,8 +22,7 @@ class RewindableCache:
         if any(getattr(layer, "is_sliding", True) for layer in cache.layers):
             raise ValueError("This command needs full attention in every layer, and the model has other kinds.")
         self.layers = cache.layers
-        renamed = "cache" in inspect.signature(model.forward).parameters
-        self.keywords = {"cache" if renamed else "past_key_values": cache}
+        self.keywords = {cache_argument(model): cache}
 
     def rewind(self, length: int) -> None:
         for layer in self.layers:

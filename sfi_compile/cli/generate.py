@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from sfi_compile.backend.generate import check_prompt_length, position_limit
+from sfi_compile.backend.generate import position_limit, room_after
 from sfi_compile.backend.tokenizers import load_tokenizer
 from sfi_compile.cli import flags, inputs
 from sfi_compile.decode import generate
 from sfi_compile.decode.models import Unsupported
+from sfi_compile.kernels.buffers import Policy
 from sfi_compile.reporting import report
 from sfi_compile.runtime import counters
 
@@ -51,15 +52,13 @@ def _answer(arguments: argparse.Namespace, prompt: str) -> None:
     ids = torch.tensor([tokenizer(prompt, add_special_tokens=not uses_template, verbose=False).input_ids])
 
     length, new_tokens = ids.shape[1], arguments.max_new_tokens
-    check_prompt_length(model_config, length)
-    # The last token generated is never fed back, so it needs no position.
-    if (limit := position_limit(model_config)) and length + new_tokens > limit + 1:
-        new_tokens = limit + 1 - length
-        _tell(f"The model allows {limit} positions, which leaves room for {new_tokens} new tokens.")
+    if (room := room_after(model_config, length)) is not None and new_tokens > room:
+        new_tokens = room
+        _tell(f"The model allows {position_limit(model_config)} positions, which leaves room for {room} new tokens.")
 
     model = inputs.load_model(arguments.model, model_config, device, dtype)
     config = replace(config, tokenizer=tokenizer)
-    budget = config.sink + config.selected + config.recent
+    budget = Policy.of(config).budget
     _tell(f"{arguments.model} on {device}: {length} prompt tokens, of which a fast step reads {min(budget, length)}.")
     _tell(f"{_SLOW_MARK} marks a token whose step was slow for most heads.\n")
     settings = {

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sfi_compile.backend.generate import check_prompt_length, position_limit, rope_parameters
+from sfi_compile.backend.generate import cache_argument, room_after, rope_parameters
 from sfi_compile.torch_private import uncompiled
 
 
@@ -29,7 +29,7 @@ class Decoder:
         # An adapter's wrapper passes its keywords on.
         inner = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
         arguments = inspect.signature(inner.forward).parameters
-        self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
+        self._cache_argument = cache_argument(inner)
         self.embedding: Tensor = self.model.get_input_embeddings().weight
         self.device, self.vocabulary = self.embedding.device, len(self.embedding)
         self.layers: int = getattr(self._config, "num_hidden_layers", 1)
@@ -53,11 +53,8 @@ class Decoder:
             raise ValueError("The model is in training mode, with dropout. Call model.eval() first.")
 
     def room_after(self, prompt_length: int) -> int | None:
-        """How many tokens can follow, if positions come from a table. The last is never fed, so it needs none."""
-        if rope_parameters(self._config) or not (limit := position_limit(self._config)):
-            return None
-        check_prompt_length(self._config, prompt_length)
-        return limit + 1 - prompt_length
+        """How many tokens can follow, if positions come from a table."""
+        return None if rope_parameters(self._config) else room_after(self._config, prompt_length)
 
     def check_reach(self, length: int) -> None:
         """Every layer must attend to all of `length` positions, since the loop gives all of them one mask."""
