@@ -96,6 +96,23 @@ def test_a_forced_head_alone_goes_slow(flavour):
     assert rig.counters.tolist() == [2, 8, 5, 4 * 899 + 3 * 83 + 900, 4 * 899 + 4 * 900]
 
 
+@pytest.mark.parametrize("heads_per_program", [0.1, 0.5, 1.5])
+def test_uneven_heads_are_shared_out_whole(heads_per_program):
+    programs = 3 * (torch.cuda.get_device_properties(DEVICE).multi_processor_count if DEVICE.type == "cuda" else 4)
+    rows = round(programs * heads_per_program)
+    query, keys, values = random(rows, 2, 1, 32), random(rows, 1, 600, 32), random(rows, 1, 600, 32)
+    lengths = torch.linspace(598, 1, rows, device=DEVICE).long()[:, None, None, None]
+    rig, twin = (Rig(flavour, layers=1, **SMALL, guard=None) for flavour in FLAVOURS[::-1])
+    for step in range(2):
+        mask = torch.arange(600, device=DEVICE) < lengths + step
+        outputs = [each.step(query, keys, values, mask) for each in (rig, twin)]
+        torch.testing.assert_close(*outputs, rtol=0, atol=2e-5)
+        for each in (rig, twin):
+            each.buffers.heads.forced[0, 1::3] = 1
+    assert len(rig.buffers.partials.outputs) == programs + rows
+    assert rig.buffers.heads.slow.flatten().tolist() == [row % 3 == 1 for row in range(rows)]
+
+
 @pytest.mark.parametrize("flavour", FLAVOURS)
 @pytest.mark.parametrize("options", [{}, {"preset": "paper"}, {"sink": 0, "selected": 0, "recent": 1}])
 def test_rows_of_zero_and_one_positions(flavour, options):

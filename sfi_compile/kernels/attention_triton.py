@@ -1,6 +1,6 @@
 """One layer's attention, for fast and slow heads in one launch.
 
-The grid is fixed. Its programs share out the tiles of all heads evenly, so the GPU is full whichever heads are slow.
+The grid is fixed. Each head gets programs in proportion to its tiles, so the GPU is full whichever heads are slow.
 A second kernel merges each head's parts.
 """
 
@@ -17,7 +17,7 @@ from sfi_compile.kernels.softmax_triton import absorb, empty_softmax, load_query
 # As timed on an H100 for heads of 128 16-bit elements, with the Selector running beside.
 _TILE_POSITIONS = 64
 _MERGE_PROGRAMS = 512
-_MERGE_TILE = 4096
+_MERGE_TILE_PER_WARP = 1024
 
 
 @triton.jit
@@ -27,6 +27,13 @@ def _recent_start(
     """0 for a head that reads everything, which then needs no look-ups, unless the far guard has to weigh them."""
     start = tl.load(source, mask=exists, other=0)
     return tl.where(is_slow | (start <= kept_limit) if part_far is None else is_slow, 0, start)
+
+
+@triton.jit
+def _count_parts(head_tiles: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    """Each head's share of `programs`. Rounding up can take one more program a head."""
+    shares = tl.cdiv(head_tiles.to(tl.int64) * programs, tl.maximum(tl.sum(head_tiles), 1))
+    return tl.minimum(shares.to(tl.int32), head_tiles)
 
 
 @triton.jit(do_not_specialize=["head_count", "sink", "kept_limit", "upcoming_rows", "upcoming_lines"])
@@ -83,84 +90,76 @@ def _attend(
     head_tiles = tl.cdiv(tl.minimum(starts, kept_limit), BLOCK_N) + tl.cdiv(counts - starts, BLOCK_N)
     # An empty row still gets a tile, so that some program writes its result.
     head_tiles = tl.where(exists & tl.where(flags, SLOW, FAST), tl.maximum(head_tiles, 1), 0)
-    all_tiles = tl.sum(head_tiles)
-    program = tl.program_id(0)
-    share = tl.cdiv(all_tiles, tl.num_programs(0))
-    cursor = program * share
-    stop = tl.minimum(cursor + share, all_tiles)
-    if cursor >= stop:
+    head_parts = _count_parts(head_tiles, tl.num_programs(0) - head_count)
+    part_ends, all_parts = tl.cumsum(head_parts, 0), tl.sum(head_parts)
+    slot = tl.program_id(0)
+    if slot >= all_parts:
         return
 
-    head_ends = tl.cumsum(head_tiles, 0)
-    members = tl.arange(0, BLOCK_G)
-    while cursor < stop:
-        index = tl.sum((head_ends <= cursor).to(tl.int32)).to(tl.int64)
-        row, head = index // H, index % H
-        first, count, has_holes = load_span(spans, row)
-        is_slow = tl.load(slow + index) != 0
-        start_rank = _recent_start(recent_start + index, True, is_slow, kept_limit, part_far) if FAST else 0
-        q = load_query(query, query_strides, row, head, G, D, BLOCK_G, BLOCK_D)
-        kept_count = tl.minimum(start_rank, kept_limit)
-        kept_tiles, recent_tiles = tl.cdiv(kept_count, BLOCK_N), tl.cdiv(count - start_rank, BLOCK_N)
-        head_start = tl.max(tl.where(head_ends <= cursor, head_ends, 0))
-        head_end = head_start + tl.maximum(kept_tiles + recent_tiles, 1)
-        part_end = tl.minimum(head_end, stop)
-        first_tile, end_tile = cursor - head_start, part_end - head_start
+    index = tl.sum((part_ends <= slot).to(tl.int32)).to(tl.int64)
+    row, head = index // H, index % H
+    first, count, has_holes = load_span(spans, row)
+    is_slow = tl.load(slow + index) != 0
+    start_rank = _recent_start(recent_start + index, True, is_slow, kept_limit, part_far) if FAST else 0
+    q = load_query(query, query_strides, row, head, G, D, BLOCK_G, BLOCK_D)
+    kept_count = tl.minimum(start_rank, kept_limit)
+    kept_tiles, recent_tiles = tl.cdiv(kept_count, BLOCK_N), tl.cdiv(count - start_rank, BLOCK_N)
+    first_slot = tl.max(tl.where(part_ends <= slot, part_ends, 0))
+    parts = tl.sum(tl.where(every_head == index, head_parts, 0))
+    tiles, part = (kept_tiles + recent_tiles).to(tl.int64), slot - first_slot
+    first_tile, end_tile = (tiles * part // parts).to(tl.int32), (tiles * (part + 1) // parts).to(tl.int32)
 
-        head_keys = keys + row * key_strides[0] + head * key_strides[1]
-        head_values = values + row * value_strides[0] + head * value_strides[1]
-        top, total, weighted = empty_softmax(BLOCK_G, BLOCK_D)
-        far = tl.zeros([BLOCK_G], tl.float32)
-        if FAST:
-            # The look-up takes a stage of its own.
-            for tile in tl.range(first_tile, tl.minimum(end_tile, kept_tiles), num_stages=3):
+    members = tl.arange(0, BLOCK_G)
+    head_keys = keys + row * key_strides[0] + head * key_strides[1]
+    head_values = values + row * value_strides[0] + head * value_strides[1]
+    top, total, weighted = empty_softmax(BLOCK_G, BLOCK_D)
+    far = tl.zeros([BLOCK_G], tl.float32)
+    if FAST:
+        # A look-up takes a stage of its own.
+        for tile in tl.range(first_tile, tl.minimum(end_tile, kept_tiles), num_stages=3 if packed_keys is None else 2):
+            slots = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+            live = slots < kept_count
+            where = tl.load(kept + index * kept_width + slots, mask=live, other=0)
+            if packed_keys is None:
+                k = load_tile(head_keys, key_strides, where, live, D, BLOCK_D)
+                v = load_tile(head_values, value_strides, where, live, D, BLOCK_D)
+            else:
+                k = load_tile(packed_keys + index * kept_width * D, (0, 0, D, 1), slots, live, D, BLOCK_D)
+                v = load_tile(packed_values + index * kept_width * D, (0, 0, D, 1), slots, live, D, BLOCK_D)
+            logits = tile_logits(q, k, scale, bias, bias_strides, row, where, live)
+            top, total, weighted, weights, shrink = absorb(top, total, weighted, logits, v)
+            if part_far is not None:
+                far = far * shrink + tl.sum(tl.where(slots[None, :] >= sink, weights, 0.0), 1)
+
+    # Unrolled into one loop per case: a look-up inside the loop would slow down rows without holes.
+    for HOLES in tl.static_range(2):
+        if has_holes == HOLES:
+            for tile in range(tl.maximum(first_tile - kept_tiles, 0), tl.minimum(end_tile - kept_tiles, recent_tiles)):
                 slots = tile * BLOCK_N + tl.arange(0, BLOCK_N)
-                live = slots < kept_count
-                where = tl.load(kept + index * kept_width + slots, mask=live, other=0)
-                if packed_keys is None:
-                    k = load_tile(head_keys, key_strides, where, live, D, BLOCK_D)
-                    v = load_tile(head_values, value_strides, where, live, D, BLOCK_D)
-                else:
-                    k = load_tile(packed_keys + index * kept_width * D, (0, 0, D, 1), slots, live, D, BLOCK_D)
-                    v = load_tile(packed_values + index * kept_width * D, (0, 0, D, 1), slots, live, D, BLOCK_D)
+                ranks = start_rank + slots
+                live = ranks < count
+                where = tl.load(positions + row * capacity + ranks, mask=live, other=0) if HOLES else first + ranks
+                k = load_tile(head_keys, key_strides, where, live, D, BLOCK_D)
+                v = load_tile(head_values, value_strides, where, live, D, BLOCK_D)
                 logits = tile_logits(q, k, scale, bias, bias_strides, row, where, live)
+                if logits_out is not None:
+                    targets = logits_out + (index * G + members[:, None]) * capacity + slots[None, :]
+                    tl.store(targets, logits, is_slow & (members[:, None] < G), eviction_policy="evict_last")
+                if key_norms is not None:
+                    wide = k.to(tl.float32)
+                    tl.store(key_norms + index * capacity + slots, tl.sqrt(tl.sum(wide * wide, 1)), is_slow)
                 top, total, weighted, weights, shrink = absorb(top, total, weighted, logits, v)
                 if part_far is not None:
-                    far = far * shrink + tl.sum(tl.where(slots[None, :] >= sink, weights, 0.0), 1)
+                    far *= shrink
 
-        # Unrolled into one loop per case: a look-up inside the loop would slow down rows without holes.
-        for HOLES in tl.static_range(2):
-            if has_holes == HOLES:
-                for tile in range(
-                    tl.maximum(first_tile - kept_tiles, 0), tl.minimum(end_tile - kept_tiles, recent_tiles)
-                ):
-                    slots = tile * BLOCK_N + tl.arange(0, BLOCK_N)
-                    ranks = start_rank + slots
-                    live = ranks < count
-                    where = tl.load(positions + row * capacity + ranks, mask=live, other=0) if HOLES else first + ranks
-                    k = load_tile(head_keys, key_strides, where, live, D, BLOCK_D)
-                    v = load_tile(head_values, value_strides, where, live, D, BLOCK_D)
-                    logits = tile_logits(q, k, scale, bias, bias_strides, row, where, live)
-                    if logits_out is not None:
-                        targets = logits_out + (index * G + members[:, None]) * capacity + slots[None, :]
-                        tl.store(targets, logits, is_slow & (members[:, None] < G), eviction_policy="evict_last")
-                    if key_norms is not None:
-                        wide = k.to(tl.float32)
-                        tl.store(key_norms + index * capacity + slots, tl.sqrt(tl.sum(wide * wide, 1)), is_slow)
-                    top, total, weighted, weights, shrink = absorb(top, total, weighted, logits, v)
-                    if part_far is not None:
-                        far *= shrink
-
-        # Program and head only ever go up along the list of tiles, so their sum names a part.
-        slot = program + index
-        store_partial(part_outputs, part_log_sums, slot, top, total, weighted, G, D)
-        if part_far is not None:
-            tl.store(part_far + slot * G + members, far / tl.maximum(total, 1.0), mask=members < G)
-        tl.store(slot_ranges + 2 * index, slot, mask=cursor == head_start)
-        tl.store(slot_ranges + 2 * index + 1, slot + 1, mask=part_end == head_end)
-        cursor = part_end
+    store_partial(part_outputs, part_log_sums, slot, top, total, weighted, G, D)
+    if part_far is not None:
+        tl.store(part_far + slot * G + members, far / tl.maximum(total, 1.0), mask=members < G)
+    if part == 0:
+        tl.store(slot_ranges + 2 * index, first_slot)
+        tl.store(slot_ranges + 2 * index + 1, first_slot + parts)
     if upcoming is not None:
-        prefetch(upcoming, upcoming_rows, upcoming_stride, upcoming_lines)
+        prefetch(upcoming, upcoming_rows, upcoming_stride, upcoming_lines, all_parts)
 
 
 @triton.jit
@@ -260,14 +259,16 @@ def _launch(
 ) -> None:
     head_count = heads.slow.numel()
     slots, group, head_size = partials.outputs.shape
-    programs = slots - head_count
+    resident = slots - head_count
+    # A second wave of programs pays only where rounding up could take most of the first.
+    programs = resident if 2 * head_count <= resident else slots
     logits, log_sums, key_norms = (evidence.logits, evidence.log_sums, evidence.key_norms) if evidence else [None] * 3
     parts = (partials.slot_ranges, partials.outputs, partials.log_sums, None if slow else partials.far)
     sizes = {"H": attention.keys.shape[1], "G": group, "D": head_size}
     shared = {"FAST": fast, "SLOW": slow, **sizes, **overlap_arguments(output.device)}
     # tl.dot needs at least 16 along each side.
     block_g, block_d = (max(16, triton.next_power_of_2(size)) for size in (group, head_size))
-    # Wider heads and larger groups get fewer positions a tile, and more warps.
+    # Wider heads and larger groups get fewer positions a tile.
     widening = max(1, block_d * attention.keys.element_size() // 256) * max(1, block_g // 32)
     _attend[(programs,)](
         rows.spans, rows.positions, rows.positions.shape[1], heads.slow, head_count, heads.recent_start, heads.kept,
@@ -277,13 +278,13 @@ def _launch(
         attention.bias, (0, 0) if attention.bias is None else attention.bias.stride(), attention.scale,
         *parts, logits, key_norms, *prefetch_arguments(attention.upcoming if slow else None),
         BLOCK_G=block_g, BLOCK_D=block_d, BLOCK_N=max(16, _TILE_POSITIONS // widening),
-        BLOCK_HEADS=max(32, triton.next_power_of_2(head_count)), num_warps=2 if widening == 1 else 4, num_stages=2,
-        **shared,
+        BLOCK_HEADS=max(32, triton.next_power_of_2(head_count)), num_warps=4, num_stages=2, **shared,
     )  # fmt: skip
     # The fewer the heads, the more parts each has, and the more programs share its merge.
-    slices = triton.next_power_of_2(max(1, min(programs * 4 // 3, _MERGE_PROGRAMS) // (head_count * group)))
+    slices = triton.next_power_of_2(max(1, min(resident * 4 // 3, _MERGE_PROGRAMS) // (head_count * group)))
     merge_d = max(16, block_d // slices)
+    warps = 1 if slices == 1 and drift is None else 4
     _merge[(head_count, group + (drift is not None), triton.cdiv(head_size, merge_d))](
         output, log_sums, heads.slow, *parts, heads.far, policy.far_limit, drift, BLOCK_D=merge_d,
-        BLOCK_SLOTS=_MERGE_TILE // merge_d, **shared,
+        BLOCK_SLOTS=max(1, _MERGE_TILE_PER_WARP * warps // merge_d), num_warps=warps, **shared,
     )  # fmt: skip

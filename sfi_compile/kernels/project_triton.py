@@ -66,7 +66,7 @@ def _project(
         if GATED:
             second = tl.dot(tl.load(weights[1] + offsets, live, 0.0, eviction_policy="evict_first"), inputs.T, second)
     if upcoming is not None:
-        prefetch(upcoming, upcoming_rows, upcoming_stride, upcoming_lines)
+        prefetch(upcoming, upcoming_rows, upcoming_stride, upcoming_lines, tl.num_programs(0))
 
     if squares is not None:
         scale = tl.rsqrt(tl.sum(sums, 1) / size + epsilon)[None, :]
