@@ -1,10 +1,14 @@
 """Compiles every kernel for a GPU that is not there: `python compile_kernels.py 90`.
 
 It goes through the real launch code, so it compiles what a GPU would. It needs a process of its own, because Triton
-cannot both interpret and compile. Prints each kernel's name and shared memory.
+cannot both interpret and compile. Prints each kernel's name, and a program's shared memory and registers,
+with an empty line after each case.
 """
 
+import re
+import subprocess
 import sys
+import tempfile
 
 import torch
 import triton
@@ -38,7 +42,15 @@ class AbsentDriver:
 def compile_only(kernel, *args, grid, warmup, launch=triton.JITFunction.run, **kwargs):
     compiled = launch(kernel, *args, grid=grid, warmup=True, **kwargs)
     assert compiled.asm["cubin"]
-    print(compiled.name, compiled.metadata.shared)
+    print(compiled.name, compiled.metadata.shared, registers_of(compiled))
+
+
+def registers_of(compiled):
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(compiled.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    # A thread's are handed out in eights.
+    return triton.cdiv(int(re.search(r"REG:(\d+)", usage)[1]), 8) * 8 * 32 * compiled.metadata.num_warps
 
 
 def run_step(dtype, group, head_size, mask_dtype, options):
@@ -70,5 +82,6 @@ if __name__ == "__main__":
     overlap_triton.can_overlap = lambda device: is_hopper
     for case in CASES:
         run_step(*case)
+        print()
     if is_hopper:
         run_projections()

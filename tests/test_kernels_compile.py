@@ -1,5 +1,6 @@
 """The interpreter misses compile errors, so the kernels are also compiled for real targets."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -7,10 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from sfi_compile.kernels.buffers import _PROGRAMS_PER_SM
+
 pytest.importorskip("triton")
 
 TESTS = Path(__file__).parent
 SMALLEST_SHARED_MEMORY = 99 * 1024  # of sm_86 and sm_89
+REGISTERS_PER_SM = 65536
 KERNELS = {
     *("_open_step", "_close_step", "_check_drift", "_attend", "_merge"),
     *("_lookahead_mass", "_lookahead_spread", "_paper_normalisers", "_paper_terms", "_paper_fuse", "_paper_compete"),
@@ -18,12 +22,25 @@ KERNELS = {
 }
 
 
-@pytest.mark.parametrize("capability", ["80", "90"])
-def test_every_kernel_compiles(capability):
+@functools.cache
+def compile_for(capability):
+    """For each case, its launches as (name, shared memory, registers)."""
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": str(TESTS.parent)}
     command = [sys.executable, TESTS / "compile_kernels.py", capability]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
-    compiled = [line.split() for line in result.stdout.splitlines()]
-    assert {name for name, _ in compiled} == KERNELS | ({"_project"} if capability == "90" else set())
-    assert max(int(shared) for name, shared in compiled if name != "_project") <= SMALLEST_SHARED_MEMORY
+    cases = [map(str.split, case.splitlines()) for case in result.stdout.split("\n\n")]
+    return [[(name, int(shared), int(registers)) for name, shared, registers in case] for case in cases]
+
+
+@pytest.mark.parametrize("capability", ["80", "90"])
+def test_every_kernel_compiles(capability):
+    compiled = [launch for case in compile_for(capability) for launch in case]
+    assert {name for name, *_ in compiled} == KERNELS | ({"_project"} if capability == "90" else set())
+    assert max(shared for name, shared, _ in compiled if name != "_project") <= SMALLEST_SHARED_MEMORY
+
+
+def test_the_default_selector_fits_beside_attention_on_hopper():
+    names, _, registers = zip(*compile_for("90")[0], strict=True)
+    selector = registers[names.index("_merge") + 1 : names.index("_close_step")]
+    assert _PROGRAMS_PER_SM * registers[names.index("_attend")] + max(selector) <= REGISTERS_PER_SM

@@ -10,12 +10,19 @@ from torch import Tensor
 
 from sfi_compile.kernels.buffers import Attention, Evidence, Heads, Partials, Policy, Rows
 from sfi_compile.kernels.drift_triton import check_drift, check_head, drift_arguments
-from sfi_compile.kernels.overlap_triton import await_inputs, overlap_arguments, prefetch, prefetch_arguments
+from sfi_compile.kernels.overlap_triton import (
+    await_inputs,
+    overlap_arguments,
+    prefetch,
+    prefetch_arguments,
+    register_limit,
+)
 from sfi_compile.kernels.ranks_triton import load_span
 from sfi_compile.kernels.softmax_triton import absorb, empty_softmax, load_query, load_tile, store_partial, tile_logits
 
 # As timed on an H100 for heads of 128 16-bit elements, with the Selector running beside.
 _TILE_POSITIONS = 64
+_REGISTERS = 128  # leaves a quarter of a multiprocessor's to the Selector, which otherwise falls layers behind
 _MERGE_PROGRAMS = 512
 _MERGE_TILE_PER_WARP = 1024
 
@@ -270,6 +277,9 @@ def _launch(
     block_g, block_d = (max(16, triton.next_power_of_2(size)) for size in (group, head_size))
     # Wider heads and larger groups get fewer positions a tile.
     widening = max(1, block_d * attention.keys.element_size() // 256) * max(1, block_g // 32)
+    # Wider elements or tiles would spill under the limit.
+    leaves_room = evidence is not None and attention.keys.element_size() == 2 and widening == 1
+    limit = register_limit(output.device, _REGISTERS) if leaves_room else {}
     _attend[(programs,)](
         rows.spans, rows.positions, rows.positions.shape[1], heads.slow, head_count, heads.recent_start, heads.kept,
         heads.kept.shape[-1], heads.packed_keys, heads.packed_values, policy.sink, policy.sink + policy.selected,
@@ -278,7 +288,7 @@ def _launch(
         attention.bias, (0, 0) if attention.bias is None else attention.bias.stride(), attention.scale,
         *parts, logits, key_norms, *prefetch_arguments(attention.upcoming if slow else None),
         BLOCK_G=block_g, BLOCK_D=block_d, BLOCK_N=max(16, _TILE_POSITIONS // widening),
-        BLOCK_HEADS=max(32, triton.next_power_of_2(head_count)), num_warps=4, num_stages=2, **shared,
+        BLOCK_HEADS=max(32, triton.next_power_of_2(head_count)), num_warps=4, num_stages=2, **limit, **shared,
     )  # fmt: skip
     # The fewer the heads, the more parts each has, and the more programs share its merge.
     slices = triton.next_power_of_2(max(1, min(resident * 4 // 3, _MERGE_PROGRAMS) // (head_count * group)))

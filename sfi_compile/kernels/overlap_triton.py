@@ -1,6 +1,7 @@
 """Keeps the memory busy between kernels, from sm_90 on.
 
 A kernel can be launched while the one before it on the stream still runs, and it can ask for the next one's weights.
+The two streams' kernels run side by side only if their registers fit on one multiprocessor.
 """
 
 import functools
@@ -22,6 +23,11 @@ def can_overlap(device: torch.device) -> bool:
 def overlap_arguments(device: torch.device) -> dict[str, Any]:
     """For the launch of a kernel that starts with `await_inputs`."""
     return {"OVERLAP": True, "launch_pdl": True} if can_overlap(device) else {"OVERLAP": False}
+
+
+def register_limit(device: torch.device, registers: int) -> dict[str, int]:
+    """For the launch of a kernel that would otherwise crowd out the other stream's. `registers` is for each thread."""
+    return {"maxnreg": registers} if can_overlap(device) else {}
 
 
 @triton.jit

@@ -10,9 +10,11 @@ import triton
 import triton.language as tl
 
 from sfi_compile.kernels.buffers import CHUNK, Heads, Policy, Ranking, Rows, padded_chunks
+from sfi_compile.kernels.overlap_triton import register_limit
 from sfi_compile.kernels.ranks_triton import load_candidates, my_chunk
 
 _BLOCK = 4096
+_REGISTERS = 64  # with which eight warps fit beside attention
 _top_k_kernel = triton.jit(do_not_specialize=["sink", "recent", "selected", "totals_stride", "chunks"])
 
 
@@ -175,9 +177,8 @@ def top_k(rows: Rows, heads: Heads, ranking: Ranking, policy: Policy) -> None:
         policy.sink, policy.recent, policy.selected, head_count,
     )  # fmt: skip
     chunking = {"CHUNK": min(CHUNK, capacity), "CHUNKS": padded_chunks(chunks)}
-    _bound[(heads.slow.numel(),)](ranking.scores, *shared, BLOCK=_BLOCK, num_warps=8)
+    whole_head = {"BLOCK": _BLOCK, "num_warps": 8, **register_limit(totals.device, _REGISTERS)}
+    _bound[(heads.slow.numel(),)](ranking.scores, *shared, **whole_head)
     for write in (False, True):
         _shortlist[(heads.slow.numel(), chunks)](ranking.scores, *shared, **chunking, WRITE=write)
-    _choose[(heads.slow.numel(),)](
-        ranking.chosen, ranking.chosen.shape[-1], *shared, BLOCK=_BLOCK, **chunking, num_warps=8
-    )
+    _choose[(heads.slow.numel(),)](ranking.chosen, ranking.chosen.shape[-1], *shared, **chunking, **whole_head)
