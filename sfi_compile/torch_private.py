@@ -37,6 +37,11 @@ def has_data_dependent_sizes(graph: fx.Graph) -> bool:
     return any(node.meta.get("unbacked_bindings") for node in graph.nodes)
 
 
+def have_addresses(values: Sequence[Any], addresses: list[int | None], indices: list[int]) -> bool:
+    """True if each of `indices` names a tensor in `values` at its address. Only torch's CUDA builds have this."""
+    return torch._C._tensors_data_ptrs_at_indices_equal(list(values), addresses, indices)
+
+
 def copy_graph_module(original: fx.GraphModule) -> tuple[fx.GraphModule, dict[fx.Node, fx.Node]]:
     """A copy that AOTAutograd accepts in place of the original, and the map from old nodes to new."""
     graph = fx.Graph()

@@ -22,6 +22,7 @@ import sfi_compile
 from sfi_compile.kernels.buffers import Shape, capacity_for
 from sfi_compile.runtime import store
 from sfi_compile.runtime.state import Buffers
+from sfi_compile.torch_private import have_addresses
 
 # Nothing but the state's own check can cause a slow step here.
 STEADY = {**SMALL, "max_interval": 100, "trigger": "interval", "guard": None}
@@ -108,3 +109,12 @@ def test_a_cache_started_in_inference_mode_with_a_compiled_model_used_outside_it
         inside = decode(model, compiled, new_cache(model, "static"), tokens, 60)
     assert report.steps == 10
     assert_close(decode(model, compiled, new_cache(model, "static"), tokens, 60), inside)
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch, though no GPU")
+def test_the_check_before_a_replay_sees_moved_memory_only_where_it_looks():
+    copied, weight = torch.zeros(4), torch.nn.Parameter(torch.zeros(4))
+    addresses = [None, copied.data_ptr(), weight.data_ptr()]
+    assert have_addresses((7, torch.ones(4), weight), addresses, [2])
+    weight.data = torch.ones(4)
+    assert not have_addresses((7, copied, weight), addresses, [1, 2])

@@ -16,7 +16,13 @@ from sfi_compile.backend.capture import CapturedWork, warn_of_failed_capture
 from sfi_compile.passes.nodes import outputs_of
 from sfi_compile.runtime.bound_graph import BoundGraph, Plan
 from sfi_compile.runtime.state import CacheState
-from sfi_compile.torch_private import example_value, has_data_dependent_sizes, is_plain_tensor, write_count
+from sfi_compile.torch_private import (
+    example_value,
+    has_data_dependent_sizes,
+    have_addresses,
+    is_plain_tensor,
+    write_count,
+)
 
 
 def can_replay(graph: fx.Graph, plan: Plan) -> bool:
@@ -63,20 +69,18 @@ class _Recording:
         with torch.inference_mode(False):
             self._copies = {index: _like(inputs[index]) for index in copied}
         self._fixed = [index for index, value in enumerate(inputs) if _on_gpu(value) and index not in self._copies]
-        self._scalars = [index for index, value in enumerate(inputs) if not _on_gpu(value)]
-        self._signature = self._signature_of(inputs)
+        self._addresses = [value.data_ptr() if _on_gpu(value) else None for value in inputs]
+        self._scalars = {index: _scalar(value) for index, value in enumerate(inputs) if not _on_gpu(value)}
 
         stand_ins = [self._copies.get(index, value) for index, value in enumerate(inputs)]
         self._graph = CapturedWork(
             lambda: [_as_input_view(output, stand_ins) or output for output in run(stand_ins)], device
         )
 
-    def _signature_of(self, inputs: Sequence[Any]) -> list[Any]:
-        # Sizes and strides need no check: Dynamo guards them, or passes them as scalars.
-        return [inputs[index].data_ptr() for index in self._fixed] + [_scalar(inputs[index]) for index in self._scalars]
-
     def fits(self, inputs: Sequence[Any]) -> bool:
-        return self._signature_of(inputs) == self._signature
+        # Sizes and strides need no check: Dynamo guards them, or passes them as scalars.
+        scalars = {index: _scalar(inputs[index]) for index in self._scalars}
+        return scalars == self._scalars and have_addresses(inputs, self._addresses, self._fixed)
 
     def replay(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         for index, buffer in self._copies.items():
