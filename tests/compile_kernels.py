@@ -21,7 +21,7 @@ from sfi_compile.runtime.state import CacheState
 
 # dtype, query heads per KV head, head size, mask dtype, options
 CASES = [
-    (torch.bfloat16, 4, 128, torch.bool, {}),
+    (torch.bfloat16, 2, 128, torch.bool, {}),
     (torch.bfloat16, 4, 128, torch.bool, {"selected": 4096}),
     (torch.float16, 7, 80, torch.float16, {"preset": "paper"}),
     (torch.float32, 1, 256, None, {"trigger": "interval", "guard": 0.5}),

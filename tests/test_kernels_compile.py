@@ -40,7 +40,7 @@ def test_every_kernel_compiles(capability):
     assert max(shared for name, shared, _ in compiled if name != "_project") <= SMALLEST_SHARED_MEMORY
 
 
-def test_the_default_selector_fits_beside_attention_on_hopper():
+def test_the_default_selector_fits_beside_attention_of_small_groups_on_hopper():
     names, _, registers = zip(*compile_for("90")[0], strict=True)
     selector = registers[names.index("_merge") + 1 : names.index("_close_step")]
     assert _PROGRAMS_PER_SM * registers[names.index("_attend")] + max(selector) <= REGISTERS_PER_SM

@@ -277,8 +277,8 @@ def _launch(
     block_g, block_d = (max(16, triton.next_power_of_2(size)) for size in (group, head_size))
     # Wider heads and larger groups get fewer positions a tile.
     widening = max(1, block_d * attention.keys.element_size() // 256) * max(1, block_g // 32)
-    # Wider elements or tiles would spill under the limit.
-    leaves_room = evidence is not None and attention.keys.element_size() == 2 and widening == 1
+    # Wider elements or tiles would spill under the limit, and with a group of four it costs more than it saves.
+    leaves_room = evidence is not None and attention.keys.element_size() == 2 and widening == 1 and group <= 2
     limit = register_limit(output.device, _REGISTERS) if leaves_room else {}
     _attend[(programs,)](
         rows.spans, rows.positions, rows.positions.shape[1], heads.slow, head_count, heads.recent_start, heads.kept,

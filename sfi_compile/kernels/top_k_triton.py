@@ -2,7 +2,7 @@
 
 Searching all scores for the cut would take a dozen passes. So a cheap lower bound on it comes first, then a shortlist
 of what reaches the bound, made chunk by chunk in parallel, and the search runs on that. All programs are small, so
-that they fit on a multiprocessor beside the main stream's.
+that they fit in the room that the main stream's leave on a multiprocessor.
 """
 
 import torch
