@@ -46,7 +46,7 @@ class Report:
         return self._share("positions_read", "dense_positions")
 
     def _share(self, part: str, whole: str) -> float:
-        counts = [activity.counts for activity in self._activity()]
+        counts = [activity.counts for activity in self._activity() if activity.layers]
         total = sum(getattr(count, whole) for count in counts)
         return sum(getattr(count, part) for count in counts) / total if total else 1.0
 

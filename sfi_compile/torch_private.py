@@ -1,14 +1,21 @@
 """Every use of torch's private API, so that a new torch release can break only this file."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.backends import registry
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import detect_fake_mode
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 TRACING_ERRORS = (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError, torch._dynamo.exc.TorchRuntimeError)
 
@@ -27,6 +34,58 @@ def write_count(node: fx.Node) -> int:
 def input_expression(node: fx.Node) -> str:
     """How the traced code reaches a graph input, such as `L['cache'].layers[3].keys`."""
     return str(getattr(getattr(node, "_dynamo_source", None), "name", ""))
+
+
+def owners_of(node: fx.Node) -> Iterator[Any]:
+    """While Dynamo compiles: the objects through which the traced code reaches a graph input, innermost first."""
+    source = getattr(node, "_dynamo_source", None)
+    while (source := getattr(source, "base", None)) is not None:
+        yield _traced_value(source.name)
+
+
+def reads_training_mode() -> bool:
+    """While Dynamo compiles: True if the traced code asked a module whether it is training, and it is."""
+    names = {guard.name for guard in InstructionTranslator.current_tx().output.guards}
+    return any(_traced_value(name) is True for name in names if name.endswith(".training"))
+
+
+def _traced_value(expression: str) -> Any:
+    output = InstructionTranslator.current_tx().output
+    # Some expressions call helpers that only guards know.
+    with contextlib.suppress(NameError, AttributeError, LookupError, SyntaxError):
+        return eval(expression, {"L": output.local_scope, "G": output.global_scope})
+
+
+def borders_on_graph_break(graph_module: fx.GraphModule) -> bool:
+    if getattr(getattr(graph_module, "compile_subgraph_reason", None), "graph_break", False):
+        return True
+    with contextlib.suppress(AttributeError):  # Dynamo is no longer compiling
+        return InstructionTranslator.current_tx().f_code.co_name.startswith("torch_dynamo_resume_in")
+    return False
+
+
+def module_calls() -> Iterator[tuple[torch.nn.Module, tuple, dict[str, Any]]]:
+    """The calls of modules that this thread is in, innermost first, with their arguments."""
+    frame: FrameType | None = sys._getframe()
+    while frame := frame.f_back if frame else None:
+        if frame.f_code.co_name in ("_wrapped_call_impl", "__call__"):
+            variables = frame.f_locals
+            if isinstance(module := variables.get("self"), torch.nn.Module):
+                yield module, variables.get("args", ()), variables.get("kwargs", {})
+
+
+def size_expression(size: Any) -> Any:
+    """What a size stands for, equal for sizes that are known to be. None for anything else."""
+    return size.node.expr if isinstance(size, torch.SymInt) else None
+
+
+def compute_size(size: torch.SymInt, known: dict[Any, fx.Proxy]) -> Any:
+    """Adds the nodes that compute a size from its symbols."""
+    return sympy_interp(PythonReferenceAnalysis, known, size.node.expr)
+
+
+def indexing_under_vmap() -> contextlib.AbstractContextManager:
+    return TransformGetItemToIndex()
 
 
 def is_plain_tensor(value: Any) -> bool:

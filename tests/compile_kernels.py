@@ -19,12 +19,13 @@ from sfi_compile.kernels import load_kernels, overlap_triton
 from sfi_compile.runtime import boundaries
 from sfi_compile.runtime.state import CacheState
 
-# dtype, query heads per KV head, head size, mask dtype, options
+# dtype, query heads per KV head, head size, mask dtype, options, and whether every variant of the logits is on
 CASES = [
     (torch.bfloat16, 2, 128, torch.bool, {}),
     (torch.bfloat16, 4, 128, torch.bool, {"selected": 4096}),
     (torch.float16, 7, 80, torch.float16, {"preset": "paper"}),
     (torch.float32, 1, 256, None, {"trigger": "interval", "guard": 0.5}),
+    (torch.bfloat16, 2, 512, torch.float32, {"guard": 0.5, "layout": "packed"}, True),
 ]
 
 
@@ -53,17 +54,18 @@ def registers_of(compiled):
     return triton.cdiv(int(re.search(r"REG:(\d+)", usage)[1]), 8) * 8 * 32 * compiled.metadata.num_warps
 
 
-def run_step(dtype, group, head_size, mask_dtype, options):
+def run_step(dtype, group, head_size, mask_dtype, options, is_varied=False):
     device = torch.device("cpu")
     table = None if options.get("trigger") == "interval" else boundaries.table_from_ids((1,), device)
     state = CacheState(Config(**options), 2, table, torch.zeros(5, dtype=torch.int64))
     state.kernels = load_kernels("triton")
     query, keys = (torch.zeros(2, *size, head_size, dtype=dtype) for size in ((2 * group, 1), (2, 4096)))
-    mask = mask_dtype and torch.zeros(2, 1, 1, 4096, dtype=mask_dtype)
+    mask = mask_dtype and torch.zeros(2, 2 * group if is_varied else 1, 1, 4096, dtype=mask_dtype)
+    values, cap, sinks = (keys[..., :192], 50.0, query[..., :1]) if is_varied else (keys, None, None)
     bias = None if mask_dtype == torch.bool else mask
-    state.trigger(query, keys, mask, torch.zeros(2, 1, dtype=torch.int64), keys)
-    state.attend(0, query, keys, keys, bias, None, torch.zeros(32, 64, dtype=dtype))
-    state.select(0, keys, keys)
+    state.trigger(query, keys, mask, torch.zeros(2, 1, dtype=torch.int64), keys, values.shape[3])
+    state.attend(0, query, keys, values, bias, None, cap, sinks, torch.zeros(32, 64, dtype=dtype))
+    state.select(0, keys, values)
     state.join(keys)
 
 

@@ -27,20 +27,20 @@ class Rig:
     def buffers(self):
         return self.state.buffers
 
-    def open(self, query, keys, mask, tokens=None):
+    def open(self, query, keys, mask, tokens=None, value_size=None):
         is_first = not hasattr(self.state, "buffers")
-        self.state.trigger(query, keys, mask, tokens, keys)
+        self.state.trigger(query, keys, mask, tokens, keys, value_size)
         if is_first:
             for scratch in filter(None, (self.buffers.partials, self.buffers.ranking, *self.buffers.evidence)):
                 for tensor in vars(scratch).values():
                     if tensor is not None and tensor.is_floating_point():
                         tensor.fill_(torch.nan)
 
-    def step(self, query, keys, values, mask, tokens=None):
-        self.open(query, keys, mask, tokens)
+    def step(self, query, keys, values, mask, tokens=None, **logit_terms):
+        self.open(query, keys, mask, tokens, values.shape[3])
         bias = mask if mask is not None and mask.is_floating_point() else None
         for layer in range(self.layers):
-            output = self.state.attend(layer, query, keys, values, bias, None)
+            output = self.state.attend(layer, query, keys, values, bias, None, **logit_terms)
             self.state.select(layer, keys, values)
         self.state.join(keys)
         return output
@@ -63,3 +63,13 @@ def dense_float64(query, keys, values, mask):
     if mask is not None and mask.is_floating_point():
         mask = mask.double()
     return torch.nn.functional.scaled_dot_product_attention(query.double(), keys, values, mask, enable_gqa=True)
+
+
+def assert_same_selection(rig, twin):
+    ours, theirs = rig.buffers.heads, twin.buffers.heads
+    for name in ("slow", "age", "recent_start", "kept", "packed_keys", "packed_values"):
+        torch.testing.assert_close(getattr(ours, name), getattr(theirs, name), rtol=0, atol=0, msg=name)
+    for name in ("far", "anchor", "usual_drift", "miss", "miss_count"):
+        torch.testing.assert_close(getattr(ours, name), getattr(theirs, name), rtol=0, atol=1e-5, msg=name)
+    assert rig.buffers.rows.restarts.tolist() == twin.buffers.rows.restarts.tolist()
+    assert rig.counters.tolist() == twin.counters.tolist()

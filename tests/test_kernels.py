@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from kernel_rig import BOUNDARY, DEVICE, DTYPES, Rig, dense_float64, random, row_masks
+from kernel_rig import BOUNDARY, DEVICE, DTYPES, Rig, assert_same_selection, dense_float64, random, row_masks
 
 from sfi_compile import LookaheadSelector, PaperSelector
 from sfi_compile.kernels.buffers import Policy
@@ -13,15 +13,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpr
 FLAVOURS = ("torch", "triton")
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 SMALL = {"sink": 3, "recent": 9, "selected": 70}
-
-
-def assert_same_selection(rig, twin):
-    ours, theirs = rig.buffers.heads, twin.buffers.heads
-    for name in ("slow", "age", "recent_start", "kept", "packed_keys", "packed_values"):
-        torch.testing.assert_close(getattr(ours, name), getattr(theirs, name), rtol=0, atol=0, msg=name)
-    for name in ("far", "anchor", "usual_drift", "miss", "miss_count"):
-        torch.testing.assert_close(getattr(ours, name), getattr(theirs, name), rtol=0, atol=1e-5, msg=name)
-    assert rig.counters.tolist() == twin.counters.tolist()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -97,7 +97,7 @@ def test_state_is_freed_with_the_cache(cache):
 
 def test_state_is_small_beside_a_long_cache():
     """Qwen3-4B's shapes at 4 × 64K."""
-    shape = Shape(36, 4, 8, 4, 128, capacity_for(65536), torch.bfloat16, torch.device("meta"))
+    shape = Shape(36, 4, 8, 4, 128, 128, capacity_for(65536), torch.bfloat16, torch.device("meta"))
     state_bytes = Buffers(shape, sfi_compile.Config(), sfi_compile.LookaheadSelector()).size_in_bytes()
     assert 0 < state_bytes < 0.03 * 4 * 65536 * 147456
 

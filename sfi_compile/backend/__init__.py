@@ -10,10 +10,11 @@ from sfi_compile import torch_private
 from sfi_compile.backend.cuda_graphs import ReplayedGraph, can_replay, written_inputs
 from sfi_compile.backend.generate import make_generate
 from sfi_compile.backend.lowering import gpu_of, lower
+from sfi_compile.backend.objections import objections_for
 from sfi_compile.backend.tokenizers import find_tokenizer, load_tokenizer
 from sfi_compile.checks import check_choice
 from sfi_compile.config import Config, as_config
-from sfi_compile.passes import rewrite_attention
+from sfi_compile.passes.rewrite import rewrite_unless
 from sfi_compile.runtime.bound_graph import BoundGraph
 
 
@@ -25,13 +26,13 @@ def sfi(
 ) -> Callable[..., Any]:
     try:
         config = checked_config(mode, options)
-        result = rewrite_attention(gm, config)
+        result = rewrite_unless(objections_for(gm), gm, config)
     except ValueError as error:
         return raising(error)
     plan, on_gpu = result._plan, gpu_of(example_inputs) is not None
     # Asked first, because compiling runs the graph on its example values again.
     replays = on_gpu and mode != "max-autotune-no-cudagraphs" and can_replay(gm.graph, plan)
-    written = written_inputs(gm.graph)
+    written = written_inputs(gm.graph) | plan.cache_inputs
     compiled = lower(result, example_inputs, mode, replays)
     if replays:
         return ReplayedGraph(plan, compiled, find_tokenizer, written)

@@ -14,7 +14,8 @@ from torch import Tensor, fx
 
 from sfi_compile.backend.capture import CapturedWork, warn_of_failed_capture
 from sfi_compile.passes.nodes import outputs_of
-from sfi_compile.runtime.bound_graph import BoundGraph, Plan
+from sfi_compile.runtime.bound_graph import BoundGraph
+from sfi_compile.runtime.plan import Plan
 from sfi_compile.runtime.state import CacheState
 from sfi_compile.torch_private import (
     example_value,
@@ -27,7 +28,7 @@ from sfi_compile.torch_private import (
 
 def can_replay(graph: fx.Graph, plan: Plan) -> bool:
     """True for a decode step on preallocated caches that stays on one GPU and needs nothing from the host."""
-    if not plan.groups or any(group.keys_output is not None for group in plan.groups):
+    if not plan.groups or any(group.growths for group in plan.groups):
         return False
     tensors = {node: value for node in graph.nodes if isinstance(value := example_value(node), Tensor)}
     # Dynamo passes a Python float as a CPU scalar. A graph holds for as long as that keeps its value.

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sfi_compile.kernels.buffers import Attention, Evidence, Heads, Partials, Policy, Rows
+from sfi_compile.kernels.buffers import MASKED_BIAS, Attention, Evidence, Heads, Partials, Policy, Rows
 from sfi_compile.kernels.drift_triton import check_drift, check_head, drift_arguments
 from sfi_compile.kernels.overlap_triton import (
     await_inputs,
@@ -25,6 +25,7 @@ _TILE_POSITIONS = 64
 _REGISTERS = 128  # leaves a quarter of a multiprocessor's to the Selector, which otherwise falls layers behind
 _MERGE_PROGRAMS = 512
 _MERGE_TILE_PER_WARP = 1024
+_MASKED_BIAS = tl.constexpr(MASKED_BIAS)
 
 
 @triton.jit
@@ -66,6 +67,7 @@ def _attend(
     bias: tl.tensor,
     bias_strides: tl.tuple,
     scale: tl.tensor,
+    cap: tl.tensor,
     slot_ranges: tl.tensor,
     part_outputs: tl.tensor,
     part_log_sums: tl.tensor,
@@ -81,8 +83,11 @@ def _attend(
     H: tl.constexpr,
     G: tl.constexpr,
     D: tl.constexpr,
+    E: tl.constexpr,
+    BIAS_PER_HEAD: tl.constexpr,
     BLOCK_G: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    BLOCK_E: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -119,7 +124,10 @@ def _attend(
     members = tl.arange(0, BLOCK_G)
     head_keys = keys + row * key_strides[0] + head * key_strides[1]
     head_values = values + row * value_strides[0] + head * value_strides[1]
-    top, total, weighted = empty_softmax(BLOCK_G, BLOCK_D)
+    bias_starts = row * bias_strides[0]
+    if BIAS_PER_HEAD:
+        bias_starts = bias_starts + (head * G + tl.minimum(members, G - 1))[:, None] * bias_strides[1]
+    top, total, weighted = empty_softmax(BLOCK_G, BLOCK_E)
     far = tl.zeros([BLOCK_G], tl.float32)
     if FAST:
         # A look-up takes a stage of its own.
@@ -129,12 +137,12 @@ def _attend(
             where = tl.load(kept + index * kept_width + slots, mask=live, other=0)
             if packed_keys is None:
                 k = load_tile(head_keys, key_strides, where, live, D, BLOCK_D)
-                v = load_tile(head_values, value_strides, where, live, D, BLOCK_D)
+                v = load_tile(head_values, value_strides, where, live, E, BLOCK_E)
             else:
                 k = load_tile(packed_keys + index * kept_width * D, (0, 0, D, 1), slots, live, D, BLOCK_D)
-                v = load_tile(packed_values + index * kept_width * D, (0, 0, D, 1), slots, live, D, BLOCK_D)
-            logits = tile_logits(q, k, scale, bias, bias_strides, row, where, live)
-            top, total, weighted, weights, shrink = absorb(top, total, weighted, logits, v)
+                v = load_tile(packed_values + index * kept_width * E, (0, 0, E, 1), slots, live, E, BLOCK_E)
+            logits = tile_logits(q, k, scale, cap, bias, bias_starts, bias_strides[2], where, live)
+            top, total, weighted, weights, shrink = absorb(top, total, weighted, logits, v.to(q.dtype))
             if part_far is not None:
                 far = far * shrink + tl.sum(tl.where(slots[None, :] >= sink, weights, 0.0), 1)
 
@@ -147,19 +155,19 @@ def _attend(
                 live = ranks < count
                 where = tl.load(positions + row * capacity + ranks, mask=live, other=0) if HOLES else first + ranks
                 k = load_tile(head_keys, key_strides, where, live, D, BLOCK_D)
-                v = load_tile(head_values, value_strides, where, live, D, BLOCK_D)
-                logits = tile_logits(q, k, scale, bias, bias_strides, row, where, live)
+                v = load_tile(head_values, value_strides, where, live, E, BLOCK_E)
+                logits = tile_logits(q, k, scale, cap, bias, bias_starts, bias_strides[2], where, live)
                 if logits_out is not None:
                     targets = logits_out + (index * G + members[:, None]) * capacity + slots[None, :]
                     tl.store(targets, logits, is_slow & (members[:, None] < G), eviction_policy="evict_last")
                 if key_norms is not None:
                     wide = k.to(tl.float32)
                     tl.store(key_norms + index * capacity + slots, tl.sqrt(tl.sum(wide * wide, 1)), is_slow)
-                top, total, weighted, weights, shrink = absorb(top, total, weighted, logits, v)
+                top, total, weighted, weights, shrink = absorb(top, total, weighted, logits, v.to(q.dtype))
                 if part_far is not None:
                     far *= shrink
 
-    store_partial(part_outputs, part_log_sums, slot, top, total, weighted, G, D)
+    store_partial(part_outputs, part_log_sums, slot, top, total, weighted, G, E)
     if part_far is not None:
         tl.store(part_far + slot * G + members, far / tl.maximum(total, 1.0), mask=members < G)
     if part == 0:
@@ -173,6 +181,9 @@ def _attend(
 def _merge(
     output: tl.tensor,
     log_sums: tl.tensor,
+    sink_logits: tl.tensor,
+    sink_strides: tl.tuple,
+    sink_logits_out: tl.tensor,
     slow: tl.tensor,
     slot_ranges: tl.tensor,
     part_outputs: tl.tensor,
@@ -186,7 +197,9 @@ def _merge(
     H: tl.constexpr,
     G: tl.constexpr,
     D: tl.constexpr,
-    BLOCK_D: tl.constexpr,
+    E: tl.constexpr,
+    BIAS_PER_HEAD: tl.constexpr,
+    BLOCK_E: tl.constexpr,
     BLOCK_SLOTS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -205,13 +218,18 @@ def _merge(
     if FAST != SLOW:  # noqa: SIM102
         if (tl.load(slow + index) != 0) == FAST:
             return
-    dims = tl.program_id(2) * BLOCK_D + tl.arange(0, BLOCK_D)
-    top, total, far, weighted = float("-inf"), 0.0, 0.0, tl.zeros([BLOCK_D], tl.float32)
+    dims = tl.program_id(2) * BLOCK_E + tl.arange(0, BLOCK_E)
+    top, total, far, weighted = float("-inf"), 0.0, 0.0, tl.zeros([BLOCK_E], tl.float32)
+    if sink_logits is not None:
+        source = sink_logits + index // H * sink_strides[0] + (index % H * G + member) * sink_strides[1]
+        top, total = tl.load(source).to(tl.float32), 1.0
+    if sink_logits_out is not None:
+        tl.store(sink_logits_out + index * G + member, top, mask=tl.program_id(2) == 0)
     for start in range(first_slot, end_slot, BLOCK_SLOTS):
         slots = start + tl.arange(0, BLOCK_SLOTS)
         entries, live = slots * G + member, slots < end_slot
         sizes = tl.load(part_log_sums + entries, mask=live, other=float("-inf"))
-        parts = tl.load(part_outputs + entries[:, None] * D + dims[None, :], live[:, None] & (dims < D)[None, :], 0.0)
+        parts = tl.load(part_outputs + entries[:, None] * E + dims[None, :], live[:, None] & (dims < E)[None, :], 0.0)
         new_top = tl.maximum(top, tl.max(sizes))
         base = tl.where(new_top == float("-inf"), 0.0, new_top)
         weights, shrink = tl.exp(sizes - base), tl.exp(top - base)
@@ -220,7 +238,9 @@ def _merge(
         if part_far is not None:
             far = far * shrink + tl.sum(weights * tl.load(part_far + entries, mask=live, other=0.0))
     total = tl.maximum(total, 1.0)
-    tl.store(output + (index * G + member) * D + dims, weighted / total, mask=dims < D)
+    if BIAS_PER_HEAD:
+        weighted, far = tl.where(top <= _MASKED_BIAS, 0.0, weighted), tl.where(top <= _MASKED_BIAS, 0.0, far)
+    tl.store(output + (index * G + member) * E + dims, weighted / total, mask=dims < E)
     if log_sums is not None:
         tl.store(log_sums + index * G + member, top + tl.log(total), mask=tl.program_id(2) == 0)
     if part_far is not None:
@@ -265,36 +285,39 @@ def _launch(
     drift: tuple | None = None,
 ) -> None:
     head_count = heads.slow.numel()
-    slots, group, head_size = partials.outputs.shape
+    slots, group, value_size = partials.outputs.shape
+    head_size, bias, sinks = attention.keys.shape[3], attention.bias, attention.sink_logits
     resident = slots - head_count
     # A second wave of programs pays only where rounding up could take most of the first.
     programs = resident if 2 * head_count <= resident else slots
-    logits, log_sums, key_norms = (evidence.logits, evidence.log_sums, evidence.key_norms) if evidence else [None] * 3
+    logits, log_sums, key_norms, sinks_out = vars(evidence).values() if evidence else [None] * 4
     parts = (partials.slot_ranges, partials.outputs, partials.log_sums, None if slow else partials.far)
-    sizes = {"H": attention.keys.shape[1], "G": group, "D": head_size}
-    shared = {"FAST": fast, "SLOW": slow, **sizes, **overlap_arguments(output.device)}
+    sizes = {"H": attention.keys.shape[1], "G": group, "D": head_size, "E": value_size}
+    per_head = bias is not None and bias.shape[1] > 1
+    shared = {"FAST": fast, "SLOW": slow, "BIAS_PER_HEAD": per_head, **sizes, **overlap_arguments(output.device)}
     # tl.dot needs at least 16 along each side.
-    block_g, block_d = (max(16, triton.next_power_of_2(size)) for size in (group, head_size))
+    block_g, block_d, block_e = (max(16, triton.next_power_of_2(size)) for size in (group, head_size, value_size))
     # Wider heads and larger groups get fewer positions a tile.
-    widening = max(1, block_d * attention.keys.element_size() // 256) * max(1, block_g // 32)
+    widening = max(1, max(block_d, block_e) * attention.query.element_size() // 256) * max(1, block_g // 32)
     # Wider elements or tiles would spill under the limit, and with a group of four it costs more than it saves.
-    leaves_room = evidence is not None and attention.keys.element_size() == 2 and widening == 1 and group <= 2
-    limit = register_limit(output.device, _REGISTERS) if leaves_room else {}
+    leaves_room = evidence is not None and attention.query.element_size() == 2 and widening == 1 and group <= 2
+    limit = register_limit(output.device, _REGISTERS) if leaves_room and not per_head else {}
     _attend[(programs,)](
         rows.spans, rows.positions, rows.positions.shape[1], heads.slow, head_count, heads.recent_start, heads.kept,
         heads.kept.shape[-1], heads.packed_keys, heads.packed_values, policy.sink, policy.sink + policy.selected,
         attention.query, attention.query.stride(), attention.keys, attention.keys.stride(),
         attention.values, attention.values.stride(),
-        attention.bias, (0, 0) if attention.bias is None else attention.bias.stride(), attention.scale,
+        bias, (0, 0, 0) if bias is None else bias.stride(), attention.scale, attention.cap,
         *parts, logits, key_norms, *prefetch_arguments(attention.upcoming if slow else None),
-        BLOCK_G=block_g, BLOCK_D=block_d, BLOCK_N=max(16, _TILE_POSITIONS // widening),
+        BLOCK_G=block_g, BLOCK_D=block_d, BLOCK_E=block_e, BLOCK_N=max(16, _TILE_POSITIONS // widening),
         BLOCK_HEADS=max(32, triton.next_power_of_2(head_count)), num_warps=4, num_stages=2, **limit, **shared,
     )  # fmt: skip
     # The fewer the heads, the more parts each has, and the more programs share its merge.
     slices = triton.next_power_of_2(max(1, min(resident * 4 // 3, _MERGE_PROGRAMS) // (head_count * group)))
-    merge_d = max(16, block_d // slices)
+    merge_e = max(16, block_e // slices)
     warps = 1 if slices == 1 and drift is None else 4
-    _merge[(head_count, group + (drift is not None), triton.cdiv(head_size, merge_d))](
-        output, log_sums, heads.slow, *parts, heads.far, policy.far_limit, drift, BLOCK_D=merge_d,
-        BLOCK_SLOTS=max(1, _MERGE_TILE_PER_WARP * warps // merge_d), num_warps=warps, **shared,
+    _merge[(head_count, group + (drift is not None), triton.cdiv(value_size, merge_e))](
+        output, log_sums, sinks, (0, 0) if sinks is None else sinks.stride(), sinks_out,
+        heads.slow, *parts, heads.far, policy.far_limit, drift, BLOCK_E=merge_e,
+        BLOCK_SLOTS=max(1, _MERGE_TILE_PER_WARP * warps // merge_e), num_warps=warps, **shared,
     )  # fmt: skip

@@ -1,6 +1,6 @@
 """The tensors that kernels read and write.
 
-Shapes: L layers, B rows, H KV heads, G query heads per KV head, T cache positions, D head size.
+Shapes: L layers, B rows, H KV heads, G query heads per KV head, T cache positions, D head size, E V's head size.
 
 A *rank* counts a row's valid positions from 0, so it skips padding. Kernels work in ranks and turn one into a
 position only to load K and V. That way they never read a masked or unwritten slot, and need no mask.
@@ -21,6 +21,8 @@ PROJECTED_ROWS = 16  # the most that the projection kernel takes
 SQUARED_COLUMNS = 16  # that one partial sum of an RMS norm covers
 PAPER_SUMS = 5  # of f, r, f·f, f·r and r·r
 _INT32_SAFE = 2**29
+MASKED_BIAS = -1e8  # float32 keeps nothing of a logit that this is added to
+LOWEST_LOGIT = -1e30  # of a position that only some heads may see; -inf would turn a running maximum into NaN
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,15 @@ class Shape:
     heads: int
     group: int
     head_size: int
+    value_size: int
     capacity: int  # at least T; see capacity_for
     dtype: torch.dtype
     device: torch.device
+
+
+def masked_from(dtype: torch.dtype) -> float:
+    """The largest value of a float mask that masks."""
+    return max(torch.finfo(dtype).min, MASKED_BIAS)
 
 
 def capacity_for(length: int) -> int:
@@ -76,11 +84,13 @@ class Policy:
 class Attention:
     """One layer's inputs."""
 
-    query: Tensor  # [B, H * G, 1, D]
+    query: Tensor  # [B, H * G, 1, D], of K's and V's dtype or a wider one
     keys: Tensor  # [B, H, T, D]
-    values: Tensor  # [B, H, T, D]
-    bias: Tensor | None  # [B, T], added to the logits
+    values: Tensor  # [B, H, T, E]
+    bias: Tensor | None  # [B, 1 or H * G, T], added to the logits after the cap
     scale: float
+    cap: float | None  # a logit x becomes cap * tanh(x / cap)
+    sink_logits: Tensor | None  # [B, H * G]: one more term of each softmax, with no value
     fits_budget: bool  # no row is longer than the budget
     upcoming: Tensor | None = None  # only a hint: the weight that is read next
 
@@ -106,6 +116,7 @@ class Rows:
     probes: Tensor  # [B, PROBES, H, D]: keys of the deepest layer, as of the last step
     boundary_state: Tensor  # [B]
     steps: Tensor  # [B]: earlier steps of this sequence; 0 when it has no selection
+    restarts: Tensor  # [B]: steps in a row that did not continue the one before
 
     @classmethod
     def allocate(cls, shape: Shape) -> "Rows":
@@ -113,7 +124,7 @@ class Rows:
             return torch.zeros(shape.rows, *size, dtype=dtype, device=shape.device)
 
         probes = zeros(PROBES, shape.heads, shape.head_size, dtype=shape.dtype)
-        return cls(zeros(3), zeros(shape.capacity), zeros(), probes, zeros(), zeros())
+        return cls(zeros(3), zeros(shape.capacity), zeros(), probes, zeros(), zeros(), zeros())
 
 
 @dataclass(frozen=True)
@@ -131,7 +142,7 @@ class Heads:
     miss: Tensor  # [B, H, G]
     miss_count: Tensor  # [B, H, G]: the weight of what `miss` has averaged
     packed_keys: Tensor | None  # [B, H, W, D]
-    packed_values: Tensor | None
+    packed_values: Tensor | None  # [B, H, W, E]
 
     @classmethod
     def allocate(cls, shape: Shape, policy: Policy, packed: bool) -> "Heads":
@@ -142,7 +153,8 @@ class Heads:
             return flat[:, : math.prod(size)].unflatten(1, size)
 
         width = _kept_width(shape, policy)
-        keys, values = (zeros(width, shape.head_size, dtype=shape.dtype) if packed else None for _ in range(2))
+        sizes = (shape.head_size, shape.value_size)
+        keys, values = (zeros(width, size, dtype=shape.dtype) if packed else None for size in sizes)
         far, usual_drift, miss, miss_count = (zeros(shape.group, dtype=torch.float32) for _ in range(4))
         anchor = zeros(shape.group, shape.head_size, dtype=torch.float32)
         return cls(
@@ -157,7 +169,7 @@ class Heads:
 class Partials:
     """Attention over parts of a head's positions, until the next kernel merges them."""
 
-    outputs: Tensor  # [slots, G, D]
+    outputs: Tensor  # [slots, G, E]
     log_sums: Tensor  # [slots, G]
     far: Tensor  # [slots, G]
     slot_ranges: Tensor  # [B, H, 2]: the slots that hold a head's parts
@@ -168,7 +180,7 @@ class Partials:
         multiprocessors = torch.cuda.get_device_properties(shape.device).multi_processor_count if on_gpu else 4
         slots = shape.rows * shape.heads + _PROGRAMS_PER_SM * multiprocessors
         return cls(
-            _scratch(shape, slots, shape.group, shape.head_size),
+            _scratch(shape, slots, shape.group, shape.value_size),
             _scratch(shape, slots, shape.group),
             _scratch(shape, slots, shape.group),
             _scratch(shape, shape.rows, shape.heads, 2, dtype=torch.int32),
@@ -182,14 +194,16 @@ class Evidence:
     logits: Tensor  # [B, H, G, capacity]; float32, since some models' logits are too large for 16 bits to rank
     log_sums: Tensor  # [B, H, G]
     key_norms: Tensor | None  # [B, H, capacity], for the paper selector
+    sink_logits: Tensor | None  # [B, H, G], for the far guard; -inf where the layer has none
 
     @classmethod
-    def allocate(cls, shape: Shape, key_norms: bool) -> "Evidence":
+    def allocate(cls, shape: Shape, key_norms: bool, sink_logits: bool) -> "Evidence":
         heads = (shape.rows, shape.heads)
         return cls(
             _scratch(shape, *heads, shape.group, shape.capacity),
             _scratch(shape, *heads, shape.group),
             _scratch(shape, *heads, shape.capacity) if key_norms else None,
+            _scratch(shape, *heads, shape.group) if sink_logits else None,
         )
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sfi_compile.kernels.buffers import PROBES, BoundaryTable, Heads, Policy, Rows
+from sfi_compile.kernels.buffers import PROBES, BoundaryTable, Heads, Policy, Rows, masked_from
 from sfi_compile.kernels.drift import TRIGGER_MISS
 from sfi_compile.kernels.ranks_torch import positions_of, valid_count
 
@@ -30,6 +30,7 @@ def open_step(
             continues = torch.equal(probed, rows.probes[row])
         rows.closed[row] = 0
         rows.steps[row] = rows.steps[row] + 1 if continues else 0
+        rows.restarts[row] = 0 if continues or not valid_count(rows, row) else rows.restarts[row] + 1
 
         fired = False
         if boundaries is not None and token_ids is not None:
@@ -81,7 +82,7 @@ def _fast_reads(rows: Rows, heads: Heads, row: int, policy: Policy) -> Tensor:
 def _valid_positions(mask: Tensor | None, row: int, length: int, device: torch.device) -> Tensor:
     if mask is None:
         return torch.arange(length, device=device)
-    valid = mask[row] if mask.dtype == torch.bool else mask[row] > torch.finfo(mask.dtype).min
+    valid = mask[row] if mask.dtype == torch.bool else mask[row] > masked_from(mask.dtype)
     return torch.nonzero(valid).flatten()
 
 

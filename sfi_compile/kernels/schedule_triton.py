@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sfi_compile.kernels.buffers import PROBES, BoundaryTable, Heads, Policy, Rows
+from sfi_compile.kernels.buffers import PROBES, BoundaryTable, Heads, Policy, Rows, masked_from
 from sfi_compile.kernels.drift import TRIGGER_MISS
 from sfi_compile.kernels.ranks_triton import load_span, positions_of
 
@@ -17,7 +17,7 @@ _POLICY_ARGUMENTS = ["kept_limit", "max_interval", "min_interval"]
 def _load_valid(
     row_mask: tl.tensor, stride: tl.tensor, offsets: tl.tensor, length: tl.tensor, MASKED: tl.constexpr
 ) -> tl.tensor:
-    """`MASKED` is the largest value that masks: 0 for a bool mask, the dtype's minimum for a float one."""
+    """`MASKED` is the largest value that masks: 0 for a bool mask."""
     inside = offsets < length
     return inside & (tl.load(row_mask + offsets * stride, mask=inside, other=0).to(tl.float32) > MASKED)
 
@@ -135,6 +135,7 @@ def _open_step(
     probes: tl.tensor,
     boundary_state: tl.tensor,
     row_steps: tl.tensor,
+    row_restarts: tl.tensor,
     miss: tl.tensor,
     miss_layer_stride: tl.tensor,
     slow: tl.tensor,
@@ -197,6 +198,7 @@ def _open_step(
             triggered &= misses / G >= _TRIGGER_MISS
         is_slow |= triggered
     steps = tl.where(continues, tl.load(row_steps + row) + 1, 0)
+    restarts = tl.where(continues | (count == 0), 0, tl.load(row_restarts + row) + 1)
 
     # Every thread has read the old state before any thread replaces it.
     tl.debug_barrier()
@@ -207,6 +209,7 @@ def _open_step(
     tl.store(spans + 3 * row + 2, end)
     tl.store(closed + row, 0)
     tl.store(row_steps + row, steps)
+    tl.store(row_restarts + row, restarts)
     tl.store(age + heads, ages, mask=live)
     tl.store(slow + heads, is_slow.to(tl.int32), mask=live)
     if FAR_GUARD:
@@ -285,11 +288,11 @@ def open_step(
     _open_step[(len(rows.spans),)](
         mask, (0, 0) if mask is None else mask.stride(), length, deepest_keys, deepest_keys.stride(), *trigger,
         rows.spans, rows.positions, rows.positions.shape[1], rows.closed, rows.probes, rows.boundary_state,
-        rows.steps, None if policy.drift_limit is None else heads.miss, heads.miss.stride(0),
+        rows.steps, rows.restarts, None if policy.drift_limit is None else heads.miss, heads.miss.stride(0),
         heads.slow, heads.forced, heads.age, heads.recent_start, heads.slow.stride(0), counters,
         policy.sink + policy.selected, policy.max_interval, policy.min_interval,
         FIRE_ON_BOUNDARY=policy.fire_on_boundary, FAR_GUARD=policy.far_limit is not None, G=heads.miss.shape[-1],
-        MASKED=0.0 if mask is None or mask.dtype == torch.bool else torch.finfo(mask.dtype).min,
+        MASKED=0.0 if mask is None or mask.dtype == torch.bool else masked_from(mask.dtype),
         BLOCK=4096, num_warps=16, **_sizes(rows, heads),
     )  # fmt: skip
 

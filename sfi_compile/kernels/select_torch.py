@@ -19,7 +19,9 @@ def keep(evidence: Evidence, rows: Rows, heads: Heads, ranking: Ranking, policy:
         if policy.far_limit is None:
             continue
         logits = evidence.logits[row, head]
-        weights = torch.cat([logits[:, kept], logits[:, candidates.stop : valid_count(rows, row)]], -1).softmax(-1)
+        assert evidence.sink_logits is not None
+        recent = logits[:, candidates.stop : valid_count(rows, row)]
+        weights = torch.cat([logits[:, kept], recent, evidence.sink_logits[row, head, :, None]], -1).softmax(-1)
         heads.far[row, head] = weights[:, len(sink) : len(kept)].sum(-1)
 
 

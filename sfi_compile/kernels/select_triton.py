@@ -14,6 +14,7 @@ _PACK_BLOCK = 64
 @triton.jit(do_not_specialize=["sink", "recent", "selected"])
 def _keep(
     logits: tl.tensor,
+    sink_logits: tl.tensor,
     capacity: tl.tensor,
     chosen: tl.tensor,
     width: tl.tensor,
@@ -41,7 +42,9 @@ def _keep(
     kept_count = sink_count + tl.minimum(candidate_count, selected)
     attended = kept_count if far is None else kept_count + count - start_rank
 
-    top, total, far_total = float("-inf"), 0.0, 0.0
+    top, total, far_total = float("-inf"), 1.0, 0.0
+    if far is not None:
+        top = tl.load(sink_logits + index * G + member)
     for start in range(0, attended, BLOCK):
         slots = start + tl.arange(0, BLOCK)
         is_kept = slots < kept_count
@@ -62,6 +65,21 @@ def _keep(
     tl.store(recent_start + index, start_rank, mask=member == 0)
 
 
+@triton.jit
+def _copy_tile(
+    head_base: tl.tensor,
+    strides: tl.tuple,
+    where: tl.tensor,
+    live: tl.tensor,
+    packed: tl.tensor,
+    targets: tl.tensor,
+    SIZE: tl.constexpr,
+) -> None:
+    BLOCK_SIZE: tl.constexpr = triton.next_power_of_2(SIZE)
+    tile, dims = load_tile(head_base, strides, where, live, SIZE, BLOCK_SIZE), tl.arange(0, BLOCK_SIZE)[None, :]
+    tl.store(packed + targets[:, None] * SIZE + dims, tile, mask=live[:, None] & (dims < SIZE))
+
+
 @triton.jit(do_not_specialize=["kept_limit"])
 def _pack(
     keys: tl.tensor,
@@ -77,7 +95,7 @@ def _pack(
     kept_limit: tl.tensor,
     H: tl.constexpr,
     D: tl.constexpr,
-    BLOCK_D: tl.constexpr,
+    E: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
@@ -87,20 +105,18 @@ def _pack(
     slots = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live = slots < tl.minimum(tl.load(recent_start + index), kept_limit)
     where = tl.load(kept + index * width + slots, mask=live, other=0)
-    k = load_tile(keys + row * key_strides[0] + head * key_strides[1], key_strides, where, live, D, BLOCK_D)
-    v = load_tile(values + row * value_strides[0] + head * value_strides[1], value_strides, where, live, D, BLOCK_D)
-    dims = tl.arange(0, BLOCK_D)[None, :]
-    offsets = (index * width + slots[:, None]) * D + dims
-    tl.store(packed_keys + offsets, k, mask=live[:, None] & (dims < D))
-    tl.store(packed_values + offsets, v, mask=live[:, None] & (dims < D))
+    targets = index * width + slots
+    _copy_tile(keys + row * key_strides[0] + head * key_strides[1], key_strides, where, live, packed_keys, targets, D)
+    head_values = values + row * value_strides[0] + head * value_strides[1]
+    _copy_tile(head_values, value_strides, where, live, packed_values, targets, E)
 
 
 def keep(evidence: Evidence, rows: Rows, heads: Heads, ranking: Ranking, policy: Policy) -> None:
     _, head_count, group, capacity = evidence.logits.shape
     far = None if policy.far_limit is None else heads.far
     _keep[(heads.slow.numel(), 1 if far is None else group)](
-        evidence.logits, capacity, ranking.chosen, ranking.chosen.shape[-1], rows.spans, rows.positions, heads.slow,
-        heads.recent_start, heads.kept, far, policy.sink, policy.recent, policy.selected,
+        evidence.logits, evidence.sink_logits, capacity, ranking.chosen, ranking.chosen.shape[-1], rows.spans,
+        rows.positions, heads.slow, heads.recent_start, heads.kept, far, policy.sink, policy.recent, policy.selected,
         H=head_count, G=group, BLOCK=1024,
     )  # fmt: skip
 
@@ -111,5 +127,5 @@ def pack(keys: Tensor, values: Tensor, heads: Heads, policy: Policy) -> None:
     _pack[(heads.slow.numel(), triton.cdiv(width, _PACK_BLOCK))](
         keys, keys.stride(), values, values.stride(), heads.packed_keys, heads.packed_values, heads.slow,
         heads.recent_start, heads.kept, width, policy.sink + policy.selected,
-        H=head_count, D=head_size, BLOCK_D=triton.next_power_of_2(head_size), BLOCK=_PACK_BLOCK,
+        H=head_count, D=head_size, E=values.shape[3], BLOCK=_PACK_BLOCK,
     )  # fmt: skip

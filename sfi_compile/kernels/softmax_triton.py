@@ -7,6 +7,10 @@ result.
 import triton
 import triton.language as tl
 
+from sfi_compile.kernels.buffers import LOWEST_LOGIT
+
+_LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
+
 
 @triton.jit
 def load_query(
@@ -47,16 +51,21 @@ def tile_logits(
     q: tl.tensor,
     k: tl.tensor,
     scale: tl.tensor,
+    cap: tl.tensor,
     bias: tl.tensor,
-    bias_strides: tl.tuple,
-    row: tl.tensor,
+    bias_starts: tl.tensor,
+    bias_stride: tl.tensor,
     positions: tl.tensor,
     live: tl.tensor,
 ) -> tl.tensor:
-    logits = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+    """`bias_starts` is where each query head's bias starts, [BLOCK_G, 1], or one number for all."""
+    logits = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee") * scale
+    if cap is not None:
+        logits = (2 * tl.sigmoid(2 * logits / cap) - 1) * cap
     if bias is not None:
-        offsets = row * bias_strides[0] + positions * bias_strides[1]
-        logits += tl.load(bias + offsets, mask=live, other=0.0).to(tl.float32)[None, :]
+        offsets = bias_starts + positions[None, :] * bias_stride
+        logits += tl.load(bias + offsets, mask=live[None, :], other=0.0).to(tl.float32)
+        logits = tl.where(logits < _LOWEST_LOGIT, _LOWEST_LOGIT, logits)
     return tl.where(live[None, :], logits, float("-inf"))
 
 

@@ -1,107 +1,165 @@
-"""Walks back from attention's K or V, through the repeat for grouped queries, to the cache and its write."""
+"""From attention's K or V to the cache that holds it, and the write that extends it."""
 
-import math
 from dataclasses import dataclass
+from typing import Any
 
 from torch import fx
 
+from sfi_compile.passes.editor import Factors
 from sfi_compile.passes.nodes import (
+    DTYPES,
     Refusal,
     argument,
     equal,
+    first_input,
     is_same_view,
+    numel,
     op_name,
     outputs_of,
     shape_of,
     share_memory,
     skip_no_ops,
 )
-from sfi_compile.torch_private import write_count
+from sfi_compile.passes.operands import Operand, View, factors_on, find_view, path_to
+from sfi_compile.passes.writes import Writes
+from sfi_compile.torch_private import example_value, is_plain_tensor, write_count
 
-_RESHAPES = ("reshape", "view", "flatten", "unsqueeze")
-_ASSEMBLED = "K or V is assembled in this step instead of being read from a cache, as in latent attention"
+SLIDING = "it attends to a sliding window, which stays exact"
+NEVER_WRITTEN = "K or V is not a cache that this step writes, as in cross-attention"
+_ASSEMBLED = (
+    "K or V is assembled in this step instead of being read from a cache, as in latent attention or with a paged or "
+    "quantised cache"
+)
+
+
+@dataclass(frozen=True)
+class Appended:
+    """How a cache grows by cat."""
+
+    position: fx.Node
+    outputs: tuple[int, ...]  # where the longer cache leaves the graph
 
 
 @dataclass(frozen=True)
 class Cache:
-    tensor: fx.Node  # [B, H, T, D], as attention reads it but not repeated
-    graph_input: fx.Node  # the cache as it enters the graph
-    graph_output: int | None  # where a cache that grows by cat leaves the graph
+    view: View  # as attention reads it, but not repeated
+    graph_input: fx.Node
+    path: tuple[fx.Node, ...]  # from the cache to attention's operand
+    factors: Factors  # that scale it on the way
+    appended: Appended | None = None
+    is_written: bool = True  # in this graph
+    is_sliced: bool = False  # so its length may say which positions are written
 
 
 class FirstToken(Exception):
     """The cache is created in this graph, so this is the prefill of a one-token prompt."""
 
 
-def find_cache(operand: fx.Node, attention: fx.Node, writes: list[fx.Node]) -> Cache:
-    operand = skip_no_ops(operand)
-    tensor, first_reader = _unrepeat(operand) or (operand, attention)
-    if write_count(operand) and not share_memory(operand, tensor):
+def find_cache(operand: Operand, needed_at: fx.Node, writes: Writes) -> Cache:
+    """`needed_at` is where the rewritten graph will read it."""
+    path = path_to(operand.node)
+    if not is_plain_tensor(stored := example_value(path[0])) or stored.dtype not in DTYPES:
+        raise Refusal("the cache is not a plain float16, bfloat16 or float32 tensor, as when it is quantised")
+    copies = [node for node in path if not share_memory(node, path[0])]
+    if any(map(write_count, copies)):
         raise Refusal("K or V is changed after it is repeated for the query heads")
-    if op_name(tensor) in ("cat", "concat", "concatenate"):
-        return _growing_cache(tensor)
-    return _preallocated_cache(tensor, first_reader, [write for write in writes if share_memory(write.args[0], tensor)])
-
-
-def _unrepeat(node: fx.Node) -> tuple[fx.Node, fx.Node] | None:
-    """If each head of some tensor appears several times in a row in `node`: that tensor, and the node that reads it."""
-    if op_name(node) == "repeat_interleave":
-        is_uniform = not shape_of(argument(node, 1, "repeats"))
-        source = argument(node, 0, "input")
-        return (skip_no_ops(source), node) if is_uniform and argument(node, 2, "dim") in (1, -3) else None
-
-    # [B, H, T, D] → [B, H, 1, T, D] → [B, H, G, T, D] → [B, H * G, T, D]
-    if op_name(node) not in _RESHAPES or op_name(expanded := argument(node, 0, "input")) != "expand":
-        return None
-    unsqueezed = expanded.args[0]
-    if len(shape_of(expanded)) != 5 or not (op_name(unsqueezed) in _RESHAPES or _only_adds_axes(unsqueezed)):
-        return None
-    source = argument(unsqueezed, 0, "input")
-    rows, heads, group, length, size = shape_of(expanded)
-    shapes = [shape_of(source), shape_of(unsqueezed), shape_of(node)]
-    expected = [(rows, heads, length, size), (rows, heads, 1, length, size), (rows, heads * group, length, size)]
-    is_view = share_memory(source, unsqueezed)
-    return (skip_no_ops(source), node) if is_view and equal(shapes, expected) else None
-
-
-def _only_adds_axes(node: fx.Node) -> bool:
-    if op_name(node) != "getitem" or not isinstance(index := node.args[1], tuple):
-        return False
-    return all(entry is None or entry is Ellipsis or entry == slice(None) for entry in index)
-
-
-def _growing_cache(cat: fx.Node) -> Cache:
-    parts = argument(cat, 0, "tensors")
-    if not isinstance(parts, list | tuple) or len(parts) != 2 or argument(cat, 1, "dim", 0) not in (2, -2):
-        raise Refusal(_ASSEMBLED)
-    past, new = skip_no_ops(parts[0]), parts[1]
-    if past.op != "placeholder" or not equal(shape_of(new)[2:3], [1]) or write_count(past) or write_count(cat):
-        raise Refusal("K or V is not a cache with one position appended")
-    for index, output in enumerate(outputs_of(cat.graph)):
-        if isinstance(output, fx.Node) and skip_no_ops(output) is cat:
-            return Cache(cat, past, index)
-    raise Refusal("the cache does not keep all its positions, as in a sliding window")
-
-
-def _preallocated_cache(tensor: fx.Node, first_reader: fx.Node, writes: list[fx.Node]) -> Cache:
-    if not write_count(tensor):
-        raise Refusal("K or V is not a cache that this step writes, as in cross-attention")
-    inputs = [node for node in tensor.graph.find_nodes(op="placeholder") if share_memory(node, tensor)]
-    written_once = len(writes) == 1 and write_count(tensor) == 1 and writes[0] < first_reader
-    if not inputs:
-        is_fresh = op_name(tensor) in ("zeros", "empty", "new_zeros", "new_empty")
-        if is_fresh and written_once and _writes_one_position(writes[0], tensor):
+    lineage = _lineage(path[0])
+    if op_name(lineage[0]) in ("cat", "concat", "concatenate"):
+        return _growing_cache(lineage[0], operand, path, needed_at, writes)
+    if lineage[0].op != "placeholder":
+        is_fresh = op_name(lineage[0]) in ("zeros", "empty", "new_zeros", "new_empty")
+        if is_fresh and _has_first_position_only(lineage[0], operand, path, writes):
             raise FirstToken
         raise Refusal(_ASSEMBLED)
-    if len(inputs) != 1 or not is_same_view(inputs[0], tensor):
-        raise Refusal("K or V is a slice or a transpose of its cache")
-    if not written_once:
-        raise Refusal("the cache is not written exactly once before attention")
-    if not _writes_one_position(writes[0], tensor):
+
+    view, first_reader = find_view(operand, path), [*copies, operand.reader][0]
+    own = writes.to(path[0], "the cache")
+    if (own and not own[0] < first_reader) or any(first_reader < write < needed_at for write in own):
+        raise Refusal("the cache is not written before attention reads it")
+    if not all(_writes_one_position(write, view) for write in own):
         raise Refusal("the step overwrites more than one cache position, as in a full sliding window")
-    return Cache(tensor, inputs[0], None)
+    if any(_skips_first_positions(node, view) for node in lineage):
+        raise Refusal(SLIDING)
+    is_sliced = any(op_name(node) == "narrow" or any(part.stop for part in _slices(node)) for node in (*lineage, *path))
+    return Cache(view, lineage[0], tuple(path), factors_on(path), is_written=bool(own), is_sliced=is_sliced)
 
 
-def _writes_one_position(write: fx.Node, cache: fx.Node) -> bool:
-    rows, heads, _, size = shape_of(cache)
-    return any(equal(math.prod(shape_of(source)), rows * heads * size) for source in write.all_input_nodes[1:])
+def _lineage(node: fx.Node) -> list[fx.Node]:
+    """From the node that owns `node`'s memory, through the views of it, to `node`."""
+    lineage = [node]
+    while op_name(view := lineage[-1]) and isinstance(source := first_input(view), fx.Node):
+        if op_name(source) in ("unbind", "chunk", "split") and share_memory(view, first_input(source)):
+            lineage += [source, first_input(source)]
+        elif share_memory(view, source):
+            lineage.append(source)
+        else:
+            break
+    return lineage[::-1]
+
+
+def _growing_cache(cat: fx.Node, operand: Operand, path: list[fx.Node], needed_at: fx.Node, writes: Writes) -> Cache:
+    parts = argument(cat, 0, "tensors")
+    if not isinstance(parts, list | tuple) or len(parts) != 2:
+        raise Refusal(_ASSEMBLED)
+    past, new = skip_no_ops(parts[0]), parts[1]
+    dim = argument(cat, 1, "dim", cat.kwargs.get("axis", 0)) % len(shape_of(cat))
+    if _lineage(past)[0].op != "placeholder":
+        raise Refusal(_ASSEMBLED)
+    is_append = equal(shape_of(new)[dim : dim + 1], [1]) and example_value(past).dtype == example_value(cat).dtype
+    if not is_append or write_count(past) or write_count(cat):
+        raise Refusal("K or V is not a cache with one position appended")
+    outputs = [node for node in outputs_of(cat.graph) if share_memory(node, cat)]
+    if not outputs:
+        raise Refusal("the cache does not keep what this step appends, as when it is quantised")
+    whole = tuple(
+        index for index, node in enumerate(outputs_of(cat.graph)) if node in outputs and is_same_view(node, cat)
+    )
+    if not whole:
+        raise Refusal(SLIDING)
+    view = find_view(operand, path)
+    if past.op != "placeholder" or view.source is not cat or view.layout.axes[2] != dim:
+        raise Refusal("K or V is only a part of a cache that grows by cat, such as a sliding window")
+    writes.check_unchanged(new, "the new position", cat, needed_at)
+    return Cache(view, past, tuple(path), factors_on(path), Appended(new, whole))
+
+
+def _has_first_position_only(fresh: fx.Node, operand: Operand, path: list[fx.Node], writes: Writes) -> bool:
+    own, view = writes.to(fresh, "the cache"), find_view(operand, path)
+    return bool(own) and all(_writes_one_position(write, view) for write in own)
+
+
+def _writes_one_position(write: fx.Node, view: View) -> bool:
+    rows, heads, _, size = view.shape
+    target, *sources = (node for node in write.all_input_nodes if shape_of(node))
+    position = rows * heads * size
+    if any(equal(numel(node), written) for node in (*sources, target) for written in (position, heads * size)):
+        return True
+    # K and V stacked on an axis of their own.
+    return any(len(shape_of(node)) == 5 and equal(numel(node), 2 * position) for node in sources)
+
+
+def _slices(node: fx.Node) -> list[slice]:
+    return [entry for entry in _index(node) if isinstance(entry, slice)]
+
+
+def _index(node: fx.Node) -> list[Any]:
+    """What a node picks of each axis of its input, from the first on."""
+    if op_name(node) != "getitem" or not (rank := len(shape_of(node.args[0]))):
+        return []
+    entries = [
+        entry for entry in (node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]) if entry is not None
+    ]
+    whole = [slice(None)] * (rank - len(entries) + 1)
+    return [part for entry in entries for part in (whole if entry is Ellipsis else [entry])]
+
+
+def _skips_first_positions(node: fx.Node, view: View) -> bool:
+    length_stride = example_value(view.source).stride(view.layout.axes[2])
+    for axis, entry in enumerate(_index(node)):
+        source = example_value(node.args[0])
+        if not isinstance(entry, slice) or entry.start is None or equal(source.shape[axis], 1):
+            continue
+        start = example_value(entry.start) if isinstance(entry.start, fx.Node) else entry.start
+        if equal(source.stride(axis), length_stride) and not equal(start, 0):
+            return True
+    return False

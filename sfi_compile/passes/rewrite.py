@@ -1,23 +1,25 @@
 """Replaces each matched attention node with the SFI ops."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
 from sfi_compile.config import Config, as_config
-from sfi_compile.passes.caches import FirstToken
-from sfi_compile.passes.layers import Layer, name_layers, placed_by_cache
-from sfi_compile.passes.nodes import Refusal, equal, in_place_writes, op_name, shape_of
-from sfi_compile.passes.sites import Site, attention_nodes, has_one_key, has_one_query, match_site
+from sfi_compile.passes.caches import Cache, FirstToken
+from sfi_compile.passes.editor import Editor
+from sfi_compile.passes.groups import can_share_state, insert_ops
+from sfi_compile.passes.layers import cache_index, name_layers, number_layers
+from sfi_compile.passes.nodes import Refusal, equal, shape_of
+from sfi_compile.passes.sites import Site, attention_nodes, has_one_key, match_site, query_count
 from sfi_compile.passes.tokens import Tokens, find_tokens
-from sfi_compile.runtime import ops
-from sfi_compile.runtime.bound_graph import LEFT_DENSE, BoundGraph, LayerGroup, Plan
-from sfi_compile.runtime.state import new_handle
-from sfi_compile.torch_private import append_input, copy_graph_module, example_value
+from sfi_compile.passes.writes import Writes
+from sfi_compile.runtime.bound_graph import BoundGraph
+from sfi_compile.runtime.plan import LEFT_DENSE, Growth, LayerGroup, LayerName, Plan
+from sfi_compile.torch_private import borders_on_graph_break, example_value
 
-_PURE_VIEWS_AND_REPEATS = ("reshape", "view", "flatten", "unsqueeze", "expand", "getitem", "repeat_interleave")
+_Matches = dict[LayerName, Site | Refusal]
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class RewriteResult:
 
     @property
     def skipped(self) -> dict[str, str]:
-        return dict(self._plan.skipped)
+        return {layer.under(): reason for layer, reason in self._plan.skipped}
 
     def bind(self) -> Callable[..., Any]:
         """`graph_module` as a function of the original's inputs alone, which a backend can return."""
@@ -40,68 +42,83 @@ class RewriteResult:
 
 def rewrite_attention(gm: fx.GraphModule, config: Config | Mapping[str, Any] | None = None) -> RewriteResult:
     """Rewrite the decode-time attention in a graph from Dynamo. `gm` itself is never changed."""
-    config = as_config(config)
-    if any(example_value(node) is None for node in gm.graph.find_nodes(op="placeholder")[:1]):
+    return rewrite_unless(lambda site: None, gm, as_config(config))
+
+
+def rewrite_unless(objection: Callable[[Site], str | None], gm: fx.GraphModule, config: Config) -> RewriteResult:
+    """`objection` may give a reason, from outside the graph, why a site has to stay dense."""
+    inputs = gm.graph.find_nodes(op="placeholder")
+    if any(example_value(node) is None for node in inputs[:1]):
         raise ValueError("rewrite_attention needs a graph from Dynamo, as a torch.compile backend receives it.")
     tokens = find_tokens(gm.graph)
-    sites, skipped = _match(gm.graph, tokens, config)
-    if not sites:
-        return RewriteResult(gm, Plan(config, (), tuple(skipped.items()), None))
-
-    inputs = gm.graph.find_nodes(op="placeholder")
-    rewritten, copies = copy_graph_module(gm)
-    groups = []
-    for members in _group(sites):
-        group = list(members.values())
-        ids = tokens.ids if tokens and _can_trigger(tokens, group[0]) else None
-        _insert_ops(rewritten.graph, copies, group, ids)
-        deepest = group[-1].keys
-        groups.append(LayerGroup(tuple(members), inputs.index(deepest.graph_input), deepest.graph_output, bool(ids)))
-    rewritten.graph.lint()
-    rewritten.recompile()
-    embedding = inputs.index(tokens.embedding_weight) if tokens and tokens.embedding_weight in inputs else None
-    return RewriteResult(rewritten, Plan(config, tuple(groups), tuple(skipped.items()), embedding))
-
-
-def _match(graph: fx.Graph, tokens: Tokens | None, config: Config) -> tuple[dict[str, Site], dict[str, str]]:
-    """By layer name: the sites to rewrite, and the reasons for the rest."""
     whole_model = tokens is not None and tokens.reaches_logits
-    nodes = [node for node in attention_nodes(graph) if has_one_query(node)]
-    if not nodes and tokens and whole_model and len(shape_of(tokens.ids)) == 2:
-        return {}, {"model": "the step feeds one token, but shows no call to SDPA with one query"}
-    # With one key as well, this is the prefill of a one-token prompt.
-    layers = name_layers([node for node in nodes if not has_one_key(node)], whole_model)
-    if whole_model and layers:
-        last = max(layer.number or 0 for layer in layers.values())
-        if beyond := [number for number in config.dense_layers if number > last]:
-            raise ValueError(f"dense_layers names layer {beyond[0]}, but the last attention layer is {last}.")
+    matches = _match(gm, tokens if whole_model else None)
+    has_numbers = whole_model or sum(isinstance(match, Site) for match in matches.values()) > 1
+    if not has_numbers:
+        matches = {_placed_by_cache(layer, match): match for layer, match in matches.items()}
+    numbers = number_layers(list(matches)) if has_numbers else [layer.cache_index for layer in matches]
+    if whole_model and any(isinstance(match, Site) for match in matches.values()):
+        _check_dense_layers(config, max(number or 0 for number in numbers))
 
-    writes = in_place_writes(graph)
-    sites, skipped = {}, {}
-    for node, layer in layers.items():
-        try:
-            site = match_site(node, writes)
-            layer = placed_by_cache(layer, site.keys.graph_input)
-            _check_dense_layers(layer, config)
-            sites[layer.name] = site
-        except Refusal as refusal:
-            skipped[layer.name] = str(refusal)
-        except FirstToken:
-            pass
-    return sites, skipped
+    sites, skipped = {}, []
+    trains = any(isinstance(value := example_value(node), Tensor) and value.grad_fn for node in gm.graph.nodes)
+    for (layer, match), number in zip(matches.items(), numbers, strict=True):
+        if isinstance(match, Refusal):
+            skipped.append((layer, str(match)))
+        elif number in config.dense_layers:
+            skipped.append((layer, LEFT_DENSE))
+        elif reason := "gradients are enabled; decode under torch.no_grad()" if trains else objection(match):
+            skipped.append((layer, reason))
+        else:
+            sites[layer] = match
+    plan = Plan(config, (), tuple(skipped), is_whole_model=whole_model, has_layer_numbers=has_numbers)
+    if not sites:
+        return RewriteResult(gm, plan)
 
-
-def _check_dense_layers(layer: Layer, config: Config) -> None:
-    if layer.number in config.dense_layers:
-        raise Refusal(LEFT_DENSE)
-    if layer.number is None and config.dense_layers:
-        raise Refusal("dense_layers is set, and this graph does not show which layer it is")
+    editor = Editor(gm)
+    groups = tuple(_rewrite_group(editor, members, tokens, inputs) for members in _group(sites))
+    embedding = inputs.index(tokens.embedding_weight) if tokens and tokens.embedding_weight in inputs else None
+    caches = frozenset(inputs.index(cache.graph_input) for site in sites.values() for cache in (site.keys, site.values))
+    return RewriteResult(editor.finish(), replace(plan, groups=groups, embedding_input=embedding, cache_inputs=caches))
 
 
-def _group(sites: dict[str, Site]) -> list[dict[str, Site]]:
-    groups: list[dict[str, Site]] = []
+def _match(gm: fx.GraphModule, model_tokens: Tokens | None) -> _Matches:
+    """`model_tokens` is None unless the graph is a whole model."""
+    writes, is_cut = Writes(gm.graph), model_tokens is None and borders_on_graph_break(gm)
+    matches: dict[fx.Node, Site | Refusal] = {}
+    is_first_token = False
+    for node in attention_nodes(gm.graph):
+        is_step = equal(queries := query_count(node), 1)
+        if is_step and has_one_key(node):
+            is_first_token = True
+        elif is_step or isinstance(queries, int):
+            try:
+                matches[node] = match_site(node, writes, is_cut)
+            except Refusal as refusal:
+                if is_step:
+                    matches[node] = refusal
+            except FirstToken:
+                is_first_token = True
+    if is_first_token and not any(isinstance(match, Site) for match in matches.values()):
+        return {}
+    if not matches and model_tokens and len(shape_of(model_tokens.ids)) == 2:
+        return {LayerName("model"): Refusal("the step feeds one token, but shows no attention with one query")}
+    return {layer: matches[node] for node, layer in name_layers(list(matches)).items()}
+
+
+def _placed_by_cache(layer: LayerName, match: Site | Refusal) -> LayerName:
+    return replace(layer, cache_index=cache_index(match.keys.graph_input)) if isinstance(match, Site) else layer
+
+
+def _check_dense_layers(config: Config, last: int) -> None:
+    if beyond := [number for number in config.dense_layers if number > last]:
+        raise ValueError(f"dense_layers names layer {beyond[0]}, but the last attention layer is {last}.")
+
+
+def _group(sites: dict[LayerName, Site]) -> list[dict[LayerName, Site]]:
+    groups: list[dict[LayerName, Site]] = []
     for name, site in sites.items():
-        group = next((group for group in groups if _can_share_state(next(iter(group.values())), site)), None)
+        group = next((group for group in groups if can_share_state(next(iter(group.values())), site)), None)
         if group is None:
             groups.append({name: site})
         else:
@@ -109,52 +126,19 @@ def _group(sites: dict[str, Site]) -> list[dict[str, Site]]:
     return groups
 
 
-def _can_share_state(first: Site, second: Site) -> bool:
-    def traits(site: Site) -> tuple[Any, ...]:
-        keys = example_value(site.keys.tensor)
-        return site.mask, site.mask_writes, keys.dtype, keys.device, site.keys.graph_output is None
+def _rewrite_group(
+    editor: Editor, members: dict[LayerName, Site], tokens: Tokens | None, inputs: list[fx.Node]
+) -> LayerGroup:
+    def growth(cache: Cache) -> Growth:
+        assert cache.appended is not None
+        return Growth(inputs.index(cache.graph_input), cache.appended.outputs, cache.view.layout)
 
-    def shapes(site: Site) -> tuple[Any, ...]:
-        return shape_of(site.query), shape_of(site.keys.tensor)
-
-    return traits(first) == traits(second) and equal(shapes(first), shapes(second))
-
-
-def _can_trigger(tokens: Tokens, site: Site) -> bool:
-    same_device = example_value(tokens.ids).device == example_value(site.query).device
-    return tokens.ids < site.node and same_device and equal(shape_of(tokens.ids)[0], shape_of(site.query)[0])
-
-
-def _insert_ops(graph: fx.Graph, copies: dict[fx.Node, fx.Node], sites: list[Site], ids: fx.Node | None) -> None:
-    """`sites` and `ids` belong to the original graph, and `copies` maps its nodes into `graph`."""
-    state = append_input(graph, "sfi_state", new_handle())
-
-    def call(op: Any, name: str, *args: Any) -> fx.Node:
-        mapped = fx.map_arg(args, lambda node: copies.get(node, node))
-        return graph.create_node("call_function", op, (*mapped, state), name=name)
-
-    for layer, site in enumerate(sites):
-        old = copies[site.node]
-        # Only the trigger needs a bool mask. Inductor would build it anew for every op that took it.
-        bias = site.mask if site.mask is not None and example_value(site.mask).is_floating_point() else None
-        attention = (site.query, site.keys.tensor, site.values.tensor, bias, site.scale)
-        with graph.inserting_before(old):
-            if layer == 0:
-                call(ops.trigger, "trigger", site.query, site.keys.tensor, site.mask, ids, sites[-1].keys.graph_input)
-            output = call(ops.attend, "attended", layer, *attention, None)
-            call(ops.select, "select", layer, site.keys.tensor, site.values.tensor)
-        output.meta.update(old.meta)
-        old.replace_all_uses_with(output)
-        copies[site.node] = output
-        _erase_with_repeats(old)
-    with graph.inserting_before(graph.output_node()):
-        call(ops.join, "join", [site.keys.tensor for site in sites], [site.values.tensor for site in sites])
-
-
-def _erase_with_repeats(node: fx.Node) -> None:
-    """Not eliminate_dead_code(): it would also drop cache writes, which have no users."""
-    sources = node.all_input_nodes
-    node.graph.erase_node(node)
-    for source in sources:
-        if not source.users and op_name(source) in _PURE_VIEWS_AND_REPEATS and len(shape_of(source)) >= 4:
-            _erase_with_repeats(source)
+    sites = list(members.values())
+    first, deepest = sites[0], sites[-1].keys
+    can_trigger = (
+        tokens and tokens.ids < first.spelling.result and equal(shape_of(tokens.ids)[0], deepest.view.shape[0])
+    )
+    insert_ops(editor, sites, tokens.ids if tokens and can_trigger else None)
+    growths = tuple((growth(site.keys), growth(site.values)) for site in sites if deepest.appended)
+    keys_input = inputs.index(deepest.graph_input)
+    return LayerGroup(tuple(members), keys_input, growths, not deepest.is_written, bool(can_trigger))

@@ -1,5 +1,7 @@
 """The matcher: from an attention node to one typed description of it, or to a reason for leaving it alone."""
 
+import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,110 +9,133 @@ import torch
 from torch import fx
 
 from sfi_compile.kernels import can_run_on
-from sfi_compile.passes.caches import Cache, find_cache
-from sfi_compile.passes.nodes import Refusal, argument, equal, op_name, shape_of, share_memory, skip_no_ops
-from sfi_compile.torch_private import example_value, is_plain_tensor, write_count
+from sfi_compile.passes.caches import NEVER_WRITTEN, Cache, find_cache
+from sfi_compile.passes.flex import FLEX, read_flex
+from sfi_compile.passes.masks import Broadcast, identity_of_mask
+from sfi_compile.passes.nodes import (
+    DTYPES,
+    Refusal,
+    argument,
+    before_upcasts,
+    equal,
+    numel,
+    op_name,
+    outputs_of,
+    shape_of,
+)
+from sfi_compile.passes.scores import PRODUCTS
+from sfi_compile.passes.spellings import SDPA, SOFTMAXES, Spelling, path_to_product, read_sdpa, read_softmax
+from sfi_compile.passes.writes import Writes
+from sfi_compile.torch_private import example_value, is_plain_tensor
 
-_SDPA = "scaled_dot_product_attention"
-_MATMULS = ("matmul", "bmm", "baddbmm", "einsum")
-_SHAPE_AND_TYPE_OPS = ("to", "type", "type_as", "float", "dropout", "view", "reshape", "getitem", "contiguous", "mul")
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_MAX_HEAD_SIZE = 256
+_MAX_HEAD_BYTES = 1024  # a tile of wider heads does not fit in shared memory
 
 
 @dataclass(frozen=True)
 class Site:
-    node: fx.Node
-    query: fx.Node
+    spelling: Spelling
     keys: Cache
     values: Cache
-    mask: fx.Node | None
-    mask_writes: int  # in-place changes to the mask so far; sites share a mask only if these agree
-    scale: float | fx.Node | None
+    query_heads: Any
+    dtype: torch.dtype  # of the query that the kernels get
+    mask_identity: Hashable  # sites share a mask only if these agree
 
 
 def attention_nodes(graph: fx.Graph) -> list[fx.Node]:
     """Attention in any spelling, including those that `match_site` refuses."""
-    return [
-        node
-        for node in graph.nodes
-        if op_name(node) in (_SDPA, "flex_attention") or (op_name(node) == "softmax" and _feeds_matmul(node))
-    ]
+    return [node for node in graph.nodes if op_name(node) in (SDPA, FLEX) or _is_attention_softmax(node)]
 
 
-def has_one_query(node: fx.Node) -> bool:
-    return equal(shape_of(node if op_name(node) == "softmax" else argument(node, 0, "query"))[-2], 1)
+def query_count(node: fx.Node) -> Any:
+    """More than 1 is prefill, unless the query heads of a group pose as tokens."""
+    return shape_of(node if op_name(node) in SOFTMAXES else argument(node, 0, "query"))[-2]
 
 
 def has_one_key(node: fx.Node) -> bool:
-    return equal(shape_of(node)[-1] if op_name(node) == "softmax" else shape_of(argument(node, 1, "key"))[-2], 1)
+    return equal(shape_of(node)[-1] if op_name(node) in SOFTMAXES else shape_of(argument(node, 1, "key"))[-2], 1)
 
 
-def match_site(node: fx.Node, writes: list[fx.Node]) -> Site:
-    """Raises `Refusal` or `FirstToken`."""
-    if op_name(node) != _SDPA:
-        spelling = "matmul and softmax" if op_name(node) == "softmax" else "flex_attention"
-        raise Refusal(f"attention is written as {spelling}; use SDPA (attn_implementation='sdpa' in transformers)")
-    query, key, value = (argument(node, index, name) for index, name in enumerate(("query", "key", "value")))
-    mask, scale = argument(node, 3, "attn_mask"), argument(node, 6, "scale")
-    if argument(node, 4, "dropout_p", 0) != 0:
-        raise Refusal("attention dropout is on")
-    if example_value(node).requires_grad:
-        raise Refusal("gradients are enabled; decode under torch.no_grad()")
-    if argument(node, 5, "is_causal", False) is not False:
-        raise Refusal("is_causal=True lets a single query see the first position only")
-    _check_tensors(node, query, key, value)
+def match_site(node: fx.Node, writes: Writes, may_be_written_earlier: bool) -> Site:
+    """Raises `Refusal` or `FirstToken`. A cache `may_be_written_earlier` if a graph break lies in between."""
+    if op_name(node) in SOFTMAXES:
+        spelling = read_softmax(node, writes)
+    else:
+        spelling = read_sdpa(node) if op_name(node) == SDPA else read_flex(node)
+    _check_tensors(spelling)
+    keys, values = (find_cache(operand, spelling.result, writes) for operand in (spelling.keys, spelling.values))
+    if not (keys.is_written and values.is_written):
+        is_decode = equal(query_count(node), 1)
+        # Cross-attention computes its query here. A layer that has written its cache has done so already.
+        if not (may_be_written_earlier and is_decode) or _is_projected(spelling.query):
+            raise Refusal(NEVER_WRITTEN)
+    _check_caches(spelling, keys, values)
+    _check_order(spelling, writes)
 
-    keys, values = find_cache(key, node, writes), find_cache(value, node, writes)
-    if not equal(shape_of(keys.tensor), shape_of(values.tensor)):
-        raise Refusal("K and V differ in shape")
-    rows, heads, _, _ = shape_of(keys.tensor)
-    if not equal(shape_of(query)[0], rows) or not (equal(heads, 1) or _heads_divide(node, query, key)):
-        raise Refusal("the query is broadcast against the cache")
-
-    if mask is None:
-        if keys.graph_output is None:
-            raise Refusal("no mask says which positions of the preallocated cache are written")
-        return Site(node, query, keys, values, None, 0, scale)
-    mask = skip_no_ops(mask)
-    return Site(node, query, keys, values, mask, _count_mask_writes(mask, node, writes), scale)
+    stored = example_value(keys.view.source).dtype
+    product = example_value(spelling.scores.parts[0] if spelling.scores.parts else spelling.result).dtype
+    is_as_stored = example_value(before_upcasts(spelling.query)).dtype == stored
+    dtype = stored if is_as_stored else torch.promote_types(product, stored)
+    if max(int(keys.view.shape[3]), int(values.view.shape[3])) * dtype.itemsize > _MAX_HEAD_BYTES:
+        raise Refusal(f"heads are wider than {_MAX_HEAD_BYTES // dtype.itemsize}")
+    query_heads = math.prod(spelling.keys.leading) // keys.view.shape[0]
+    return Site(spelling, keys, values, query_heads, dtype, identity_of_mask(spelling.scores.terms, writes))
 
 
-def _check_tensors(node: fx.Node, *operands: Any) -> None:
-    tensors = [example_value(each) for each in (node, *operands)]
-    if not all(is_plain_tensor(tensor) and tensor.dim() == 4 for tensor in tensors):
-        raise Refusal("Q, K and V are not plain [batch, heads, length, size] tensors")
-    if len({tensor.dtype for tensor in tensors}) > 1 or tensors[0].dtype not in _DTYPES:
-        raise Refusal("Q, K, V and the result are not all float16, all bfloat16 or all float32")
-    if int(tensors[1].shape[-1]) > _MAX_HEAD_SIZE:
-        raise Refusal(f"heads are wider than {_MAX_HEAD_SIZE}")
+def _is_attention_softmax(node: fx.Node) -> bool:
+    if op_name(node) not in SOFTMAXES or len(shape_of(node)) < 3:
+        return False
+    return path_to_product(node) is not None or (len(shape_of(node)) == 4 and _leaves_graph(node))
+
+
+def _leaves_graph(node: fx.Node) -> bool:
+    passed_on = (user for user in node.users if op_name(user) in ("to", "type_as", "dropout"))
+    return node in outputs_of(node.graph) or any(map(_leaves_graph, passed_on))
+
+
+def _check_tensors(spelling: Spelling) -> None:
+    nodes = (spelling.result, spelling.query, spelling.keys.node, spelling.values.node)
+    tensors = [example_value(node) for node in nodes]
+    if not all(map(is_plain_tensor, tensors)):
+        raise Refusal("Q, K and V are not plain tensors; under tensor parallelism, attend to the local ones")
+    if any(tensor.dtype not in DTYPES for tensor in tensors):
+        raise Refusal("Q, K and V are not float16, bfloat16 or float32")
     if not can_run_on(tensors[0].device):
         raise Refusal("Triton is not installed")
 
 
-def _heads_divide(node: fx.Node, query: fx.Node, key: fx.Node) -> bool:
-    # With enable_gqa, SDPA has checked that they do.
-    return node.kwargs.get("enable_gqa") is True or equal(shape_of(query)[1], shape_of(key)[1])
+def _check_caches(spelling: Spelling, keys: Cache, values: Cache) -> None:
+    def traits(cache: Cache) -> tuple[Any, ...]:
+        return example_value(cache.view.source).dtype, cache.appended is None
+
+    if traits(keys) != traits(values) or not equal(keys.view.shape[:3], values.view.shape[:3]):
+        raise Refusal("K and V differ in their heads, their dtype or how they are cached")
+    if values.factors:
+        raise Refusal("V is scaled after it is cached")
+    if not equal(numel(spelling.query), math.prod(spelling.keys.leading) * keys.view.shape[3]):
+        raise Refusal("the query is broadcast against the cache")
+    if not spelling.scores.terms and keys.appended is None and keys.is_written and not keys.is_sliced:
+        raise Refusal("no mask says which positions of the preallocated cache are written")
 
 
-def _count_mask_writes(mask: fx.Node, attention: fx.Node, writes: list[fx.Node]) -> int:
-    if not is_plain_tensor(example_value(mask)):
-        raise Refusal("the mask is not a plain tensor")
-    if len(shape_of(mask)) >= 3 and not equal(shape_of(mask)[-3], 1):
-        raise Refusal("the mask differs between heads, as with ALiBi")
-    if not write_count(mask):
-        return 0
-    own = [write for write in writes if share_memory(write.args[0], mask)]
-    if len(own) < write_count(mask):
-        raise Refusal("the mask is changed in place in a way that SFI cannot follow")
-    return sum(write < attention for write in own)
+def _check_order(spelling: Spelling, writes: Writes) -> None:
+    scores = spelling.scores
+    reads = [
+        *(term.values for term in scores.terms),
+        *(values for values, _ in scores.query_factors),
+        scores.sink_logits,
+    ]
+    for values in reads:
+        if isinstance(values, Broadcast):
+            writes.check_unchanged(values.node, "the mask", values.reader, spelling.result)
+    writes.check_unchanged(spelling.query, "the query", spelling.keys.reader, spelling.result)
 
 
-def _feeds_matmul(node: fx.Node, hops: int = 5) -> bool:
-    """Tells attention's softmax from a router's or a sampler's."""
-    if hops == 0 or len(shape_of(node)) < 3:
-        return False
-    return any(
-        op_name(user) in _MATMULS or (op_name(user) in _SHAPE_AND_TYPE_OPS and _feeds_matmul(user, hops - 1))
-        for user in node.users
-    )
+def _is_projected(query: fx.Node) -> bool:
+    seen, pending = set(), [query]
+    while pending:
+        node = pending.pop()
+        if op_name(node) in (*PRODUCTS, "linear", "addmm", "mm"):
+            return True
+        pending += [source for source in node.all_input_nodes if source not in seen]
+        seen.update(node.all_input_nodes)
+    return False

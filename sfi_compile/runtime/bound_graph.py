@@ -1,43 +1,42 @@
 """Calls a rewritten graph with the inputs of the original, by adding the state of whichever cache comes in."""
 
-import warnings
+import re
+import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
-from sfi_compile.checks import SFIWarning
 from sfi_compile.config import Config
 from sfi_compile.kernels.buffers import BoundaryTable
-from sfi_compile.runtime import boundaries, counters, store
-from sfi_compile.runtime.state import CacheState, forbid_allocation_during_capture
+from sfi_compile.runtime import boundaries, counters, growth, store
+from sfi_compile.runtime.caller import Caller
+from sfi_compile.runtime.notices import Notices, notices_for
+from sfi_compile.runtime.plan import LEFT_DENSE, LayerGroup, Plan
+from sfi_compile.runtime.state import CacheState, forbid_allocation_during_capture, is_capturing
 
-LEFT_DENSE = "it is listed in dense_layers"
-_NEW_CACHES_BEFORE_WARNING = 16
-_warned = WeakIdKeyDictionary()
-
-
-@dataclass(frozen=True)
-class LayerGroup:
-    """Rewritten layers that share a mask and a shape, and so one state."""
-
-    layers: tuple[str, ...]
-    keys_input: int  # the graph input that is the deepest layer's K cache
-    keys_output: int | None  # the graph output that succeeds it, if the cache grows by cat
-    sees_token_ids: bool
+_REPLACED_CACHES_BEFORE_WARNING = 3
+_NUMBER = re.compile(r"(?:^|[.\[])(\d+)(?:$|[.\]])")
+_UNPLACED = "dense_layers is set, and this graph does not show which layer it is"
 
 
 @dataclass(frozen=True)
-class Plan:
-    """What the pass found, in terms of the graph's inputs and outputs."""
+class _Purpose:
+    """What tells the states of one cache apart."""
 
     config: Config
-    groups: tuple[LayerGroup, ...]
+    layers: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Placement:
+    """A plan's layers by their names in the model. One graph may serve many of its blocks."""
+
+    purposes: list[_Purpose]
     skipped: counters.Skipped
-    embedding_input: int | None  # the token embedding's weight, which tells one model from another
+    is_block: bool
 
 
 class BoundGraph:
@@ -47,18 +46,33 @@ class BoundGraph:
         self._plan = plan
         self._graph = graph
         self._find_tokenizer = find_tokenizer
-        self._purposes = [(plan.config, group.layers) for group in plan.groups]
-        self._new_caches_in_a_row = 0
+        self._placements: dict[str, _Placement] = {}
+        self._growths = {each.input: each for group in plan.groups for pair in group.growths for each in pair}
+        self._newest_state: Callable[[], Any] = lambda: self
+        self._replaced_caches = 0
 
     def __call__(self, *inputs: Any) -> Any:
-        if not self._plan.groups:
-            self._note_dense_step(inputs)
+        plan = self._plan
+        if not plan.groups and not plan.skipped:
             return self._graph(*inputs)
-        groups = list(zip(self._plan.groups, self._purposes, strict=True))
-        outputs = self._run(inputs, [self._state(group, purpose, inputs) for group, purpose in groups])
-        for group, purpose in groups:
-            if group.keys_output is not None:
-                store.hand_on(inputs[group.keys_input], outputs[group.keys_output], purpose)
+        caller = Caller(looks=not plan.is_whole_model)
+        if (path := caller.path) not in self._placements:
+            self._placements[path] = _place(plan, path)
+        placement = self._placements[path]
+        if not plan.groups:
+            self._note_dense_step(placement, self._notices(inputs, caller))
+            return self._graph(*inputs)
+        if placement.is_block:
+            self._notices(inputs, caller).dense_blocks.clear()
+
+        states = [self._state(index, placement, inputs, caller) for index in range(len(plan.groups))]
+        outputs = self._run_growing(inputs, states, placement) if self._growths else self._run(inputs, states)
+        for state, purpose in zip(states, placement.purposes, strict=True):
+            if not is_capturing(state.device) and state.watch.is_stuck(state.buffers.rows.restarts):
+                self._notices(inputs, caller).warn(
+                    "The cache's valid positions do not grow by one a step, as under a sliding mask or in beam search, "
+                    f"so SFI runs dense in {'some layers' if placement.is_block else purpose.layers[0]}."
+                )
         return outputs
 
     def _run(self, inputs: Sequence[Any], states: list[CacheState]) -> Any:
@@ -69,55 +83,107 @@ class BoundGraph:
             for state in states:
                 state.second_stream.join()
 
-    def _state(self, group: LayerGroup, purpose: Any, inputs: Sequence[Any]) -> CacheState:
+    def _run_growing(self, inputs: Sequence[Any], states: list[CacheState], placement: _Placement) -> Any:
+        grown = {index: growth.extended(inputs[index], each.layout.axes[2]) for index, each in self._growths.items()}
+        for group, purpose, state in zip(self._plan.groups, placement.purposes, states, strict=True):
+            state.grown = [(k.layout.view(grown[k.input]), v.layout.view(grown[v.input])) for k, v in group.growths]
+            if group.growths:
+                store.attach(grown[group.keys_input], purpose, state)
+        try:
+            outputs = list(self._run(inputs, states))
+        finally:
+            # A state that held its cache would keep both alive.
+            for state in states:
+                state.grown = []
+        for index, each in self._growths.items():
+            for output in each.outputs:
+                outputs[output] = grown[index]
+        return tuple(outputs)
+
+    def _state(self, index: int, placement: _Placement, inputs: Sequence[Any], caller: Caller) -> CacheState:
+        group, purpose = self._plan.groups[index], placement.purposes[index]
         keys = inputs[group.keys_input]
-        if (state := store.find(keys, purpose)) is not None:
-            self._new_caches_in_a_row = 0
-            return state
-        forbid_allocation_during_capture(keys.device)
-        self._new_caches_in_a_row += 1
-        if self._new_caches_in_a_row == _NEW_CACHES_BEFORE_WARNING * len(self._plan.groups):
-            self._warn_once(inputs, "The KV cache is replaced at every step, as in beam search, so SFI runs dense.")
-        tally = counters.counters_for(keys.device, group.layers, self._plan.skipped)
-        state = CacheState(self._plan.config, len(group.layers), self._boundaries(group, inputs, keys.device), tally)
-        store.attach(keys, purpose, state)
+        holder = caller.cache if group.is_written_earlier else None
+        home = keys if holder is None else holder
+        # Whoever holds an older or a cropped view of a growing cache starts afresh, and leaves its state alone.
+        state = store.find(home, purpose) if not group.growths or growth.is_tip(keys) else None
+        if state is not None and state.device == keys.device:
+            self._replaced_caches = 0
+        else:
+            state = self._new_state(group, purpose, placement, inputs, caller)
+            if not group.growths:
+                store.attach(home, purpose, state)
+        if not group.sees_token_ids and state.has_trigger:
+            state.feed(caller.token_ids)
         return state
 
-    def _boundaries(self, group: LayerGroup, inputs: Sequence[Any], device: torch.device) -> BoundaryTable | None:
-        config = self._plan.config
+    def _new_state(
+        self, group: LayerGroup, purpose: _Purpose, placement: _Placement, inputs: Sequence[Any], caller: Caller
+    ) -> CacheState:
+        device = inputs[group.keys_input].device
+        forbid_allocation_during_capture(device)
+        self._replaced_caches += self._newest_state() is None
+        if self._replaced_caches == _REPLACED_CACHES_BEFORE_WARNING:
+            message = "The KV cache is replaced at every step, as in beam search, so SFI runs dense."
+            self._notices(inputs, caller).warn(message)
+        skipped = dict(placement.skipped)
+        rewritten = tuple(layer for layer in purpose.layers if layer not in skipped)
+        tally = counters.counters_for(device, rewritten, placement.skipped)
+        table = self._boundaries(group, purpose.config, inputs, caller)
+        state = CacheState(purpose.config, len(group.layers), table, tally)
+        self._newest_state = weakref.ref(state)
+        return state
+
+    def _boundaries(
+        self, group: LayerGroup, config: Config, inputs: Sequence[Any], caller: Caller
+    ) -> BoundaryTable | None:
         if config.trigger == "interval" or config.max_interval == 1:
             return None
-        if not group.sees_token_ids:
-            problem = "SFI sees no token ids in this graph, so it uses the interval trigger."
-            self._warn_once(inputs, f"{problem} Pass options={{'trigger': 'interval'}} to accept that.")
+        device, notices = inputs[group.keys_input].device, self._notices(inputs, caller)
+        if not group.sees_token_ids and caller.token_ids is None:
+            problem = "SFI sees no token ids in this step, so it uses the interval trigger."
+            notices.warn(f"{problem} Pass options={{'trigger': 'interval'}} to accept that.")
             return None
         if config.boundary_ids is not None:
             return boundaries.table_from_ids(tuple(config.boundary_ids), device)
         tokenizer = config.tokenizer
         # Looked up per call, since models of one class share a graph.
-        if tokenizer is None and self._plan.embedding_input is not None:
-            tokenizer = self._find_tokenizer(inputs[self._plan.embedding_input])
+        weight = caller.first_weight if self._plan.embedding_input is None else inputs[self._plan.embedding_input]
+        if tokenizer is None and weight is not None:
+            tokenizer = self._find_tokenizer(weight)
         if tokenizer is None:
             problem = "SFI found no tokenizer for this model, so it uses the interval trigger."
-            self._warn_once(inputs, f"{problem} Pass 'tokenizer' or 'boundary_ids' in options.")
+            notices.warn(f"{problem} Pass 'tokenizer' or 'boundary_ids' in options.")
             return None
         return boundaries.table_from_tokenizer(tokenizer, device)
 
-    def _note_dense_step(self, inputs: Sequence[Any]) -> None:
-        if not self._plan.skipped:
+    def _note_dense_step(self, placement: _Placement, notices: Notices) -> None:
+        counters.count_dense_step(placement.skipped)
+        unwanted = [(layer, reason) for layer, reason in placement.skipped if reason != LEFT_DENSE]
+        if not unwanted or (placement.is_block and not notices.ends_dense_step(unwanted[0][0])):
             return
-        counters.count_dense_step(self._plan.skipped)
-        for layer, reason in self._plan.skipped:
-            if reason != LEFT_DENSE:
-                message = f"SFI has nothing to rewrite in this decode step, so it runs dense. {layer}: {reason}."
-                if self._plan.config.strict:
-                    raise RuntimeError(message)
-                self._warn_once(inputs, message)
-                return
+        layer, reason = unwanted[0]
+        # Each of a model's blocks would give the same reason under another name.
+        layer = _NUMBER.sub(lambda match: match[0].replace(match[1], "*"), layer) if placement.is_block else layer
+        message = f"SFI has nothing to rewrite in this decode step, so it runs dense. {layer}: {reason}."
+        if self._plan.config.strict:
+            raise RuntimeError(message)
+        notices.warn(message)
 
-    def _warn_once(self, inputs: Sequence[Any], message: str) -> None:
-        """Once a model, however many graphs it has."""
-        model = next((value for value in inputs if isinstance(value, torch.nn.Parameter)), self)
-        if message not in (given := _warned.setdefault(model, set())):
-            given.add(message)
-            warnings.warn(message, SFIWarning, stacklevel=1)
+    def _notices(self, inputs: Sequence[Any], caller: Caller) -> Notices:
+        weights = (caller.first_weight, *inputs)
+        return notices_for(next((value for value in weights if isinstance(value, torch.nn.Parameter)), self))
+
+
+def _place(plan: Plan, caller: str) -> _Placement:
+    config = plan.config
+    skipped = [(layer.under(caller), reason) for layer, reason in plan.skipped]
+    purposes = [_Purpose(config, tuple(layer.under(caller) for layer in group.layers)) for group in plan.groups]
+    if purposes and config.dense_layers and not plan.has_layer_numbers:
+        (name,) = purposes[0].layers
+        number = _NUMBER.search(name)
+        if number is None or int(number[1]) in config.dense_layers:
+            # The graph is rewritten for the blocks that share it, so this one runs dense on our kernels.
+            purposes = [_Purpose(replace(config, max_interval=1), (name,))]
+            skipped.append((name, LEFT_DENSE if number else _UNPLACED))
+    return _Placement(purposes, tuple(skipped), bool(_NUMBER.search(caller)))

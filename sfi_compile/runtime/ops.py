@@ -1,7 +1,7 @@
 """The `torch.ops.sfi` ops that a rewritten graph calls.
 
 Those of the method take a state's handle and declare it mutated. That keeps them alive and in order under any compiler,
-while the state's buffers and the Config stay out of the graph.
+while the state's buffers and the Config stay out of the graph. So does a cache that grows: its K and V are None here.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from sfi_compile.kernels import kernels_for, project_torch
 from sfi_compile.runtime.state import CacheState, state_of
 
 # Part of Inductor's cache key. Raise it with any change to a schema or a fake below.
-VERSION = "3"
+VERSION = "4"
 
 _library = torch.library.Library("sfi", "DEF")
 
@@ -33,7 +33,7 @@ def _define_step(schema: str, run: Callable[..., Any], fake: Callable[..., Any] 
     def implementation(*args: Any) -> Any:
         *arguments, handle = args
         state = state_of(handle)
-        with made_current(state.device):
+        with made_current(state.device), _without_autocast(state.device):
             return run(state, *arguments)
 
     return _define(schema, implementation, fake)
@@ -44,6 +44,11 @@ def made_current(device: torch.device) -> AbstractContextManager:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
+def _without_autocast(device: torch.device) -> AbstractContextManager:
+    """It would round the twins' float32 logits."""
+    return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
+
+
 def _project(hidden: Tensor, *arguments: Any) -> list[Tensor]:
     with made_current(hidden.device):
         return kernels_for(hidden.device).project(hidden, *arguments)
@@ -51,20 +56,22 @@ def _project(hidden: Tensor, *arguments: Any) -> list[Tensor]:
 
 def _join(state: CacheState, keys: list[Tensor], values: list[Tensor]) -> None:
     # The other tensors are arguments so that a compiler keeps them intact while the second stream may read them.
-    state.join(keys[-1])
+    state.join(keys[-1] if keys else None)
 
 
 trigger = _define_step(
-    "trigger(Tensor query, Tensor keys, Tensor? mask, Tensor? token_ids, Tensor deepest_keys, Tensor(a!) state) -> ()",
+    "trigger(Tensor query, Tensor? keys, Tensor? mask, Tensor? token_ids, Tensor? deepest_keys, int value_size, "
+    "Tensor(a!) state) -> ()",
     CacheState.trigger,
 )
+append = _define_step("append(int layer, Tensor keys, Tensor values, Tensor(a!) state) -> ()", CacheState.append)
 attend = _define_step(
-    "attend(int layer, Tensor query, Tensor keys, Tensor values, Tensor? bias, float? scale, Tensor? upcoming, "
-    "Tensor(a!) state) -> Tensor",
-    CacheState.attend,
-    lambda layer, query, *others: query.new_empty(query.shape),
+    "attend(int layer, int value_size, Tensor query, Tensor? keys, Tensor? values, Tensor? bias, float? scale, "
+    "float? cap, Tensor? sink_logits, Tensor? upcoming, Tensor(a!) state) -> Tensor",
+    lambda state, layer, value_size, *others: state.attend(layer, *others),
+    lambda layer, value_size, query, *others: query.new_empty(*query.shape[:3], value_size),
 )
-select = _define_step("select(int layer, Tensor keys, Tensor values, Tensor(a!) state) -> ()", CacheState.select)
+select = _define_step("select(int layer, Tensor? keys, Tensor? values, Tensor(a!) state) -> ()", CacheState.select)
 join = _define_step("join(Tensor[] keys, Tensor[] values, Tensor(a!) state) -> ()", _join)
 project = _define(
     "project(Tensor hidden, Tensor[] weights, Tensor[] biases, bool gated, Tensor? squares=None, float epsilon=0, "

@@ -24,6 +24,7 @@ from sfi_compile.kernels.buffers import (
 )
 from sfi_compile.runtime.custom_selector import custom_scores
 from sfi_compile.runtime.second_stream import SecondStream
+from sfi_compile.runtime.watch import RestartWatch
 from sfi_compile.selectors import NAMED_SELECTORS, LookaheadSelector, PaperSelector, Selector
 
 # How many layers the Selector may lag behind before attention has to wait for its scratch.
@@ -69,7 +70,8 @@ class Buffers:
         self.heads = Heads.allocate(shape, policy, packed)
         self.layers = [self.heads.layer(index) for index in range(shape.layers)]
         self.partials = Partials.allocate(shape)
-        self.evidence = [Evidence.allocate(shape, not isinstance(selector, LookaheadSelector)) for _ in range(slots)]
+        extras = (not isinstance(selector, LookaheadSelector), policy.far_limit is not None)
+        self.evidence = [Evidence.allocate(shape, *extras) for _ in range(slots)]
         self.ranking = Ranking.allocate(shape, policy) if selects else None
 
     def size_in_bytes(self) -> int:
@@ -93,6 +95,10 @@ class CacheState:
         self.device = counters.device
         self.second_stream = SecondStream(self.device)
         self.fits_budget = False  # a caller's promise that no row is longer than the budget, though the cache is
+        # What the caller of a graph supplies for a step, where the graph does not hold it.
+        self.grown: list[tuple[Tensor, Tensor]] = []  # each layer's K and V, their last position still to be written
+        self._fed: Tensor | None = None
+        self.watch = RestartWatch()
         self._layers = layers
         self._boundaries = boundaries
         self._counters = counters
@@ -110,14 +116,37 @@ class CacheState:
         self._captured: set[Buffers] = set()  # a CUDA graph may point into these, so they outlive their use here
         vars(self).pop("buffers", None)
 
+    @property
+    def has_trigger(self) -> bool:
+        return self._boundaries is not None
+
+    def feed(self, token_ids: Tensor | None) -> None:
+        """For a graph that holds no token ids. They are copied, since a CUDA graph reads them at one address."""
+        if token_ids is not None and (self._fed is None or len(self._fed) != len(token_ids)):
+            forbid_allocation_during_capture(self.device)
+            with torch.inference_mode(False):
+                self._fed = torch.empty(len(token_ids), dtype=torch.int64, device=self.device)
+        if self._fed is not None:
+            self._fed.fill_(-1) if token_ids is None else self._fed.copy_(token_ids.flatten())
+
     def trigger(
-        self, query: Tensor, keys: Tensor, mask: Tensor | None, token_ids: Tensor | None, deepest_keys: Tensor
+        self,
+        query: Tensor,
+        keys: Tensor | None,
+        mask: Tensor | None,
+        token_ids: Tensor | None,
+        deepest_keys: Tensor | None,
+        value_size: int | None = None,
     ) -> None:
-        self._make_room(query, keys)
+        if keys is None or deepest_keys is None:
+            keys = deepest_keys = self.grown[-1][0]
+        if token_ids is None and self._fed is not None and len(self._fed) == len(keys):
+            token_ids = self._fed
+        self._make_room(query, keys, value_size or keys.shape[3])
         if is_capturing(keys.device):
             self._captured.add(self.buffers)
         self.kernels.open_step(
-            _mask_by_row(mask, keys),
+            _mask_by_row(_mask_by_head(mask, keys)),
             keys.shape[2],
             deepest_keys,
             None if token_ids is None else token_ids.flatten(),
@@ -128,26 +157,36 @@ class CacheState:
             self._counters,
         )
 
+    def append(self, layer: int, new_keys: Tensor, new_values: Tensor) -> None:
+        for grown, new in zip(self.grown[layer], (new_keys, new_values), strict=True):
+            grown[:, :, -1:] = new
+
     def attend(
         self,
         layer: int,
         query: Tensor,
-        keys: Tensor,
-        values: Tensor,
+        keys: Tensor | None,
+        values: Tensor | None,
         bias: Tensor | None,
         scale: float | None,
+        cap: float | None = None,
+        sink_logits: Tensor | None = None,
         upcoming: Tensor | None = None,
     ) -> Tensor:
+        keys, values = self.grown[layer] if keys is None or values is None else (keys, values)
         buffers, heads, slot = self.buffers, self.buffers.layers[layer], layer % _EVIDENCE_SLOTS
         self.second_stream.reclaim(slot)
         scale = query.shape[-1] ** -0.5 if scale is None else scale
-        attention = Attention(query, keys, values, _mask_by_row(bias, keys), scale, self._all_fits(keys), upcoming)
-        output = query.new_empty(query.shape)
+        sinks = None if sink_logits is None else sink_logits.expand(*query.shape[:3], 1)[:, :, 0, 0]
+        bias = _mask_by_head(bias, keys)
+        attention = Attention(query, keys, values, bias, scale, cap, sinks, self._all_fits(keys), upcoming)
+        output = query.new_empty(*query.shape[:3], values.shape[3])
         evidence = buffers.evidence[slot] if self._selects else None
         self.kernels.attend(attention, output, buffers.rows, heads, buffers.partials, evidence, self._policy)
         return output
 
-    def select(self, layer: int, keys: Tensor, values: Tensor) -> None:
+    def select(self, layer: int, keys: Tensor | None, values: Tensor | None) -> None:
+        keys, values = self.grown[layer] if keys is None or values is None else (keys, values)
         # While all is kept there is nothing to choose, but the far guard weighs it, and a user's selector may watch it.
         is_idle = self._all_fits(keys) and self._policy.far_limit is None and not callable(self._selector)
         if not self._selects or is_idle:
@@ -168,17 +207,19 @@ class CacheState:
             if heads.packed_keys is not None:
                 self.kernels.pack(keys, values, heads, self._policy)
 
-    def join(self, deepest_keys: Tensor) -> None:
+    def join(self, deepest_keys: Tensor | None) -> None:
+        deepest_keys = self.grown[-1][0] if deepest_keys is None else deepest_keys
         self.second_stream.join()
         self.kernels.close_step(deepest_keys, self.buffers.rows, self.buffers.heads, self._policy, self._counters)
 
     def _all_fits(self, keys: Tensor) -> bool:
         return self.fits_budget or keys.shape[2] <= self._policy.budget
 
-    def _make_room(self, query: Tensor, keys: Tensor) -> None:
+    def _make_room(self, query: Tensor, keys: Tensor, value_size: int) -> None:
         rows, heads, length, head_size = keys.shape
         group = query.shape[1] // heads
-        shape = Shape(self._layers, rows, heads, group, head_size, capacity_for(length), keys.dtype, keys.device)
+        sizes = (self._layers, rows, heads, group, head_size, value_size, capacity_for(length))
+        shape = Shape(*sizes, keys.dtype, keys.device)
         old: Buffers | None = getattr(self, "buffers", None)
         same_but_for_length = old is not None and replace(old.shape, capacity=shape.capacity) == shape
         if old is not None and same_but_for_length and old.shape.capacity >= length:
@@ -192,5 +233,16 @@ class CacheState:
         self.buffers = buffers
 
 
-def _mask_by_row(mask: Tensor | None, keys: Tensor) -> Tensor | None:
-    return None if mask is None else mask.expand(keys.shape[0], 1, 1, keys.shape[2])[:, 0, 0]
+def _mask_by_head(mask: Tensor | None, keys: Tensor) -> Tensor | None:
+    """[B, H * G, T], or [B, 1, T] if all heads share it."""
+    if mask is None:
+        return None
+    mask = mask.expand(keys.shape[0], mask.shape[-3] if mask.dim() > 2 else 1, 1, keys.shape[2])[:, :, 0]
+    return mask if mask.stride(1) else mask[:, :1]
+
+
+def _mask_by_row(mask: Tensor | None) -> Tensor | None:
+    """A position is valid if any head may see it."""
+    if mask is None:
+        return None
+    return mask[:, 0] if mask.shape[1] == 1 else mask.amax(1)

@@ -1,26 +1,27 @@
-"""Ties states to caches. A state lives exactly as long as the memory of the K cache that it describes."""
+"""Ties states to caches. A state lives exactly as long as the memory of the K cache that it describes.
 
-import weakref
+Where a graph is handed another K at each step, it lives as long as the object that holds the cache instead.
+"""
+
 from collections.abc import Hashable
+from typing import Any
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from sfi_compile.runtime.state import CacheState
 
-_states: weakref.WeakKeyDictionary[UntypedStorage, dict[Hashable, CacheState]] = weakref.WeakKeyDictionary()
+_states = WeakIdKeyDictionary()
 
 
-def find(keys: Tensor, purpose: Hashable) -> CacheState | None:
-    return _states.get(keys.untyped_storage(), {}).get((keys.storage_offset(), purpose))
+def find(home: Any, purpose: Hashable) -> CacheState | None:
+    owner, offset = _place(home)
+    return _states.get(owner, {}).get((offset, purpose))
 
 
-def attach(keys: Tensor, purpose: Hashable, state: CacheState) -> None:
-    _states.setdefault(keys.untyped_storage(), {})[keys.storage_offset(), purpose] = state
-
-
-def hand_on(old_keys: Tensor, new_keys: Tensor, purpose: Hashable) -> None:
-    """For a cache that is a new tensor at every step. Whoever else holds the old one starts afresh."""
-    attach(new_keys, purpose, _states[old_keys.untyped_storage()].pop((old_keys.storage_offset(), purpose)))
+def attach(home: Any, purpose: Hashable, state: CacheState) -> None:
+    owner, offset = _place(home)
+    _states.setdefault(owner, {})[offset, purpose] = state
 
 
 def states_of(keys: Tensor) -> list[CacheState]:
@@ -29,3 +30,7 @@ def states_of(keys: Tensor) -> list[CacheState]:
 
 def forget(keys: Tensor) -> None:
     _states.pop(keys.untyped_storage(), None)
+
+
+def _place(home: Any) -> tuple[Any, int]:
+    return (home.untyped_storage(), int(home.storage_offset())) if isinstance(home, Tensor) else (home, 0)

@@ -20,8 +20,10 @@ def held_attention(attention: Attention, rows: Rows, heads: Heads, policy: Polic
     keys = attention.keys[0].float()
     positions = torch.arange(keys.shape[1], device=keys.device)
     logits = attention.query[0, :, 0].float().unflatten(0, (len(keys), -1)) @ keys.mT * attention.scale
+    if attention.cap is not None:
+        logits = attention.cap * torch.tanh(logits / attention.cap)
     if attention.bias is not None:
-        logits += attention.bias[0]
+        logits += attention.bias[0].expand(attention.query.shape[1], -1).reshape_as(logits)
     weights = logits.where(positions < rows.spans[0, 1], -torch.inf).softmax(-1)
 
     recent_start, kept = heads.recent_start[0, :, None, None], heads.kept[0, :, None].long()
