@@ -17,6 +17,7 @@ from torch._guards import detect_fake_mode
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+_RECOMPILE_LIMIT = 1024  # a block that is compiled on its own takes several graphs for each layer
 TRACING_ERRORS = (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError, torch._dynamo.exc.TorchRuntimeError)
 
 
@@ -164,8 +165,9 @@ class _WithoutRecompileLimit:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         config = torch._dynamo.config
-        limit = max(config.recompile_limit, config.accumulated_recompile_limit)
-        with convert_frame.compile_lock, config.patch(recompile_limit=limit, fail_on_recompile_limit_hit=True):
+        limit = max(config.recompile_limit, config.accumulated_recompile_limit, _RECOMPILE_LIMIT)
+        limits = {"recompile_limit": limit, "accumulated_recompile_limit": limit}
+        with convert_frame.compile_lock, config.patch(**limits, fail_on_recompile_limit_hit=True):
             return self._torchdynamo_orig_backend(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:

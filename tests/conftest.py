@@ -31,6 +31,9 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 
+pytest.register_assert_rewrite("own_decoder", "kernel_rig")
+
+
 def pytest_configure(config):
     # A test that runs dense by accident must fail. In pyproject.toml this would import Triton too early.
     config.addinivalue_line("filterwarnings", "error::sfi_compile.SFIWarning")

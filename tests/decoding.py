@@ -101,11 +101,11 @@ def decode_naive(model, tokens, prompt_length, mask=None, boundary_ids=BOUNDARIE
 
     def step_model(ids, **keywords):
         naive.fed.append(ids[:, 0])
-        model.config._attn_implementation = "naive"
+        own, model.config._attn_implementation = model.config._attn_implementation, "naive"
         try:
             return model(ids, **keywords)
         finally:
-            model.config._attn_implementation = "sdpa"
+            model.config._attn_implementation = own
 
     return decode(model, step_model, new_cache(model, "dynamic"), tokens, prompt_length, mask), naive
 

@@ -1,6 +1,7 @@
 """docs/method.md, read as literally as possible. It shares no code with the package.
 
 It plugs into transformers as an attention function, and works on one row and one head at a time, in float64.
+Logits have one more column than there are positions: the sink logit, or -inf.
 """
 
 import math
@@ -47,14 +48,20 @@ class NaiveSFI:
         boundary = [int(tokens[row]) in self.boundary_ids for tokens in self.fed[-2:]]
         return {"boundary": boundary[-1], "sentence_start": boundary == [True, False], "interval": False}[self.trigger]
 
-    def attend(self, module, query, key, value, mask, scaling=None, **_):
+    def attend(self, module, query, key, value, mask, scaling=None, softcap=None, s_aux=None, bias=None, **_):
         batch, kv_heads, length, size = key.shape
         scaling = size**-0.5 if scaling is None else scaling
         groups = query[:, :, 0].double().view(batch, kv_heads, -1, size)
-        output = torch.zeros_like(groups)
+        output = groups.new_zeros(*groups.shape[:3], value.shape[3])
+        sinks = (groups.new_full([query.shape[1]], -math.inf) if s_aux is None else s_aux).view(kv_heads, -1, 1)
         for row in range(batch):
             valid = [position for position in range(length) if mask is None or mask[row, 0, 0, position]]
             logits = groups[row] @ key[row].double().mT * scaling
+            if softcap is not None:
+                logits = softcap * torch.tanh(logits / softcap)
+            if bias is not None:
+                logits = logits + bias[row].view(logits.shape)
+            logits = torch.cat([logits, sinks], -1)
             heads = [self.heads.setdefault((module.layer_idx, row, head), Head()) for head in range(kv_heads)]
             slow = []
             for index, head in enumerate(heads):
@@ -62,9 +69,9 @@ class NaiveSFI:
                 if positions is None:
                     slow.append(index)
                     positions, head.anchor = valid, groups[row, index]
-                output[row, index] = logits[index][:, positions].softmax(-1) @ value[row, index, positions].double()
+                output[row, index] = softmax(logits[index], positions) @ value[row, index, positions].double()
             self.refresh([heads[index] for index in slow], logits[slow], key[row, slow].double(), valid)
-        return output.view(batch, 1, -1, size).to(query.dtype), None
+        return output.view(batch, 1, -1, value.shape[3]).to(query.dtype), None
 
     def positions_to_read(self, head, query, logits, valid, fired):
         """The subset of a fast step, or None for a slow one."""
@@ -74,7 +81,7 @@ class NaiveSFI:
         if head.recent_from is None:
             return None
         positions, far = subset_and_far(head, logits, valid)
-        self.held.append(logits[:, valid].softmax(-1)[:, [valid.index(p) for p in positions]].sum(-1))
+        self.held.append(softmax(logits, valid)[:, [valid.index(p) for p in positions]].sum(-1))
         drift = (query - head.anchor).square().sum(-1) / (query.square() + head.anchor.square()).sum(-1)
         head.usual_drift = head.usual_drift + (drift - head.usual_drift) / min(len(self.fed) - 1, 64)
 
@@ -110,7 +117,7 @@ class NaiveSFI:
                 read = set(subset_and_far(head, head_logits, valid)[0])
                 unread = [rank for rank, position in enumerate(valid) if position not in read]
                 if unread:
-                    missed = head_logits[:, valid].softmax(-1)[:, unread].square().sum(-1)
+                    missed = softmax(head_logits, valid)[:, unread].square().sum(-1)
                     head.refreshes += 1
                     head.miss = head.miss + (missed - head.miss) / min(head.refreshes + 0.5, 32)
             ranked = sorted(zip(head_scores, candidates, strict=True), reverse=True)
@@ -121,14 +128,18 @@ class NaiveSFI:
             self.read += len(valid)
 
 
+def softmax(logits, positions):
+    return logits[:, [*positions, -1]].softmax(-1)[:, :-1]
+
+
 def subset_and_far(head, logits, valid):
     positions = [p for p in valid if p in head.sink or p in head.selected or p >= head.recent_from]
-    weights = logits[:, positions].softmax(-1)
+    weights = softmax(logits, positions)
     return positions, weights[:, [index for index, p in enumerate(positions) if p in head.selected]].sum(-1)
 
 
 def lookahead_scores(logits, valid, candidates):
-    mass = dict(zip(valid, logits[:, valid].softmax(-1).sum(0).log().tolist(), strict=True))
+    mass = dict(zip(valid, softmax(logits, valid).sum(0).log().tolist(), strict=True))
     m = [mass[position] for position in candidates]
     z = [max(m[j], max(m[i] - 5 - 0.12 * (j - i) for i in range(j + 1))) for j in range(len(m))]
     return [z[j] - 0.25 * math.log(len(valid) - 1 - valid.index(candidates[j])) for j in range(len(m))]

@@ -228,19 +228,3 @@ def test_a_float_mask_adds_its_bias():
     with sfi_compile.report() as report:
         assert_close(biased(compile_sfi(model, recent=5, layout="packed")), biased(model))
     assert report.slow_share < 0.9
-
-
-@pytest.mark.parametrize(
-    ("family", "overrides", "reason"),
-    [
-        ("deepseek_v3", {"num_key_value_heads": 4, "head_dim": 64}, "latent attention"),
-        ("mistral", {"sliding_window": 16}, "sliding window"),
-        ("bloom", {}, "matmul and softmax"),
-    ],
-)
-def test_other_attention_stays_dense_with_its_reason(family, overrides, reason):
-    model, tokens = tiny_model(family, **overrides), random_tokens(1, 34)
-    with pytest.warns(sfi_compile.SFIWarning, match=reason):
-        logits, report = decode_sfi(model, "dynamic", tokens, 30, **SMALL)
-    assert_close(logits, decode_dense(model, tokens, 30))
-    assert (report.rewritten, len(report.skipped)) == (0, LAYERS)

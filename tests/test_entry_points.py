@@ -154,27 +154,14 @@ def test_dynamos_recompile_limit_does_not_end_in_dense():
     assert steps == [2] * 4
 
 
-def test_graph_breaks_between_layers_still_get_sfi():
-    model, tokens = tiny_model(), random_tokens(1, 70)
-    for layer in model.model.layers:
-        layer.mlp.forward = torch.compiler.disable(layer.mlp.forward)
-    with pytest.warns(SFIWarning, match="sees no token ids"):
-        logits, report = decode_sfi(model, "static", tokens, 60, **SMALL)
-    expected, naive = decode_naive(model, tokens, 60, **SMALL, trigger="interval")
-    assert_close(logits, expected)
-    assert report.slow_share == naive.slow_head_steps / naive.head_steps
-    assert (report.rewritten, report.steps) == (LAYERS, 10)
-
-
 def test_a_model_with_nothing_to_rewrite_warns_once_or_raises():
-    model, tokens = tiny_model(), random_tokens(1, 40)
-    model.set_attn_implementation("eager")
-    with pytest.warns(SFIWarning, match="runs dense.*matmul and softmax") as caught:
+    model, tokens = tiny_model("mistral", sliding_window=35), random_tokens(1, 40)
+    with pytest.warns(SFIWarning, match="runs dense.*sliding window") as caught:
         logits, report = decode_sfi(model, "dynamic", tokens, 30, **SMALL)
     assert [warning.category for warning in caught].count(SFIWarning) == 1
     assert_close(logits, decode_dense(model, tokens, 30))
     assert (report.rewritten, list(report.skipped)) == (0, ["model.layers.0.self_attn", "model.layers.1.self_attn"])
-    assert "dense: model.layers.0.self_attn and 1 more: attention is written as matmul" in str(report)
+    assert "dense: model.layers.0.self_attn and 1 more: it attends to a sliding window" in str(report)
 
     cache = new_cache(model, "static")
     with pytest.raises(RuntimeError, match="^SFI has nothing to rewrite"):
@@ -182,13 +169,10 @@ def test_a_model_with_nothing_to_rewrite_warns_once_or_raises():
     assert cache.get_seq_length() == 30
 
 
-@pytest.mark.parametrize(
-    ("keywords", "message"), [({"use_cache": False}, "no one-token call"), ({"num_beams": 2}, "as in beam search")]
-)
-def test_generation_that_sfi_cannot_follow_is_dense_with_a_warning(keywords, message):
+def test_generation_without_a_cache_is_dense_with_a_warning():
     model, prompt = tiny_model(), random_tokens(1, 40)
-    keywords = {**GREEDY, "max_new_tokens": 20, **keywords}
-    with pytest.warns(SFIWarning, match=message):
+    keywords = {**GREEDY, "use_cache": False}
+    with pytest.warns(SFIWarning, match="no one-token call"):
         output = compile_sfi(model, **SMALL).generate(prompt, **keywords)
     assert_close(torch.stack(output.logits), torch.stack(model.generate(prompt, **keywords).logits))
 

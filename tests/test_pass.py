@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from graphs import GROUP, operands, repeat, run_pass, sdpa, static_attention, write
+from torch.nn.attention.flex_attention import flex_attention
 
 import sfi_compile
 
@@ -80,10 +81,6 @@ def no_mask(q, k, v, keys, values, position, mask):
     return static_attention(q, k, v, keys, values, position, None)
 
 
-def mask_per_head(q, k, v, keys, values, position, mask):
-    return static_attention(q, k, v, keys, values, position, torch.where(mask, q[..., :1], -torch.inf))
-
-
 def tiled_heads(q, k, v, keys, values, position, mask):
     """The same shapes as a repeat for grouped queries, in another order."""
     write(keys, values, position, k, v)
@@ -104,11 +101,6 @@ def repeat_changed_in_place(q, k, v, keys, values, position, mask):
     return sdpa(q, repeated, repeat(values), mask)
 
 
-def keys_scaled_after_the_cache(q, k, v, keys, values, position, mask):
-    write(keys, values, position, k, v)
-    return sdpa(q, repeat(keys * 2), repeat(values), mask)
-
-
 def rolling_window(q, k, v, keys, values, position, mask):
     keys.copy_(keys.roll(-1, 2))
     values.copy_(values.roll(-1, 2))
@@ -120,11 +112,6 @@ def trimmed_window(q, k, v, keys, values, position, mask):
     return sdpa(q, keys, values, enable_gqa=True), keys[:, :, 1:], values[:, :, 1:]
 
 
-def sliced_cache(q, k, v, keys, values, position, mask):
-    write(keys, values, position, k, v)
-    return sdpa(q, keys[:, :, :7], values[:, :, :7], enable_gqa=True)
-
-
 def assembled_in_a_new_buffer(q, k, v, keys, values, position, mask):
     write(keys, values, position, k, v)
     assembled = keys.new_empty(keys.shape)
@@ -133,16 +120,72 @@ def assembled_in_a_new_buffer(q, k, v, keys, values, position, mask):
     return sdpa(q, assembled, values, mask, enable_gqa=True)
 
 
-def under_autocast(*inputs):
-    with torch.autocast("cpu", torch.bfloat16):
-        return static_attention(*inputs)
-
-
-def spelled_out(q, k, v, keys, values, position, mask):
+def sliced_window(q, k, v, keys, values, position, mask):
     write(keys, values, position, k, v)
-    return (q @ repeat(keys).mT).masked_fill(~mask, -torch.inf).softmax(-1) @ repeat(values)
+    return sdpa(q, keys[:, :, 3:7], values[:, :, 3:7], enable_gqa=True)
 
 
+def paged(q, k, v, keys, values, position, mask):
+    write(keys, values, position, k, v)
+    table = torch.arange(len(q)).flip(0)
+    return sdpa(q, keys[table], values[table], mask, enable_gqa=True)
+
+
+def quantised(q, k, v, keys, values, position, mask):
+    write(keys, values, position, k, v)
+    return sdpa(q, keys.to(torch.float8_e4m3fn).float(), values, mask, enable_gqa=True)
+
+
+def values_scaled(q, k, v, keys, values, position, mask):
+    write(keys, values, position, k, v)
+    return sdpa(q, keys, values * 2, mask, enable_gqa=True)
+
+
+def spelled_out(
+    before=lambda scores, mask: scores.masked_fill(~mask, -torch.inf), after=lambda weights: weights, dim=-1
+):
+    def step(q, k, v, keys, values, position, mask):
+        write(keys, values, position, k, v)
+        return after(before(q @ repeat(keys).mT, mask).softmax(dim)) @ repeat(values)
+
+    return step
+
+
+def weights_returned(q, k, v, keys, values, position, mask):
+    write(keys, values, position, k, v)
+    weights = (q @ repeat(keys).mT + mask.float().log()).softmax(-1)
+    return weights @ repeat(values), weights.sum(1)
+
+
+def mask_changed_before_the_values(q, k, v, keys, values, position, mask):
+    write(keys, values, position, k, v)
+    bias = mask.float().log()
+    weights = (q @ repeat(keys).mT + bias).softmax(-1)
+    bias.zero_()
+    return weights @ repeat(values)
+
+
+def keys_written_after_the_product(q, k, v, keys, values, position, mask):
+    write(keys, values, position, k, v)
+    weights = (q @ repeat(keys).mT).masked_fill(~mask, -torch.inf).softmax(-1)
+    keys.index_copy_(2, position, v)
+    return weights @ repeat(values)
+
+
+def one_score_changed(scores, mask):
+    scores[..., 0] = 5
+    return scores.masked_fill(~mask, -torch.inf)
+
+
+def flex_with(score_mod=None):
+    def step(q, k, v, keys, values, position, mask):
+        write(keys, values, position, k, v)
+        return flex_attention(q, keys, values, score_mod, enable_gqa=True)
+
+    return step
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 @pytest.mark.parametrize(
     ("step", "reason"),
     [
@@ -150,17 +193,32 @@ def spelled_out(q, k, v, keys, values, position, mask):
         (dropout, "dropout"),
         (causal_flag, "is_causal"),
         (no_mask, "no mask"),
-        (mask_per_head, "differs between heads"),
-        (tiled_heads, "not a cache that this step writes"),
-        (repeat_before_the_write, "exactly once before attention"),
+        (tiled_heads, "rearranged"),
+        (repeat_before_the_write, "not written before attention"),
         (repeat_changed_in_place, "changed after it is repeated"),
-        (keys_scaled_after_the_cache, "not a cache that this step writes"),
         (rolling_window, "sliding window"),
         (trimmed_window, "sliding window"),
-        (sliced_cache, "a slice"),
         (assembled_in_a_new_buffer, "assembled in this step"),
-        (under_autocast, "not all float16"),
-        (spelled_out, "matmul and softmax"),
+        (sliced_window, "sliding window"),
+        (paged, "paged"),
+        (quantised, "quantised"),
+        (values_scaled, "V is scaled"),
+        (spelled_out(lambda scores, mask: scores.masked_fill(~mask, 0)), "large negative number"),
+        (spelled_out(lambda scores, mask: scores.masked_fill(~mask, -1e9).tanh()), "cap comes after a mask"),
+        (spelled_out(lambda scores, mask: scores.masked_fill(~mask, -1e9) * -1), "go through mul"),
+        (spelled_out(lambda scores, mask: scores * mask), "go through mul"),
+        (spelled_out(lambda scores, mask: scores + mask), "go through add"),
+        (spelled_out(lambda scores, mask: scores.clamp(-3, 3)), "go through clamp"),
+        (spelled_out(lambda scores, mask: scores.relu()), "go through relu"),
+        (spelled_out(one_score_changed), "go through setitem"),
+        (spelled_out(after=lambda weights: weights * weights[..., :1]), "changed after the softmax"),
+        (spelled_out(after=lambda weights: torch.nn.functional.dropout(weights, 0.5)), "dropout"),
+        (spelled_out(dim=1), "not over the last axis"),
+        (weights_returned, "weights are needed"),
+        (mask_changed_before_the_values, "in the middle of attention"),
+        (keys_written_after_the_product, "not written before attention"),
+        (flex_with(lambda score, b, h, q, kv: score * score), "score function"),
+        (flex_with(lambda score, b, h, q, kv: score + score.sin()), "score function"),
     ],
 )
 def test_near_misses_stay_untouched_with_a_reason(step, reason):
@@ -170,15 +228,27 @@ def test_near_misses_stay_untouched_with_a_reason(step, reason):
     assert reason in result.skipped["attention"]
 
 
-def test_a_one_token_step_whose_attention_looks_like_prefill_is_not_passed_over_in_silence():
+def test_a_one_token_step_whose_attention_is_not_recognised_is_not_passed_over_in_silence():
     def step(ids, table, k, v, keys, values, position, mask):
         write(keys, values, position, k, v)
         heads_as_queries = torch.nn.functional.embedding(ids, table).view(2, 2, GROUP, -1)
-        return sdpa(heads_as_queries, keys, values, mask).flatten(1) @ table.T
+        weights = (heads_as_queries @ keys.mT).exp() * mask
+        return (weights / weights.sum(-1, keepdim=True) @ values).flatten(1) @ table.T
 
-    with pytest.warns(sfi_compile.SFIWarning, match="no call to SDPA with one query"):
+    with pytest.warns(sfi_compile.SFIWarning, match="no attention with one query"):
         before, result, _ = run_pass(step, torch.tensor([[3], [4]]), torch.randn(20, 48), *operands()[1:])
     assert result.graph_module is before
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_autocast_keeps_its_dtype_and_loses_no_more_than_it_would(dtype):
+    q, *caching, position, mask = operands()
+    inputs = (q, *(each.to(dtype) for each in caching), position, mask)
+    exact = static_attention(q, *(each.to(dtype).float() for each in caching), position, mask)
+    with torch.autocast("cpu", torch.bfloat16):
+        (_, result, output), eager = run_pass(static_attention, *inputs), static_attention(*inputs)
+    assert result.rewritten == 1 and output.dtype == torch.bfloat16
+    assert (output - exact).norm() <= 1.2 * (eager - exact).norm()
 
 
 def test_training_stays_untouched_and_gets_its_gradients():

@@ -37,8 +37,8 @@ t0 = embedding(ids, table)
 t1 = view(t0, 2, 6, 1, 8)
 index_copy_(keys, 2, position, k)
 index_copy_(values, 2, position, v)
-sfi.trigger(t1, keys, mask, ids, keys, sfi_state)
-t2 = sfi.attend(0, t1, keys, values, None, 0.5, None, sfi_state)
+sfi.trigger(t1, keys, mask, ids, keys, 8, sfi_state)
+t2 = sfi.attend(0, 8, t1, keys, values, None, 0.5, None, None, None, sfi_state)
 sfi.select(0, keys, values, sfi_state)
 sfi.join([keys], [values], sfi_state)
 return [t2]""",
@@ -68,17 +68,15 @@ return [t5, t0, t1, t3, t4]""",
     assert_expected_inline(
         outline(result.graph_module),
         """\
-t0 = cat([keys0, k], -2)
-t1 = cat([values0, v], -2)
-sfi.trigger(q, t0, None, None, keys1, sfi_state)
-t2 = sfi.attend(0, q, t0, t1, None, None, None, sfi_state)
-sfi.select(0, t0, t1, sfi_state)
-t3 = cat([keys1, k], -2)
-t4 = cat([values1, v], -2)
-t5 = sfi.attend(1, t2, t3, t4, None, None, None, sfi_state)
-sfi.select(1, t3, t4, sfi_state)
-sfi.join([t0, t3], [t1, t4], sfi_state)
-return [t5, t0, t1, t3, t4]""",
+sfi.trigger(q, None, None, None, None, 8, sfi_state)
+sfi.append(0, k, v, sfi_state)
+t0 = sfi.attend(0, 8, q, None, None, None, None, None, None, None, sfi_state)
+sfi.select(0, None, None, sfi_state)
+sfi.append(1, k, v, sfi_state)
+t1 = sfi.attend(1, 8, t0, None, None, None, None, None, None, None, sfi_state)
+sfi.select(1, None, None, sfi_state)
+sfi.join([], [], sfi_state)
+return [t1, None, None, None, None]""",
     )
 
 
@@ -94,8 +92,8 @@ def test_cross_attention_beside_self_attention_stays():
         """\
 index_copy_(keys, 2, position, k)
 index_copy_(values, 2, position, v)
-sfi.trigger(q, keys, bias, None, keys, sfi_state)
-t0 = sfi.attend(0, q, keys, values, bias, None, None, sfi_state)
+sfi.trigger(q, keys, bias, None, keys, 8, sfi_state)
+t0 = sfi.attend(0, 8, q, keys, values, bias, None, None, None, None, sfi_state)
 sfi.select(0, keys, values, sfi_state)
 t1 = scaled_dot_product_attention(t0, encoded, encoded, enable_gqa=True)
 sfi.join([keys], [values], sfi_state)

@@ -8,14 +8,16 @@ from torch import fx
 
 from sfi_compile import torch_private
 from sfi_compile.backend.cuda_graphs import ReplayedGraph, can_replay, written_inputs
-from sfi_compile.backend.generate import make_generate
+from sfi_compile.backend.generate import ASSISTED, is_verifying_drafts, make_generate
 from sfi_compile.backend.lowering import gpu_of, lower
 from sfi_compile.backend.objections import objections_for
 from sfi_compile.backend.tokenizers import find_tokenizer, load_tokenizer
 from sfi_compile.checks import check_choice
 from sfi_compile.config import Config, as_config
 from sfi_compile.passes.rewrite import rewrite_unless
+from sfi_compile.passes.sites import attention_nodes
 from sfi_compile.runtime.bound_graph import BoundGraph
+from sfi_compile.runtime.caller import Caller
 
 
 def sfi(
@@ -36,7 +38,17 @@ def sfi(
     compiled = lower(result, example_inputs, mode, replays)
     if replays:
         return ReplayedGraph(plan, compiled, find_tokenizer, written)
-    return BoundGraph(plan, compiled, find_tokenizer)
+    bound = BoundGraph(plan, compiled, find_tokenizer)
+    return _warning_of_drafts(bound) if not plan.groups and attention_nodes(gm.graph) else bound
+
+
+def _warning_of_drafts(graph: BoundGraph) -> Callable[..., Any]:
+    def run(*inputs: Any) -> Any:
+        if is_verifying_drafts():
+            graph.notices(inputs, Caller()).warn(ASSISTED)
+        return graph(*inputs)
+
+    return run
 
 
 def register() -> None:

@@ -6,6 +6,7 @@ The wrapper would forward `generate` to the uncompiled model, which never reache
 import copy
 import functools
 import inspect
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -15,8 +16,11 @@ from torch import nn
 from sfi_compile.backend.lowering import collecting_after_compile
 from sfi_compile.backend.masks import StepMasks, has_plain_masks
 from sfi_compile.checks import SFIWarning
+from sfi_compile.runtime import counters
+from sfi_compile.runtime.notices import UNSEEN, notices_for, sightings
 from sfi_compile.torch_private import stand_in
 
+ASSISTED = "Assisted decoding feeds several tokens a step, so SFI runs dense."
 _CACHE_ARGUMENTS = ("past_key_values", "cache")
 
 
@@ -30,12 +34,18 @@ def make_generate(model: Any, compiled_call: Callable[..., Any]) -> Callable[...
             args, kwargs = _prepare_transformers_call(model, args, kwargs)
             if has_plain_masks(model):
                 routed.create_masks_for_generate = StepMasks()
+        sighted = sightings.count
         with collecting_after_compile():
             result = routed.generate(*args, **kwargs)
-        if router.calls != 1 and not router.decode_calls:
+        if router.decode_calls and sightings.count == sighted:
+            counters.count_dense_step((("model", UNSEEN),))
+            notices_for(next(model.parameters(), model)).runs_dense("model", UNSEEN, is_strict=False)
+        if router.is_assisted:
+            warnings.warn(ASSISTED, SFIWarning, stacklevel=2)
+        elif router.calls != 1 and not router.decode_calls:
             warnings.warn(
-                "generate() made no one-token call to the compiled module, so it ran dense. SFI needs use_cache=True "
-                "and no assisted decoding. If the module wraps another model, call .compile(backend='sfi') on that.",
+                "generate() made no one-token call to the compiled module, so it ran dense. SFI needs use_cache=True. "
+                "If the module wraps another model, call .compile(backend='sfi') on that.",
                 SFIWarning,
                 stacklevel=2,
             )
@@ -51,15 +61,25 @@ class _Router:
         self._model = model
         self._compiled_call = compiled_call
         self.calls = self.decode_calls = 0
+        self.is_assisted = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         named = (kwargs.get(name) for name in ("decoder_input_ids", "input_ids", "inputs_embeds"))
         tokens = next((value for value in (*named, *args) if value is not None), None)
         # The first call of a transformers model is prefill even if the prompt is one token.
         is_decode = self.calls > 0 and tuple(getattr(tokens, "shape", ()))[1:2] in ((1,), ())
+        self.is_assisted |= not is_decode and is_verifying_drafts()
         self.calls += 1
         self.decode_calls += is_decode
         return (self._compiled_call if is_decode else self._model)(*args, **kwargs)
+
+
+def is_verifying_drafts() -> bool:
+    """True inside transformers' assisted decoding, whose calls a graph cannot tell from prefill."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code.co_name not in ("_sample", "_assisted_decoding"):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name == "_assisted_decoding"
 
 
 def _prepare_transformers_call(model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:

@@ -129,13 +129,18 @@ def _has_first_position_only(fresh: fx.Node, operand: Operand, path: list[fx.Nod
 
 
 def _writes_one_position(write: fx.Node, view: View) -> bool:
+    target, *sources = write.all_input_nodes
+    value = example_value(target)
+    lengths = (size for size, stride in zip(value.shape, value.stride(), strict=True) if _is_length(stride, view))
+    length = next((size for size in lengths if not equal(size, 1)), 1)
     rows, heads, _, size = view.shape
-    target, *sources = (node for node in write.all_input_nodes if shape_of(node))
-    position = rows * heads * size
-    if any(equal(numel(node), written) for node in (*sources, target) for written in (position, heads * size)):
-        return True
-    # K and V stacked on an axis of their own.
-    return any(len(shape_of(node)) == 5 and equal(numel(node), 2 * position) for node in sources)
+    # The cache may have more rows than are in use.
+    counts = (numel(target) // length, rows * heads * size)
+    return any(equal(numel(source), count) for source in sources if shape_of(source) for count in counts)
+
+
+def _is_length(stride: Any, view: View) -> bool:
+    return equal(stride, example_value(view.source).stride(view.layout.axes[2]))
 
 
 def _slices(node: fx.Node) -> list[slice]:
@@ -154,12 +159,11 @@ def _index(node: fx.Node) -> list[Any]:
 
 
 def _skips_first_positions(node: fx.Node, view: View) -> bool:
-    length_stride = example_value(view.source).stride(view.layout.axes[2])
     for axis, entry in enumerate(_index(node)):
         source = example_value(node.args[0])
         if not isinstance(entry, slice) or entry.start is None or equal(source.shape[axis], 1):
             continue
         start = example_value(entry.start) if isinstance(entry.start, fx.Node) else entry.start
-        if equal(source.stride(axis), length_stride) and not equal(start, 0):
+        if _is_length(source.stride(axis), view) and not equal(start, 0):
             return True
     return False

@@ -30,13 +30,14 @@ _VIEWS = ("select", "unbind", "chunk", "split")
 def can_share_state(first: Site, later: Site) -> bool:
     def traits(site: Site) -> tuple[Any, ...]:
         keys = example_value(site.keys.view.source)
-        return site.mask_identity, keys.dtype, keys.device, site.keys.appended is None, site.keys.is_written
+        return keys.dtype, keys.device, site.keys.appended is None, site.keys.is_written
 
     def sizes(site: Site) -> tuple[Any, ...]:
         return site.query_heads, *site.keys.view.shape, site.values.view.shape[3]
 
     is_at_hand = later.keys.appended is not None or _can_take_early(later.keys.view.source)
-    return traits(first) == traits(later) and is_at_hand and equal(sizes(first), sizes(later))
+    is_alike = traits(first) == traits(later) and is_at_hand and equal(sizes(first), sizes(later))
+    return is_alike and first.mask_identity() == later.mask_identity()
 
 
 def insert_ops(editor: Editor, sites: Sequence[Site], ids: fx.Node | None) -> None:

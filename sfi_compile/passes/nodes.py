@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from sfi_compile.torch_private import example_value, write_count
+from sfi_compile.torch_private import example_value, is_plain_tensor, write_count
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 CASTS = ("to", "type", "type_as", "float", "half", "bfloat16")
@@ -16,7 +16,7 @@ RESHAPES = (
     *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
     *("contiguous", "clone", "detach"),
 )
-PERMUTES = ("transpose", "swapaxes", "swapdims", "permute", "movedim", "moveaxis", "getattr")
+PERMUTES = ("transpose", "swapaxes", "swapdims", "permute", "movedim", "moveaxis", "getattr", "mT", "numpy_T")
 REPEATS = ("expand", "expand_as", "broadcast_to", "repeat_interleave", "repeat", "tile")
 _PURE = frozenset(
     (
@@ -55,11 +55,13 @@ def equal(first: Any, second: Any) -> bool:
     return guard_or_false(first == second)
 
 
+def memory_of(node: Any) -> int | None:
+    """The same for a tensor and its views. None for a tensor that only wraps others, and for anything else."""
+    return id(value.untyped_storage()) if is_plain_tensor(value := example_value(node)) else None
+
+
 def share_memory(first: Any, second: Any) -> bool:
-    a, b = example_value(first), example_value(second)
-    if not (isinstance(a, Tensor) and isinstance(b, Tensor) and a.layout == b.layout and not a.is_sparse):
-        return False
-    return a.untyped_storage() is b.untyped_storage()
+    return (memory := memory_of(first)) is not None and memory == memory_of(second)
 
 
 def is_same_view(first: fx.Node, second: fx.Node) -> bool:

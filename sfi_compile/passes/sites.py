@@ -1,7 +1,8 @@
 """The matcher: from an attention node to one typed description of it, or to a reason for leaving it alone."""
 
+import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +39,8 @@ class Site:
     values: Cache
     query_heads: Any
     dtype: torch.dtype  # of the query that the kernels get
-    mask_identity: Hashable  # sites share a mask only if these agree
+    # Sites share a mask only if these agree. Not a value, since it holds symbols that later prove to be equal.
+    mask_identity: Callable[[], Hashable]
 
 
 def attention_nodes(graph: fx.Graph) -> list[fx.Node]:
@@ -75,10 +77,13 @@ def match_site(node: fx.Node, writes: Writes, may_be_written_earlier: bool) -> S
     product = example_value(spelling.scores.parts[0] if spelling.scores.parts else spelling.result).dtype
     is_as_stored = example_value(before_upcasts(spelling.query)).dtype == stored
     dtype = stored if is_as_stored else torch.promote_types(product, stored)
-    if max(int(keys.view.shape[3]), int(values.view.shape[3])) * dtype.itemsize > _MAX_HEAD_BYTES:
+    widest = max(int(cache.view.shape[3]) for cache in (keys, values))
+    if example_value(spelling.result).is_cuda and widest * dtype.itemsize > _MAX_HEAD_BYTES:
         raise Refusal(f"heads are wider than {_MAX_HEAD_BYTES // dtype.itemsize}")
     query_heads = math.prod(spelling.keys.leading) // keys.view.shape[0]
-    return Site(spelling, keys, values, query_heads, dtype, identity_of_mask(spelling.scores.terms, writes))
+    mask_identity = functools.partial(identity_of_mask, spelling.scores.terms, writes)
+    mask_identity()  # may refuse
+    return Site(spelling, keys, values, query_heads, dtype, mask_identity)
 
 
 def _is_attention_softmax(node: fx.Node) -> bool:

@@ -97,7 +97,7 @@ def read_softmax(softmax: fx.Node, writes: Writes) -> Spelling:
     if not equal(math.prod(keys.leading), math.prod(values.leading)):
         raise Refusal(_PRODUCT)
     if any(is_used(node, apart_from=parts) for node in parts[:-1]):
-        raise Refusal("the attention weights are used elsewhere too, as with output_attentions=True")
+        raise Refusal("the attention weights are needed too, as with output_attentions=True or at a graph break")
     return Spelling(result, result_order, query, query_order, keys, values, scores, parts)
 
 

@@ -3,11 +3,10 @@
 import operator
 from collections import defaultdict
 
-import torch
-from torch import Tensor, fx
+from torch import fx
 
-from sfi_compile.passes.nodes import Refusal, op_name
-from sfi_compile.torch_private import example_value, write_count
+from sfi_compile.passes.nodes import Refusal, memory_of, op_name
+from sfi_compile.torch_private import write_count
 
 _WRITERS = (
     *(operator.setitem, operator.iadd, operator.isub, operator.imul, operator.itruediv, operator.iand, operator.ior),
@@ -20,13 +19,13 @@ class Writes:
     def __init__(self, graph: fx.Graph) -> None:
         self._by_memory: defaultdict[int | None, list[fx.Node]] = defaultdict(list)
         for node in filter(_writes_first_argument, graph.nodes):
-            self._by_memory[_memory(node.args[0])].append(node)
+            self._by_memory[memory_of(node.args[0])].append(node)
 
     def to(self, node: fx.Node, what: str) -> list[fx.Node]:
         """All writes to a node's memory, in order. `what` names it, in case some write cannot be found."""
         if not write_count(node):
             return []
-        if len(found := self._by_memory[_memory(node)]) < write_count(node):
+        if len(found := self._by_memory[memory_of(node)]) < write_count(node):
             raise Refusal(f"{what} is changed in place in a way that SFI cannot follow")
         return found
 
@@ -40,8 +39,3 @@ def _writes_first_argument(node: fx.Node) -> bool:
     name = op_name(node)
     by_name = name.endswith("_") and not name.startswith("__") and node.target not in _READERS
     return bool(name and node.args) and (by_name or node.target in _WRITERS)
-
-
-def _memory(node: object) -> int | None:
-    value = example_value(node)
-    return id(value.untyped_storage()) if isinstance(value, Tensor) and value.layout == torch.strided else None

@@ -13,11 +13,12 @@ from sfi_compile.config import Config
 from sfi_compile.kernels.buffers import BoundaryTable
 from sfi_compile.runtime import boundaries, counters, growth, store
 from sfi_compile.runtime.caller import Caller
-from sfi_compile.runtime.notices import Notices, notices_for
+from sfi_compile.runtime.notices import UNSEEN, Notices, notices_for, sightings
 from sfi_compile.runtime.plan import LEFT_DENSE, LayerGroup, Plan
 from sfi_compile.runtime.state import CacheState, forbid_allocation_during_capture, is_capturing
 
 _REPLACED_CACHES_BEFORE_WARNING = 3
+_CALLS_BEFORE_UNSEEN = 3
 _NUMBER = re.compile(r"(?:^|[.\[])(\d+)(?:$|[.\]])")
 _UNPLACED = "dense_layers is set, and this graph does not show which layer it is"
 
@@ -50,26 +51,31 @@ class BoundGraph:
         self._growths = {each.input: each for group in plan.groups for pair in group.growths for each in pair}
         self._newest_state: Callable[[], Any] = lambda: self
         self._replaced_caches = 0
+        self._looks_out = not plan.is_whole_model
+        self._lookouts: dict[str, tuple[int, int]] = {}
 
     def __call__(self, *inputs: Any) -> Any:
         plan = self._plan
         if not plan.groups and not plan.skipped:
+            if self._looks_out:
+                self._look_out_for_attention(inputs)
             return self._graph(*inputs)
+        sightings.count += 1
         caller = Caller(looks=not plan.is_whole_model)
         if (path := caller.path) not in self._placements:
             self._placements[path] = _place(plan, path)
         placement = self._placements[path]
         if not plan.groups:
-            self._note_dense_step(placement, self._notices(inputs, caller))
+            self._note_dense_step(placement, self.notices(inputs, caller))
             return self._graph(*inputs)
         if placement.is_block:
-            self._notices(inputs, caller).dense_blocks.clear()
+            self.notices(inputs, caller).dense_blocks.clear()
 
         states = [self._state(index, placement, inputs, caller) for index in range(len(plan.groups))]
         outputs = self._run_growing(inputs, states, placement) if self._growths else self._run(inputs, states)
         for state, purpose in zip(states, placement.purposes, strict=True):
             if not is_capturing(state.device) and state.watch.is_stuck(state.buffers.rows.restarts):
-                self._notices(inputs, caller).warn(
+                self.notices(inputs, caller).warn(
                     "The cache's valid positions do not grow by one a step, as under a sliding mask or in beam search, "
                     f"so SFI runs dense in {'some layers' if placement.is_block else purpose.layers[0]}."
                 )
@@ -125,7 +131,7 @@ class BoundGraph:
         self._replaced_caches += self._newest_state() is None
         if self._replaced_caches == _REPLACED_CACHES_BEFORE_WARNING:
             message = "The KV cache is replaced at every step, as in beam search, so SFI runs dense."
-            self._notices(inputs, caller).warn(message)
+            self.notices(inputs, caller).warn(message)
         skipped = dict(placement.skipped)
         rewritten = tuple(layer for layer in purpose.layers if layer not in skipped)
         tally = counters.counters_for(device, rewritten, placement.skipped)
@@ -139,7 +145,7 @@ class BoundGraph:
     ) -> BoundaryTable | None:
         if config.trigger == "interval" or config.max_interval == 1:
             return None
-        device, notices = inputs[group.keys_input].device, self._notices(inputs, caller)
+        device, notices = inputs[group.keys_input].device, self.notices(inputs, caller)
         if not group.sees_token_ids and caller.token_ids is None:
             problem = "SFI sees no token ids in this step, so it uses the interval trigger."
             notices.warn(f"{problem} Pass options={{'trigger': 'interval'}} to accept that.")
@@ -165,12 +171,20 @@ class BoundGraph:
         layer, reason = unwanted[0]
         # Each of a model's blocks would give the same reason under another name.
         layer = _NUMBER.sub(lambda match: match[0].replace(match[1], "*"), layer) if placement.is_block else layer
-        message = f"SFI has nothing to rewrite in this decode step, so it runs dense. {layer}: {reason}."
-        if self._plan.config.strict:
-            raise RuntimeError(message)
-        notices.warn(message)
+        notices.runs_dense(layer, reason, self._plan.config.strict)
 
-    def _notices(self, inputs: Sequence[Any], caller: Caller) -> Notices:
+    def _look_out_for_attention(self, inputs: Sequence[Any]) -> None:
+        """For a piece that has none. If decode steps keep passing through it and no other piece has, none is seen."""
+        if (caller := Caller()).token_ids is None:
+            return
+        first_sighting, calls = self._lookouts.get(caller.path, (sightings.count, 0))
+        self._lookouts[caller.path] = first_sighting, calls + 1
+        self._looks_out = first_sighting == sightings.count
+        if self._looks_out and calls >= _CALLS_BEFORE_UNSEEN:
+            counters.count_dense_step((("model", UNSEEN),))
+            self.notices(inputs, caller).runs_dense("model", UNSEEN, self._plan.config.strict)
+
+    def notices(self, inputs: Sequence[Any], caller: Caller) -> Notices:
         weights = (caller.first_weight, *inputs)
         return notices_for(next((value for value in weights if isinstance(value, torch.nn.Parameter)), self))
 

@@ -1,5 +1,6 @@
 """Tells the user, once a model, when it gets less than it asked for."""
 
+import threading
 import warnings
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from sfi_compile.checks import SFIWarning
 
+UNSEEN = "no compiled graph shows its attention, which Dynamo may have left to eager PyTorch"
+
 _by_model = WeakIdKeyDictionary()
+
+
+class _Sightings(threading.local):
+    count = 0  # of this thread's runs of graphs that hold a decode step's attention, rewritten or not
+
+
+sightings = _Sightings()
 
 
 @dataclass
@@ -20,6 +30,12 @@ class Notices:
         if message not in self._given:
             self._given.add(message)
             warnings.warn(message, SFIWarning, stacklevel=1)
+
+    def runs_dense(self, layer: str, reason: str, is_strict: bool) -> None:
+        message = f"SFI has nothing to rewrite in this decode step, so it runs dense. {layer}: {reason}."
+        if is_strict:
+            raise RuntimeError(message)
+        self.warn(message)
 
     def ends_dense_step(self, block: str) -> bool:
         """For a model compiled in blocks, of which any might run SFI: True once all have come round without."""

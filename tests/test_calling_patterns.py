@@ -1,0 +1,282 @@
+"""The calling patterns of docs/support.md. Those about a cache's life are in test_state.py."""
+
+import contextlib
+import copy
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+from decoding import (
+    CACHES,
+    LAYERS,
+    SMALL,
+    assert_close,
+    assert_differs,
+    character_tokenizer,
+    compile_sfi,
+    decode,
+    decode_dense,
+    decode_naive,
+    feed,
+    left_padding,
+    new_cache,
+    random_tokens,
+    sfi_options,
+    tiny_model,
+)
+from kernel_rig import DEVICE
+
+import sfi_compile
+from sfi_compile import SFIWarning
+from sfi_compile.runtime import state, store
+
+BUDGET = SMALL["sink"] + SMALL["selected"] + SMALL["recent"]
+LOGITS = {"max_new_tokens": 8, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+STEADY = {**SMALL, "max_interval": 100, "trigger": "interval", "guard": None}
+
+
+def follows_the_method(model, compiled, cache, tokens, prompt_length, **options):
+    logits = decode(model, compiled, new_cache(model, cache), tokens, prompt_length)
+    assert_close(logits, decode_naive(model, tokens, prompt_length, **SMALL | options)[0])
+
+
+@pytest.mark.parametrize("cache", CACHES)
+def test_lengths_from_one_token_to_just_past_the_budget(cache):
+    model = tiny_model()
+    compiled = compile_sfi(model, **STEADY)
+    for prompt_length in (1, BUDGET - 2, BUDGET - 1, BUDGET, BUDGET + 1):
+        tokens = random_tokens(1, BUDGET + 4)
+        logits = decode(model, compiled, new_cache(model, cache), tokens, prompt_length)
+        # The first step is slow, and a selection that left nothing out stays whole.
+        exact = None if prompt_length < BUDGET else 1
+        assert_close(logits[:, :exact], decode_dense(model, tokens, prompt_length)[:, :exact])
+        assert_close(logits, decode_naive(model, tokens, prompt_length, **STEADY)[0])
+
+
+@pytest.mark.parametrize("cache", CACHES)
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_rows_of_5_and_300_tokens_and_a_padded_second_turn_are_as_if_alone(attention, cache):
+    model, tokens = tiny_model(attn_implementation=attention), random_tokens(2, 330)
+    mask = left_padding(tokens, 295, 0)
+    mask[1, 304:320] = 0
+
+    def two_turns(tokens, mask, first, second):
+        kv = new_cache(model, cache, 340)
+        logits = [decode(model, compiled, kv, tokens[:, : first + 4], first, mask)]
+        feed(model, kv, tokens, first + 4, second, mask)
+        logits += [feed(compiled, kv, tokens, step, step + 1, mask)[:, None] for step in range(second, second + 6)]
+        return torch.cat(logits, 1), store.states_of(kv.layers[-1].keys)[0]
+
+    compiled = compile_sfi(model, **STEADY)
+    together, kept = two_turns(tokens, mask, 300, 324)
+    assert kept.buffers.heads.kept[-1, :, 0, :2].tolist() == [[295, 296], [0, 1]]
+    for row, (first, second) in enumerate([(5, 29), (300, 308)]):
+        own = tokens[row, mask[row] == 1][None]
+        assert_close(together[row], two_turns(own, torch.ones_like(own), first, second)[0][0])
+
+
+@pytest.mark.parametrize("cache", CACHES)
+def test_two_models_of_one_class_in_two_threads_at_once(cache):
+    models, tokens = [tiny_model(), tiny_model()], [random_tokens(1, 80) for _ in range(2)]
+    expected = [decode_naive(model, ids, 60, **SMALL)[0] for model, ids in zip(models, tokens, strict=True)]
+    compiled, barrier = [compile_sfi(model, layout="packed", **SMALL) for model in models], threading.Barrier(2)
+
+    @torch.no_grad()
+    def converse(model, ids):
+        def step(*args, **keywords):
+            barrier.wait(timeout=120)
+            return compiled[model](*args, **keywords)
+
+        return decode(models[model], step, new_cache(models[model], cache), tokens[ids], 60)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert_close(list(pool.map(converse, (0, 1), (0, 1))), expected)
+        one_model = list(pool.map(converse, (0, 0), (0, 1)))
+    assert_close(one_model, [expected[0], decode_naive(models[0], tokens[1], 60, **SMALL)[0]])
+
+
+def test_a_streamer_thread():
+    model, prompt, tokenizer = tiny_model(), random_tokens(1, 50), character_tokenizer()
+    compiled, streamer = compile_sfi(model, **SMALL), transformers.TextIteratorStreamer(tokenizer, True, 120)
+    with ThreadPoolExecutor(1) as pool, sfi_compile.report() as report:
+        future = pool.submit(compiled.generate, prompt, streamer=streamer, **LOGITS)
+        text, output = "".join(streamer), future.result()
+    assert text == tokenizer.decode(output.sequences[0, 50:]) and report.steps == 7
+    assert_close(torch.stack(output.logits[1:], 1), decode_naive(model, output.sequences[:, :-1], 50, **SMALL)[0])
+
+
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_beam_search_is_dense_with_a_warning_even_under_a_small_budget(cache):
+    model, prompt = tiny_model(), random_tokens(2, 40)
+    keywords = {**LOGITS, "num_beams": 3, "cache_implementation": cache, "disable_compile": True}
+    with pytest.warns(SFIWarning, match="as in beam search"):
+        output = compile_sfi(model, layout="packed", **SMALL).generate(prompt, **keywords)
+    assert_close(output.logits, model.generate(prompt, **keywords).logits)
+
+
+@pytest.mark.parametrize("layout", ["indexed", "packed"])
+def test_rows_reordered_in_place_never_read_anothers_content(layout):
+    model, tokens = tiny_model(), random_tokens(2, 76)
+    tokens[1, 56:] = tokens[0, 56:]
+    compiled, cache = compile_sfi(model, layout=layout, **STEADY), new_cache(model, "static")
+    decode(model, compiled, cache, tokens[:, :64], 60)
+    with pytest.warns(SFIWarning, match="do not grow by one a step"):
+        for position in range(64, 76):
+            for layer in cache.layers:
+                layer.keys.copy_(layer.keys.flip(0))
+                layer.values.copy_(layer.values.flip(0))
+            dense = feed(model, copy.deepcopy(cache), tokens, position, position + 1)
+            assert_close(feed(compiled, cache, tokens, position, position + 1), dense)
+
+
+@pytest.mark.parametrize("way_in", ["one-liner", "in place"])
+def test_assisted_decoding_is_dense_with_a_warning(way_in):
+    model, assistant, prompt = tiny_model(), tiny_model(num_hidden_layers=1), random_tokens(1, 30)
+    keywords = {**LOGITS, "max_new_tokens": 3, "assistant_model": assistant}
+    expected = model.generate(prompt, **keywords)
+    if way_in == "in place":
+        model.compile(backend="sfi", options=sfi_options())
+    with pytest.warns(SFIWarning, match="Assisted decoding"):
+        output = (model if way_in == "in place" else compile_sfi(model)).generate(prompt, **keywords)
+    assert_close(output.logits, expected.logits)
+
+
+def test_several_sequences_of_one_prompt_and_embeddings_as_the_prompt():
+    model, prompt = tiny_model(), random_tokens(1, 50)
+    compiled, keywords = compile_sfi(model, layout="packed", **SMALL), {**LOGITS, "do_sample": True, "top_k": 0}
+    output = compiled.generate(prompt, num_return_sequences=3, **keywords)
+    assert len(output.sequences.unique(dim=0)) == 3
+    assert_close(torch.stack(output.logits[1:], 1), decode_naive(model, output.sequences[:, :-1], 50, **SMALL)[0])
+
+    with sfi_compile.report() as report:
+        embedded = compiled.generate(inputs_embeds=model.get_input_embeddings()(prompt), **LOGITS)
+    assert report.steps == 7 and report.kv_read_share < 1
+    assert_close(embedded.logits, compiled.generate(prompt, **LOGITS).logits)
+
+
+def test_a_lora_adapter_on_off_and_on():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj", "k_proj", "v_proj"], init_lora_weights=False)
+    model, tokens = peft.get_peft_model(tiny_model(), config).eval(), random_tokens(1, 46)
+    compiled, seen = compile_sfi(model, **SMALL), []
+    for context in (contextlib.nullcontext, model.disable_adapter, contextlib.nullcontext):
+        with context(), sfi_compile.report() as report:
+            output = compiled.generate(input_ids=tokens[:, :40], **LOGITS)
+            seen.append(torch.stack(output.logits[1:], 1))
+            assert_close(seen[-1], decode_naive(model, output.sequences[:, :-1], 40, **SMALL)[0])
+        assert (report.rewritten, report.steps) == (LAYERS, 7)
+    assert_differs(seen[0], seen[1])
+
+
+def test_torchao_weight_only_quantisation():
+    quantization = pytest.importorskip("torchao.quantization")
+    model, tokens = tiny_model(), random_tokens(1, 68)
+    before = decode_dense(model, tokens, 60)
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+    assert_differs(decode_dense(model, tokens, 60), before)
+    follows_the_method(model, compile_sfi(model, **SMALL), "static", tokens, 60)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_nan_in_unwritten_slots_and_a_fully_masked_row_reach_nobody(attention):
+    model, tokens = tiny_model(attn_implementation=attention), random_tokens(2, 70)
+    compiled, cache = compile_sfi(model, layout="packed", **SMALL), new_cache(model, "static", 80)
+    expected = decode(model, compiled, new_cache(model, "static", 80), tokens, 60, left_padding(tokens, 0, 0))
+    feed(model, cache, tokens, 0, 60)
+    for layer in cache.layers:
+        layer.keys[:, :, 60:] = layer.values[:, :, 60:] = torch.nan
+    for position in range(60, 70):
+        mask = left_padding(tokens, 0, 70 if position == 63 else 0)
+        logits = feed(compiled, cache, tokens, position, position + 1, mask)
+        assert logits.isfinite().all()
+        assert_close(logits[0], expected[0, position - 60])
+
+
+@pytest.mark.gpu
+def test_the_last_row_of_a_cache_of_more_than_two_to_the_31_elements():
+    if torch.cuda.mem_get_info()[0] < 24 * 2**30:
+        pytest.skip("needs 24 GiB of free GPU memory")
+    sizes = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128, "num_hidden_layers": 1}
+    model, tokens, length = tiny_model(dtype=torch.float16, **sizes), random_tokens(9, 4), 2**18
+    compiled, caches = (
+        compile_sfi(model, compiler="auto", guard=None),
+        [new_cache(model, "static", length) for _ in "ab"],
+    )
+    for cache, rows in zip(caches, (tokens, tokens[-1:]), strict=True):
+        feed(model, cache, rows, 0, 1)
+        cache.layers[0].cumulative_length.fill_(length - 8)
+    for name in ("keys", "values"):
+        getattr(caches[1].layers[0], name).copy_(getattr(caches[0].layers[0], name).normal_()[-1:])
+    assert caches[0].layers[0].keys.numel() > 2**31
+    dense = feed(model, copy.deepcopy(caches[1]), tokens[-1:], 1, 2)
+    with sfi_compile.report() as report:
+        for step in range(1, 4):
+            last = feed(compiled, caches[0], tokens, step, step + 1)[-1:]
+            alone = feed(compiled, caches[1], tokens[-1:], step, step + 1)
+            torch.testing.assert_close(last, dense if step == 1 else alone, rtol=0, atol=0.1)
+    assert report.slow_share < 0.5
+
+
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_200_calls_level_off(cache, replays):
+    model, stats = tiny_model(num_hidden_layers=1), torch._dynamo.utils.counters["stats"]
+    compiled = compile_sfi(model, **SMALL, compiler="auto" if cache else "eager")
+    sizes, marks = torch.stack([torch.randint(1, 5, (200,)), torch.randint(2, 70, (200,))], 1).tolist(), []
+    for call, (rows, length) in enumerate([*sizes[:-1], (2, 60)]):
+        replays.clear()
+        prompt = random_tokens(rows, length)
+        keywords = {"cache_implementation": cache or "dynamic", "attention_mask": left_padding(prompt, *[0] * rows)}
+        with sfi_compile.report() as report:
+            compiled.generate(prompt, max_new_tokens=4, do_sample=False, **keywords)
+        assert report.steps == 3
+        if call in (99, 199):
+            gc.collect()
+            marks.append((stats["unique_graphs"], len(state._by_number), torch.cuda.memory_allocated()))
+    (graphs, states, memory), last = marks
+    assert last[0] == graphs and last[1] <= states and last[2] <= memory + 2**20
+    assert report.kv_read_share < 1 and len(replays) == (2 if cache and DEVICE.type == "cuda" else 0)
+
+
+@pytest.mark.parametrize("trained", ["model.layers.0", "lm_head"])
+def test_with_gradients_all_is_dense_and_they_are_right(trained):
+    model, tokens = tiny_model().requires_grad_(False), random_tokens(1, 43)
+    weights = list(model.get_submodule(trained).requires_grad_().parameters())
+
+    def gradients(step_model):
+        return torch.autograd.grad(decode(model, step_model, new_cache(model, "dynamic"), tokens, 40).sum(), weights)
+
+    with torch.enable_grad(), pytest.warns(SFIWarning, match="gradients are enabled"):
+        torch.testing.assert_close(gradients(compile_sfi(model, **SMALL)), gradients(model))
+
+
+def test_training_mode_is_dense_until_eval():
+    model, tokens = tiny_model().train(), random_tokens(1, 46)
+    compiled = compile_sfi(model, **SMALL)
+    with pytest.warns(SFIWarning, match="training mode"):
+        assert_close(decode(model, compiled, new_cache(model, "static"), tokens, 40), decode_dense(model, tokens, 40))
+    follows_the_method(model.eval(), compiled, "static", tokens, 40)
+
+
+@pytest.mark.parametrize("cache", CACHES)
+@pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
+def test_the_call_after_an_interrupted_step_is_right(error, cache, monkeypatch):
+    model, tokens = tiny_model(), random_tokens(1, 70)
+    compiled, kv = compile_sfi(model, layout="packed", **SMALL), new_cache(model, cache)
+    decode(model, compiled, kv, tokens[:, :61], 60)
+    before, attend = copy.deepcopy(kv), state.CacheState.attend
+
+    def fail_in_the_second_layer(self, layer, *others):
+        if layer == 1:
+            raise error
+        return attend(self, layer, *others)
+
+    with monkeypatch.context() as patch, pytest.raises(error):
+        patch.setattr(state.CacheState, "attend", fail_in_the_second_layer)
+        feed(compiled, kv, tokens, 61, 62)
+    if cache == "dynamic":  # a static one has counted the position already, as it would without SFI
+        assert_close(feed(compiled, kv, tokens, 61, 62), feed(model, before, tokens, 61, 62))
+    kv.reset() if cache == "static" else (kv := new_cache(model, cache))
+    assert_close(decode(model, compiled, kv, tokens, 60), decode_naive(model, tokens, 60, **SMALL)[0])
