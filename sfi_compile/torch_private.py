@@ -188,12 +188,13 @@ def mark_dynamic(tensor: Tensor, dim: int) -> None:
 def hook_torch_compile(
     backend: Callable[..., Any],
     settle_options: Callable[..., Any],
-    make_generate: Callable[[torch.nn.Module, Callable[..., Any]], Callable[..., Any]],
+    make_generate: Callable[..., Callable[..., Any]],
 ) -> None:
     """Close the gaps through which something compiled with `backend` would run dense. Other backends see no change.
 
     `settle_options` gets the backend's keywords as soon as `torch.compile` is called, and returns the options to keep.
-    `make_generate` gets a module and its compiled call, and returns the compiled module's `generate`.
+    `make_generate` gets a module, its compiled call, and a function that gives any other module's. It returns the
+    compiled module's `generate`.
     """
     context_type: Any = eval_frame._TorchDynamoContext
     module_type: Any = eval_frame.OptimizedModule
@@ -228,7 +229,10 @@ def hook_torch_compile(
             return
         generate = getattr(compiled._orig_mod, "generate", None)
         if callable(generate) and not isinstance(generate, torch.nn.Module):
-            vars(compiled)["generate"] = make_generate(compiled._orig_mod, compiled.forward)
+            context = compiled.dynamo_ctx
+            vars(compiled)["generate"] = make_generate(
+                compiled._orig_mod, compiled.forward, lambda module: context(module).forward
+            )
 
     context_type.__call__, module_type._initialize = apply, initialize
 
@@ -238,6 +242,11 @@ def stand_in(module: torch.nn.Module, call: Callable[..., Any] | None) -> Any:
     twin = object.__new__(type(module))
     vars(twin).update(vars(module), _compiled_call_impl=call)
     return twin
+
+
+def replace_child(twin: torch.nn.Module, name: str, child: torch.nn.Module) -> None:
+    """In a stand-in alone, which shares its table of children with the original."""
+    vars(twin)["_modules"] = {**twin._modules, name: child}
 
 
 def uncompiled(module: Any) -> tuple[Any, Any]:

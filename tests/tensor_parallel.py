@@ -33,7 +33,7 @@ if __name__ == "__main__":
     folder, results = Path(sys.argv[1]), {}
     dist.init_process_group("gloo")
     tokens = torch.load(folder / "tokens.pt")
-    for load, cache in zip((by_tp_plan, by_dtensor), CACHES[:: int(sys.argv[2])], strict=True):
+    for load, cache in zip((by_tp_plan, by_dtensor), CACHES, strict=True):
         model = load(folder)
         kv = new_cache(model, cache)
         with torch.no_grad(), sfi_compile.report() as report:

@@ -159,7 +159,9 @@ def test_several_sequences_of_one_prompt_and_embeddings_as_the_prompt():
 
 def test_a_lora_adapter_on_off_and_on():
     peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(target_modules=["q_proj", "k_proj", "v_proj"], init_lora_weights=False)
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules=["q_proj", "k_proj", "v_proj"], init_lora_weights=False
+    )
     model, tokens = peft.get_peft_model(tiny_model(), config).eval(), random_tokens(1, 46)
     compiled, seen = compile_sfi(model, **SMALL), []
     for context in (contextlib.nullcontext, model.disable_adapter, contextlib.nullcontext):
@@ -169,6 +171,17 @@ def test_a_lora_adapter_on_off_and_on():
             assert_close(seen[-1], decode_naive(model, output.sequences[:, :-1], 40, **SMALL)[0])
         assert (report.rewritten, report.steps) == (LAYERS, 7)
     assert_differs(seen[0], seen[1])
+
+
+def test_an_adapter_that_adds_to_the_prompt_keeps_its_effect():
+    peft = pytest.importorskip("peft")
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    model, prompt = peft.get_peft_model(tiny_model(), config).eval(), random_tokens(1, 20)
+    keywords = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt), "cache_implementation": "dynamic"}
+    with sfi_compile.report() as report:
+        output = compile_sfi(model).generate(**keywords, **LOGITS)
+    assert_close(output.logits, model.generate(**keywords, **LOGITS).logits)
+    assert report.steps == 7
 
 
 def test_torchao_weight_only_quantisation():

@@ -34,7 +34,7 @@ def test_tensor_parallelism_gives_the_logits_of_one_process(tmp_path):
     torch.save(tokens.cpu(), tmp_path / "tokens.pt")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     environment = {**os.environ, "PYTHONPATH": str(TESTS.parent), "CUDA_VISIBLE_DEVICES": ""}
-    command = [*torchrun, "--nproc-per-node=2", TESTS / "tensor_parallel.py", tmp_path, os.environ.get("ORDER", "1")]
+    command = [*torchrun, "--nproc-per-node=2", TESTS / "tensor_parallel.py", tmp_path]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr[-6000:]
 

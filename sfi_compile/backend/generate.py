@@ -8,6 +8,7 @@ import functools
 import inspect
 import sys
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -18,40 +19,77 @@ from sfi_compile.backend.masks import StepMasks, has_plain_masks
 from sfi_compile.checks import SFIWarning
 from sfi_compile.runtime import counters
 from sfi_compile.runtime.notices import UNSEEN, notices_for, sightings
-from sfi_compile.torch_private import stand_in
+from sfi_compile.torch_private import replace_child, stand_in
 
 ASSISTED = "Assisted decoding feeds several tokens a step, so SFI runs dense."
 _CACHE_ARGUMENTS = ("past_key_values", "cache")
 
 
-def make_generate(model: Any, compiled_call: Callable[..., Any]) -> Callable[..., Any]:
+def make_generate(
+    model: Any, compiled_call: Callable[..., Any], compile_module: Callable[[nn.Module], Callable[..., Any]]
+) -> Callable[..., Any]:
+    compile_inner = functools.cache(compile_module)
+
     @functools.wraps(model.generate)
     def generate(*args: Any, **kwargs: Any) -> Any:
-        router = _Router(model, compiled_call)
+        routers, sighted = [_Router(model, compiled_call)], sightings.count
         # A stand-in, so that the user's model is not changed even for a moment.
-        routed = stand_in(model, router)
-        if hasattr(model, "generation_config"):
-            args, kwargs = _prepare_transformers_call(model, args, kwargs)
-            if has_plain_masks(model):
-                routed.create_masks_for_generate = StepMasks()
-        sighted = sightings.count
+        routed = _routed(model, routers[0])
+        # A wrapper, such as an adapter's, leaves generating to the transformers model inside it.
+        if path := next((name for name, module in model.named_modules() if _is_transformers(module)), ""):
+            inner = model.get_submodule(path)
+            routers.append(_Router(inner, compile_inner(inner)))
+            _put_in(routed, path.split("."), _routed(inner, routers[1]))
         with collecting_after_compile():
             result = routed.generate(*args, **kwargs)
-        if router.decode_calls and sightings.count == sighted:
-            counters.count_dense_step((("model", UNSEEN),))
-            notices_for(next(model.parameters(), model)).runs_dense("model", UNSEEN, is_strict=False)
-        if router.is_assisted:
-            warnings.warn(ASSISTED, SFIWarning, stacklevel=2)
-        elif router.calls != 1 and not router.decode_calls:
-            warnings.warn(
-                "generate() made no one-token call to the compiled module, so it ran dense. SFI needs use_cache=True. "
-                "If the module wraps another model, call .compile(backend='sfi') on that.",
-                SFIWarning,
-                stacklevel=2,
-            )
+        _warn_if_dense(model, routers, sightings.count > sighted)
         return result
 
     return generate
+
+
+def _is_transformers(module: nn.Module) -> bool:
+    generation = sys.modules.get("transformers.generation.utils")
+    return generation is not None and isinstance(module, generation.GenerationMixin)
+
+
+def _routed(model: Any, router: "_Router") -> Any:
+    routed = stand_in(model, router)
+    if not _is_transformers(model):
+        return routed
+    if has_plain_masks(model):
+        routed.create_masks_for_generate = StepMasks()
+    # Weakly, or the stand-in would be a cycle, and keep the cache that transformers leaves on it.
+    own, stand_in_of = vars(model).get("generate"), weakref.ref(routed)
+
+    def generate(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _prepare_transformers_call(model, args, kwargs)
+        router.calls = 0
+        return own(*args, **kwargs) if own else type(model).generate(stand_in_of(), *args, **kwargs)
+
+    routed.generate = generate
+    return routed
+
+
+def _put_in(holder: Any, path: list[str], module: nn.Module) -> None:
+    """Into a stand-in, by way of stand-ins for the modules in between."""
+    name, *rest = path
+    child = stand_in(getattr(holder, name), None) if rest else module
+    replace_child(holder, name, child)
+    if rest:
+        _put_in(child, rest, module)
+
+
+def _warn_if_dense(model: Any, routers: list["_Router"], has_seen_attention: bool) -> None:
+    decode_calls = sum(router.decode_calls for router in routers)
+    if decode_calls and not has_seen_attention:
+        counters.count_dense_step((("model", UNSEEN),))
+        notices_for(next(model.parameters(), model)).runs_dense("model", UNSEEN, is_strict=False)
+    if any(router.is_assisted for router in routers):
+        warnings.warn(ASSISTED, SFIWarning, stacklevel=3)
+    elif not decode_calls and sum(router.calls for router in routers) != 1:
+        message = "generate() made no one-token call to the compiled module, so it ran dense. SFI needs use_cache=True."
+        warnings.warn(message, SFIWarning, stacklevel=3)
 
 
 class _Router:

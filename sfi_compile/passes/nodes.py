@@ -155,6 +155,16 @@ def is_used(node: fx.Node, apart_from: Container[fx.Node] = ()) -> bool:
     )
 
 
+def ancestors_of(node: fx.Node) -> set[fx.Node]:
+    """Itself included."""
+    found, pending = {node}, [node]
+    while pending:
+        new = set(pending.pop().all_input_nodes) - found
+        found |= new
+        pending += new
+    return found
+
+
 def outputs_of(graph: fx.Graph) -> Sequence[Any]:
     outputs = graph.output_node().args[0]
     return outputs if isinstance(outputs, Sequence) else [outputs]

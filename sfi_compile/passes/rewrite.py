@@ -51,8 +51,10 @@ def rewrite_unless(objection: Callable[[Site], str | None], gm: fx.GraphModule, 
     if any(example_value(node) is None for node in inputs[:1]):
         raise ValueError("rewrite_attention needs a graph from Dynamo, as a torch.compile backend receives it.")
     tokens = find_tokens(gm.graph)
-    whole_model = tokens is not None and tokens.reaches_logits
-    matches = _match(gm, tokens if whole_model else None)
+    is_cut = borders_on_graph_break(gm)
+    # Where the graph is cut off, another output may happen to be as wide as the vocabulary.
+    whole_model = tokens is not None and tokens.reaches_logits and not (is_cut and not attention_nodes(gm.graph))
+    matches = _match(gm.graph, tokens if whole_model else None, is_cut and not whole_model)
     has_numbers = whole_model or sum(isinstance(match, Site) for match in matches.values()) > 1
     if not has_numbers:
         matches = {_placed_by_cache(layer, match): match for layer, match in matches.items()}
@@ -82,12 +84,12 @@ def rewrite_unless(objection: Callable[[Site], str | None], gm: fx.GraphModule, 
     return RewriteResult(editor.finish(), replace(plan, groups=groups, embedding_input=embedding, cache_inputs=caches))
 
 
-def _match(gm: fx.GraphModule, model_tokens: Tokens | None) -> _Matches:
+def _match(graph: fx.Graph, model_tokens: Tokens | None, is_cut: bool) -> _Matches:
     """`model_tokens` is None unless the graph is a whole model."""
-    writes, is_cut = Writes(gm.graph), model_tokens is None and borders_on_graph_break(gm)
+    writes = Writes(graph)
     matches: dict[fx.Node, Site | Refusal] = {}
     is_first_token = False
-    for node in attention_nodes(gm.graph):
+    for node in attention_nodes(graph):
         is_step = equal(queries := query_count(node), 1)
         if is_step and has_one_key(node):
             is_first_token = True

@@ -16,6 +16,7 @@ from sfi_compile.passes.masks import Broadcast, identity_of_mask
 from sfi_compile.passes.nodes import (
     DTYPES,
     Refusal,
+    ancestors_of,
     argument,
     before_upcasts,
     equal,
@@ -136,11 +137,4 @@ def _check_order(spelling: Spelling, writes: Writes) -> None:
 
 
 def _is_projected(query: fx.Node) -> bool:
-    seen, pending = set(), [query]
-    while pending:
-        node = pending.pop()
-        if op_name(node) in (*PRODUCTS, "linear", "addmm", "mm"):
-            return True
-        pending += [source for source in node.all_input_nodes if source not in seen]
-        seen.update(node.all_input_nodes)
-    return False
+    return any(op_name(node) in (*PRODUCTS, "linear", "addmm", "mm") for node in ancestors_of(query))

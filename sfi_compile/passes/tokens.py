@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import fx
 
-from sfi_compile.passes.nodes import argument, equal, op_name, outputs_of, shape_of
-from sfi_compile.torch_private import example_value
+from sfi_compile.passes.nodes import ancestors_of, argument, equal, op_name, outputs_of, shape_of
+from sfi_compile.torch_private import example_value, is_plain_tensor, write_count
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,9 @@ def find_tokens(graph: fx.Graph) -> Tokens | None:
     output_widths = [shape_of(output)[-1:] for output in outputs_of(graph)]
     candidates = []
     for node in graph.nodes:
-        if op_name(node) != "embedding" or example_value(ids := argument(node, 0, "input")).is_floating_point():
+        if op_name(node) != "embedding" or example_value(argument(node, 0, "input")).is_floating_point():
+            continue
+        if not is_plain_tensor(example_value(ids := _as_fed(argument(node, 0, "input")))):
             continue
         weight = argument(node, 1, "weight")
         if len(shape_of(ids)) == 1 or equal(shape_of(ids)[1:], [1]):
@@ -28,6 +31,14 @@ def find_tokens(graph: fx.Graph) -> Tokens | None:
             if reaches_logits or not _is_added_to_an_input(node):
                 candidates.append(Tokens(ids, weight, reaches_logits))
     return max(candidates, key=lambda tokens: tokens.reaches_logits, default=None)
+
+
+def _as_fed(ids: fx.Node) -> fx.Node:
+    """A table that is split between processes is given ids that are wrapped, or shifted and masked."""
+    inputs = [node for node in ancestors_of(ids) if node.op == "placeholder" and shape_of(node)]
+    if len(inputs) != 1 or write_count(inputs[0]) or not equal(shape_of(inputs[0]), shape_of(ids)):
+        return ids
+    return inputs[0] if example_value(inputs[0]).dtype in (torch.int32, torch.int64) else ids
 
 
 def _is_added_to_an_input(node: fx.Node) -> bool:
