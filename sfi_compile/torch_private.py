@@ -166,8 +166,8 @@ class _WithoutRecompileLimit:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         config = torch._dynamo.config
         limit = max(config.recompile_limit, config.accumulated_recompile_limit, _RECOMPILE_LIMIT)
-        limits = {"recompile_limit": limit, "accumulated_recompile_limit": limit}
-        with convert_frame.compile_lock, config.patch(**limits, fail_on_recompile_limit_hit=True):
+        settings = {"recompile_limit": limit, "accumulated_recompile_limit": limit, "fail_on_recompile_limit_hit": True}
+        with convert_frame.compile_lock, config.patch(settings):
             return self._torchdynamo_orig_backend(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:

@@ -117,12 +117,11 @@ def test_attention_that_no_graph_shows_is_not_passed_over_in_silence(way_in):
     model, tokens = tiny_model(), random_tokens(1, 26)
     hidden = torch.compiler.disable(sdpa_attention_forward)
     compiled = compile_sfi(with_attention(model, lambda *args, **keywords: hidden(*args, **keywords)))
-    with pytest.warns(SFIWarning, match="no compiled graph shows its attention") as caught:
-        with sfi_compile.report() as report:
-            if way_in == "calls":
-                decode(model, compiled, new_cache(model, "static"), tokens, 20)
-            else:
-                compiled.generate(tokens, max_new_tokens=2)
+    with pytest.warns(SFIWarning, match="no compiled graph shows") as caught, sfi_compile.report() as report:
+        if way_in == "calls":
+            decode(model, compiled, new_cache(model, "static"), tokens, 20)
+        else:
+            compiled.generate(tokens, max_new_tokens=2)
     assert [warning.category for warning in caught].count(SFIWarning) == 1 and list(report.skipped) == ["model"]
 
 

@@ -140,7 +140,7 @@ def before_upcasts(node: fx.Node) -> fx.Node:
 
 
 def asks_size(node: fx.Node) -> bool:
-    return op_name(node) in ("size", "sym_size", "numel") or (node.target is getattr and node.args[1] == "shape")
+    return op_name(node) in ("size", "sym_size", "numel") or (node.target is getattr and node.args[1] in ("shape",))
 
 
 def is_pure(node: fx.Node) -> bool:

@@ -127,7 +127,7 @@ def _after(node: fx.Node, axes: list[_Axis]) -> list[_Axis] | None:
     if name in PERMUTES:
         return [axes[axis] for axis in _permutation(node)]
     if name in REPEATS:
-        padded = [[] for _ in range(len(shape) - len(axes))] + axes
+        padded: list[_Axis] = [[] for _ in range(len(shape) - len(axes))] + axes
         is_tiled = name in ("repeat", "tile")
         return [_repeated(factors, size, is_tiled) for factors, size in zip(padded, shape, strict=True)]
     return _regrouped(axes, shape)

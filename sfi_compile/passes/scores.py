@@ -28,7 +28,7 @@ from sfi_compile.torch_private import example_value
 
 PRODUCTS = ("matmul", "bmm", "baddbmm", "einsum")
 _MASKING_FILL = -1e4  # the mildest that models use
-_AUGMENTED = {operator.iadd: "add", operator.isub: "sub", operator.imul: "mul", operator.itruediv: "div"}
+_AUGMENTED: dict[Any, str] = {operator.iadd: "add", operator.isub: "sub", operator.imul: "mul", operator.itruediv: "div"}
 _SYNONYMS = {
     **dict.fromkeys(("truediv", "divide", "true_divide"), "div"),
     **dict.fromkeys(("clamp", "clip", "clamp_min", "max", "maximum"), "floor"),
@@ -51,10 +51,10 @@ class Scores:
 
 def read_scores(node: Any, reader: fx.Node, writes: Writes, product: fx.Node | None = None) -> Scores:
     """`node` as `reader` sees it. `product` is where to stop, if not at a matrix product."""
-    if node is product:
+    if product is not None and node is product:
         return Scores((node,))
     changes = [write for write in writes.to(node, "the scores") if node < write < reader]
-    if changes and not is_same_view(changes[-1].args[0], node):
+    if changes and not is_same_view(first_input(changes[-1]), node):
         raise Refusal("a part of the scores is changed in place")
     step = changes[-1] if changes else node
     name = _AUGMENTED.get(step.target) or op_name(step).removesuffix("_")

@@ -37,7 +37,9 @@ class Caller:
     def cache(self) -> Any:
         """The object that holds the KV cache, if one was passed down."""
         arguments = (value for _, args, kwargs in self._calls for value in (*args, *kwargs.values()))
-        return next((value for value in arguments if "cache" in type(value).__name__.lower()), None)
+        # A tuple is no home for a state: it cannot be referred to weakly, and is new at each step.
+        holders = (value for value in arguments if type(value).__weakrefoffset__)
+        return next((value for value in holders if "cache" in type(value).__name__.lower()), None)
 
     @property
     def token_ids(self) -> Tensor | None:
