@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._dynamo import convert_frame, eval_frame
-from torch._dynamo.backends import registry
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+from torch._dynamo.backends import registry
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import detect_fake_mode
 from torch.utils._sympy.interp import sympy_interp

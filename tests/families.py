@@ -86,6 +86,7 @@ FAMILIES = [
     Family("phi3", "a window that never fills", {"sliding_window": 4096}, caches=_BOTH),
     Family("qwen2", "biased projections", caches=_STATIC),
     Family("qwen3", "normed Q and K", caches=_STATIC),
+    Family("qwen3_moe", "experts", caches=_STATIC),
     Family("qwen3_next", "linear attention layers", {"layer_types": ["linear_attention", "full_attention"]}, 1),
     Family("stablelm", "partial rotary embedding", caches=_STATIC),
     Family("starcoder2", "layer norms", caches=_STATIC),

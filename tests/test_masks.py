@@ -5,6 +5,8 @@ import torch
 from decoding import compile_sfi, left_padding, random_tokens, tiny_model
 from transformers import masking_utils
 
+from sfi_compile import SFIWarning
+
 
 def masks_seen(generate, model):
     seen = []
@@ -33,6 +35,7 @@ def test_every_step_gets_the_mask_that_transformers_would_make(family, overrides
     model, calls, create = tiny_model(family, **overrides), [], masking_utils.create_masks_for_generate
     expected = masks_seen(model.generate, model)
     monkeypatch.setattr(masking_utils, "create_masks_for_generate", lambda **each: calls.append(0) or create(**each))
-    torch.testing.assert_close(masks_seen(compile_sfi(model).generate, model), expected)
+    with pytest.warns(SFIWarning, match="no compiled graph"):  # masks_seen turns compiling off
+        torch.testing.assert_close(masks_seen(compile_sfi(model).generate, model), expected)
     assert len(expected) == 8 and len(calls) == built
     assert not hasattr(model, "create_masks_for_generate")

@@ -28,7 +28,12 @@ from sfi_compile.torch_private import example_value
 
 PRODUCTS = ("matmul", "bmm", "baddbmm", "einsum")
 _MASKING_FILL = -1e4  # the mildest that models use
-_AUGMENTED: dict[Any, str] = {operator.iadd: "add", operator.isub: "sub", operator.imul: "mul", operator.itruediv: "div"}
+_AUGMENTED: dict[Any, str] = {
+    operator.iadd: "add",
+    operator.isub: "sub",
+    operator.imul: "mul",
+    operator.itruediv: "div",
+}
 _SYNONYMS = {
     **dict.fromkeys(("truediv", "divide", "true_divide"), "div"),
     **dict.fromkeys(("clamp", "clip", "clamp_min", "max", "maximum"), "floor"),
