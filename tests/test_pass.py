@@ -260,8 +260,10 @@ def test_training_stays_untouched_and_gets_its_gradients():
     torch.testing.assert_close(*gradients)
 
 
-def test_prefill_stays_untouched_and_needs_no_reason():
-    before, result, _ = run_pass(static_attention, *operands(query_length=3))
+@pytest.mark.parametrize("tokens", [2, 3, 32])  # as many as K and V, as a group, and as one position has elements
+def test_prefill_stays_untouched_and_needs_no_reason(tokens):
+    *inputs, position, mask = operands(query_length=tokens)
+    before, result, _ = run_pass(static_attention, *inputs, position % 10, mask)
     assert result.graph_module is before and (result.rewritten, result.skipped) == (0, {})
 
 

@@ -105,6 +105,19 @@ def test_blocks_find_the_tokenizer_and_a_sliding_block_is_no_cause_for_alarm(tmp
     assert (report.rewritten, list(report.skipped)) == (1, ["model.layers.0.self_attn"])
 
 
+def test_a_sliding_layer_stays_exact_in_a_piece_that_does_not_show_its_cache():
+    mixed = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 32}
+    model, tokens = tiny_model("gemma3_text", **mixed), random_tokens(1, 44)
+    dense, compiled = decode_dense(model, tokens, 28), break_after_the_cache_write(model, **SMALL, dense_layers=[1])
+    cache = new_cache(model, "static")
+    with torch.compiler.set_stance("force_eager"):
+        model(tokens[:, :28], past_key_values=cache)
+    with pytest.warns(SFIWarning, match="sliding window"), sfi_compile.report() as report:
+        steps = [compiled(ids.clone(), past_key_values=cache).logits for ids in tokens[:, 28:].split(1, 1)]
+    assert_close(torch.cat(steps, 1), dense)
+    assert report.rewritten == 0 and "sliding" in report.skipped["model.layers.0.self_attn"]
+
+
 def test_blocks_that_are_all_dense_warn_once():
     model, tokens = blocks_in_place(tiny_model("mistral", sliding_window=8)), random_tokens(1, 24)
     with pytest.warns(SFIWarning, match=r"model.layers.\*.self_attn: .*sliding window") as caught:

@@ -10,7 +10,7 @@ from sfi_compile import torch_private
 from sfi_compile.backend.cuda_graphs import ReplayedGraph, can_replay, written_inputs
 from sfi_compile.backend.generate import ASSISTED, is_verifying_drafts, make_generate
 from sfi_compile.backend.lowering import gpu_of, lower
-from sfi_compile.backend.objections import objections_for
+from sfi_compile.backend.objections import objections_for, with_sliding_layers
 from sfi_compile.backend.tokenizers import find_tokenizer, load_tokenizer
 from sfi_compile.checks import check_choice
 from sfi_compile.config import Config, as_config
@@ -31,7 +31,7 @@ def sfi(
         result = rewrite_unless(objections_for(gm), gm, config)
     except ValueError as error:
         return raising(error)
-    plan, on_gpu = result._plan, gpu_of(example_inputs) is not None
+    plan, on_gpu = with_sliding_layers(result._plan, gm), gpu_of(example_inputs) is not None
     # Asked first, because compiling runs the graph on its example values again.
     replays = on_gpu and mode != "max-autotune-no-cudagraphs" and can_replay(gm.graph, plan)
     written = written_inputs(gm.graph) | plan.cache_inputs

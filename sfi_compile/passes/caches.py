@@ -22,9 +22,9 @@ from sfi_compile.passes.nodes import (
 )
 from sfi_compile.passes.operands import Operand, View, factors_on, find_view, path_to
 from sfi_compile.passes.writes import Writes
+from sfi_compile.runtime.plan import SLIDING
 from sfi_compile.torch_private import example_value, is_plain_tensor, write_count
 
-SLIDING = "it attends to a sliding window, which stays exact"
 NEVER_WRITTEN = "K or V is not a cache that this step writes, as in cross-attention"
 _ASSEMBLED = (
     "K or V is assembled in this step instead of being read from a cache, as in latent attention or with a paged or "
@@ -136,7 +136,8 @@ def _writes_one_position(write: fx.Node, view: View) -> bool:
     rows, heads, _, size = view.shape
     # The cache may have more rows than are in use.
     counts = (numel(target) // length, rows * heads * size)
-    return any(equal(numel(source), count) for source in sources if shape_of(source) for count in counts)
+    written = [source for source in sources if shape_of(source) and example_value(source).is_floating_point()]
+    return any(equal(numel(source), count) for source in written for count in counts)
 
 
 def _is_length(stride: Any, view: View) -> bool:

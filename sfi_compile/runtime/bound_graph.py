@@ -1,9 +1,7 @@
 """Calls a rewritten graph with the inputs of the original, by adding the state of whichever cache comes in."""
 
-import re
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,31 +11,12 @@ from sfi_compile.config import Config
 from sfi_compile.kernels.buffers import BoundaryTable
 from sfi_compile.runtime import boundaries, counters, growth, store
 from sfi_compile.runtime.caller import Caller
-from sfi_compile.runtime.notices import UNSEEN, Notices, notices_for, sightings
+from sfi_compile.runtime.notices import UNSEEN, Lookout, Notices, notices_for, sightings
+from sfi_compile.runtime.placement import Placement, Purpose, place
 from sfi_compile.runtime.plan import LEFT_DENSE, LayerGroup, Plan
 from sfi_compile.runtime.state import CacheState, forbid_allocation_during_capture, is_capturing
 
 _REPLACED_CACHES_BEFORE_WARNING = 3
-_CALLS_BEFORE_UNSEEN = 3
-_NUMBER = re.compile(r"(?:^|[.\[])(\d+)(?:$|[.\]])")
-_UNPLACED = "dense_layers is set, and this graph does not show which layer it is"
-
-
-@dataclass(frozen=True)
-class _Purpose:
-    """What tells the states of one cache apart."""
-
-    config: Config
-    layers: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class _Placement:
-    """A plan's layers by their names in the model. One graph may serve many of its blocks."""
-
-    purposes: list[_Purpose]
-    skipped: counters.Skipped
-    is_block: bool
 
 
 class BoundGraph:
@@ -47,37 +26,39 @@ class BoundGraph:
         self._plan = plan
         self._graph = graph
         self._find_tokenizer = find_tokenizer
-        self._placements: dict[str, _Placement] = {}
+        self._placements: dict[str, Placement] = {}
         self._growths = {each.input: each for group in plan.groups for pair in group.growths for each in pair}
         self._newest_state: Callable[[], Any] = lambda: self
         self._replaced_caches = 0
-        self._looks_out = not plan.is_whole_model
-        self._lookouts: dict[str, tuple[int, int]] = {}
+        self._lookout = Lookout(is_needed=not plan.is_whole_model)
 
     def __call__(self, *inputs: Any) -> Any:
         plan = self._plan
         if not plan.groups and not plan.skipped:
-            if self._looks_out:
-                self._look_out_for_attention(inputs)
+            if self._lookout.is_needed and self._lookout.misses_attention((caller := Caller()).token_ids):
+                counters.count_dense_step((("model", UNSEEN),))
+                self.notices(inputs, caller).runs_dense("model", UNSEEN, plan.config.strict)
             return self._graph(*inputs)
         sightings.count += 1
         caller = Caller(looks=not plan.is_whole_model)
         if (path := caller.path) not in self._placements:
-            self._placements[path] = _place(plan, path)
+            self._placements[path] = place(plan, path)
         placement = self._placements[path]
-        if not plan.groups:
+        if placement.is_dense:
             self._note_dense_step(placement, self.notices(inputs, caller))
-            return self._graph(*inputs)
-        if placement.is_block:
+        elif placement.is_block:
             self.notices(inputs, caller).dense_blocks.clear()
+        if not plan.groups:
+            return self._graph(*inputs)
 
         states = [self._state(index, placement, inputs, caller) for index in range(len(plan.groups))]
         outputs = self._run_growing(inputs, states, placement) if self._growths else self._run(inputs, states)
         for state, purpose in zip(states, placement.purposes, strict=True):
-            if not is_capturing(state.device) and state.watch.is_stuck(state.buffers.rows.restarts):
+            can_tell = state.config.max_interval > 1 and not is_capturing(state.device)
+            if can_tell and state.watch.is_stuck(state.buffers.rows.restarts):
                 self.notices(inputs, caller).warn(
                     "The cache's valid positions do not grow by one a step, as under a sliding mask or in beam search, "
-                    f"so SFI runs dense in {'some layers' if placement.is_block else purpose.layers[0]}."
+                    f"so SFI runs dense in {placement.in_general(purpose.layers[0])}."
                 )
         return outputs
 
@@ -89,7 +70,7 @@ class BoundGraph:
             for state in states:
                 state.second_stream.join()
 
-    def _run_growing(self, inputs: Sequence[Any], states: list[CacheState], placement: _Placement) -> Any:
+    def _run_growing(self, inputs: Sequence[Any], states: list[CacheState], placement: Placement) -> Any:
         grown = {index: growth.extended(inputs[index], each.layout.axes[2]) for index, each in self._growths.items()}
         for group, purpose, state in zip(self._plan.groups, placement.purposes, states, strict=True):
             state.grown = [(k.layout.view(grown[k.input]), v.layout.view(grown[v.input])) for k, v in group.growths]
@@ -106,7 +87,7 @@ class BoundGraph:
                 outputs[output] = grown[index]
         return tuple(outputs)
 
-    def _state(self, index: int, placement: _Placement, inputs: Sequence[Any], caller: Caller) -> CacheState:
+    def _state(self, index: int, placement: Placement, inputs: Sequence[Any], caller: Caller) -> CacheState:
         group, purpose = self._plan.groups[index], placement.purposes[index]
         keys = inputs[group.keys_input]
         holder = caller.cache if group.is_written_earlier else None
@@ -124,7 +105,7 @@ class BoundGraph:
         return state
 
     def _new_state(
-        self, group: LayerGroup, purpose: _Purpose, placement: _Placement, inputs: Sequence[Any], caller: Caller
+        self, group: LayerGroup, purpose: Purpose, placement: Placement, inputs: Sequence[Any], caller: Caller
     ) -> CacheState:
         device = inputs[group.keys_input].device
         forbid_allocation_during_capture(device)
@@ -163,41 +144,14 @@ class BoundGraph:
             return None
         return boundaries.table_from_tokenizer(tokenizer, device)
 
-    def _note_dense_step(self, placement: _Placement, notices: Notices) -> None:
+    def _note_dense_step(self, placement: Placement, notices: Notices) -> None:
         counters.count_dense_step(placement.skipped)
         unwanted = [(layer, reason) for layer, reason in placement.skipped if reason != LEFT_DENSE]
         if not unwanted or (placement.is_block and not notices.ends_dense_step(unwanted[0][0])):
             return
         layer, reason = unwanted[0]
-        # Each of a model's blocks would give the same reason under another name.
-        layer = _NUMBER.sub(lambda match: match[0].replace(match[1], "*"), layer) if placement.is_block else layer
-        notices.runs_dense(layer, reason, self._plan.config.strict)
-
-    def _look_out_for_attention(self, inputs: Sequence[Any]) -> None:
-        """For a piece that has none. If decode steps keep passing through it and no other piece has, none is seen."""
-        if (caller := Caller()).token_ids is None:
-            return
-        first_sighting, calls = self._lookouts.get(caller.path, (sightings.count, 0))
-        self._lookouts[caller.path] = first_sighting, calls + 1
-        self._looks_out = first_sighting == sightings.count
-        if self._looks_out and calls >= _CALLS_BEFORE_UNSEEN:
-            counters.count_dense_step((("model", UNSEEN),))
-            self.notices(inputs, caller).runs_dense("model", UNSEEN, self._plan.config.strict)
+        notices.runs_dense(placement.in_general(layer), reason, self._plan.config.strict)
 
     def notices(self, inputs: Sequence[Any], caller: Caller) -> Notices:
         weights = (caller.first_weight, *inputs)
         return notices_for(next((value for value in weights if isinstance(value, torch.nn.Parameter)), self))
-
-
-def _place(plan: Plan, caller: str) -> _Placement:
-    config = plan.config
-    skipped = [(layer.under(caller), reason) for layer, reason in plan.skipped]
-    purposes = [_Purpose(config, tuple(layer.under(caller) for layer in group.layers)) for group in plan.groups]
-    if purposes and config.dense_layers and not plan.has_layer_numbers:
-        (name,) = purposes[0].layers
-        number = _NUMBER.search(name)
-        if number is None or int(number[1]) in config.dense_layers:
-            # The graph is rewritten for the blocks that share it, so this one runs dense on our kernels.
-            purposes = [_Purpose(replace(config, max_interval=1), (name,))]
-            skipped.append((name, LEFT_DENSE if number else _UNPLACED))
-    return _Placement(purposes, tuple(skipped), bool(_NUMBER.search(caller)))

@@ -2,15 +2,19 @@
 
 import threading
 import warnings
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sfi_compile.checks import SFIWarning
 
 UNSEEN = "no compiled graph shows its attention, which Dynamo may have left to eager PyTorch"
 
+_STEPS_BEFORE_UNSEEN = 2  # the first may be a one-token prompt
 _by_model = WeakIdKeyDictionary()
 
 
@@ -19,6 +23,26 @@ class _Sightings(threading.local):
 
 
 sightings = _Sightings()
+
+
+class Lookout:
+    """For a piece of a model that holds no attention: does any other piece, in the steps that pass through it?"""
+
+    def __init__(self, is_needed: bool) -> None:
+        self.is_needed = is_needed
+        self._first_sighting: int | None = None
+        self._last_ids: Callable[[], Tensor | None] = lambda: None
+        self._steps = 0
+
+    def misses_attention(self, token_ids: Tensor | None) -> bool:
+        """One step may run a piece many times, always with the same `token_ids`."""
+        if token_ids is None or token_ids is self._last_ids():
+            return False
+        self._last_ids, self._steps = weakref.ref(token_ids), self._steps + 1
+        if self._first_sighting is None:
+            self._first_sighting = sightings.count
+        self.is_needed = self._first_sighting == sightings.count
+        return self.is_needed and self._steps > _STEPS_BEFORE_UNSEEN
 
 
 @dataclass

@@ -6,6 +6,7 @@ from sfi_compile.config import Config
 from sfi_compile.runtime.layout import Layout
 
 LEFT_DENSE = "it is listed in dense_layers"
+SLIDING = "it attends to a sliding window, which stays exact"
 
 
 @dataclass(frozen=True)
@@ -50,3 +51,4 @@ class Plan:
     cache_inputs: frozenset[int] = frozenset()
     is_whole_model: bool = False
     has_layer_numbers: bool = True  # otherwise `dense_layers` is applied as the graph runs
+    sliding_layers: tuple[int, ...] = ()  # so are these, which the graph may serve without showing their window
