@@ -119,12 +119,12 @@ def test_beam_search_is_dense_with_a_warning_even_under_a_small_budget(cache):
 
 @pytest.mark.parametrize("layout", ["indexed", "packed"])
 def test_rows_reordered_in_place_never_read_anothers_content(layout):
-    model, tokens = tiny_model(), random_tokens(2, 76)
+    model, tokens = tiny_model(), random_tokens(2, 84)
     tokens[1, 56:] = tokens[0, 56:]
     compiled, cache = compile_sfi(model, layout=layout, **STEADY), new_cache(model, "static")
     decode(model, compiled, cache, tokens[:, :64], 60)
     with pytest.warns(SFIWarning, match="do not grow by one a step"):
-        for position in range(64, 76):
+        for position in range(64, 84):
             for layer in cache.layers:
                 layer.keys.copy_(layer.keys.flip(0))
                 layer.values.copy_(layer.values.flip(0))
@@ -262,7 +262,7 @@ def test_with_gradients_all_is_dense_and_they_are_right(trained):
         return torch.autograd.grad(decode(model, step_model, new_cache(model, "dynamic"), tokens, 40).sum(), weights)
 
     with torch.enable_grad(), pytest.warns(SFIWarning, match="gradients are enabled"):
-        torch.testing.assert_close(gradients(compile_sfi(model, **SMALL)), gradients(model))
+        assert_close(gradients(compile_sfi(model, **SMALL)), gradients(model))
 
 
 def test_training_mode_is_dense_until_eval():
@@ -274,7 +274,7 @@ def test_training_mode_is_dense_until_eval():
 
 
 @pytest.mark.parametrize("cache", CACHES)
-@pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])
 def test_the_call_after_an_interrupted_step_is_right(error, cache, monkeypatch):
     model, tokens = tiny_model(), random_tokens(1, 70)
     compiled, kv = compile_sfi(model, layout="packed", **SMALL), new_cache(model, cache)

@@ -1,9 +1,13 @@
 """Caches outside transformers: by index, slice or cat, head-major or token-major, as buffers or arguments."""
 
+import math
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 from own_decoder import HEADS, PROMPT, ROWS, SCALE, SIZE, check_follows_the_method, repeated, written
+from torch._inductor.utils import run_and_get_code
 
 
 def sdpa(q, keys, values, mask=None):
@@ -71,6 +75,14 @@ def position_read_from_a_tensor(layer, q, k, v, step):
     return sdpa(q, keys[:, : index + 1].transpose(1, 2), values[:, : index + 1].transpose(1, 2))
 
 
+def views_of_one_tensor_across_a_break(layer, q, k, v, step):
+    """The layers share a graph, whose K and V inputs lie at other offsets for each."""
+    keys, values = (each[layer.layer_idx] for each in step.cache)
+    torch._dynamo.graph_break()
+    keys[:ROWS][:, :, step.position], values[:ROWS][:, :, step.position] = k, v
+    return sdpa(q, keys, values, step.valid)
+
+
 def by_cat(layer, q, k, v, step):
     pair = step.cache[layer.layer_idx]
     pair[:] = torch.cat((pair[0], k), dim=2), torch.cat((pair[1], v), dim=2)
@@ -111,6 +123,9 @@ CASES = {
     one_tensor_for_all_layers: {"make_cache": stacked(token_major), "uses_index": True},
     one_tensor_with_a_mask: {"make_cache": stacked(torch.clone)},
     position_read_from_a_tensor: {"make_cache": stacked(token_major)},
+    views_of_one_tensor_across_a_break: {
+        "make_cache": lambda model: [each.clone() for each in stacked(torch.clone)(model).unbind(1)]
+    },
     by_cat: {"make_cache": each_layer(torch.clone, PROMPT)},
     token_major_by_cat: {"make_cache": each_layer(token_major, PROMPT)},
     heads_side_by_side_by_cat: {"make_cache": each_layer(lambda each: token_major(each).flatten(2), PROMPT)},
@@ -126,10 +141,19 @@ def test_a_cache_follows_the_method(attend):
 
 @pytest.mark.parametrize(
     "attend",
-    [each if each is one_tensor_with_a_mask else pytest.param(each, marks=pytest.mark.gpu) for each in CASES],
+    [
+        each
+        if each in (one_tensor_with_a_mask, position_read_from_a_tensor)
+        else pytest.param(each, marks=pytest.mark.gpu)
+        for each in CASES
+    ],
 )
-def test_a_cache_under_inductor(attend):
-    check_follows_the_method(attend, **CASES[attend], options={"layout": "packed", "compiler": "inductor"})
+def test_a_cache_under_inductor_is_never_copied(attend):
+    options = {"layout": "packed", "compiler": "inductor"}
+    _, programs = run_and_get_code(check_follows_the_method, attend, **CASES[attend], options=options)
+    shapes = re.findall(r"empty_strided_\w+\((\(.*?\)), \(", "".join(programs))
+    sizes = [eval(re.sub(r"\b[su]\d+", str(PROMPT), shape)) for shape in shapes]
+    assert max(map(math.prod, sizes)) < HEADS * PROMPT * SIZE, "no step may copy a cache"
 
 
 def test_a_position_that_is_read_from_a_tensor_inside_the_graph():

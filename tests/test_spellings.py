@@ -38,7 +38,7 @@ def changed_in_place(layer, q, k, v, step):
 def scaled_operands_and_where(layer, q, k, v, step):
     keys, values = map(repeated, written(layer, k, v, step))
     scores = (q * SCALE**0.5) @ (keys.permute(0, 1, 3, 2) * SCALE**0.5)
-    return torch.softmax(torch.where(step.valid, scores, torch.tensor(-1e4, device=DEVICE)), -1) @ values
+    return torch.softmax(torch.where(step.valid, scores, torch.full((), -1e4, device=DEVICE)), -1) @ values
 
 
 def mask_first_and_scale_last(layer, q, k, v, step):

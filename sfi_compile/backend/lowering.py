@@ -12,6 +12,7 @@ from sfi_compile import torch_private
 from sfi_compile.kernels import projects_faster_on
 from sfi_compile.passes import RewriteResult
 from sfi_compile.passes.projections import fuse_projections
+from sfi_compile.passes.view_writes import written_in_place
 from sfi_compile.runtime import ops
 
 _has_compiled = threading.Event()
@@ -36,6 +37,8 @@ def lower(
     graph_module, compiler, gpu = result.graph_module, result._plan.config.compiler, gpu_of(example_inputs)
     if compiler == "eager" or (compiler == "auto" and gpu is None):
         return graph_module
+    if result.rewritten:
+        graph_module = written_in_place(graph_module, result._plan.cache_inputs)
     if is_replayed and result.rewritten and gpu is not None and projects_faster_on(gpu):
         fuse_projections(graph_module)
     options = {**torch_private.inductor_mode_options(mode), "triton.cudagraphs": False}

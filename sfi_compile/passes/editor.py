@@ -36,6 +36,9 @@ class Editor:
     def repeat(self, node: fx.Node, args: Any, kwargs: Any) -> fx.Proxy:
         return self._tracer.create_proxy(node.op, node.target, args, kwargs)
 
+    def can_compute(self, size: Any) -> bool:
+        return is_made_of(size, self._symbols)
+
     def size(self, size: Any) -> Any:
         return compute_size(size, self._symbols) if isinstance(size, torch.SymInt) else size
 
@@ -85,7 +88,7 @@ class Editor:
         if not asks_size(node):
             return False
         value = example_value(node)
-        return all(is_made_of(size, self._symbols) for size in (value if isinstance(value, tuple) else [value]))
+        return all(map(self.can_compute, value if isinstance(value, tuple) else [value]))
 
     def _answer(self, question: fx.Node) -> None:
         value = example_value(question)

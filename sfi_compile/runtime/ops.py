@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sfi_compile.kernels import kernels_for, project_torch
+from sfi_compile.runtime import view_write
 from sfi_compile.runtime.state import CacheState, state_of
 
 # Part of Inductor's cache key. Raise it with any change to a schema or a fake below.
@@ -73,6 +74,12 @@ attend = _define_step(
 )
 select = _define_step("select(int layer, Tensor? keys, Tensor? values, Tensor(a!) state) -> ()", CacheState.select)
 join = _define_step("join(Tensor[] keys, Tensor[] values, Tensor(a!) state) -> ()", _join)
+write = _define(
+    "write(Tensor(a!) cache, SymInt[] geometry, str method, str form, SymInt[] numbers, Tensor[] tensors, "
+    "Tensor source) -> ()",
+    view_write.write,
+    lambda *args: None,
+)
 project = _define(
     "project(Tensor hidden, Tensor[] weights, Tensor[] biases, bool gated, Tensor? squares=None, float epsilon=0, "
     "Tensor? residual=None, Tensor? norm_weight=None, Tensor? upcoming=None) -> Tensor[]",
