@@ -28,8 +28,18 @@ def example_value(node: Any) -> Any:
 
 def write_count(node: fx.Node) -> int:
     """How often the whole graph writes to the memory behind a node."""
-    value = example_value(node)
-    return value._version if isinstance(value, Tensor) else 0
+    if not isinstance(value := example_value(node), Tensor) or not value._version:
+        return 0
+    # Dynamo moves the fake of an input that starts inside its storage into place, which counts as a write.
+    offset = _root(value).storage_offset() if is_plain_tensor(value) else 0
+    if isinstance(offset, int) and not offset:
+        return value._version
+    inputs = map(example_value, node.graph.find_nodes(op="placeholder"))
+    return value._version - any(isinstance(each, Tensor) and _root(each) is _root(value) for each in inputs)
+
+
+def _root(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
 
 
 def input_expression(node: fx.Node) -> str:

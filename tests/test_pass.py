@@ -8,6 +8,7 @@ from graphs import GROUP, operands, repeat, run_pass, sdpa, static_attention, wr
 from torch.nn.attention.flex_attention import flex_attention
 
 import sfi_compile
+from sfi_compile.torch_private import write_count
 
 
 def by_index(q, k, v, keys, values, position, mask):
@@ -265,6 +266,19 @@ def test_prefill_stays_untouched_and_needs_no_reason(tokens):
     *inputs, position, mask = operands(query_length=tokens)
     before, result, _ = run_pass(static_attention, *inputs, position % 10, mask)
     assert result.graph_module is before and (result.rewritten, result.skipped) == (0, {})
+
+
+@pytest.mark.parametrize("is_view", [False, True])
+def test_inputs_that_start_inside_their_storage_do_not_count_as_written(is_view):
+    def moved(tensor):
+        view = torch.cat([tensor, tensor])[len(tensor) :]
+        return view if is_view else view.new_empty(0).set_(view.untyped_storage(), view.storage_offset(), view.shape)
+
+    inputs = operands()
+    before, result, output = run_pass(static_attention, *map(moved, inputs))
+    assert sorted(map(write_count, before.graph.find_nodes(op="placeholder"))) == [0] * 5 + [1] * 2
+    assert result.rewritten == 1
+    torch.testing.assert_close(output, static_attention(*inputs))
 
 
 def test_a_graph_that_is_not_from_dynamo_is_refused():
