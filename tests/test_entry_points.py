@@ -155,7 +155,7 @@ def test_dynamos_recompile_limit_does_not_end_in_dense():
 
 
 def test_a_model_with_nothing_to_rewrite_warns_once_or_raises():
-    model, tokens = tiny_model("mistral", sliding_window=35), random_tokens(1, 40)
+    model, tokens = tiny_model("mistral", sliding_window=31), random_tokens(1, 32)
     with pytest.warns(SFIWarning, match="runs dense.*sliding window") as caught:
         logits, report = decode_sfi(model, "dynamic", tokens, 30, **SMALL)
     assert [warning.category for warning in caught].count(SFIWarning) == 1

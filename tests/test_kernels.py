@@ -30,8 +30,16 @@ def test_slow_and_fast_steps_equal_dense_while_all_is_kept(dtype, group, head_si
         torch.testing.assert_close(output.double(), exact, rtol=0, atol=TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize("mask_kind", ["bool", "bias", "none"])
-@pytest.mark.parametrize("options", [{}, {"guard": 0.2}, {"preset": "paper"}], ids=["default", "far", "paper"])
+@pytest.mark.parametrize(
+    ("options", "mask_kind"),
+    [
+        # The interpreter is slow, so it takes each of the options and each kind of mask once.
+        pytest.param(options, mask_kind, marks=[pytest.mark.gpu] * (first != second))
+        for first, options in enumerate([{}, {"guard": 0.2}, {"preset": "paper"}])
+        for second, mask_kind in enumerate(["bool", "bias", "none"])
+    ],
+    ids=str,
+)
 def test_steps_match_the_twin(options, mask_kind):
     keys, values, bias = random(3, 2, 200, 32), random(3, 2, 200, 32), random(3, 1, 1, 200)
     rig, twin = (Rig(flavour, **SMALL, max_interval=4, min_interval=2, **options) for flavour in FLAVOURS[::-1])

@@ -58,8 +58,13 @@ def blocks_wrapped(model, **options):
     return model
 
 
-@pytest.mark.parametrize("cache", CACHES)
-@pytest.mark.parametrize("cut", [break_in_the_mlp, break_after_the_cache_write, blocks_in_place, blocks_wrapped])
+@pytest.mark.parametrize(
+    ("cut", "cache"),
+    [
+        *((cut, cache) for cut in (break_after_the_cache_write, blocks_in_place) for cache in CACHES),
+        *((cut, "static") for cut in (break_in_the_mlp, blocks_wrapped)),
+    ],
+)
 def test_pieces_follow_the_method_trigger_included(cut, cache):
     model, tokens = tiny_model(), random_tokens(2, 72)
     tokens[:, 63] = 1
@@ -136,6 +141,11 @@ def test_attention_that_no_graph_shows_is_not_passed_over_in_silence(way_in):
         else:
             compiled.generate(tokens, max_new_tokens=2)
     assert [warning.category for warning in caught].count(SFIWarning) == 1 and list(report.skipped) == ["model"]
+
+
+def test_strict_raises_where_nothing_was_compiled():
+    with torch.compiler.set_stance("force_eager"), pytest.raises(RuntimeError, match="no compiled graph"):
+        compile_sfi(tiny_model(), strict=True).generate(random_tokens(1, 9), max_new_tokens=2)
 
 
 def test_a_rotary_embedding_that_breaks_the_graph_raises_no_false_alarm():

@@ -42,7 +42,8 @@ def make_generate(
             _put_in(routed, path.split("."), _routed(inner, routers[1]))
         with collecting_after_compile():
             result = routed.generate(*args, **kwargs)
-        _warn_if_dense(model, routers, sightings.count > sighted)
+        is_strict = getattr(getattr(compiled_call, "sfi_options", None), "strict", False)
+        _warn_if_dense(model, routers, sightings.count > sighted, is_strict)
         return result
 
     return generate
@@ -80,11 +81,11 @@ def _put_in(holder: Any, path: list[str], module: nn.Module) -> None:
         _put_in(child, rest, module)
 
 
-def _warn_if_dense(model: Any, routers: list["_Router"], has_seen_attention: bool) -> None:
+def _warn_if_dense(model: Any, routers: list["_Router"], has_seen_attention: bool, is_strict: bool) -> None:
     decode_calls = sum(router.decode_calls for router in routers)
     if decode_calls and not has_seen_attention:
         counters.count_dense_step((("model", UNSEEN),))
-        notices_for(next(model.parameters(), model)).runs_dense("model", UNSEEN, is_strict=False)
+        notices_for(next(model.parameters(), model)).runs_dense("model", UNSEEN, is_strict)
     if any(router.is_assisted for router in routers):
         warnings.warn(ASSISTED, SFIWarning, stacklevel=3)
     elif not decode_calls and sum(router.calls for router in routers) != 1:
