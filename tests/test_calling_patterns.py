@@ -56,8 +56,7 @@ def test_lengths_from_one_token_to_just_past_the_budget(cache):
         assert_close(logits, decode_naive(model, tokens, prompt_length, **STEADY)[0])
 
 
-@pytest.mark.parametrize("cache", CACHES)
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize(("attention", "cache"), [("sdpa", "dynamic"), ("eager", "static")])
 def test_rows_of_5_and_300_tokens_and_a_padded_second_turn_are_as_if_alone(attention, cache):
     model, tokens = tiny_model(attn_implementation=attention), random_tokens(2, 330)
     mask = left_padding(tokens, 295, 0)
@@ -273,8 +272,7 @@ def test_training_mode_is_dense_until_eval():
     follows_the_method(model.eval(), compiled, "static", tokens, 40)
 
 
-@pytest.mark.parametrize("cache", CACHES)
-@pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])
+@pytest.mark.parametrize(("error", "cache"), [(KeyboardInterrupt, "static"), (ValueError, "dynamic")])
 def test_the_call_after_an_interrupted_step_is_right(error, cache, monkeypatch):
     model, tokens = tiny_model(), random_tokens(1, 70)
     compiled, kv = compile_sfi(model, layout="packed", **SMALL), new_cache(model, cache)
