@@ -85,6 +85,11 @@ def module_calls() -> Iterator[tuple[torch.nn.Module, tuple, dict[str, Any]]]:
                 yield module, variables.get("args", ()), variables.get("kwargs", {})
 
 
+def uncompiled_path(module_path: str) -> str:
+    """As it would be if no module on the way had been wrapped by `torch.compile`."""
+    return ".".join(part for part in module_path.split(".") if part != "_orig_mod")
+
+
 def size_expression(size: Any) -> Any:
     """What a size stands for, equal for sizes that are known to be. None for anything else."""
     return size.node.expr if isinstance(size, torch.SymInt) else None

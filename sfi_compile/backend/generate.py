@@ -17,8 +17,7 @@ from torch import nn
 from sfi_compile.backend.lowering import collecting_after_compile
 from sfi_compile.backend.masks import StepMasks, has_plain_masks
 from sfi_compile.checks import SFIWarning
-from sfi_compile.runtime import counters
-from sfi_compile.runtime.notices import UNSEEN, notices_for, sightings
+from sfi_compile.runtime.notices import notices_for, sightings
 from sfi_compile.torch_private import replace_child, stand_in
 
 ASSISTED = "Assisted decoding feeds several tokens a step, so SFI runs dense."
@@ -84,8 +83,7 @@ def _put_in(holder: Any, path: list[str], module: nn.Module) -> None:
 def _warn_if_dense(model: Any, routers: list["_Router"], has_seen_attention: bool, is_strict: bool) -> None:
     decode_calls = sum(router.decode_calls for router in routers)
     if decode_calls and not has_seen_attention:
-        counters.count_dense_step((("model", UNSEEN),))
-        notices_for(next(model.parameters(), model)).runs_dense("model", UNSEEN, is_strict)
+        notices_for(next(model.parameters(), model)).sees_no_attention(is_strict)
     if any(router.is_assisted for router in routers):
         warnings.warn(ASSISTED, SFIWarning, stacklevel=3)
     elif not decode_calls and sum(router.calls for router in routers) != 1:

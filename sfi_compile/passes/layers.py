@@ -5,7 +5,7 @@ import re
 from torch import fx
 
 from sfi_compile.runtime.plan import LayerName
-from sfi_compile.torch_private import input_expression
+from sfi_compile.torch_private import input_expression, uncompiled_path
 
 _ROOT = re.compile(r"^[LG]\['\w+'\](\[[^\]]*\])*\.?")
 
@@ -38,4 +38,4 @@ def _module_path(node: fx.Node) -> str:
     stack = list(node.meta.get("nn_module_stack", {}).values())
     # A softmax may be a module of its own, inside the layer's.
     paths = [path for path, kind in stack if "Softmax" not in str(kind)]
-    return ".".join(part for part in _ROOT.sub("", paths[-1]).split(".") if part != "_orig_mod") if paths else ""
+    return uncompiled_path(_ROOT.sub("", paths[-1])) if paths else ""

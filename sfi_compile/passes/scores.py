@@ -63,6 +63,7 @@ def read_scores(node: Any, reader: fx.Node, writes: Writes, product: fx.Node | N
         raise Refusal("a part of the scores is changed in place")
     step = changes[-1] if changes else node
     name = _AUGMENTED.get(step.target) or op_name(step).removesuffix("_")
+    name = _SYNONYMS.get(name, name)
 
     def earlier(*choices: Any) -> tuple[Scores, Any]:
         """Those of the first choice that holds scores, and the other choice."""
@@ -79,7 +80,7 @@ def read_scores(node: Any, reader: fx.Node, writes: Writes, product: fx.Node | N
         scores = _product(step)
     elif is_reshape(step):
         scores, _ = earlier(first_input(step))
-    elif read_step := _STEPS.get(_SYNONYMS.get(name, name)):
+    elif read_step := _STEPS.get(name):
         scores = read_step(step, earlier)
     elif step.op == "placeholder":
         raise Refusal("the graph breaks between the product of Q and K and the softmax")
@@ -96,7 +97,7 @@ def _unknown(step: fx.Node) -> Refusal:
 
 
 def _holds_as_many(source: fx.Node, step: fx.Node, name: str) -> bool:
-    if _SYNONYMS.get(name, name) == "cat":
+    if name == "cat":
         return not equal(shape_of(source)[-1], 1)
     return equal(shape_of(source)[-1:], shape_of(step)[-1:]) and equal(numel(source), numel(step))
 

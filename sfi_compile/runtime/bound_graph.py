@@ -11,7 +11,7 @@ from sfi_compile.config import Config
 from sfi_compile.kernels.buffers import BoundaryTable
 from sfi_compile.runtime import boundaries, counters, growth, store
 from sfi_compile.runtime.caller import Caller
-from sfi_compile.runtime.notices import UNSEEN, Lookout, Notices, notices_for, sightings
+from sfi_compile.runtime.notices import Lookout, Notices, notices_for, sightings
 from sfi_compile.runtime.placement import Placement, Purpose, place
 from sfi_compile.runtime.plan import LEFT_DENSE, LayerGroup, Plan
 from sfi_compile.runtime.state import CacheState, forbid_allocation_during_capture, is_capturing
@@ -36,8 +36,7 @@ class BoundGraph:
         plan = self._plan
         if not plan.groups and not plan.skipped:
             if self._lookout.is_needed and self._lookout.misses_attention((caller := Caller()).token_ids):
-                counters.count_dense_step((("model", UNSEEN),))
-                self.notices(inputs, caller).runs_dense("model", UNSEEN, plan.config.strict)
+                self.notices(inputs, caller).sees_no_attention(plan.config.strict)
             return self._graph(*inputs)
         sightings.count += 1
         caller = Caller(looks=not plan.is_whole_model)

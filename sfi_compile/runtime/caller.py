@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sfi_compile.torch_private import module_calls
+from sfi_compile.torch_private import module_calls, uncompiled_path
 
 _NOT_TOKENS = ("pos", "mask", "type", "label")  # parts of the names of other integer arguments
 _paths: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
@@ -25,7 +25,7 @@ class Caller:
             return ""
         if module not in _paths:
             for name, each in root.named_modules():
-                _paths[each] = ".".join(part for part in name.split(".") if part != "_orig_mod")
+                _paths[each] = uncompiled_path(name)
         return _paths.setdefault(module, "")
 
     @property

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sfi_compile.checks import SFIWarning
+from sfi_compile.runtime import counters
 
-UNSEEN = "no compiled graph shows its attention, which Dynamo may have left to eager PyTorch"
-
+_UNSEEN = ("model", "no compiled graph shows its attention, which Dynamo may have left to eager PyTorch")
 _STEPS_BEFORE_UNSEEN = 2  # the first may be a one-token prompt
 _by_model = WeakIdKeyDictionary()
 
@@ -60,6 +60,10 @@ class Notices:
         if is_strict:
             raise RuntimeError(message)
         self.warn(message)
+
+    def sees_no_attention(self, is_strict: bool) -> None:
+        counters.count_dense_step((_UNSEEN,))
+        self.runs_dense(*_UNSEEN, is_strict)
 
     def ends_dense_step(self, block: str) -> bool:
         """For a model compiled in blocks, of which any might run SFI: True once all have come round without."""
