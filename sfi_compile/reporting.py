@@ -45,10 +45,23 @@ class Report:
         """KV positions read ÷ what dense attention would read, in the rewritten layers; 1 if there were none."""
         return self._share("positions_read", "dense_positions")
 
+    @property
+    def acceptance_rate(self) -> float | None:
+        """In exact mode, accepted ÷ drafted tokens; None if there were no drafts."""
+        return self._ratio("accepted", "drafted")
+
+    @property
+    def tokens_per_round(self) -> float | None:
+        """In exact mode, the new tokens that a row got from one dense pass; None if there was none."""
+        return self._ratio("round_tokens", "rounds")
+
     def _share(self, part: str, whole: str) -> float:
+        return 1.0 if (ratio := self._ratio(part, whole)) is None else ratio
+
+    def _ratio(self, part: str, whole: str) -> float | None:
         counts = [activity.counts for activity in self._activity() if activity.layers]
         total = sum(getattr(count, whole) for count in counts)
-        return sum(getattr(count, part) for count in counts) / total if total else 1.0
+        return sum(getattr(count, part) for count in counts) / total if total else None
 
     def __repr__(self) -> str:
         skipped = self.skipped
@@ -59,6 +72,10 @@ class Report:
             "slow share": f"{self.slow_share:.1%}",
             "KV read share": f"{self.kv_read_share:.1%}",
         }
+        if self.tokens_per_round is not None:
+            rate = self.acceptance_rate
+            table["acceptance rate"] = "none" if rate is None else f"{rate:.1%}"
+            table["tokens a round"] = f"{self.tokens_per_round:.2f}"
         lines = ["SFI report", *(f"  {name:<18}{value:>8}" for name, value in table.items())]
         for reason in dict.fromkeys(skipped.values()):
             first, *others = [layer for layer in skipped if skipped[layer] == reason]

@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 from sfi_compile import Config
 from sfi_compile.kernels import load_kernels, overlap_triton
+from sfi_compile.kernels.verification import Verification
 from sfi_compile.runtime import boundaries
 from sfi_compile.runtime.state import CacheState
 
@@ -69,6 +70,13 @@ def run_step(dtype, group, head_size, mask_dtype, options, is_varied=False):
     state.join(keys)
 
 
+def run_verification(dtype, group, head_size, width):
+    query, keys = (torch.zeros(2, *size, head_size, dtype=dtype) for size in ((2 * group, width), (2, 4096)))
+    ends, masses = torch.zeros(2, dtype=torch.int32), torch.zeros(2, 2, 16, 4096, dtype=torch.uint8)
+    norms = torch.zeros(2, 2, 4096) if dtype == torch.float32 else None
+    load_kernels("triton").verify(Verification(query, keys, keys, 0.1, ends, ends, masses, norms))
+
+
 def run_projections():
     hidden, weight, bias = (torch.zeros(size, dtype=torch.bfloat16) for size in ((4, 1, 512), (256, 512), 256))
     for count, biased, gated in ((1, False, False), (3, True, False), (2, True, True)):
@@ -85,5 +93,7 @@ if __name__ == "__main__":
     for case in CASES:
         run_step(*case)
         print()
+    run_verification(torch.bfloat16, 4, 128, 16)
+    run_verification(torch.float32, 1, 256, 2)
     if is_hopper:
         run_projections()

@@ -70,3 +70,20 @@ def replays(monkeypatch):
     seen, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (seen.append(None), replay(graph))[1])
     return seen
+
+
+@pytest.fixture
+def fed_in_prefill(monkeypatch):
+    """The shape of each chunk."""
+    from sfi_compile.decode import prefill
+
+    shapes, feed = [], prefill._feed
+    monkeypatch.setattr(prefill, "_feed", lambda *args: (shapes.append(tuple(args[2].shape)), feed(*args))[1])
+    return shapes
+
+
+@pytest.fixture
+def rounds(monkeypatch):
+    from drafting import record_rounds
+
+    return record_rounds(monkeypatch)

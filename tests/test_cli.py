@@ -30,6 +30,21 @@ def test_generate_says_when_it_needs_transformers_loop(checkpoint, tmp_path, cap
     assert [len(part) for part in printed.out.split("\n\nSFI report")[0].split("•")] == [1, 5, 5, 2]
 
 
+def test_generate_exact_gives_the_dense_answer_or_refuses(checkpoint, tmp_path, capsys, rounds):
+    command = ["generate", checkpoint, write(tmp_path, PROMPT.encode()), *QUICK, "--max-new-tokens", "30"]
+    answers = []
+    for flags in (["--exact"], ["--max-interval", "1"], []):
+        assert main(command + flags) == 0
+        answers.append(capsys.readouterr().out.split("\n\nSFI report"))
+    exact, dense, approximate = (answer.replace("•", "") for answer, _ in answers)
+    assert exact == dense != approximate and 0 < answers[0][0].count("•") < 30
+    assert "acceptance rate" in answers[0][1] and "acceptance rate" not in answers[1][1]
+
+    transformers.GenerationConfig(no_repeat_ngram_size=3).save_pretrained(checkpoint)
+    assert main([*command, "--exact"]) == 2
+    assert "Exact mode cannot run this model" in capsys.readouterr().err
+
+
 def test_generate_stops_at_the_models_last_position(checkpoint, tmp_path, capsys):
     assert main(["generate", checkpoint, write(tmp_path, b"a" * 996), *QUICK]) == 0
     assert "leaves room for 5 new tokens" in capsys.readouterr().err
@@ -58,6 +73,10 @@ def test_text_reads_the_same_however_it_was_saved(encoding, line_end, tmp_path):
         ("bench MODEL --only sweep --sizes 1x64,1x64+1K", b"", "the model allows at most 1000"),
         ("bench --plot nowhere/out.png", b"", "Cannot write nowhere/out.png"),
         ("bench qwen3-4b --layers 99", b"", "qwen3-4b has 36"),
+        ("bench --only exact --acceptance FILE", b"{}", "is not the JSON of `sfi bench CHECKPOINT --only exact`"),
+        ("bench MODEL --only exact --sizes 1x64", b"", "need shapes, not a checkpoint"),
+        ("bench MODEL --only exact --context 900", b"", "the model allows at most 1000"),
+        ("bench --only exact --new-tokens 3", b"", "--new-tokens must be at least 16"),
         ("bench --slow-share 12", b"", "--slow-share must be from 0 to 1"),
         ("bench --json nowhere/out.json", b"", "Cannot write nowhere/out.json"),
     ],

@@ -32,8 +32,8 @@ def generate(model, ids, mask=None, new=10, options=None, **settings):
     return sfi_compile.generate(model, ids, mask, new, sfi_options(**options or {}), **FULL, **settings)
 
 
-def assert_as_transformers(model, ids, mask=None, new=10, options=None, cache=None, **settings):
-    ours = generate(model, ids, mask, new, options, cache=cache, **settings)
+def assert_as_transformers(model, ids, mask=None, new=10, options=None, cache=None, exact=False, **settings):
+    ours = generate(model, ids, mask, new, options, cache=cache, exact=exact, **settings)
     theirs = model.generate(ids, attention_mask=mask, max_new_tokens=new, **FULL, **settings)
     assert torch.equal(ours.sequences, theirs.sequences)
     ends = torch.tensor(settings.get("eos_token_id", []), device=DEVICE)
@@ -54,14 +54,6 @@ class Recorder:
 
     def end(self):
         self.calls.append("end")
-
-
-@pytest.fixture
-def fed_in_prefill(monkeypatch):
-    """The shape of each chunk."""
-    shapes, feed = [], prefill._feed
-    monkeypatch.setattr(prefill, "_feed", lambda *args: (shapes.append(tuple(args[2].shape)), feed(*args))[1])
-    return shapes
 
 
 @pytest.mark.parametrize("family", FAMILIES)

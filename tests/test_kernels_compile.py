@@ -16,7 +16,7 @@ TESTS = Path(__file__).parent
 SMALLEST_SHARED_MEMORY = 99 * 1024  # of sm_86 and sm_89
 REGISTERS_PER_SM = 65536
 KERNELS = {
-    *("_open_step", "_close_step", "_check_drift", "_attend", "_merge"),
+    *("_open_step", "_close_step", "_check_drift", "_attend", "_verify", "_merge"),
     *("_lookahead_mass", "_lookahead_spread", "_paper_normalisers", "_paper_terms", "_paper_fuse", "_paper_compete"),
     *("_sum_squares", "_note_misses", "_bound", "_shortlist", "_choose", "_keep", "_pack"),
 }

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 
 from sfi_compile import torch_private
 from sfi_compile.kernels import projects_faster_on
@@ -33,14 +34,25 @@ def lower(
     result: RewriteResult, example_inputs: Sequence[Any], mode: str | None, is_replayed: bool
 ) -> Callable[..., Any]:
     """`is_replayed` says that it will run from a CUDA graph, where our kernels' launches cost the host nothing."""
-    _has_compiled.set()
     graph_module, compiler, gpu = result.graph_module, result._plan.config.compiler, gpu_of(example_inputs)
-    if compiler == "eager" or (compiler == "auto" and gpu is None):
-        return graph_module
-    if result.rewritten:
+    if result.rewritten and _uses_inductor(compiler, gpu):
         graph_module = written_in_place(graph_module, result._plan.cache_inputs)
-    if is_replayed and result.rewritten and gpu is not None and projects_faster_on(gpu):
-        fuse_projections(graph_module)
+        if is_replayed and gpu is not None and projects_faster_on(gpu):
+            fuse_projections(graph_module)
+    return compile_graph(graph_module, example_inputs, compiler, mode)
+
+
+def _uses_inductor(compiler: str, gpu: torch.device | None) -> bool:
+    return compiler == "inductor" or (compiler == "auto" and gpu is not None)
+
+
+def compile_graph(
+    graph_module: fx.GraphModule, example_inputs: Sequence[Any], compiler: str, mode: str | None = None
+) -> Callable[..., Any]:
+    """`graph_module` may take handles after the `example_inputs`."""
+    _has_compiled.set()
+    if not _uses_inductor(compiler, gpu := gpu_of(example_inputs)):
+        return graph_module
     options = {**torch_private.inductor_mode_options(mode), "triton.cudagraphs": False}
     if gpu is None and torch.__version__ < "2.12":
         # Its C++ for the bounds check on a Llama's embedding does not compile.

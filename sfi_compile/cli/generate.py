@@ -32,6 +32,7 @@ def add_commands(commands: Any) -> None:
     answer.add_argument("--raw", action="store_true", help="continue the text instead of using the chat template")
     for parser, default in ((demo, 128), (answer, 512)):
         parser.add_argument("--max-new-tokens", type=flags.positive, default=default, help="default: %(default)s")
+        parser.add_argument("--exact", action="store_true", help="give the dense model's answer, by drafting with SFI")
         flags.add_shared_flags(parser)
 
 
@@ -60,7 +61,8 @@ def _answer(arguments: argparse.Namespace, prompt: str) -> None:
     config = replace(config, tokenizer=tokenizer)
     budget = Policy.of(config).budget
     _tell(f"{arguments.model} on {device}: {length} prompt tokens, of which a fast step reads {min(budget, length)}.")
-    _tell(f"{_SLOW_MARK} marks a token whose step was slow for most heads.\n")
+    marked = "that was not drafted" if arguments.exact else "whose step was slow for most heads"
+    _tell(f"{_SLOW_MARK} marks a token {marked}.\n")
     settings = {
         "attention_mask": torch.ones_like(ids, device=device),
         "max_new_tokens": new_tokens,
@@ -69,7 +71,9 @@ def _answer(arguments: argparse.Namespace, prompt: str) -> None:
     }
     with report() as summary:
         try:
-            generate(model, ids, options=config, streamer=_MarkingStreamer(tokenizer), **settings)
+            generate(
+                model, ids, options=config, exact=arguments.exact, streamer=_MarkingStreamer(tokenizer), **settings
+            )
         except Unsupported as refusal:
             _tell(f"Using transformers' slower loop: {refusal.reason}.\n")
             compiled: Any = torch.compile(model, backend="sfi", options=vars(config))

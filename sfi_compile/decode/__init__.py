@@ -13,11 +13,13 @@ from sfi_compile.backend.lowering import collecting_after_compile
 from sfi_compile.checks import SFIWarning
 from sfi_compile.config import Config
 from sfi_compile.decode.cache import Cache
+from sfi_compile.decode.exact.loop import ExactLoop
 from sfi_compile.decode.loop import Loop
-from sfi_compile.decode.models import Decoder
+from sfi_compile.decode.models import Decoder, Unsupported
 from sfi_compile.decode.prefill import feed_prompts
-from sfi_compile.decode.prompts import checked_ids, unpadded_rows
+from sfi_compile.decode.prompts import checked_ids, checked_mask, penalised_ids
 from sfi_compile.decode.settings import Settings, settings_for
+from sfi_compile.kernels.verification import MOST_QUERIES
 from sfi_compile.runtime.ops import made_current
 
 
@@ -48,17 +50,38 @@ def generate(
     max_new_tokens: int | None = None,
     options: Config | Mapping[str, Any] | None = None,
     *,
+    exact: bool = False,
     streamer: Any = None,
     cache: Cache | None = None,
     **settings: Any,
 ) -> Any:
     """Generate with SFI, and return the ids as `model.generate` does. docs/reference.md lists the settings."""
+    try:
+        return _generate(model, input_ids, attention_mask, max_new_tokens, options, exact, streamer, cache, settings)
+    except Unsupported as refusal:
+        if exact:
+            raise refusal.in_exact_mode() from refusal.__cause__
+        raise
+
+
+def _generate(
+    model: Any,
+    input_ids: Tensor,
+    attention_mask: Tensor | None,
+    max_new_tokens: int | None,
+    options: Config | Mapping[str, Any] | None,
+    exact: bool,
+    streamer: Any,
+    cache: Cache | None,
+    settings: dict[str, Any],
+) -> Any:
     decoder = Decoder(model)
     config = checked_config(options=decoder.compiled_options if options is None else options)
     given_cache = settings.pop("past_key_values", None) if cache is None else cache
     ids = checked_ids(input_ids, decoder.vocabulary)
-    chosen = settings_for(decoder, ids.shape[1], {"max_new_tokens": max_new_tokens, **settings})
-    prompts = unpadded_rows(ids, attention_mask, chosen)
+    chosen = settings_for(decoder, ids.shape[1], {"max_new_tokens": max_new_tokens, **settings}, exact)
+    mask = checked_mask(ids, attention_mask, chosen)
+    prompts = [row[flags] for row, flags in zip(ids, mask, strict=True)]
     chosen = chosen.within(decoder, max(map(len, prompts)))
     if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
         raise ValueError(f"streamer must have put and end methods, as transformers' streamers do: {streamer!r}.")
@@ -69,7 +92,7 @@ def generate(
         if streamer is not None:
             streamer.put(ids)
         try:
-            new_tokens, logits = _run(decoder, cache, ids, prompts, config, chosen, streamer)
+            new_tokens, logits = _run(decoder, cache, penalised_ids(ids, mask), prompts, config, chosen, streamer)
         finally:
             if streamer is not None:
                 streamer.end()
@@ -80,17 +103,19 @@ def generate(
 def _run(
     decoder: Decoder,
     cache: Cache,
-    ids: Tensor,
+    penalised: Tensor,
     prompts: list[Tensor],
     config: Config,
     settings: Settings,
     streamer: Any,
 ) -> tuple[Tensor, tuple[Tensor, ...] | None]:
-    cache.make_room(prompts, settings.max_new_tokens)
+    cache.make_room(prompts, settings.max_new_tokens + MOST_QUERIES * settings.exact, settings.exact)
     first_logits = feed_prompts(decoder, cache, prompts)
     listens = isinstance(streamer, SlowStepListener)
     columns, logits = [], []
-    with Loop(decoder, cache, config, settings, ids, first_logits, logs_slow_share=listens) as loop:
+    arguments = (decoder, cache, config, settings, penalised, first_logits)
+    loop: Loop | ExactLoop = ExactLoop(*arguments) if settings.exact else Loop(*arguments, logs_slow_share=listens)
+    with loop:
         for step in loop.steps():
             columns.append(step.tokens)
             if step.logits is not None:
@@ -102,9 +127,8 @@ def _run(
     new_tokens = torch.stack(columns, 1)
     # A row's last token is never fed back, so the cache does not hold it.
     fed = (new_tokens[:, :-1, None] == torch.tensor(settings.eos_token_ids)).any(2).cumsum(1) == 0
-    cache.held = [
-        torch.cat([prompt, new[:-1][flags]]) for prompt, new, flags in zip(prompts, new_tokens, fed, strict=True)
-    ]
+    for row, prompt in enumerate(prompts):
+        cache.extend(row, torch.cat([prompt, new_tokens[row, :-1][fed[row]]]), densely=settings.exact)
     return new_tokens, tuple(logits) or None
 
 
@@ -121,5 +145,5 @@ def _checked_cache(cache: Any, decoder: Decoder, prompts: list[Tensor]) -> Cache
         message = (
             "input_ids does not start as the cache's conversation does, so it replaces it. To continue, pass all of it."
         )
-        warnings.warn(message, SFIWarning, stacklevel=3)
+        warnings.warn(message, SFIWarning, stacklevel=4)
     return cache

@@ -27,6 +27,7 @@ class Cache:
         self.values: list[Tensor] = []
         self.capacity = 0
         self.held = [torch.zeros(0, dtype=torch.int64)] * rows  # on the CPU, each row's ids whose K and V are in place
+        self.exact_counts = [0] * rows  # how many of those are the dense model's, with no fast step behind them
         self.prompt_lengths = [0] * rows
         self._embedding, self._dtype = weakref.ref(decoder.embedding), decoder.embedding.dtype
 
@@ -45,9 +46,16 @@ class Cache:
             counts.append(int((held[:most] == prompt[:most]).cumprod(0).sum()))
         return counts
 
-    def make_room(self, prompts: list[Tensor], new_tokens: int) -> None:
-        """Forget what the prompts do not start with, and grow to hold them and what will follow."""
-        self.held = [held[:count] for held, count in zip(self.held, self.shared_with(prompts), strict=True)]
+    def make_room(self, prompts: list[Tensor], new_tokens: int, exact: bool = False) -> None:
+        """Forget what the prompts do not start with, and grow to hold them and what will follow.
+
+        With `exact`, also forget what fast steps have had a part in.
+        """
+        shared = self.shared_with(prompts)
+        self.exact_counts = list(map(min, self.exact_counts, shared))
+        self.held = [
+            held[:count] for held, count in zip(self.held, self.exact_counts if exact else shared, strict=True)
+        ]
         self.prompt_lengths = [len(prompt) for prompt in prompts]
         self.capacity = max(self.capacity, bucket(max(self.prompt_lengths) + new_tokens))
         # One at a time, so that growing never needs the memory of two caches.
@@ -57,6 +65,12 @@ class Cache:
                     grown = self._allocate(old)
                     grown[:, :, : old.shape[2]] = old
                     tensors[index] = grown
+
+    def extend(self, row: int, held: Tensor, densely: bool) -> None:
+        """Note that a row now holds `held`."""
+        if densely and self.exact_counts[row] == len(self.held[row]):
+            self.exact_counts[row] = len(held)
+        self.held[row] = held
 
     def layer(self, index: int, new_keys: Tensor, new_values: Tensor) -> tuple[Tensor, Tensor]:
         if index == len(self.keys):

@@ -20,6 +20,7 @@ from sfi_compile.decode.models import Decoder, Unsupported
 from sfi_compile.passes import rewrite_attention
 from sfi_compile.runtime import store
 from sfi_compile.runtime.bound_graph import BoundGraph
+from sfi_compile.runtime.plan import Plan
 from sfi_compile.runtime.state import CacheState
 
 _caller: ContextVar["Forward"] = ContextVar("caller")
@@ -29,20 +30,26 @@ class Forward:
     def __init__(self, decoder: Decoder, cache: Cache, config: Config) -> None:
         self._decoder, self._cache, self.config = decoder, cache, config
         self._compiled = _compiled_step(tuple(config.dense_layers), config.compiler)
-        self.graph: BoundGraph | None = None
+        self._has_run = False
         for tensor in (*cache.keys, *cache.values):
             torch_private.mark_dynamic(tensor, 2)
 
     def __call__(self, tokens: Tensor, lengths: Tensor, running: Tensor) -> Tensor:
         """Write `tokens` [B, 1] at `lengths` [B], and return the logits [B, V]. A row not `running` reads nothing."""
+        return self._call(self._compiled, tokens, lengths, running)
+
+    def run_step(self, plan: Plan, lowered: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+        return BoundGraph(replace(plan, config=self.config), lowered, find_tokenizer)(*inputs)
+
+    def _call(self, compiled: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         outer = _caller.set(self)
         try:
-            logits = self._compiled(self._decoder, tokens, lengths, running, self._cache.keys, self._cache.values)
+            logits = compiled(self._decoder, *inputs, self._cache.keys, self._cache.values)
         except torch_private.TRACING_ERRORS as error:
             raise Unsupported(f"its decode step does not compile to one graph ({first_line(error)})") from error
         finally:
             _caller.reset(outer)
-        if self.graph is None:
+        if not self._has_run:
             raise RuntimeError("torch.compile is turned off in this process, so SFI cannot run.")
         return logits
 
@@ -53,6 +60,13 @@ class Forward:
     def forget_states(self) -> None:
         for keys in self._cache.keys:
             store.forget(keys)
+
+
+def current_forward() -> Any:
+    """For a compiled graph, which all calls share: whose call it is running."""
+    forward = _caller.get()
+    forward._has_run = True
+    return forward
 
 
 class _StepView(CacheView):
@@ -71,7 +85,9 @@ def _step(
     decoder: Decoder, tokens: Tensor, lengths: Tensor, running: Tensor, keys: list[Tensor], values: list[Tensor]
 ) -> Tensor:
     valid = torch.arange(keys[0].shape[2], device=tokens.device) < ((lengths + 1) * running)[:, None]
-    return decoder.logits(tokens, lengths[:, None], valid[:, None, None], _StepView(keys, values, lengths), 1)[:, 0]
+    # A row that is not running may stand past the model's table of positions.
+    positions = (lengths * running)[:, None]
+    return decoder.logits(tokens, positions, valid[:, None, None], _StepView(keys, values, lengths), 1)[:, 0]
 
 
 @functools.cache
@@ -84,12 +100,6 @@ def _compiled_step(dense_layers: tuple[int, ...], compiler: str) -> Callable[...
         except ValueError as error:
             return raising(error)
         lowered = lower(result, example_inputs, None, is_replayed=gpu_of(example_inputs) is not None)
-
-        def run(*inputs: Any) -> Any:
-            caller = _caller.get()
-            caller.graph = BoundGraph(replace(result._plan, config=caller.config), lowered, find_tokenizer)
-            return caller.graph(*inputs)
-
-        return run
+        return lambda *inputs: current_forward().run_step(result._plan, lowered, inputs)
 
     return torch_private.compile_whole(_step, backend)

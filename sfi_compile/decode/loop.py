@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sfi_compile.backend.capture import CapturedWork, warn_of_failed_capture
+from sfi_compile.backend.capture import CapturedWork
 from sfi_compile.config import Config
 from sfi_compile.decode.cache import Cache
 from sfi_compile.decode.forward import Forward
@@ -18,7 +18,7 @@ from sfi_compile.decode.settings import Settings
 from sfi_compile.kernels.buffers import Policy
 
 # Steps whose tokens the host fetches together, while the GPU runs the next as many.
-_GPU_BURST = 8
+GPU_BURST = 8
 
 
 @dataclass(frozen=True)
@@ -101,14 +101,8 @@ class Loop:
             self._logits = self._captured.outputs
 
     def _capture(self) -> None:
-        generator = self._sampler.generator
-        spare = generator and generator.clone_state()
-        try:
-            self._captured = CapturedWork(self._step, self._device, generator)
-        except RuntimeError as error:
-            # A generator that took part in a failed capture refuses to run.
-            self._captures, self._sampler.generator = False, spare
-            warn_of_failed_capture(error)
+        self._captured = self._sampler.capture(self._step, self._device)
+        self._captures = self._captured is not None
 
     def _step(self) -> Tensor:
         logits = self.forward(self.tokens, self.lengths, self.running)
@@ -129,7 +123,7 @@ class Loop:
     def _all_steps(self) -> Iterator[Step]:
         """The first token at once. On a GPU, the others come a burst late, so the GPU never waits for the host."""
         yield from self._fetch(0, [self._kept_logits()])
-        total, burst = self._settings.max_new_tokens, _GPU_BURST if self._on_gpu else 1
+        total, burst = self._settings.max_new_tokens, GPU_BURST if self._on_gpu else 1
         waiting: Iterator[Step] = iter(())
         for start in range(1, total, burst):
             logits = []

@@ -17,7 +17,20 @@ class Unsupported(ValueError):
     def __init__(self, reason: str, advice: str = "Use") -> None:
         way_out = f"{advice} torch.compile(model, backend='sfi').generate."
         super().__init__(f"sfi_compile.generate cannot run this model: {reason}. {way_out}")
-        self.reason = reason
+        self.reason, self.advice = reason, advice
+
+    def in_exact_mode(self) -> ValueError:
+        """The one-liner is approximate, so it is no way out."""
+        return ValueError(
+            f"Exact mode cannot run this model: {self.reason}. {self.advice} the uncompiled model.generate."
+        )
+
+
+class NoRollback(Unsupported):
+    """Its state is more than a cache whose last positions can be written again."""
+
+    def in_exact_mode(self) -> ValueError:
+        return Unsupported(f"{self.reason}, so its state cannot be rolled back after a rejected draft").in_exact_mode()
 
 
 class Decoder:
@@ -36,6 +49,8 @@ class Decoder:
 
         if self.model.config.is_encoder_decoder:
             raise Unsupported("it is an encoder-decoder")
+        if "linear_attention" in (getattr(self._config, "layer_types", None) or ()):
+            raise NoRollback("it has recurrent layers")
         for name in (self._cache_argument, "position_ids", "logits_to_keep"):
             if name not in arguments:
                 raise Unsupported(f"its forward takes no {name}")
@@ -52,6 +67,12 @@ class Decoder:
         if self.model.training and any(_drops_out(module) for module in self.model.modules()):
             raise ValueError("The model is in training mode, with dropout. Call model.eval() first.")
 
+    @property
+    def weight_bytes(self) -> int:
+        """That a step reads: one row of the input embedding, unless the output layer shares it."""
+        is_shared = self.embedding is getattr(self.model.get_output_embeddings(), "weight", None)
+        return sum(weight.nbytes for weight in self.model.parameters() if weight is not self.embedding or is_shared)
+
     def room_after(self, prompt_length: int) -> int | None:
         """How many tokens can follow, if positions come from a table."""
         return None if rope_parameters(self._config) else room_after(self._config, prompt_length)
@@ -63,12 +84,12 @@ class Decoder:
         try:
             layers = StaticCache(config=self.model.config, max_cache_len=length).layers
         except (KeyError, ValueError):
-            raise Unsupported("some of its layers are not plain attention") from None
+            raise NoRollback("some of its layers are not plain attention") from None
         for layer in layers:
             if type(layer).__name__ not in ("StaticLayer", "StaticSlidingWindowLayer"):
-                raise Unsupported("some of its layers are not plain attention")
+                raise NoRollback("some of its layers are not plain attention")
             if layer.max_cache_len < length:
-                raise Unsupported(f"its attention window of {layer.max_cache_len} is shorter than the sequence")
+                raise NoRollback(f"its attention window of {layer.max_cache_len} is shorter than the sequence")
 
     def logits(self, tokens: Tensor, positions: Tensor, mask: Tensor | None, cache: Any, keep: int | Tensor) -> Tensor:
         keywords = {"attention_mask": mask, "position_ids": positions, self._cache_argument: cache}

@@ -35,7 +35,8 @@ def feed_prompts(decoder: Decoder, cache: Cache, prompts: list[Tensor]) -> Tenso
             keep, places = (each.to(decoder.device) for each in ends.unique(return_inverse=True))
             kept_logits = _feed(decoder, _Chunk(cache, rows, start, decoder.layers), chunk, keep)
         logits.append(kept_logits[torch.arange(len(places), device=decoder.device), places])
-        cache.held[rows] = prompts[rows]
+        for row in range(rows.start, rows.stop):
+            cache.extend(row, prompts[row], densely=True)
     return torch.cat(logits)
 
 

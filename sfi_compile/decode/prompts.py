@@ -1,4 +1,4 @@
-"""Checks the user's ids and mask, and takes the padding out."""
+"""Checks the user's ids and mask."""
 
 from typing import Any
 
@@ -20,7 +20,8 @@ def checked_ids(input_ids: Any, vocabulary: int) -> Tensor:
     return ids
 
 
-def unpadded_rows(ids: Tensor, mask: Any, settings: Settings) -> list[Tensor]:
+def checked_mask(ids: Tensor, mask: Any, settings: Settings) -> Tensor:
+    """True at each token, on the CPU."""
     if mask is None:
         # As in transformers, padding can be told from its id only if that never ends a sequence.
         pad = settings.pad_token_id
@@ -30,11 +31,22 @@ def unpadded_rows(ids: Tensor, mask: Any, settings: Settings) -> list[Tensor]:
     mask = mask.cpu()
     if ((mask != 0) & (mask != 1)).any():
         raise ValueError("attention_mask must hold only 1 for a token and 0 for padding.")
-    rows = [row[flags != 0] for row, flags in zip(ids, mask, strict=True)]
-    for number, row in enumerate(rows):
-        if not len(row):
+    for number, row in enumerate(mask):
+        if not row.any():
             raise ValueError(f"Row {number} of input_ids is all padding.")
-    return rows
+    return mask != 0
+
+
+def penalised_ids(ids: Tensor, mask: Tensor) -> Tensor:
+    """What the repetition penalty covers. Newer transformers leave out padding on the left; older ones do not."""
+    from transformers import RepetitionPenaltyLogitsProcessor
+
+    starts = mask.int().argmax(1)
+    try:
+        RepetitionPenaltyLogitsProcessor(2.0, prompt_ignore_length=starts)
+    except (ValueError, TypeError):
+        return ids
+    return ids.where(mask.cumsum(1) > 0, ids.gather(1, starts[:, None]))
 
 
 def _describe(value: Any) -> str:

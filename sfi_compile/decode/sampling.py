@@ -1,8 +1,12 @@
 """Chooses each row's next token as transformers does, with tensor operations that a CUDA graph can hold."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from sfi_compile.backend.capture import CapturedWork, warn_of_failed_capture
 from sfi_compile.decode.settings import Settings
 
 # Top-k keeps every token that ties with the k-th, and 16-bit logits often tie.
@@ -26,18 +30,57 @@ class Sampler:
 
     def choose(self, logits: Tensor, count: Tensor) -> Tensor:
         """[B, 1] from `logits` [B, V], after `count` new tokens."""
-        settings = self._settings
-        if self._seen is not None:
-            logits, penalty = logits.float(), settings.repetition_penalty
-            logits = torch.where(self._seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
-        if self._is_end is not None:
-            logits = logits.masked_fill(self._is_end & (count < settings.min_new_tokens), -torch.inf)
-        tokens = self._draw(logits) if settings.do_sample else logits.argmax(1, keepdim=True)
-        if self._seen is not None:
-            self._seen.scatter_(1, tokens, True)
+        logits = self.adjusted(logits[:, None], count[..., None])[:, 0]
+        if self._settings.do_sample:
+            chances, candidates = self._shortlist(logits)
+            tokens = self.draw(chances) if candidates is None else candidates.gather(1, self.draw(chances))
+        else:
+            tokens = logits.argmax(1, keepdim=True)
+        self.note(tokens)
         return tokens
 
-    def _draw(self, logits: Tensor) -> Tensor:
+    def adjusted(self, logits: Tensor, count: Tensor, drafts: Tensor | None = None) -> Tensor:
+        """`logits` [B, N, V] with the penalty and the least length. `drafts` [B, N, W] count as seen."""
+        settings = self._settings
+        if self._seen is not None:
+            seen = self._seen[:, None].expand_as(logits)
+            seen = seen if drafts is None else seen.scatter(2, drafts, True)
+            logits, penalty = logits.float(), settings.repetition_penalty
+            logits = torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+        if self._is_end is not None:
+            logits = logits.masked_fill(self._is_end & (count < settings.min_new_tokens), -torch.inf)
+        return logits
+
+    def note(self, tokens: Tensor) -> None:
+        if self._seen is not None:
+            self._seen.scatter_(1, tokens, True)
+
+    def chances(self, logits: Tensor) -> Tensor:
+        """Each token's chance of being chosen, from adjusted `logits` [B, N, V]."""
+        chances, candidates = self._shortlist(logits.flatten(0, 1))
+        chances = chances / chances.sum(1, keepdim=True)
+        if candidates is not None:
+            chances = chances.new_zeros(len(chances), logits.shape[2]).scatter_(1, candidates, chances)
+        return chances.view(logits.shape)
+
+    def draw(self, chances: Tensor) -> Tensor:
+        """The exponential race, which torch.multinomial also runs, but after checks that wait for the device."""
+        waits = torch.empty_like(chances).exponential_(generator=self.generator)
+        return (chances / waits).argmax(1, keepdim=True)
+
+    def capture(self, work: Callable[[], Any], device: torch.device) -> CapturedWork | None:
+        """A CUDA graph of `work`, which may sample. None, with a warning, if there can be none."""
+        spare = self.generator and self.generator.clone_state()
+        try:
+            return CapturedWork(work, device, self.generator)
+        except RuntimeError as error:
+            # A generator that took part in a failed capture refuses to run.
+            self.generator = spare
+            warn_of_failed_capture(error)
+            return None
+
+    def _shortlist(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Chances that need not sum to 1, and their tokens unless they cover the vocabulary in order."""
         settings, vocabulary, candidates = self._settings, logits.shape[1], None
         if 0 < settings.top_k < vocabulary:
             logits, candidates = logits.topk(min(settings.top_k + _ROOM_FOR_TIES, vocabulary))
@@ -49,7 +92,4 @@ class Sampler:
             chances[:, 1:].masked_fill_(chances.cumsum(1)[:, :-1] >= settings.top_p, 0)
         if settings.min_p > 0:
             chances.masked_fill_(chances < settings.min_p * chances.amax(1, keepdim=True), 0)
-        # The exponential race, which torch.multinomial also runs, but after checks that wait for the device.
-        waits = torch.empty_like(chances).exponential_(generator=self.generator)
-        winners = (chances / waits).argmax(1, keepdim=True)
-        return winners if candidates is None else candidates.gather(1, winners)
+        return chances, candidates

@@ -45,6 +45,7 @@ class Settings:
     seed: int | None = None
     return_dict_in_generate: bool = False
     output_logits: bool = False
+    exact: bool = False
 
     def within(self, decoder: Decoder, prompt_length: int) -> "Settings":
         """Checked against the model's positions. A limit that the user did not choose gives way to them."""
@@ -61,8 +62,8 @@ class Settings:
         return settings
 
 
-def settings_for(decoder: Decoder, prompt_width: int, keywords: dict[str, Any]) -> Settings:
-    values = _merged(decoder.model.generation_config, keywords)
+def settings_for(decoder: Decoder, prompt_width: int, keywords: dict[str, Any], exact: bool) -> Settings:
+    values = _merged(decoder.model.generation_config, keywords, exact)
 
     def get(name: str, default: Any) -> Any:
         return default if values.get(name) is None else values[name]
@@ -90,6 +91,7 @@ def settings_for(decoder: Decoder, prompt_width: int, keywords: dict[str, Any]) 
         repetition_penalty=_positive("repetition_penalty", get("repetition_penalty", 1)),
         return_dict_in_generate=return_dict,
         output_logits=_flag("output_logits", get("output_logits", False)) and return_dict,
+        exact=_flag("exact", exact),
     )
     if not _flag("do_sample", get("do_sample", False)):
         return settings
@@ -104,7 +106,7 @@ def settings_for(decoder: Decoder, prompt_width: int, keywords: dict[str, Any]) 
     )
 
 
-def _merged(model_config: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+def _merged(model_config: Any, keywords: dict[str, Any], exact: bool) -> dict[str, Any]:
     """A keyword overrides the configs even if it is None, which is how transformers turns a setting off."""
     from transformers import GenerationConfig
 
@@ -124,8 +126,9 @@ def _merged(model_config: Any, keywords: dict[str, Any]) -> dict[str, Any]:
             continue
         if name not in keywords:
             raise Unsupported(f"its generation config sets {name}={value!r}", f"Pass {name}=None, or use")
-        guess = nearest(name, _SUPPORTED, cutoff=0.8) if name not in known else None
-        advice = f"Did you mean {guess!r}?" if guess else "torch.compile(model, backend='sfi').generate may."
+        guess = nearest(name, (*_SUPPORTED, "exact"), cutoff=0.8) if name not in known else None
+        other_loop = "The uncompiled model.generate" if exact else "torch.compile(model, backend='sfi').generate"
+        advice = f"Did you mean {guess!r}?" if guess else f"{other_loop} may."
         raise ValueError(f"sfi_compile.generate does not support the argument {name!r}. {advice}")
     return values
 

@@ -15,6 +15,7 @@ _FUNCTIONS = {
     "schedule": ("open_step", "close_step"),
     "drift": ("note_misses",),
     "attention": ("attend",),
+    "verify": ("verify",),
     "project": ("project",),
     "score": ("lookahead_scores", "paper_scores"),
     "top_k": ("top_k",),
@@ -28,6 +29,7 @@ class Kernels:
     close_step: Callable[..., None]
     note_misses: Callable[..., None]
     attend: Callable[..., None]
+    verify: Callable[..., torch.Tensor]
     project: Callable[..., list[torch.Tensor]]
     lookahead_scores: Callable[..., None]
     paper_scores: Callable[..., None]

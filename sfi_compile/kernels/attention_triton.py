@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sfi_compile.kernels.buffers import MASKED_BIAS, Attention, Evidence, Heads, Partials, Policy, Rows
-from sfi_compile.kernels.drift_triton import check_drift, check_head, drift_arguments
+from sfi_compile.kernels.buffers import Attention, Evidence, Heads, Partials, Policy, Rows
+from sfi_compile.kernels.drift_triton import check_drift, drift_arguments
+from sfi_compile.kernels.merge_triton import count_parts, merge
 from sfi_compile.kernels.overlap_triton import (
     await_inputs,
     overlap_arguments,
@@ -23,9 +24,6 @@ from sfi_compile.kernels.softmax_triton import absorb, empty_softmax, load_query
 # As timed on an H100 for heads of 128 16-bit elements, with the Selector running beside.
 _TILE_POSITIONS = 64
 _REGISTERS = 128  # leaves a quarter of a multiprocessor's to the Selector, which otherwise falls layers behind
-_MERGE_PROGRAMS = 512
-_MERGE_TILE_PER_WARP = 1024
-_MASKED_BIAS = tl.constexpr(MASKED_BIAS)
 
 
 @triton.jit
@@ -35,13 +33,6 @@ def _recent_start(
     """0 for a head that reads everything, which then needs no look-ups, unless the far guard has to weigh them."""
     start = tl.load(source, mask=exists, other=0)
     return tl.where(is_slow | (start <= kept_limit) if part_far is None else is_slow, 0, start)
-
-
-@triton.jit
-def _count_parts(head_tiles: tl.tensor, programs: tl.tensor) -> tl.tensor:
-    """Each head's share of `programs`. Rounding up can take one more program a head."""
-    shares = tl.cdiv(head_tiles.to(tl.int64) * programs, tl.maximum(tl.sum(head_tiles), 1))
-    return tl.minimum(shares.to(tl.int32), head_tiles)
 
 
 @triton.jit(do_not_specialize=["head_count", "sink", "kept_limit", "upcoming_rows", "upcoming_lines"])
@@ -102,7 +93,7 @@ def _attend(
     head_tiles = tl.cdiv(tl.minimum(starts, kept_limit), BLOCK_N) + tl.cdiv(counts - starts, BLOCK_N)
     # An empty row still gets a tile, so that some program writes its result.
     head_tiles = tl.where(exists & tl.where(flags, SLOW, FAST), tl.maximum(head_tiles, 1), 0)
-    head_parts = _count_parts(head_tiles, tl.num_programs(0) - head_count)
+    head_parts = count_parts(head_tiles, tl.num_programs(0) - head_count)
     part_ends, all_parts = tl.cumsum(head_parts, 0), tl.sum(head_parts)
     slot = tl.program_id(0)
     if slot >= all_parts:
@@ -177,76 +168,6 @@ def _attend(
         prefetch(upcoming, upcoming_rows, upcoming_stride, upcoming_lines, all_parts)
 
 
-@triton.jit
-def _merge(
-    output: tl.tensor,
-    log_sums: tl.tensor,
-    sink_logits: tl.tensor,
-    sink_strides: tl.tuple,
-    sink_logits_out: tl.tensor,
-    slow: tl.tensor,
-    slot_ranges: tl.tensor,
-    part_outputs: tl.tensor,
-    part_log_sums: tl.tensor,
-    part_far: tl.tensor,
-    far_before: tl.tensor,
-    far_limit: tl.tensor,
-    drift: tl.tuple,
-    FAST: tl.constexpr,
-    SLOW: tl.constexpr,
-    H: tl.constexpr,
-    G: tl.constexpr,
-    D: tl.constexpr,
-    E: tl.constexpr,
-    BIAS_PER_HEAD: tl.constexpr,
-    BLOCK_E: tl.constexpr,
-    BLOCK_SLOTS: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    """One program per query head and slice of its output.
-
-    With `part_far` it is also the far guard. With `drift`, one more program a head keeps the drift guard's record.
-    """
-    await_inputs(OVERLAP)
-    index, member = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    if drift is not None:  # noqa: SIM102
-        if member == G:
-            if tl.program_id(2) == 0:
-                check_head(index, drift, H, G, D)
-            return
-    first_slot, end_slot = tl.load(slot_ranges + 2 * index), tl.load(slot_ranges + 2 * index + 1)
-    if FAST != SLOW:  # noqa: SIM102
-        if (tl.load(slow + index) != 0) == FAST:
-            return
-    dims = tl.program_id(2) * BLOCK_E + tl.arange(0, BLOCK_E)
-    top, total, far, weighted = float("-inf"), 0.0, 0.0, tl.zeros([BLOCK_E], tl.float32)
-    if sink_logits is not None:
-        source = sink_logits + index // H * sink_strides[0] + (index % H * G + member) * sink_strides[1]
-        top, total = tl.load(source).to(tl.float32), 1.0
-    if sink_logits_out is not None:
-        tl.store(sink_logits_out + index * G + member, top, mask=tl.program_id(2) == 0)
-    for start in range(first_slot, end_slot, BLOCK_SLOTS):
-        slots = start + tl.arange(0, BLOCK_SLOTS)
-        entries, live = slots * G + member, slots < end_slot
-        sizes = tl.load(part_log_sums + entries, mask=live, other=float("-inf"))
-        parts = tl.load(part_outputs + entries[:, None] * E + dims[None, :], live[:, None] & (dims < E)[None, :], 0.0)
-        new_top = tl.maximum(top, tl.max(sizes))
-        base = tl.where(new_top == float("-inf"), 0.0, new_top)
-        weights, shrink = tl.exp(sizes - base), tl.exp(top - base)
-        top, total = new_top, total * shrink + tl.sum(weights)
-        weighted = weighted * shrink + tl.sum(weights[:, None] * parts, 0)
-        if part_far is not None:
-            far = far * shrink + tl.sum(weights * tl.load(part_far + entries, mask=live, other=0.0))
-    total = tl.maximum(total, 1.0)
-    if BIAS_PER_HEAD:
-        weighted, far = tl.where(top <= _MASKED_BIAS, 0.0, weighted), tl.where(top <= _MASKED_BIAS, 0.0, far)
-    tl.store(output + (index * G + member) * E + dims, weighted / total, mask=dims < E)
-    if log_sums is not None:
-        tl.store(log_sums + index * G + member, top + tl.log(total), mask=tl.program_id(2) == 0)
-    if part_far is not None:
-        tl.store(slow + index, 1, mask=tl.abs(far / total - tl.load(far_before + index * G + member)) > far_limit)
-
-
 def attend(
     attention: Attention,
     output: Tensor,
@@ -263,7 +184,7 @@ def attend(
         _launch(*shared, None, fast=True, slow=False)
         _launch(*shared, evidence, fast=False, slow=True)
     elif not selects or policy.drift_limit is None:
-        _launch(*shared, evidence, fast=selects, slow=True)
+        _launch(*shared, evidence, fast=policy.max_interval > 1, slow=True)
     elif attention.fits_budget:
         # The drift guard cannot trip, so attention need not wait for it.
         _launch(*shared, evidence, fast=True, slow=True, drift=drift_arguments(attention.query, rows, heads, policy))
@@ -312,12 +233,7 @@ def _launch(
         BLOCK_G=block_g, BLOCK_D=block_d, BLOCK_E=block_e, BLOCK_N=max(16, _TILE_POSITIONS // widening),
         BLOCK_HEADS=max(32, triton.next_power_of_2(head_count)), num_warps=4, num_stages=2, **limit, **shared,
     )  # fmt: skip
-    # The fewer the heads, the more parts each has, and the more programs share its merge.
-    slices = triton.next_power_of_2(max(1, min(resident * 4 // 3, _MERGE_PROGRAMS) // (head_count * group)))
-    merge_e = max(16, block_e // slices)
-    warps = 1 if slices == 1 and drift is None else 4
-    _merge[(head_count, group + (drift is not None), triton.cdiv(value_size, merge_e))](
-        output, log_sums, sinks, (0, 0) if sinks is None else sinks.stride(), sinks_out,
-        heads.slow, *parts, heads.far, policy.far_limit, drift, BLOCK_E=merge_e,
-        BLOCK_SLOTS=max(1, _MERGE_TILE_PER_WARP * warps // merge_e), num_warps=warps, **shared,
+    merge(
+        output, partials, resident, log_sums=log_sums, sinks=sinks, sinks_out=sinks_out, heads=heads,
+        far_limit=policy.far_limit, drift=drift, head_size=head_size, fast=fast, slow=slow, bias_per_head=per_head,
     )  # fmt: skip

@@ -50,6 +50,10 @@ def capacity_for(length: int) -> int:
     return math.ceil(length / CHUNK) * CHUNK
 
 
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
+
+
 def padded_chunks(chunks: int) -> int:
     """A power of two, and the same for all usual lengths, so that another length compiles no kernel."""
     return max(128, 1 << (chunks - 1).bit_length())
@@ -176,9 +180,7 @@ class Partials:
 
     @classmethod
     def allocate(cls, shape: Shape) -> "Partials":
-        on_gpu = shape.device.type == "cuda"
-        multiprocessors = torch.cuda.get_device_properties(shape.device).multi_processor_count if on_gpu else 4
-        slots = shape.rows * shape.heads + _PROGRAMS_PER_SM * multiprocessors
+        slots = shape.rows * shape.heads + _PROGRAMS_PER_SM * multiprocessors(shape.device)
         return cls(
             _scratch(shape, slots, shape.group, shape.value_size),
             _scratch(shape, slots, shape.group),

@@ -69,7 +69,7 @@ def close_step(deepest_keys: Tensor, rows: Rows, heads: Heads, policy: Policy, c
             continue
         rows.probes[row] = _probe(deepest_keys, rows, row, count)
         total, slow = heads.slow[:, row].numel(), int(heads.slow[:, row].sum())
-        counters[1:] += counters.new_tensor([total, slow, slow * count, total * count])
+        counters[1:5] += counters.new_tensor([total, slow, slow * count, total * count])
         if policy.far_limit is None:
             counters[3] += _fast_reads(rows, heads, row, policy)
 

@@ -21,7 +21,7 @@ from sfi_compile.passes.nodes import (
 )
 from sfi_compile.passes.sites import Site
 from sfi_compile.runtime import ops
-from sfi_compile.runtime.state import new_handle
+from sfi_compile.runtime.handles import new_handle
 from sfi_compile.torch_private import append_input, example_value, size_expression
 
 _VIEWS = ("select", "unbind", "chunk", "split")
@@ -165,7 +165,9 @@ def _as_result(editor: Editor, site: Site, output: Any) -> Any:
         output = output.to(result.dtype)
     if is_permuted := list(spelling.result_order) != sorted(spelling.result_order):
         output = output.permute(*spelling.result_order)
-    if is_permuted or not result.is_contiguous():
-        order = result.dim_order()
-        output = output.permute(*order).contiguous().permute(*map(order.index, range(len(order))))
-    return output
+    return with_strides_of(result, output) if is_permuted or not result.is_contiguous() else output
+
+
+def with_strides_of(original: Tensor, output: Any) -> Any:
+    order = original.dim_order()
+    return output.permute(*order).contiguous().permute(*map(order.index, range(len(order))))

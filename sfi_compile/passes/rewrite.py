@@ -60,7 +60,7 @@ def rewrite_unless(objection: Callable[[Site], str | None], gm: fx.GraphModule, 
         matches = {_placed_by_cache(layer, match): match for layer, match in matches.items()}
     numbers = number_layers(list(matches)) if has_numbers else [layer.cache_index for layer in matches]
     if whole_model and any(isinstance(match, Site) for match in matches.values()):
-        _check_dense_layers(config, max(number or 0 for number in numbers))
+        check_dense_layers(config, max(number or 0 for number in numbers))
 
     sites, skipped = {}, []
     trains = any(isinstance(value := example_value(node), Tensor) and value.grad_fn for node in gm.graph.nodes)
@@ -112,7 +112,7 @@ def _placed_by_cache(layer: LayerName, match: Site | Refusal) -> LayerName:
     return replace(layer, cache_index=cache_index(match.keys.graph_input)) if isinstance(match, Site) else layer
 
 
-def _check_dense_layers(config: Config, last: int) -> None:
+def check_dense_layers(config: Config, last: int) -> None:
     if beyond := [number for number in config.dense_layers if number > last]:
         raise ValueError(f"dense_layers names layer {beyond[0]}, but the last attention layer is {last}.")
 

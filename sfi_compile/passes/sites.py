@@ -64,7 +64,7 @@ def match_site(node: fx.Node, writes: Writes, may_be_written_earlier: bool) -> S
         spelling = read_softmax(node, writes)
     else:
         spelling = read_sdpa(node) if op_name(node) == SDPA else read_flex(node)
-    _check_tensors(spelling)
+    check_tensors(spelling)
     keys, values = (find_cache(operand, spelling.result, writes) for operand in (spelling.keys, spelling.values))
     if not (keys.is_written and values.is_written):
         is_decode = equal(query_count(node), 1)
@@ -78,9 +78,7 @@ def match_site(node: fx.Node, writes: Writes, may_be_written_earlier: bool) -> S
     product = example_value(spelling.scores.parts[0] if spelling.scores.parts else spelling.result).dtype
     is_as_stored = example_value(before_upcasts(spelling.query)).dtype == stored
     dtype = stored if is_as_stored else torch.promote_types(product, stored)
-    widest = max(int(cache.view.shape[3]) for cache in (keys, values))
-    if example_value(spelling.result).is_cuda and widest * dtype.itemsize > _MAX_HEAD_BYTES:
-        raise Refusal(f"heads are wider than {_MAX_HEAD_BYTES // dtype.itemsize}")
+    check_head_sizes(spelling, dtype)
     query_heads = math.prod(spelling.keys.leading) // keys.view.shape[0]
     mask_identity = functools.partial(identity_of_mask, spelling.scores.terms, writes)
     mask_identity()  # may refuse
@@ -98,7 +96,7 @@ def _leaves_graph(node: fx.Node) -> bool:
     return node in outputs_of(node.graph) or any(map(_leaves_graph, passed_on))
 
 
-def _check_tensors(spelling: Spelling) -> None:
+def check_tensors(spelling: Spelling) -> None:
     nodes = (spelling.result, spelling.query, spelling.keys.node, spelling.values.node)
     tensors = [example_value(node) for node in nodes]
     if not all(map(is_plain_tensor, tensors)):
@@ -107,6 +105,12 @@ def _check_tensors(spelling: Spelling) -> None:
         raise Refusal("Q, K and V are not float16, bfloat16 or float32")
     if not can_run_on(tensors[0].device):
         raise Refusal("Triton is not installed")
+
+
+def check_head_sizes(spelling: Spelling, dtype: torch.dtype) -> None:
+    widest = max(int(shape_of(each.node)[each.size_axis]) for each in (spelling.keys, spelling.values))
+    if example_value(spelling.result).is_cuda and widest * dtype.itemsize > _MAX_HEAD_BYTES:
+        raise Refusal(f"heads are wider than {_MAX_HEAD_BYTES // dtype.itemsize}")
 
 
 def _check_caches(spelling: Spelling, keys: Cache, values: Cache) -> None:

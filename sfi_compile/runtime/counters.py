@@ -18,6 +18,11 @@ class Counts(NamedTuple):
     slow_head_steps: int
     positions_read: int
     dense_positions: int
+    # Exact mode's, which the host adds. A round counts once for each row that is still running.
+    rounds: int = 0
+    round_tokens: int = 0
+    drafted: int = 0
+    accepted: int = 0
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,12 @@ def counters_for(device: torch.device, layers: tuple[str, ...], skipped: Skipped
 def count_dense_step(skipped: Skipped) -> None:
     """For a graph with nothing rewritten, where no kernel of ours could count."""
     counters_for(torch.device("cpu"), (), skipped)[0] += 1
+
+
+def add(counters: Tensor, counts: list[int]) -> None:
+    """From the host, to counters on the CPU."""
+    with _lock:
+        counters += torch.tensor(counts, device="cpu")
 
 
 def snapshot() -> Snapshot:

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from sfi_compile.kernels import kernels_for, project_torch
 from sfi_compile.runtime import view_write
-from sfi_compile.runtime.state import CacheState, state_of
+from sfi_compile.runtime.handles import state_of
 
 # Part of Inductor's cache key. Raise it with any change to a schema or a fake below.
-VERSION = "4"
+VERSION = "5"
 
 _library = torch.library.Library("sfi", "DEF")
 
@@ -28,14 +28,17 @@ def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> A
     return getattr(torch.ops.sfi, name).default
 
 
-def _define_step(schema: str, run: Callable[..., Any], fake: Callable[..., Any] = lambda *args: None) -> Any:
-    """The op's last argument is the handle; `run` gets its state first instead."""
+def _define_step(
+    schema: str, run: Callable[..., Any] | None = None, fake: Callable[..., Any] = lambda *args: None
+) -> Any:
+    """The op's last argument is the handle. `run` gets its state first instead, and defaults to the state's method."""
+    name = schema.partition("(")[0]
 
     def implementation(*args: Any) -> Any:
         *arguments, handle = args
         state = state_of(handle)
         with made_current(state.device), _without_autocast(state.device):
-            return run(state, *arguments)
+            return run(state, *arguments) if run else getattr(state, name)(*arguments)
 
     return _define(schema, implementation, fake)
 
@@ -55,25 +58,32 @@ def _project(hidden: Tensor, *arguments: Any) -> list[Tensor]:
         return kernels_for(hidden.device).project(hidden, *arguments)
 
 
-def _join(state: CacheState, keys: list[Tensor], values: list[Tensor]) -> None:
+def _join(state: Any, keys: list[Tensor], values: list[Tensor]) -> None:
     # The other tensors are arguments so that a compiler keeps them intact while the second stream may read them.
     state.join(keys[-1] if keys else None)
 
 
+def _verified(query: Tensor, keys: Tensor, values: Tensor, *others: Any) -> Tensor:
+    rows, heads, _, value_size = values.shape
+    return query.new_empty(rows, heads, query.shape[2], query.shape[1] // heads, value_size)
+
+
 trigger = _define_step(
     "trigger(Tensor query, Tensor? keys, Tensor? mask, Tensor? token_ids, Tensor? deepest_keys, int value_size, "
-    "Tensor(a!) state) -> ()",
-    CacheState.trigger,
+    "Tensor(a!) state) -> ()"
 )
-append = _define_step("append(int layer, Tensor keys, Tensor values, Tensor(a!) state) -> ()", CacheState.append)
+append = _define_step("append(int layer, Tensor keys, Tensor values, Tensor(a!) state) -> ()")
 attend = _define_step(
     "attend(int layer, int value_size, Tensor query, Tensor? keys, Tensor? values, Tensor? bias, float? scale, "
     "float? cap, Tensor? sink_logits, Tensor? upcoming, Tensor(a!) state) -> Tensor",
     lambda state, layer, value_size, *others: state.attend(layer, *others),
     lambda layer, value_size, query, *others: query.new_empty(*query.shape[:3], value_size),
 )
-select = _define_step("select(int layer, Tensor? keys, Tensor? values, Tensor(a!) state) -> ()", CacheState.select)
+select = _define_step("select(int layer, Tensor? keys, Tensor? values, Tensor(a!) state) -> ()")
 join = _define_step("join(Tensor[] keys, Tensor[] values, Tensor(a!) state) -> ()", _join)
+verify = _define_step(
+    "verify(Tensor query, Tensor keys, Tensor values, float? scale, Tensor(a!) state) -> Tensor", fake=_verified
+)
 write = _define(
     "write(Tensor(a!) cache, SymInt[] geometry, str method, str form, SymInt[] numbers, Tensor[] tensors, "
     "Tensor source) -> ()",

@@ -1,8 +1,5 @@
 """One cache's SFI state, and the steps of the method on it."""
 
-import itertools
-import weakref
-from collections.abc import Callable
 from dataclasses import fields, replace
 
 import torch
@@ -22,26 +19,14 @@ from sfi_compile.kernels.buffers import (
     Shape,
     capacity_for,
 )
-from sfi_compile.runtime.custom_selector import custom_scores
+from sfi_compile.runtime.handles import handle_for
 from sfi_compile.runtime.second_stream import SecondStream
+from sfi_compile.runtime.selection import select_anew
 from sfi_compile.runtime.watch import RestartWatch
-from sfi_compile.selectors import NAMED_SELECTORS, LookaheadSelector, PaperSelector, Selector
+from sfi_compile.selectors import NAMED_SELECTORS, LookaheadSelector, Selector
 
 # How many layers the Selector may lag behind before attention has to wait for its scratch.
 _EVIDENCE_SLOTS = 3
-
-_numbers = itertools.count()
-_by_number: weakref.WeakValueDictionary[int, "CacheState"] = weakref.WeakValueDictionary()
-
-
-def new_handle(number: int = -1) -> Tensor:
-    """What stands for a state in a graph. It is on the CPU, so reading it never waits for the GPU."""
-    with torch.inference_mode(False):
-        return torch.tensor([number], device="cpu")
-
-
-def state_of(handle: Tensor) -> "CacheState":
-    return _by_number[int(handle)]
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -103,9 +88,7 @@ class CacheState:
         self._boundaries = boundaries
         self._counters = counters
         self.restart_with(config, kernels.kernels_for(self.device))
-        number = next(_numbers)
-        _by_number[number] = self
-        self.handle = new_handle(number)
+        self.handle = handle_for(self)
 
     def restart_with(self, config: Config, kernel_set: kernels.Kernels) -> None:
         """Forget all selections. Lets `sfi bench` and `sfi eval` compare kernels and options in one compiled graph."""
@@ -193,17 +176,12 @@ class CacheState:
             return
         slot = layer % _EVIDENCE_SLOTS
         evidence, heads = self.buffers.evidence[slot], self.buffers.layers[layer]
+        assert self.buffers.ranking is not None
         shared = (self.buffers.rows, heads, self.buffers.ranking, self._policy)
-        score: Callable[..., None] = custom_scores
-        if not callable(self._selector):
-            is_paper = isinstance(self._selector, PaperSelector)
-            score = self.kernels.paper_scores if is_paper else self.kernels.lookahead_scores
         with self.second_stream.fork(slot):
             if self._policy.drift_limit is not None:
                 self.kernels.note_misses(evidence, *shared)
-            score(self._selector, evidence, *shared)
-            self.kernels.top_k(*shared)
-            self.kernels.keep(evidence, *shared)
+            select_anew(self.kernels, self._selector, evidence, *shared)
             if heads.packed_keys is not None:
                 self.kernels.pack(keys, values, heads, self._policy)
 

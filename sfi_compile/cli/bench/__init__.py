@@ -10,6 +10,7 @@ import torch
 
 from sfi_compile.cli import flags, inputs, outputs
 from sfi_compile.cli.bench import kernels, loops, models, steps, sweep_output, totals
+from sfi_compile.cli.bench.exact import Exact
 from sfi_compile.cli.bench.sizes import Size, parse_sizes
 from sfi_compile.cli.bench.sweep import Sweep, positions_for
 from sfi_compile.cli.bench.workload import WARM_UP_STEPS, Workload
@@ -28,7 +29,7 @@ def add_command(commands: Any) -> None:
     add = parser.add_argument
     built_in = ", ".join(models.SHAPES) + " (default: the first; the last on a CPU)"
     add("model", nargs="?", help=f"a checkpoint, or shapes with random weights: {built_in}")
-    add("--only", choices=["kernels", "steps", "sweep"], help="default: all three")
+    add("--only", choices=["kernels", "steps", "sweep", "exact"], help="default: the first three")
     add("--sizes", type=parse_sizes, help=f"the sweep's rows (default: {_GPU_SIZES}; {_CPU_SIZES} on a CPU)")
     add("--new-tokens", type=flags.count, help="of the sweep's whole generation (default: 2048; --steps on a CPU)")
     add("--batch", type=flags.positive, help="default: 16 for kernels and 4 for steps; 1 on a CPU")
@@ -37,6 +38,9 @@ def add_command(commands: Any) -> None:
     add("--steps", type=flags.positive, help="timed steps (default: 256; 32 on a CPU)")
     add("--slow-share", type=float, help="add seeded guard trips up to this share (default: 0.12 on random weights)")
     add("--text", metavar="FILE", help="the text to decode along (default: Python's language reference)")
+    add("--code", metavar="FILE", help="exact: the code to continue (default: modules of Python's standard library)")
+    add("--samples", type=flags.positive, default=1, help="exact: documents for each task, on a checkpoint")
+    add("--acceptance", metavar="FILE", action="append", default=[], help="exact: a checkpoint's JSON, to project from")
     add("--json", metavar="FILE", type=Path, help="also write the results here")
     add("--plot", metavar="FILE", type=Path, help=f"the sweep's PNG (default: {_PLOT_NAME}, beside the JSON or here)")
     flags.add_shared_flags(parser)
@@ -65,7 +69,8 @@ def _bench(arguments: argparse.Namespace) -> None:
     sizes = parse_sizes(_GPU_SIZES if on_gpu else _CPU_SIZES)
     sizes = arguments.sizes or ([Size(batch, context)] if arguments.batch or arguments.context else sizes)
     new_tokens = (2048 if on_gpu else timed_steps) if arguments.new_tokens is None else arguments.new_tokens
-    if arguments.sizes or arguments.only == "sweep":
+    exact = Exact(arguments, source, config, text, on_gpu) if arguments.only == "exact" else None
+    if exact is None and (arguments.sizes or arguments.only == "sweep"):
         source.check_length(_longest(sizes, timed_steps, new_tokens))
     outputs.check_writable(arguments.plot)
 
@@ -87,6 +92,10 @@ def _bench(arguments: argparse.Namespace) -> None:
             result = kernels.measure(source.attention_shape(), *size(16, 16384), device, dtype)
             record("kernels", result, kernels.table(result))
         model = source.load(device, dtype) if parts != ["kernels"] else None
+        if exact is not None:
+            for results["exact"] in exact.measure(model):
+                outputs.write_json(arguments.json, results)
+            print(f"\n{exact.table(results['exact'])}")
         if "steps" in parts:
             workload = Workload(source, model, text, batch, context, context + WARM_UP_STEPS + timed_steps)
             result = steps.measure(workload, timed_steps, config, slow_share)

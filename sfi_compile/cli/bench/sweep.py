@@ -57,7 +57,8 @@ class Sweep:
         times = {name: statistics.mean(timing.milliseconds for timing in each) for name, each in timings.items()}
         times[TUNED_DENSE] = min(times[OWN_KERNEL], times[UNMASKED_SDPA])
         reads = [timing.kv_read_share * start for timing, start in zip(timings[SFI], size.starts[::-1], strict=True)]
-        times[FLOOR] = (_weight_bytes(self.model) + position_bytes * statistics.mean(reads)) / read_rate * 1000
+        read_bytes = Decoder(self.model).weight_bytes + position_bytes * statistics.mean(reads)
+        times[FLOOR] = read_bytes / read_rate * 1000
 
         steps = min(self.steps, _TRANSFORMERS_STEPS)
         static = _unless_out_of_memory(
@@ -128,9 +129,3 @@ def _unless_out_of_memory(work: Callable[[], list[Timing]]) -> float | None:
     # Inductor's CUDA graphs do not survive an error in the middle of a recording.
     torch.compiler.reset()
     return None
-
-
-def _weight_bytes(model: Any) -> int:
-    """A step reads one row of the input embedding, unless the output layer shares it."""
-    inputs, outputs = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-    return sum(weight.nbytes for weight in model.parameters() if weight is not inputs or weight is outputs)

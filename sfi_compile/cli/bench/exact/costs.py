@@ -1,0 +1,86 @@
+"""What each part of a round costs, on random weights, and what the whole loop then does."""
+
+import gc
+import itertools
+from dataclasses import replace
+from typing import Any
+
+from sfi_compile.cli.bench import loops
+from sfi_compile.cli.bench.exact.runs import DRAFTED, Prompted, median_milliseconds
+from sfi_compile.cli.bench.models import ModelSource
+from sfi_compile.cli.bench.sizes import Size
+from sfi_compile.cli.bench.sweep import TUNED_DENSE
+from sfi_compile.cli.bench.timing import progress
+from sfi_compile.cli.bench.workload import Workload
+from sfi_compile.cli.outputs import format_table
+from sfi_compile.config import Config
+from sfi_compile.decode.exact.costs import DRAFT, SELECT
+from sfi_compile.decode.models import Decoder
+from sfi_compile.kernels.buffers import Policy
+from sfi_compile.kernels.verification import MOST_QUERIES
+
+VERIFY, LONGEST, HOST = f"verify {DRAFTED + 1}", f"verify {MOST_QUERIES}", "host"
+_ROUNDS = 10
+
+
+def kept_share(config: Config, context: int) -> float:
+    return min(Policy.of(config).budget / context, 1)
+
+
+def measure(source: ModelSource, model: Any, text: str, size: Size, config: Config, new_tokens: int) -> dict[str, Any]:
+    progress(f"exact mode at {size}")
+    gc.collect()  # the last size's cache
+    # Enough for the timed rounds to outgrow the budget, or the loop would keep no evidence.
+    room = max(new_tokens, (_ROUNDS + 2) * MOST_QUERIES, Policy.of(config).budget + 1 - size.context)
+    workload = Workload(source, model, text, size.batch, size.context, size.context + room + MOST_QUERIES)
+    decoder = Decoder(model)
+    logits = decoder.embedding.new_zeros(size.batch, decoder.vocabulary)
+    ids = workload.tokens[:, : size.context].cpu()
+    prompted = Prompted(decoder, loops.own_cache(decoder, workload), ids, logits, config)
+    dense = prompted.dense_steps()
+    times = {TUNED_DENSE: min(dense.values()), **_time_parts(prompted, room)}
+    exact = prompted.exact(new_tokens)
+    return {
+        "batch": size.batch,
+        "context": size.context,
+        "kept_share": kept_share(config, size.context),
+        "milliseconds": times,
+        "loop": {**exact, "tuned_dense_milliseconds": prompted.dense(new_tokens, dense[True] < dense[False])},
+    }
+
+
+def _time_parts(prompted: Prompted, room: int) -> dict[str, float]:
+    prompted = replace(prompted, config=replace(prompted.config, max_interval=MOST_QUERIES))
+    longest = median_milliseconds(prompted.with_fixed_drafts(room, MOST_QUERIES, _ROUNDS).seconds[MOST_QUERIES])
+    loop = prompted.with_fixed_drafts(room, DRAFTED + 1, _ROUNDS)
+    draft, select, verify = (median_milliseconds(loop.seconds[part]) for part in (DRAFT, SELECT, DRAFTED + 1))
+    whole = median_milliseconds(end - start for start, end in itertools.pairwise(loop.round_ends))
+    host = max(whole - DRAFTED * draft - select - verify, 0)
+    return {DRAFT: draft, SELECT: select, VERIFY: verify, LONGEST: longest, HOST: host}
+
+
+def table(result: dict[str, Any]) -> str:
+    parts = (TUNED_DENSE, DRAFT, VERIFY, SELECT, LONGEST, HOST)
+    costs = [["batch × context", *parts, f"{VERIFY} and select ÷ tuned dense"]]
+    whole = [["batch × context", "exact", TUNED_DENSE, "speed-up", "acceptance", "tokens a round", "slow share"]]
+    for row in result["costs"]:
+        label, times, loop = str(Size(row["batch"], row["context"])), row["milliseconds"], row["loop"]
+        ratio = (times[VERIFY] + times[SELECT]) / times[TUNED_DENSE]
+        costs.append([label, *(f"{times[part]:.2f}" for part in parts), f"{ratio:.2f}"])
+        whole.append([label, *loop_cells([loop])])
+    return (
+        f"Milliseconds for each part of a round, sampling included (random weights)\n{format_table(costs)}\n\n"
+        f"Milliseconds a token over {result['new_tokens']} new ones. Acceptance on random weights "
+        f"says nothing of a real model's.\n{format_table(whole)}"
+    )
+
+
+def loop_cells(runs: list[dict[str, Any]]) -> list[str]:
+    def mean(name: str) -> float | None:
+        values = [run[name] for run in runs if run[name] is not None]
+        return sum(values) / len(values) if values else None
+
+    exact, dense = (sum(run[name] for run in runs) / len(runs) for name in ("milliseconds", "tuned_dense_milliseconds"))
+    rate = mean("acceptance_rate")
+    counts = ["none" if rate is None else f"{rate:.1%}", f"{mean('tokens_per_round'):.2f}", f"{mean('slow_share'):.1%}"]
+    return [f"{exact:.2f}", f"{dense:.2f}", f"{dense / exact:.2f}×", *counts]

@@ -1,0 +1,100 @@
+"""What only a GPU can show about exact mode."""
+
+import copy
+import gc
+
+import pytest
+import torch
+from decoding import FAMILIES, left_padding, random_tokens, tiny_model
+from drafting import drafts_of, set_costs
+from test_cuda_graphs import read_back
+from test_exact import ROOMY
+from test_generate import assert_as_transformers, generate
+from test_generate_gpu import SAMPLED
+
+import sfi_compile
+from sfi_compile.decode.exact import loop
+from sfi_compile.decode.sampling import Sampler
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_on_inductor_drafts_and_verifications_replay(family, rounds, replays):
+    model, prompt = tiny_model(family), random_tokens(2, 50)
+    with sfi_compile.report() as report:
+        assert_as_transformers(model, prompt, left_padding(prompt, 0, 7), 60, {**ROOMY, "compiler": "auto"}, exact=True)
+    selections, widths = sum(plan.draft_steps > 0 for plan, _ in rounds), {plan.width for plan, _ in rounds}
+    first_runs = len(widths) + 2
+    assert report.steps + selections - first_runs - 1 <= len(replays) and report.slow_share < 0.5
+
+
+def test_in_16_bits_the_error_is_no_larger_than_transformers_own(rounds):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128, "initializer_range": 0.05}
+    model = tiny_model("qwen3", torch.bfloat16, **sizes)
+    wide = copy.deepcopy(model).float()
+    for rows in (1, 3, 20):
+        output = generate(model, random_tokens(rows, 900), None, 40, {**ROOMY, "compiler": "auto"}, exact=True)
+        fed = output.sequences[:, :-1]
+        theirs, exact = model(fed).logits[:, 899:].float(), wide(fed).logits[:, 899:]
+        errors = [(each - exact).square().mean((0, 2)).sqrt() for each in (torch.stack(output.logits, 1), theirs)]
+        assert errors[0].max() < 1.3 * errors[1].max()
+    assert drafts_of(rounds)
+
+
+def test_a_sample_from_replays_equals_the_uncaptured_one(rounds, monkeypatch):
+    model = tiny_model("qwen3", torch.bfloat16, num_hidden_layers=7, max_position_embeddings=32768)
+    prompt, options = random_tokens(3, 20000), {"selected": 300}
+    replayed = generate(model, prompt, None, 60, options, exact=True, **SAMPLED)
+    monkeypatch.setattr(Sampler, "capture", lambda *args: None)
+    plain = generate(model, prompt, None, 60, options, exact=True, **SAMPLED)
+    assert torch.equal(torch.stack(replayed.logits), torch.stack(plain.logits)) and drafts_of(rounds)
+
+
+@pytest.mark.parametrize("verification", [1, 99], ids=["rounds", "dense steps"])
+def test_the_host_waits_once_a_round(verification, rounds, monkeypatch, recwarn):
+    set_costs(monkeypatch, verification=verification)
+    model, prompt, waits, receive = tiny_model(), random_tokens(2, 50), [], loop.ExactLoop._receive
+    generate(model, prompt, None, 20, ROOMY, exact=True, **SAMPLED)
+
+    def counted(self, *arguments):
+        receive(self, *arguments)
+        waits.append(
+            sum("synchroniz" in str(warning.message) and "called" in str(warning.message) for warning in recwarn)
+        )
+        recwarn.clear()
+        torch.cuda.set_sync_debug_mode("warn")
+
+    monkeypatch.setattr(loop.ExactLoop, "_receive", counted)
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: waits.append("event"))
+    try:
+        generate(model, prompt, None, 90, ROOMY, exact=True, eos_token_id=1000, **SAMPLED)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.synchronize()
+    assert set(waits[1:-1]) == {1} and waits[-1] == "event" and 6 < len(waits) < 60
+
+
+def test_memory_levels_off(rounds):
+    model = tiny_model()
+
+    def memory_after(length):
+        generate(model, random_tokens(2, length), None, 40, ROOMY, exact=True, **SAMPLED)
+        return torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+
+    gc.collect()
+    settled = [memory_after(1500) for _ in range(4)][-1]
+    for length in range(100, 1500, 140):
+        allocated, reserved = memory_after(length)
+        assert allocated <= settled[0] + 2**26 and reserved <= settled[1] + 2**26
+
+
+def test_a_round_that_cannot_be_captured_runs_uncaptured_with_a_warning(rounds):
+    model, prompt = tiny_model(), random_tokens(1, 50)
+    expected = generate(model, prompt, None, 30, ROOMY, exact=True, **SAMPLED)
+    model.model.layers[1].mlp.register_forward_hook(lambda module, inputs, hidden: read_back(hidden, True))
+    torch.compiler.reset()
+    with pytest.warns(sfi_compile.SFIWarning, match="without CUDA graphs"):
+        assert torch.equal(
+            generate(model, prompt, None, 30, ROOMY, exact=True, **SAMPLED).sequences, expected.sequences
+        )
