@@ -74,7 +74,7 @@ def run_verification(dtype, group, head_size, width):
     query, keys = (torch.zeros(2, *size, head_size, dtype=dtype) for size in ((2 * group, width), (2, 4096)))
     ends, masses = torch.zeros(2, dtype=torch.int32), torch.zeros(2, 2, 16, 4096, dtype=torch.uint8)
     norms = torch.zeros(2, 2, 4096) if dtype == torch.float32 else None
-    load_kernels("triton").verify(Verification(query, keys, keys, 0.1, ends, ends, masses, norms))
+    load_kernels("triton").verify(Verification(query, keys, keys, 0.1, ends, ends, masses, norms, keys[0, 0]))
 
 
 def run_projections():
@@ -83,6 +83,7 @@ def run_projections():
         load_kernels("triton").project(hidden, [weight] * count, [bias] * count * biased, gated, upcoming=weight)
     norm = {"squares": torch.zeros(4, 1, 32), "residual": hidden[..., :256], "norm_weight": bias}
     load_kernels("triton").project(hidden, [weight], [], False, **norm)
+    load_kernels("triton").project(hidden.expand(4, 16, 512), [weight], [], False)
 
 
 if __name__ == "__main__":

@@ -135,7 +135,7 @@ def test_look_up_drafts_cost_no_fast_step_and_dense_steps_take_over_where_nothin
     rounds.clear()
     with sfi_compile.report() as report:
         assert_as_transformers(model, prompt, left_padding(prompt, 5, 0), 40, SMALL, exact=True)
-    assert len(rounds) == 1 and report.steps > 20
+    assert not rounds and (report.steps, report.tokens_per_round, report.acceptance_rate) == (39, 1, None)
 
 
 def test_a_conversation_stays_exact_on_a_cache_that_fast_steps_wrote(rounds, fed_in_prefill):

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import math
 
 import pytest
 import torch
@@ -9,11 +10,10 @@ from decoding import FAMILIES, left_padding, random_tokens, tiny_model
 from drafting import drafts_of, set_costs
 from test_cuda_graphs import read_back
 from test_exact import ROOMY
-from test_generate import assert_as_transformers, generate
+from test_generate import Recorder, assert_as_transformers, generate
 from test_generate_gpu import SAMPLED
 
 import sfi_compile
-from sfi_compile.decode.exact import loop
 from sfi_compile.decode.sampling import Sampler
 
 pytestmark = pytest.mark.gpu
@@ -52,27 +52,26 @@ def test_a_sample_from_replays_equals_the_uncaptured_one(rounds, monkeypatch):
 
 
 @pytest.mark.parametrize("verification", [1, 99], ids=["rounds", "dense steps"])
-def test_the_host_waits_once_a_round(verification, rounds, monkeypatch, recwarn):
+def test_the_host_waits_once_a_round(verification, rounds, monkeypatch):
     set_costs(monkeypatch, verification=verification)
-    model, prompt, waits, receive = tiny_model(), random_tokens(2, 50), [], loop.ExactLoop._receive
+    model, prompt, waits, wait = tiny_model(), random_tokens(2, 50), [], torch.cuda.Event.synchronize
     generate(model, prompt, None, 20, ROOMY, exact=True, **SAMPLED)
+    rounds.clear()
 
-    def counted(self, *arguments):
-        receive(self, *arguments)
-        waits.append(
-            sum("synchroniz" in str(warning.message) and "called" in str(warning.message) for warning in recwarn)
-        )
-        recwarn.clear()
-        torch.cuda.set_sync_debug_mode("warn")
+    class Strict(Recorder):
+        def put(self, ids):
+            super().put(ids)
+            torch.cuda.set_sync_debug_mode("error" if 1 < len(self.calls) < 90 else "default")
 
-    monkeypatch.setattr(loop.ExactLoop, "_receive", counted)
-    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: waits.append("event"))
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: (waits.append(1), wait(event))[1])
     try:
-        generate(model, prompt, None, 90, ROOMY, exact=True, eos_token_id=1000, **SAMPLED)
+        with sfi_compile.report() as report:
+            generate(model, prompt, None, 89, ROOMY, exact=True, eos_token_id=1000, streamer=Strict(), **SAMPLED)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-        torch.cuda.synchronize()
-    assert set(waits[1:-1]) == {1} and waits[-1] == "event" and 6 < len(waits) < 60
+    dense_steps = report.steps - sum(plan.draft_steps + 1 for plan, _ in rounds)
+    assert bool(rounds) == (verification == 1)
+    assert len(waits) <= len(rounds) + math.ceil(dense_steps / 4) + 1, "and one as the call ends"
 
 
 def test_memory_levels_off(rounds):

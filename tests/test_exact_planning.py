@@ -21,7 +21,7 @@ def planner_at(context, rows=4, **seconds):
 
 
 def plan_of(planner, proposals=(NOTHING,) * 4, left=(500,) * 4, has_evidence=True):
-    return planner.plan(list(left), list(proposals), has_evidence, must_verify=False)
+    return planner.plan(list(left), list(proposals), has_evidence)
 
 
 def steps_at(acceptance, **seconds):
@@ -33,7 +33,7 @@ def steps_at(acceptance, **seconds):
 
 def test_drafts_grow_with_acceptance_and_shrink_with_their_cost():
     assert [steps_at(rate) for rate in (0.3, 0.6, 0.8, 0.9, 0.99)] == [0, 2, 4, 6, 15]
-    assert [steps_at(0.9, draft=cost) for cost in (1, 4, 8, 14)] == [15, 6, 4, 0]
+    assert [steps_at(0.9, draft=cost) for cost in (1, 4, 8, 14)] == [13, 6, 4, 0]
     assert steps_at(0.9, verify=100) == 0
 
 

@@ -27,7 +27,14 @@ def launches_of(gm):
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize(
     ("rows", "size", "widths", "gated"),
-    [(1, 1040, [48], False), (3, 144, [80, 16, 208], False), (16, 80, [112, 112], True), (5, 528, [16] * 4, False)],
+    [
+        (1, 1040, [48], False),
+        (3, 144, [80, 16, 208], False),
+        (16, 80, [112, 112], True),
+        (5, 528, [16] * 4, False),
+        (24, 272, [48], False),
+        (70, 48, [64, 64], True),
+    ],
 )
 def test_the_kernel_matches_its_twin(rows, size, widths, gated, biased, dtype):
     pytest.importorskip("triton")
@@ -42,10 +49,10 @@ def test_the_kernel_matches_its_twin(rows, size, widths, gated, biased, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize("flavour", ["torch", "triton"])
-@pytest.mark.parametrize(("size", "width"), [(48, 144), (160, 80)])
-def test_a_norm_split_over_two_launches_is_an_rms_norm(size, width, flavour, dtype):
+@pytest.mark.parametrize(("rows", "size", "width"), [(3, 48, 144), (3, 160, 80), (70, 160, 80)])
+def test_a_norm_split_over_two_launches_is_an_rms_norm(rows, size, width, flavour, dtype):
     pytest.importorskip("triton")
-    shapes = ((3, 1, size), (3, 1, width), (width,), (width, size), (32, width), (32, width), (32,))
+    shapes = ((rows, 1, size), (rows, 1, width), (width,), (width, size), (32, width), (32, width), (32,))
     hidden, residual, gain, first, gate, up, bias = tensors = [random(*shape, dtype=dtype) / 2 for shape in shapes]
     project = load_kernels(flavour).project
     total, weighted, squares = project(hidden, [first], [], False, residual=residual, norm_weight=gain)

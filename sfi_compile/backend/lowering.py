@@ -16,6 +16,7 @@ from sfi_compile.passes.projections import fuse_projections
 from sfi_compile.passes.view_writes import written_in_place
 from sfi_compile.runtime import ops
 
+_VERIFIED_ROWS = 8
 _has_compiled = threading.Event()
 
 
@@ -39,15 +40,25 @@ def lower(
         graph_module = written_in_place(graph_module, result._plan.cache_inputs)
         if is_replayed and gpu is not None and projects_faster_on(gpu):
             fuse_projections(graph_module)
-    return compile_graph(graph_module, example_inputs, compiler, mode)
+    return _compile(graph_module, example_inputs, compiler, mode)
+
+
+def lower_verification(
+    graph_module: fx.GraphModule, example_inputs: Sequence[Any], compiler: str, rows: Any
+) -> Callable[..., Any]:
+    """One graph serves all widths, so it is the batch's `rows` that decide on the projection kernel."""
+    gpu = gpu_of(example_inputs)
+    if gpu is not None and _uses_inductor(compiler, gpu) and projects_faster_on(gpu) and rows <= _VERIFIED_ROWS:
+        fuse_projections(graph_module, any_rows=True)
+    return _compile(graph_module, example_inputs, compiler, None)
 
 
 def _uses_inductor(compiler: str, gpu: torch.device | None) -> bool:
     return compiler == "inductor" or (compiler == "auto" and gpu is not None)
 
 
-def compile_graph(
-    graph_module: fx.GraphModule, example_inputs: Sequence[Any], compiler: str, mode: str | None = None
+def _compile(
+    graph_module: fx.GraphModule, example_inputs: Sequence[Any], compiler: str, mode: str | None
 ) -> Callable[..., Any]:
     """`graph_module` may take handles after the `example_inputs`."""
     _has_compiled.set()

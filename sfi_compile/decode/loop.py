@@ -18,7 +18,7 @@ from sfi_compile.decode.settings import Settings
 from sfi_compile.kernels.buffers import Policy
 
 # Steps whose tokens the host fetches together, while the GPU runs the next as many.
-GPU_BURST = 8
+_GPU_BURST = 8
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class Loop:
     def _all_steps(self) -> Iterator[Step]:
         """The first token at once. On a GPU, the others come a burst late, so the GPU never waits for the host."""
         yield from self._fetch(0, [self._kept_logits()])
-        total, burst = self._settings.max_new_tokens, GPU_BURST if self._on_gpu else 1
+        total, burst = self._settings.max_new_tokens, _GPU_BURST if self._on_gpu else 1
         waiting: Iterator[Step] = iter(())
         for start in range(1, total, burst):
             logits = []

@@ -165,7 +165,7 @@ def _attend(
         tl.store(slot_ranges + 2 * index, first_slot)
         tl.store(slot_ranges + 2 * index + 1, first_slot + parts)
     if upcoming is not None:
-        prefetch(upcoming, upcoming_rows, upcoming_stride, upcoming_lines, all_parts)
+        prefetch(upcoming, upcoming_rows, upcoming_stride, upcoming_lines, all_parts, slot)
 
 
 def attend(

@@ -17,7 +17,7 @@ from sfi_compile.config import Config
 PROBES = 8  # keys per row that are compared to see that the cache still holds the same sequence
 CHUNK = 2048  # candidates that one scoring program covers
 _PROGRAMS_PER_SM = 3  # of the attention kernel
-PROJECTED_ROWS = 16  # the most that the projection kernel takes
+PROJECTED_ROWS = 16  # the most of a one-token step that go to the projection kernel
 SQUARED_COLUMNS = 16  # that one partial sum of an RMS norm covers
 PAPER_SUMS = 5  # of f, r, f·f, f·r and r·r
 _INT32_SAFE = 2**29

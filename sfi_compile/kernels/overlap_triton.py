@@ -51,9 +51,11 @@ def prefetch_arguments(weight: Tensor | None) -> tuple[Tensor | None, int, int, 
 
 
 @triton.jit
-def prefetch(weight: tl.tensor, rows: tl.tensor, stride: tl.tensor, lines: tl.tensor, programs: tl.tensor) -> None:
+def prefetch(
+    weight: tl.tensor, rows: tl.tensor, stride: tl.tensor, lines: tl.tensor, programs: tl.tensor, program: tl.tensor
+) -> None:
     """The first `programs` ask for the first cache lines of each row of a 16-bit weight, and none waits for them."""
-    for start in range(tl.program_id(0) * 128, rows * lines, programs * 128):
+    for start in range(program * 128, rows * lines, programs * 128):
         line = tl.minimum(start + tl.arange(0, 128), rows * lines - 1)
         targets = weight + line // lines * stride + line % lines * 64
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [targets], tl.int32, False, 1)

@@ -9,6 +9,13 @@ from sfi_compile.kernels.buffers import PROJECTED_ROWS, SQUARED_COLUMNS
 from sfi_compile.kernels.overlap_triton import await_inputs, overlap_arguments, prefetch, prefetch_arguments
 
 _SQUARED = tl.constexpr(SQUARED_COLUMNS)
+# Columns and inputs a tile, warps and stages, by rows a tile, as timed on an H100: for a gated pair, for a layer that
+# widens, and for one that narrows, whose few columns need narrow tiles to fill the GPU.
+_TILINGS = {
+    16: ((64, 64, 4, 5), (64, 128, 4, 6), (16, 512, 2, 4)),
+    32: ((64, 64, 4, 5), (64, 128, 4, 6), (32, 256, 4, 5)),
+    64: ((64, 64, 4, 4), (64, 128, 4, 5), (32, 256, 4, 4)),
+}
 
 
 @triton.jit(do_not_specialize=["row_count", "upcoming_rows", "upcoming_lines"])
@@ -35,7 +42,7 @@ def _project(
     BLOCK_SQUARES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """One program computes `BLOCK_N` columns of one output, for all rows."""
+    """One program computes `BLOCK_N` columns of one output, for `ROWS` rows."""
     await_inputs(OVERLAP)
     block, weight, output, width = tl.program_id(0), weights[0], outputs[0], widths[0].to(tl.int32)
     bias = biases[0] if biases is not None else None
@@ -45,7 +52,7 @@ def _project(
             weight, output, width = weights[which], outputs[which], widths[which].to(tl.int32)
             if biases is not None:
                 bias = biases[which]
-    columns, rows = (block * BLOCK_N + tl.arange(0, BLOCK_N))[:, None], tl.arange(0, ROWS)
+    columns, rows = (block * BLOCK_N + tl.arange(0, BLOCK_N))[:, None], tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     targets, inside = rows[None, :] * width + columns, (rows[None, :] < row_count) & (columns < width)
 
     # Loaded now, so that nothing waits for them after the loop.
@@ -66,7 +73,7 @@ def _project(
         if GATED:
             second = tl.dot(tl.load(weights[1] + offsets, live, 0.0, eviction_policy="evict_first"), inputs.T, second)
     if upcoming is not None:
-        prefetch(upcoming, upcoming_rows, upcoming_stride, upcoming_lines, tl.num_programs(0))
+        prefetch(upcoming, upcoming_rows, upcoming_stride, upcoming_lines, tl.num_programs(0), tl.program_id(0))
 
     if squares is not None:
         scale = tl.rsqrt(tl.sum(sums, 1) / size + epsilon)[None, :]
@@ -107,19 +114,15 @@ def project(
             hidden.new_empty(*rows, widths[0] // SQUARED_COLUMNS, dtype=torch.float32),
         ]
     squares, residual = (None if each is None else each.contiguous() for each in (squares, residual))
-    block_n, block_k, warps, stages = _tiling(sum(widths), size, gated)
-    _project[(sum(triton.cdiv(width, block_n) for width in widths),)](
-        hidden.contiguous(), hidden.numel() // size, tuple(weights), tuple(biases) or None, tuple(outputs), widths,
+    row_count = hidden.numel() // size
+    tile_rows = min(max(triton.next_power_of_2(row_count), PROJECTED_ROWS), max(_TILINGS))
+    gating, wide, narrow = _TILINGS[tile_rows]
+    block_n, block_k, warps, stages = gating if gated else wide if sum(widths) >= size else narrow
+    _project[(sum(triton.cdiv(width, block_n) for width in widths), triton.cdiv(row_count, tile_rows))](
+        hidden.contiguous(), row_count, tuple(weights), tuple(biases) or None, tuple(outputs), widths,
         size, squares, float(epsilon), residual, norm_weight, *prefetch_arguments(upcoming),
-        GATED=gated, ROWS=PROJECTED_ROWS, BLOCK_N=block_n, BLOCK_K=block_k,
+        GATED=gated, ROWS=tile_rows, BLOCK_N=block_n, BLOCK_K=block_k,
         BLOCK_SQUARES=1 if squares is None else triton.next_power_of_2(squares.shape[-1]),
         num_warps=warps, num_stages=stages, **overlap_arguments(hidden.device),
     )  # fmt: skip
     return outputs
-
-
-def _tiling(width: int, size: int, gated: bool) -> tuple[int, int, int, int]:
-    """Columns and inputs a tile, warps and stages, as timed on an H100. Few columns need narrow tiles to fill it."""
-    if gated:
-        return 64, 64, 4, 5
-    return (64, 128, 4, 6) if width >= size else (16, 512, 2, 4)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 MOST_QUERIES = 16
 LANDMARKS, FIRST_LANDMARKS = 32, 4
+LEAST_ON_LANDMARKS = 1e-30  # of the weights, which keeps their ratio to it finite
 STEPS_PER_NAT = 8
 LEAST_LOG_MASS = -20.0  # what a byte of 0 stands for
 
@@ -27,3 +28,4 @@ class Verification:
     ends: Tensor  # [B]: one past the last query's, or 0 for a row that reads nothing; later queries are padding
     masses: Tensor | None  # [B, H, at least W, capacity], uint8: filled with each query's evidence
     key_norms: Tensor | None  # [B, H, capacity]: filled too
+    upcoming: Tensor | None = None  # only a hint: the weight that is read next

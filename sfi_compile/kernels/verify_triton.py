@@ -12,7 +12,7 @@ from torch import Tensor
 from sfi_compile.kernels import verification
 from sfi_compile.kernels.buffers import LOWEST_LOGIT, Partials, multiprocessors
 from sfi_compile.kernels.merge_triton import count_parts, merge
-from sfi_compile.kernels.overlap_triton import await_inputs, overlap_arguments
+from sfi_compile.kernels.overlap_triton import await_inputs, overlap_arguments, prefetch, prefetch_arguments
 from sfi_compile.kernels.softmax_triton import absorb, empty_softmax, load_tile
 from sfi_compile.kernels.verification import Verification
 
@@ -26,6 +26,7 @@ _WARPS = 4
 _LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
 _LANDMARKS = tl.constexpr(verification.LANDMARKS)
 _FIRST_LANDMARKS = tl.constexpr(verification.FIRST_LANDMARKS)
+_LEAST_ON_LANDMARKS = tl.constexpr(verification.LEAST_ON_LANDMARKS)
 _STEPS_PER_NAT = tl.constexpr(verification.STEPS_PER_NAT)
 _LEAST_LOG_MASS = tl.constexpr(verification.LEAST_LOG_MASS)
 
@@ -43,7 +44,7 @@ def _log_sums(logits: tl.tensor) -> tl.tensor:
     return top + tl.log(tl.sum(tl.exp(logits - top[:, None]), 1))
 
 
-@triton.jit(do_not_specialize=["head_count", "width"])
+@triton.jit(do_not_specialize=["head_count", "width", "upcoming_rows", "upcoming_lines"])
 def _verify(
     starts: tl.tensor,
     ends: tl.tensor,
@@ -62,6 +63,10 @@ def _verify(
     masses: tl.tensor,
     mass_strides: tl.tuple,
     key_norms: tl.tensor,
+    upcoming: tl.tensor,
+    upcoming_rows: tl.tensor,
+    upcoming_stride: tl.tensor,
+    upcoming_lines: tl.tensor,
     H: tl.constexpr,
     G: tl.constexpr,
     D: tl.constexpr,
@@ -117,8 +122,7 @@ def _verify(
         logits = _causal_logits(q, k, scale, where, newest)
         top, total, weighted, weights, _ = absorb(top, total, weighted, logits, v.to(q.dtype))
         if masses is not None:
-            # Bounded, since infinity times a weight of 0 is NaN.
-            factors = tl.where(is_query, tl.exp(tl.minimum(top - log_sums, 80.0)), 0.0)
+            factors = tl.where(is_query, 1 / tl.maximum(tl.exp(log_sums - top), _LEAST_ON_LANDMARKS), 0.0)
             mass = tl.sum(tl.reshape(weights * factors[:, None], [BLOCK_W, BLOCK_G, BLOCK_N]), 1)
             steps = (tl.log(tl.maximum(mass, 1e-30)) - _LEAST_LOG_MASS) * _STEPS_PER_NAT
             tl.store(own_masses + where[None, :], tl.clamp(steps, 0.0, 255.0).to(tl.uint8), own_tokens < end - start)
@@ -136,6 +140,8 @@ def _verify(
     if part == 0:
         tl.store(slot_ranges + 2 * index, first_slot)
         tl.store(slot_ranges + 2 * index + 1, first_slot + parts)
+    if upcoming is not None:
+        prefetch(upcoming, upcoming_rows, upcoming_stride, upcoming_lines, tl.sum(head_parts), slot)
 
 
 def verify(inputs: Verification) -> Tensor:
@@ -161,6 +167,7 @@ def verify(inputs: Verification) -> Tensor:
         inputs.starts, inputs.ends, head_count, width, query, query.stride(), keys, keys.stride(), values,
         values.stride(), inputs.scale, parts.slot_ranges, parts.outputs, parts.log_sums,
         masses, (0, 0, 0, 0) if masses is None else masses.stride(), inputs.key_norms,
+        *prefetch_arguments(inputs.upcoming),
         H=heads, G=group, D=head_size, E=value_size, BLOCK_W=lines // block_g, BLOCK_G=block_g, BLOCK_D=block_d,
         BLOCK_E=block_e, BLOCK_N=max(16, _TILE_POSITIONS // widening // max(1, lines // _MOST_LINES)),
         BLOCK_HEADS=max(32, triton.next_power_of_2(head_count)), num_warps=_WARPS,

@@ -26,11 +26,11 @@ class _Launch:
     gating: tuple[fx.Node, ...] = ()  # the silu and the product, where the results go nowhere else
 
 
-def fuse_projections(graph_module: fx.GraphModule) -> None:
-    """Changes `graph_module`, which must be the copy that `rewrite_attention` made."""
+def fuse_projections(graph_module: fx.GraphModule, any_rows: bool = False) -> None:
+    """Changes `graph_module`, which must be the copy that a rewrite made. `any_rows` lifts the limit on rows."""
     graph = graph_module.graph
     by_input: dict[tuple[fx.Node, bool], list[fx.Node]] = defaultdict(list)
-    for node in filter(_is_small_linear, graph.nodes):
+    for node in [node for node in graph.nodes if _is_plain_linear(node) and (any_rows or _has_few_rows(node))]:
         by_input[argument(node, 0, "input"), _bias(node) is None].append(node)
     for linears in by_input.values():
         for launch in _launches(linears):
@@ -49,11 +49,15 @@ def _bias(linear: fx.Node) -> fx.Node | None:
     return argument(linear, 2, "bias")
 
 
-def _is_small_linear(node: fx.Node) -> bool:
+def _has_few_rows(linear: fx.Node) -> bool:
+    return guard_or_false(math.prod(example_value(linear).shape[:-1]) <= PROJECTED_ROWS)
+
+
+def _is_plain_linear(node: fx.Node) -> bool:
     if node.target is not torch.nn.functional.linear or "out" in node.kwargs:
         return False
     source, stored = argument(node, 0, "input"), [each for each in (_weight(node), _bias(node)) if each is not None]
-    result, hidden, weight, *bias = tensors = [example_value(each) for each in (node, source, *stored)]
+    result, _, weight, *bias = tensors = [example_value(each) for each in (node, source, *stored)]
     return (
         all(is_plain_tensor(tensor) and tensor.dtype == result.dtype for tensor in tensors)
         and result.dtype in (torch.float16, torch.bfloat16)
@@ -68,7 +72,6 @@ def _is_small_linear(node: fx.Node) -> bool:
         and all(each.shape == weight.shape[:1] for each in bias)
         and all(isinstance(size, int) and size % _ALIGNMENT == 0 for size in weight.shape)
         and 0 < weight.numel() < 2**31
-        and guard_or_false(math.prod(hidden.shape[:-1]) <= PROJECTED_ROWS)
     )
 
 
@@ -110,7 +113,7 @@ def _replace(graph: fx.Graph, launch: _Launch) -> None:
 
 def _hint_upcoming_weights(graph: fx.Graph) -> None:
     """Tells each large kernel which weight is read after it, so that it can start to fetch that as it ends."""
-    large = [node for node in graph.nodes if node.target in (ops.project, ops.attend)]
+    large = [node for node in graph.nodes if node.target in (ops.project, ops.attend, ops.verify)]
     for node, following in itertools.pairwise(large):
         if following.target is not ops.project or not (weight := following.args[1][0]) < node:
             continue

@@ -21,6 +21,8 @@ def rewrite_verification(gm: fx.GraphModule) -> tuple[fx.GraphModule, list[str]]
     The op is causal by itself, so the mask is dropped. The loop's prefill has shown that the model adds nothing to it.
     """
     editor, nodes = Editor(gm), attention_nodes(gm.graph)
+    if not nodes:
+        raise Refusal("its forward pass shows no attention")
     state = append_input(editor.graph, "sfi_state", new_handle())
     for node in nodes:
         if op_name(node) != SDPA or len(shape_of(node)) != 4:
@@ -35,7 +37,7 @@ def rewrite_verification(gm: fx.GraphModule) -> tuple[fx.GraphModule, list[str]]
         )
         with editor.graph.inserting_before(editor.copies[node]):
             scale = None if spelling.has_default_scale else editor.product(spelling.scores.scale)
-            output = editor.call(ops.verify, spelling.query, keys[0], values[0], scale, state, name="verified")
+            output = editor.call(ops.verify, spelling.query, keys[0], values[0], scale, None, state, name="verified")
             by_token = output.transpose(1, 2).flatten(2, 3)
             editor.replace(node, with_strides_of(result, by_token.transpose(1, 2).to(result.dtype)))
     return editor.finish(), [name.under() for name in name_layers(nodes).values()]

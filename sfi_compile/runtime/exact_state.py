@@ -108,11 +108,14 @@ class ExactState:
         for stack in self._stacks:
             stack.select(self.kernels, counts, queries)
 
-    def verify(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
+    def verify(
+        self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None, upcoming: Tensor | None
+    ) -> Tensor:
         stack, layer = self._places[keys.data_ptr()]
-        evidence = (None if each is None else each[layer] for each in (stack.masses, stack.key_norms))
+        masses, norms = (None if each is None else each[layer] for each in (stack.masses, stack.key_norms))
         scale = query.shape[-1] ** -0.5 if scale is None else scale
-        return self.kernels.verify(Verification(query, keys, values, scale, self._starts, self._ends, *evidence))
+        inputs = Verification(query, keys, values, scale, self._starts, self._ends, masses, norms, upcoming)
+        return self.kernels.verify(inputs)
 
     def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, *terms: Any) -> Tensor:
         (stack, layer), (bias, scale, cap, sink_logits, upcoming) = self._places[keys.data_ptr()], terms

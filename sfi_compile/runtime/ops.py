@@ -82,7 +82,8 @@ attend = _define_step(
 select = _define_step("select(int layer, Tensor? keys, Tensor? values, Tensor(a!) state) -> ()")
 join = _define_step("join(Tensor[] keys, Tensor[] values, Tensor(a!) state) -> ()", _join)
 verify = _define_step(
-    "verify(Tensor query, Tensor keys, Tensor values, float? scale, Tensor(a!) state) -> Tensor", fake=_verified
+    "verify(Tensor query, Tensor keys, Tensor values, float? scale, Tensor? upcoming, Tensor(a!) state) -> Tensor",
+    fake=_verified,
 )
 write = _define(
     "write(Tensor(a!) cache, SymInt[] geometry, str method, str form, SymInt[] numbers, Tensor[] tensors, "

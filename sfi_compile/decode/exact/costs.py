@@ -13,6 +13,7 @@ _LEAST_TIMINGS = 2  # so that one hiccup cannot rule a part out for good
 
 class _Machine(NamedTuple):
     step: float  # a step without attention, in reads of the weights
+    verification: float  # the same with two tokens a row or more
     token: float  # one more token in a pass, in the same
     query: float  # one more query token, in reads of the cache
     gather: float  # a kept position, in positions that are read in order
@@ -21,8 +22,8 @@ class _Machine(NamedTuple):
 
 
 # Rough figures from an H100 and from two x86 cores.
-_GPU, _CPU = _Machine(1.4, 0.004, 0.006, 1.2, 0.07, 20), _Machine(1.3, 0.12, 0.25, 4, 2, 0)
-_VERIFYING = 1.15  # a verification's own overhead on the step
+_GPU = _Machine(step=1.4, verification=1.6, token=0.004, query=0.006, gather=1.2, select=0.07, capture=20)
+_CPU = _Machine(step=1.3, verification=2.0, token=0.08, query=0.2, gather=4, select=2, capture=0)
 
 
 class Costs:
@@ -63,7 +64,7 @@ class Costs:
         step = self._weights * (machine.step + machine.token * (self._rows - 1))
         if isinstance(part, int):
             more = self._weights * machine.token * self._rows + self._all * machine.query
-            return step * _VERIFYING + self._all + (part - 1) * more
+            return step * machine.verification / machine.step + self._all + (part - 1) * more
         if part == SELECT:
             return self._all * machine.select + step / 20
         return step + (self._all if part == DENSE else self._kept * machine.gather)

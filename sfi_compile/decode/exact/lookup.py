@@ -3,6 +3,8 @@
 import sys
 from dataclasses import dataclass
 
+import numpy as np
+
 from sfi_compile.decode.exact.rates import Rate
 
 # Tokens that match, and how often the next one then does too, until that is measured.
@@ -59,4 +61,4 @@ class LookUp:
 
 def _as_text(tokens: list[int]) -> str:
     """One character a token, for the sake of `str.rfind`."""
-    return "".join([chr(token % sys.maxunicode) for token in tokens])
+    return (np.array(tokens) % sys.maxunicode).astype("<u4").tobytes().decode("utf-32-le", "surrogatepass")

@@ -1,9 +1,10 @@
 """Exact mode's loop. The host plans a round, queues all of it, and waits once for its results."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import cached_property, partial
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,15 +16,23 @@ from sfi_compile.decode.exact.lookup import LookUp, Proposal
 from sfi_compile.decode.exact.passes import Passes
 from sfi_compile.decode.exact.planner import Planner, RoundPlan
 from sfi_compile.decode.exact.replays import Replays
-from sfi_compile.decode.exact.rounds import Outcome, Rounds
+from sfi_compile.decode.exact.rounds import Rounds
 from sfi_compile.decode.exact.tally import Tally
 from sfi_compile.decode.exact.transcript import Transcript
-from sfi_compile.decode.loop import GPU_BURST, Step
+from sfi_compile.decode.loop import Step
 from sfi_compile.decode.models import Decoder
 from sfi_compile.decode.sampling import Sampler
 from sfi_compile.decode.settings import Settings
 from sfi_compile.kernels.buffers import Policy
 from sfi_compile.kernels.verification import MOST_QUERIES
+
+_GPU_BURST = 4  # dense steps between two plans
+
+
+class _Queued(NamedTuple):
+    plan: RoundPlan | None
+    wait: Callable[[], Any]
+    logits: list[Tensor]  # of each dense pass
 
 
 class ExactLoop:
@@ -49,7 +58,7 @@ class ExactLoop:
         self._planner = Planner(self._costs, most_steps)
         self._lookup = LookUp([held.tolist() for held in cache.held])
         self.transcript = Transcript(lengths, settings)
-        self.has_evidence = self._has_verified = False
+        self.has_evidence = self._has_selected = False
         self._first = self._parts.begin(first_logits)
 
     def __enter__(self) -> "ExactLoop":
@@ -63,29 +72,25 @@ class ExactLoop:
 
     def steps(self) -> Iterator[Step]:
         """Every new token, until all rows have ended. A row that has ended gives padding."""
+        self._tally = Tally(self._config, self._cache, self._passes.layer_names())
         self._record(self._first.results.tolist(), self._first.logits)
         yield from self.transcript.new_columns()
+        queued: deque[_Queued] = deque()
         while any(self.transcript.left):
-            plan = self.choose_plan()
-            outcomes = self._queue_dense_steps() if plan is None else [self._queue_round(plan)]
+            plan, unqueued = self.choose_plan(), max(self.transcript.left) - sum(len(each.logits) for each in queued)
+            # A draft needs the newest token, but dense steps do not, so a GPU gets the next ones ahead of time.
+            if plan is None and unqueued > 0:
+                queued.append(self._queue_dense_steps(min(_GPU_BURST if self._on_gpu else 1, unqueued)))
+                if self._on_gpu and len(queued) == 1:
+                    continue
+            elif plan is not None and not queued:
+                queued.append(self._queue_round(plan))
             # On a GPU, the caller takes the last round's tokens while this one runs.
             yield from self.transcript.new_columns()
-            self._receive(plan, outcomes)
+            self._receive(queued.popleft())
             if not self._on_gpu:
                 yield from self.transcript.new_columns()
         yield from self.transcript.new_columns()
-
-    def _queue_round(self, plan: RoundPlan) -> Outcome:
-        self._parts.load(plan)
-        if plan.draft_steps:
-            with self._replays.timing(SELECT):
-                self._replays.run(SELECT, self._parts.select)
-            with self._replays.timing(DRAFT):
-                for _ in range(plan.draft_steps):
-                    self._replays.run(DRAFT, self._parts.draft_step)
-        self.has_evidence = self._has_verified = True
-        with self._replays.timing(plan.width):
-            return self._replays.run(plan.width, partial(self._parts.verify, plan.width))
 
     def choose_plan(self) -> RoundPlan | None:
         left = self.transcript.left
@@ -93,24 +98,42 @@ class ExactLoop:
         proposals = [
             self._lookup.propose(row, MOST_QUERIES - 1) if count else Proposal([], []) for row, count in enumerate(left)
         ]
-        # The first round verifies, so that it is the first call that compiles the pass, or is refused.
-        return self._planner.plan(left, proposals, self.has_evidence, must_verify=not self._has_verified)
+        return self._planner.plan(left, proposals, self.has_evidence)
 
-    def _queue_dense_steps(self) -> list[Outcome]:
-        outcomes, self.has_evidence = [], False
+    def _queue_round(self, plan: RoundPlan) -> _Queued:
+        self._parts.load(plan)
+        if plan.draft_steps:
+            if not self._has_selected:
+                self._run(SELECT, self._parts.select)
+            self._run(DRAFT, self._parts.draft_step, plan.draft_steps)
+        results, logits = self._run(plan.width, partial(self._parts.verify, plan.width))
+        queued = _Queued(plan, self._replays.fetch(results[None]), [logits])
+        # The next round will probably draft too, and the Selector keeps a GPU busy while the host plans it.
+        self.has_evidence, self._has_selected = True, self._on_gpu and plan.draft_steps > 0
+        if self._has_selected:
+            self._run(SELECT, self._parts.select)
+        return queued
+
+    def _run(self, part: Part, work: Callable[[], Any], times: int = 1) -> Any:
+        with self._replays.timing(part):
+            return [self._replays.run(part, work) for _ in range(times)][-1]
+
+    def _queue_dense_steps(self, count: int) -> _Queued:
+        self.has_evidence, all_results, all_logits = False, [], []
         with self._replays.timing(DENSE):
-            for _ in range(min(GPU_BURST if self._on_gpu else 1, max(self.transcript.left))):
+            for _ in range(count):
                 results, logits = self._replays.run(DENSE, self._parts.dense_step)
-                outcomes.append(Outcome(results.clone(), logits.clone() if self._settings.output_logits else logits))
-        return outcomes
+                all_results.append(results.clone())
+                all_logits.append(logits.clone() if self._settings.output_logits else logits)
+        return _Queued(None, self._replays.fetch(torch.stack(all_results)), all_logits)
 
-    def _receive(self, plan: RoundPlan | None, outcomes: list[Outcome]) -> None:
-        all_results = torch.stack([outcome.results for outcome in outcomes]).tolist()  # the round's one wait
-        for part, seconds in self._replays.take_timings():
+    def _receive(self, queued: _Queued) -> None:
+        all_results, timings = queued.wait()
+        for part, seconds in timings:
             self.note_time(part, seconds)
-        for results, outcome in zip(all_results, outcomes, strict=True):
-            self.count(plan, results)
-            self._record(results, outcome.logits)
+        for results, logits in zip(all_results, queued.logits, strict=True):
+            self.count(queued.plan, results)
+            self._record(results, logits)
 
     def note_time(self, part: Part, seconds: float | None) -> None:
         self._costs.note(part, seconds)
@@ -132,7 +155,3 @@ class ExactLoop:
                 self.transcript.add(
                     row, tokens[:taken], accepted, logits[row] if self._settings.output_logits else None
                 )
-
-    @cached_property
-    def _tally(self) -> Tally:
-        return Tally(self._config, self._cache, self._passes.layer_names)

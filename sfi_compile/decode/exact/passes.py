@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils.weak import WeakIdKeyDictionary
 
 from sfi_compile import torch_private
 from sfi_compile.backend import raising
-from sfi_compile.backend.lowering import compile_graph
+from sfi_compile.backend.lowering import lower_verification
 from sfi_compile.config import Config
 from sfi_compile.decode.cache import Cache, CacheView
 from sfi_compile.decode.forward import Forward, current_forward
@@ -18,9 +19,12 @@ from sfi_compile.decode.models import Decoder, Unsupported
 from sfi_compile.passes.nodes import Refusal
 from sfi_compile.passes.rewrite import check_dense_layers
 from sfi_compile.passes.verification import rewrite_verification
+from sfi_compile.runtime import ops
 from sfi_compile.runtime.exact_state import ExactState
 from sfi_compile.runtime.handles import handle_for
 from sfi_compile.runtime.plan import Plan
+
+_verified = WeakIdKeyDictionary()  # a model's embedding → batch size → the names of its layers
 
 
 class Passes(Forward):
@@ -29,8 +33,15 @@ class Passes(Forward):
         # The state keeps `dense_layers` dense, on our kernels.
         super().__init__(decoder, cache, replace(config, dense_layers=()))
         self.state = ExactState(config, cache.keys, cache.values, selects)
-        self.layer_names: list[str] = []  # known after the first verification
         self._handles = [handle_for(self.state) for _ in cache.keys]  # a graph takes one for each group of layers
+        self._names_by_rows = _verified.setdefault(decoder.embedding, {})
+
+    def layer_names(self) -> list[str]:
+        """Compiles the verifying pass if need be, so that a warm-up call does, and a refusal comes before any token."""
+        if (rows := len(self._cache.held)) not in self._names_by_rows:
+            lengths = torch.tensor([len(held) for held in self._cache.held], device=self._decoder.device)
+            self.verify(lengths.new_zeros(rows, 2), lengths, torch.zeros_like(lengths))
+        return self._names_by_rows[rows]
 
     def step(self, tokens: Tensor, lengths: Tensor, running: Tensor, is_draft: bool) -> Tensor:
         self.state.open_step((lengths + 1) * running, is_draft)
@@ -48,7 +59,7 @@ class Passes(Forward):
         return lowered(*inputs, *self._handles[: len(plan.groups)])
 
     def run_verification(self, names: list[str], lowered: Callable[..., Any], inputs: Sequence[Any]) -> Any:
-        self.layer_names = names
+        self._names_by_rows[len(self._cache.held)] = names
         return lowered(*inputs, self._handles[0])
 
 
@@ -82,7 +93,9 @@ def _compiled_verification(compiler: str) -> Callable[..., Tensor]:
             rewritten, names = rewrite_verification(gm)
         except Refusal as refusal:
             return raising(Unsupported(str(refusal)))
-        lowered = compile_graph(rewritten, example_inputs, compiler)
+        first_layer = rewritten.graph.find_nodes(op="call_function", target=ops.verify)[0]
+        rows = torch_private.example_value(first_layer.args[0]).shape[0]
+        lowered = lower_verification(rewritten, example_inputs, compiler, rows)
         return lambda *inputs: current_forward().run_verification(names, lowered, inputs)
 
     return torch_private.compile_whole(_verification, backend)

@@ -33,9 +33,7 @@ class Planner:
         self._costs, self._most_steps = costs, most_steps
         self.acceptance = Rate(_PRIOR_ACCEPTANCE)  # of a fast step's token, if those before it are accepted
 
-    def plan(
-        self, left: list[int], proposals: list[Proposal], has_evidence: bool, must_verify: bool
-    ) -> RoundPlan | None:
+    def plan(self, left: list[int], proposals: list[Proposal], has_evidence: bool) -> RoundPlan | None:
         """For rows with `left` tokens to go. None means plain dense steps."""
         remaining = np.array(left)
         by_lookup = _expected([each.chances for each in proposals], remaining)
@@ -52,7 +50,7 @@ class Planner:
             speeds = tokens / (costs[width] + steps * costs[DRAFT] + (steps > 0) * costs[SELECT])
             options.append((speeds.max(), width, int(speeds.argmax())))
         speed, width, best_steps = max(options)
-        if speed < _LEAST_GAIN / costs[DENSE] and not must_verify:
+        if speed < _LEAST_GAIN / costs[DENSE]:
             return None
         # Without evidence nothing can be selected, so this round only gathers it.
         best_steps *= has_evidence

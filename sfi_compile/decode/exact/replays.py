@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from sfi_compile.decode.exact.costs import Part
 from sfi_compile.decode.sampling import Sampler
@@ -38,14 +39,22 @@ class Replays:
         is_warm = before > self._on_gpu
         self._spans.append((part, self._runs[part] - before, start if is_warm else None, self._now()))
 
-    def take_timings(self) -> Iterator[tuple[Part, float | None]]:
-        """Seconds a run, or None if it was not yet warm. Call once the device has finished them."""
+    def fetch(self, results: Tensor) -> Callable[[], tuple[Any, list[tuple[Part, float | None]]]]:
+        """Starts to copy `results` to the host. The function waits for them, and also gives the timings until then.
+
+        These are in seconds a run, or None for a part that was not yet warm.
+        """
         spans, self._spans = self._spans, []
-        for part, runs, start, end in spans:
-            if start is None:
-                yield part, None
-            else:
-                yield part, (start.elapsed_time(end) / 1000 if self._on_gpu else end - start) / runs
+        copy, arrived = results.to("cpu", non_blocking=self._on_gpu), self._now()
+
+        def wait() -> tuple[Any, list[tuple[Part, float | None]]]:
+            if self._on_gpu:
+                arrived.synchronize()
+            return copy.tolist(), [
+                (part, start and self._between(start, end) / runs) for part, runs, start, end in spans
+            ]
+
+        return wait
 
     def close(self) -> None:
         # Work may still be queued, on memory that is about to be freed.
@@ -57,3 +66,6 @@ class Replays:
         if not self._on_gpu:
             return time.perf_counter()
         return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
+
+    def _between(self, start: Any, end: Any) -> float:
+        return start.elapsed_time(end) / 1000 if self._on_gpu else end - start

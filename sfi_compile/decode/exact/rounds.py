@@ -51,7 +51,7 @@ class Rounds:
         return self._take_one(self._passes.step(self._window[:, :1].clone(), self._lengths, self._running, False))
 
     def select(self) -> None:
-        self._passes.state.select_all(self._lengths * self._by_model, self._accepted)
+        self._passes.state.select_all(self._lengths * self._running, self._accepted)
 
     def draft_step(self) -> None:
         step = self._draft_step

@@ -15,6 +15,7 @@ from sfi_compile.cli.bench.workload import Workload
 from sfi_compile.cli.outputs import format_table
 from sfi_compile.config import Config
 from sfi_compile.decode.exact.costs import DRAFT, SELECT
+from sfi_compile.decode.exact.planner import WIDTHS
 from sfi_compile.decode.models import Decoder
 from sfi_compile.kernels.buffers import Policy
 from sfi_compile.kernels.verification import MOST_QUERIES
@@ -51,6 +52,8 @@ def measure(source: ModelSource, model: Any, text: str, size: Size, config: Conf
 
 def _time_parts(prompted: Prompted, room: int) -> dict[str, float]:
     prompted = replace(prompted, config=replace(prompted.config, max_interval=MOST_QUERIES))
+    for width in WIDTHS[:2]:  # so that the whole loop's time holds no compiling
+        prompted.with_fixed_drafts(room, width, 1)
     longest = median_milliseconds(prompted.with_fixed_drafts(room, MOST_QUERIES, _ROUNDS).seconds[MOST_QUERIES])
     loop = prompted.with_fixed_drafts(room, DRAFTED + 1, _ROUNDS)
     draft, select, verify = (median_milliseconds(loop.seconds[part]) for part in (DRAFT, SELECT, DRAFTED + 1))

@@ -1,6 +1,7 @@
 """Exact mode and tuned dense on a cache that already holds the prompts. Both sample, and neither ends early."""
 
 import statistics
+import time
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from torch import Tensor
 from sfi_compile.cli.bench import loops
 from sfi_compile.cli.bench.dense import DENSE_STEPS, dense_config, switch_to_sdpa
 from sfi_compile.cli.bench.pacing import Pacer
-from sfi_compile.cli.bench.timing import idle_time, wall_seconds
+from sfi_compile.cli.bench.timing import wall_seconds
 from sfi_compile.config import Config
 from sfi_compile.decode.cache import Cache
 from sfi_compile.decode.exact.costs import Part
@@ -55,7 +56,7 @@ class FixedDrafts(ExactLoop):
         super().count(plan, results)
         counts = plan.counts if plan else []
         self.accepted += [row[1] for row, count in zip(results, counts, strict=True) if count == self._width - 1]
-        self.round_ends.append(idle_time(self._decoder.device))
+        self.round_ends.append(time.perf_counter())
 
 
 @dataclass(frozen=True)
