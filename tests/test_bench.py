@@ -66,12 +66,16 @@ def test_a_sweep_survives_a_baseline_without_memory_and_a_plot_without_a_place(t
 
 def test_exact_mode_is_projected_from_the_acceptance_at_the_same_kept_share(checkpoint, tmp_path, capsys):
     shared = ["--only", "exact", "--new-tokens", "16"]
-    measured = bench(tmp_path, checkpoint, *shared, "--context", "200")
+    measured = bench(tmp_path, checkpoint, *shared, "--context", "200", "--also", "30,10")
     trials = measured["exact"]["trials"]
-    assert [trial["task"] for trial in trials] == ["prose", "quote", "code"] and measured["exact"]["kept_share"] == 0.11
-    assert all(sum(trial["rounds_by_accepted"]) > 0 and trial["loop"]["tokens_per_round"] >= 1 for trial in trials)
+    assert [trial["task"] for trial in trials] == ["prose", "quote", "code"]
+    assert [drafts["kept_share"] for drafts in trials[0]["drafts"]] == [0.11, 0.22]
+    assert all(
+        sum(trial["drafts"][0]["rounds_by_accepted"]) > 0 and trial["loop"]["tokens_per_round"] >= 1 for trial in trials
+    )
 
-    trials[0]["rounds_by_accepted"], trials[2]["rounds_by_accepted"] = [1, 0, 0, 0, 0, 0, 0, 3], [9, *[0] * 7]
+    for trial, counts in ((trials[0], [1, 0, 0, 0, 0, 0, 0, 3]), (trials[2], [9, *[0] * 7])):
+        trial["drafts"][0]["rounds_by_accepted"] = counts
     (tmp_path / "acceptance.json").write_text(json.dumps(measured))
     arguments = ["--layers", "2", "--sizes", "1x200,1x20", "--acceptance", str(tmp_path / "acceptance.json")]
     matching, other = bench(tmp_path, "tiny", *shared, *arguments)["exact"]["costs"]
@@ -80,7 +84,7 @@ def test_exact_mode_is_projected_from_the_acceptance_at_the_same_kept_share(chec
     assert "A projection, not a measurement" in capsys.readouterr().out
 
     matching["milliseconds"] |= {"tuned dense": 12, "draft": 2, "select": 1, "verify 8": 9, "host": 1}
-    prose, code, _ = projection.project(matching, [projection.read_acceptance(str(tmp_path / "acceptance.json"))])
+    prose, code, _ = projection.project(matching, projection.read_acceptance(str(tmp_path / "acceptance.json")))
     assert (prose["draft_steps"], prose["tokens_per_round"], prose["milliseconds"]) == (7, 6.25, 4)
     assert (code["draft_steps"], code["milliseconds"]) == (0, 12)
 

@@ -75,7 +75,7 @@ def test_text_reads_the_same_however_it_was_saved(encoding, line_end, tmp_path):
         ("bench qwen3-4b --layers 99", b"", "qwen3-4b has 36"),
         ("bench --only exact --acceptance FILE", b"{}", "is not the JSON of `sfi bench CHECKPOINT --only exact`"),
         ("bench MODEL --only exact --sizes 1x64", b"", "need shapes, not a checkpoint"),
-        ("bench MODEL --only exact --context 900", b"", "the model allows at most 1000"),
+        ("bench MODEL --only exact --context 900 --selected 9", b"", "the model allows at most 1000"),
         ("bench --only exact --new-tokens 3", b"", "--new-tokens must be at least 16"),
         ("bench --slow-share 12", b"", "--slow-share must be from 0 to 1"),
         ("bench --json nowhere/out.json", b"", "Cannot write nowhere/out.json"),

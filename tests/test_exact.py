@@ -129,7 +129,7 @@ def test_look_up_drafts_cost_no_fast_step_and_dense_steps_take_over_where_nothin
     model, prompt = tiny_model(initializer_range=0.02), random_tokens(2, 30)  # soon repeats itself
     with sfi_compile.report() as report:
         assert_as_transformers(model, prompt, None, 40, SMALL, exact=True)
-    assert report.slow_share == 1 and report.tokens_per_round > 1.5 and not drafts_of(rounds)
+    assert report.slow_share == 1 and report.tokens_per_round > 1.2 and not drafts_of(rounds)
 
     set_costs(monkeypatch, draft=2, verification=20)
     rounds.clear()

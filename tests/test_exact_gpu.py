@@ -29,16 +29,16 @@ def test_on_inductor_drafts_and_verifications_replay(family, rounds, replays):
     assert report.steps + selections - first_runs - 1 <= len(replays) and report.slow_share < 0.5
 
 
-def test_in_16_bits_the_error_is_no_larger_than_transformers_own(rounds):
+@pytest.mark.parametrize("rows", [1, 7, 20])
+def test_in_16_bits_the_error_is_no_larger_than_transformers_own(rows, rounds):
     sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128, "initializer_range": 0.05}
     model = tiny_model("qwen3", torch.bfloat16, **sizes)
     wide = copy.deepcopy(model).float()
-    for rows in (1, 3, 20):
-        output = generate(model, random_tokens(rows, 900), None, 40, {**ROOMY, "compiler": "auto"}, exact=True)
-        fed = output.sequences[:, :-1]
-        theirs, exact = model(fed).logits[:, 899:].float(), wide(fed).logits[:, 899:]
-        errors = [(each - exact).square().mean((0, 2)).sqrt() for each in (torch.stack(output.logits, 1), theirs)]
-        assert errors[0].max() < 1.3 * errors[1].max()
+    output = generate(model, random_tokens(rows, 900), None, 40, {**ROOMY, "compiler": "auto"}, exact=True)
+    fed = output.sequences[:, :-1]
+    theirs, exact = model(fed).logits[:, 899:].float(), wide(fed).logits[:, 899:]
+    errors = [(each - exact).square().mean((0, 2)).sqrt() for each in (torch.stack(output.logits, 1), theirs)]
+    assert errors[0].max() < 1.3 * errors[1].max()
     assert drafts_of(rounds)
 
 

@@ -4,8 +4,10 @@ import pytest
 import torch
 from kernel_rig import DEVICE, DTYPES, dense_float64, random
 
+from sfi_compile import Config
 from sfi_compile.kernels import load_kernels
 from sfi_compile.kernels.verification import LEAST_LOG_MASS, STEPS_PER_NAT, Verification
+from sfi_compile.runtime import exact_state
 
 HEADS, LENGTH, CAPACITY = 2, 300, 512
 # Query tokens, query heads a KV head, and the sizes of K's and V's heads. The last two need several tiles of queries.
@@ -59,3 +61,28 @@ def test_evidence_is_the_groups_attention_relative_to_the_landmarks_and_saturate
     landmarks = torch.cat([logits[:, :4], logits[:, LENGTH - 28 :]], 1).logsumexp(1, keepdim=True)
     expected = ((logits - landmarks).logsumexp(0) - LEAST_LOG_MASS) * STEPS_PER_NAT
     assert (masses[0, 1, 2, : LENGTH - 1] + 0.5 - expected.clamp(0, 255)).abs().max() < 0.501
+
+
+@pytest.mark.parametrize("selector", ["lookahead", "paper"])
+def test_layers_that_select_together_get_what_each_would_alone(selector, monkeypatch):
+    """Two shapes of layer, and a last pass with fewer layers than the others."""
+    monkeypatch.setattr(exact_state, "_SELECTOR_PASSES", 2)
+    config = Config(sink=2, recent=5, selected=9, selector=selector)
+    keys = [random(2, 1, 70, size) for size in (16, 32, 16, 16)]
+    queries = [random(2, 2, 3, each.shape[3]) for each in keys]
+    starts, accepted = torch.tensor([[60, 41], [2, 0]], device=DEVICE)
+
+    def draft(flavour, layers):
+        state = exact_state.ExactState(config, [keys[each] for each in layers], [keys[each] for each in layers], True)
+        state.open_verification(starts, torch.full_like(starts, 3))
+        state.kernels = load_kernels("torch")
+        for layer in layers:
+            state.verify(queries[layer], keys[layer], keys[layer], None, None)
+        state.kernels = load_kernels(flavour)
+        state.select_all(starts + accepted + 1, accepted)
+        state.open_step(starts + accepted + 2, is_draft=True)
+        return [state.attend(0, queries[each][:, :, :1], keys[each], keys[each], *[None] * 5) for each in layers]
+
+    alone = [draft("torch", [layer])[0] for layer in range(4)]
+    for flavour in ("torch", "triton"):
+        torch.testing.assert_close(draft(flavour, range(4)), alone, rtol=0, atol=1e-5)

@@ -56,6 +56,13 @@ def count(text: str) -> int:
     return 0 if text == "0" else positive(text)
 
 
+def budget(text: str) -> dict[str, int]:
+    selected, _, recent = text.partition(",")
+    if not (selected.isdecimal() and recent.isdecimal()):
+        raise argparse.ArgumentTypeError(f"must be two integers such as 200,64, not {text!r}")
+    return {"selected": int(selected), "recent": int(recent)}
+
+
 def add_shared_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="default: cuda if there is one, otherwise cpu")
     parser.add_argument(

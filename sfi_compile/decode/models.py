@@ -60,6 +60,8 @@ class Decoder:
             raise Unsupported(f"its attn_implementation is {self._config._attn_implementation!r}, not 'sdpa'")
         if self.device.type not in ("cpu", "cuda"):
             raise Unsupported(f"it is on {self.device}, and the loop needs a CPU or CUDA")
+        if self.device.type == "cuda" and self.embedding.dtype == torch.float64:
+            raise Unsupported("on a GPU, its weights are not float16, bfloat16 or float32")
         if any(parameter.device != self.device for parameter in self.model.parameters()):
             raise Unsupported("its weights are on several devices")
         if rope_parameters(self._config).get("rope_type") in ("dynamic", "longrope"):

@@ -10,11 +10,11 @@ from sfi_compile.kernels.overlap_triton import await_inputs, overlap_arguments, 
 
 _SQUARED = tl.constexpr(SQUARED_COLUMNS)
 # Columns and inputs a tile, warps and stages, by rows a tile, as timed on an H100: for a gated pair, for a layer that
-# widens, and for one that narrows, whose few columns need narrow tiles to fill the GPU.
+# widens, and for one that narrows. Narrow tiles fill the GPU with the last, until re-reading the rows costs more.
 _TILINGS = {
     16: ((64, 64, 4, 5), (64, 128, 4, 6), (16, 512, 2, 4)),
-    32: ((64, 64, 4, 5), (64, 128, 4, 6), (32, 256, 4, 5)),
-    64: ((64, 64, 4, 4), (64, 128, 4, 5), (32, 256, 4, 4)),
+    32: ((64, 64, 4, 4), (64, 128, 4, 6), (64, 128, 4, 8)),
+    64: ((64, 64, 4, 4), (64, 128, 4, 6), (64, 128, 4, 6)),
 }
 
 

@@ -74,7 +74,7 @@ def _lookahead_mass(
     live = candidates < count
     top, total = tl.full([CHUNK], float("-inf"), tl.float32), tl.zeros([CHUNK], tl.float32)
     for member in tl.range(G, loop_unroll_factor=2):
-        logit = tl.load(logits + (index * G + member) * capacity + start + candidates, mask=live, other=0.0)
+        logit = tl.load(logits + (index * G + member) * capacity + start + candidates, live, 0).to(tl.float32)
         top, total = _add_exponential(top, total, logit - tl.load(log_sums + index * G + member))
     mass = tl.where(live, top + tl.log(total), float("-inf"))
     tl.store(terms + index * 2 * capacity + candidates, mass)

@@ -21,7 +21,6 @@ _TILE_POSITIONS = 64
 _LEAST_LINES, _MOST_LINES = 16, 64
 _PROGRAMS_PER_SM = 2
 _STAGES = 3
-_WARPS = 4
 
 _LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
 _LANDMARKS = tl.constexpr(verification.LANDMARKS)
@@ -170,7 +169,7 @@ def verify(inputs: Verification) -> Tensor:
         *prefetch_arguments(inputs.upcoming),
         H=heads, G=group, D=head_size, E=value_size, BLOCK_W=lines // block_g, BLOCK_G=block_g, BLOCK_D=block_d,
         BLOCK_E=block_e, BLOCK_N=max(16, _TILE_POSITIONS // widening // max(1, lines // _MOST_LINES)),
-        BLOCK_HEADS=max(32, triton.next_power_of_2(head_count)), num_warps=_WARPS,
+        BLOCK_HEADS=max(32, triton.next_power_of_2(head_count)), num_warps=4,
         num_stages=_STAGES if widening == 1 else 2, **overlap_arguments(query.device),
     )  # fmt: skip
     output = query.new_empty(rows, heads, width, group, value_size)

@@ -17,7 +17,7 @@ from sfi_compile.selectors import NAMED_SELECTORS, LookaheadSelector, Selector
 
 _SELECTOR_PASSES = 6  # over a share of the layers each: fewer would need more scratch, and more would not fill a GPU
 
-_Part = TypeVar("_Part", Rows, Heads, Evidence, Ranking)
+_Part = TypeVar("_Part", Rows, Heads, Ranking)
 
 
 def _rows_of(part: _Part, start: int, stop: int) -> _Part:
@@ -38,13 +38,15 @@ class _Stack:
         if not selects:
             return
         self.masses = torch.zeros(*sizes, MOST_QUERIES, shape.capacity, dtype=torch.uint8, device=shape.device)
-        if not isinstance(selector, LookaheadSelector):
+        if isinstance(selector, LookaheadSelector):
+            # With one query head its scores scale as its constants do, so it can read the bytes as they are.
+            self._selector = LookaheadSelector(**{name: each * STEPS_PER_NAT for name, each in vars(selector).items()})
+        else:
             self.key_norms = torch.zeros(*sizes, shape.capacity, device=shape.device)
         self._layers_a_pass = 1 if callable(selector) else math.ceil(shape.layers / _SELECTOR_PASSES)
         batch = replace(shape, rows=self._layers_a_pass * rows)
         self._rows, self._ranking = Rows.allocate(batch), Ranking.allocate(batch, policy)
-        self._evidence = Evidence.allocate(batch, key_norms=False, sink_logits=False)
-        self._evidence.log_sums.zero_()
+        self._log_sums = torch.zeros(batch.rows, shape.heads, 1, device=shape.device)
 
     def select(self, kernel_set: kernels.Kernels, counts: Tensor, queries: Tensor) -> None:
         assert self.masses is not None
@@ -56,11 +58,10 @@ class _Stack:
         masses = self.masses.view(torch.int64).flatten(0, 1)
         for first in range(0, layers, self._layers_a_pass):
             start, stop = first * rows, min(first + self._layers_a_pass, layers) * rows
-            evidence = _rows_of(self._evidence, 0, stop - start)
-            chosen = masses[every_row[start:stop], :, queries[start:stop]].view(torch.uint8)
-            torch.mul(chosen[:, :, None], 1 / STEPS_PER_NAT, out=evidence.logits)
+            logits, norms = masses[every_row[start:stop], :, queries[start:stop]].view(torch.uint8)[:, :, None], None
             if self.key_norms is not None:
-                evidence = replace(evidence, key_norms=self.key_norms.flatten(0, 1)[start:stop])
+                logits, norms = logits.float() / STEPS_PER_NAT, self.key_norms.flatten(0, 1)[start:stop]
+            evidence = Evidence(logits, self._log_sums[: stop - start], norms, None)
             batch = _rows_of(self._rows, 0, stop - start), _rows_of(self._heads, start, stop)
             ranking = _rows_of(self._ranking, 0, stop - start)
             select_anew(kernel_set, self._selector, evidence, *batch, ranking, self._policy)

@@ -23,17 +23,17 @@ def add_command(commands: Any) -> None:
     parser.set_defaults(run=_evaluate)
     add_task_flags(parser)
     add = parser.add_argument
-    add("--also", metavar="SELECTED,RECENT", type=_budget, action="append", default=[], help="another budget to run")
+    add(
+        "--also",
+        metavar="SELECTED,RECENT",
+        type=flags.budget,
+        action="append",
+        default=[],
+        help="another budget to run",
+    )
     add("--json", metavar="FILE", type=Path, help="also write the results here")
     add("--plots", metavar="FOLDER", type=Path, help="write quality.png and retention.png here")
     flags.add_shared_flags(parser)
-
-
-def _budget(text: str) -> dict[str, int]:
-    selected, _, recent = text.partition(",")
-    if not (selected.isdecimal() and recent.isdecimal()):
-        raise argparse.ArgumentTypeError(f"must be two integers such as 200,64, not {text!r}")
-    return {"selected": int(selected), "recent": int(recent)}
 
 
 @torch.no_grad()

@@ -2,11 +2,13 @@
 
 import argparse
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from sfi_compile.cli import inputs, outputs
 from sfi_compile.cli.bench import loops
 from sfi_compile.cli.bench.exact import costs, projection, tasks
+from sfi_compile.cli.bench.exact.runs import DRAFTED
 from sfi_compile.cli.bench.models import ModelSource
 from sfi_compile.cli.bench.sizes import Size, parse_sizes
 from sfi_compile.config import Config
@@ -35,11 +37,14 @@ class Exact:
                 ]
             if any(size.new_tokens for size in self._sizes):
                 raise ValueError("For exact mode, --sizes takes no +. Use --new-tokens.")
-            self._measured = [projection.read_acceptance(path) for path in arguments.acceptance]
+            self._measured = projection.read_acceptance(arguments.acceptance) if arguments.acceptance else []
             return
         if arguments.sizes or arguments.batch or arguments.acceptance:
             raise ValueError("For exact mode, --sizes, --batch and --acceptance need shapes, not a checkpoint.")
         self._context = arguments.context or _CONTEXT
+        self._configs = list(dict.fromkeys([config, *(replace(config, **budget) for budget in arguments.also)]))
+        if config.max_interval <= DRAFTED or any(costs.kept_share(each, self._context) == 1 for each in self._configs):
+            raise ValueError(f"Drafts need a --max-interval above {DRAFTED}, and a --context above the budget.")
         code = inputs.read_text(arguments.code) if arguments.code else inputs.python_source()
         self._prompts = tasks.write_prompts(source, text, code, self._context, self._new_tokens, arguments.samples)
 
@@ -53,8 +58,8 @@ class Exact:
                 result.setdefault("costs", []).append({**row, "projections": projection.project(row, self._measured)})
                 yield result
         else:
-            result |= {"context": self._context, "kept_share": costs.kept_share(self._config, self._context)}
-            for trial in tasks.measure(model, self._prompts, self._config, tokens):
+            result["context"] = self._context
+            for trial in tasks.measure(model, self._prompts, self._configs, self._context, tokens):
                 result.setdefault("trials", []).append(trial)
                 yield result
 

@@ -34,12 +34,14 @@ class FixedDrafts(ExactLoop):
         super().__init__(*arguments)
         self._width, self._rounds = width, rounds
         self.accepted: list[int] = []  # of each whole draft
+        self.written: list[int] = []  # by the first row
         self.seconds: dict[Part, list[float]] = defaultdict(list)
         self.round_ends: list[float] = []
 
     def run(self) -> "FixedDrafts":
         with self:
-            for _ in self.steps():
+            for step in self.steps():
+                self.written.append(int(step.tokens[0]))
                 if len(self.round_ends) > self._rounds:
                     break
         return self
