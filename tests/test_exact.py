@@ -152,15 +152,16 @@ def test_a_conversation_stays_exact_on_a_cache_that_fast_steps_wrote(rounds, fed
     assert_as_transformers(model, first.sequences, None, 5, TINY, exact=True, cache=first.cache)
 
 
-def test_other_lengths_widths_and_modes_compile_nothing(rounds, monkeypatch):
+@pytest.mark.parametrize("rows", [1, 2])
+def test_other_lengths_widths_and_modes_compile_nothing(rows, rounds, monkeypatch):
     compiles = []
     for module, name in ((forward, "rewrite_attention"), (passes, "rewrite_verification")):
         rewrite = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, run=rewrite: (compiles.append(1), run(*args))[1])
     model = tiny_model()
-    for length, most in ((30, 64), (700, 4), (1, 2), (40, 8)):
-        generate(model, random_tokens(2, length), None, 20, {**TINY, "max_interval": most}, exact=True)
-    generate(model, random_tokens(2, 30))
+    for length, most in ((30, 64), (700, 4), (1, 2), (40, 8), (50, 1)):
+        generate(model, random_tokens(rows, length), None, 20, {**TINY, "max_interval": most}, exact=True)
+    generate(model, random_tokens(rows, 30))
     assert len(compiles) == 2 and len({plan.width for plan, _ in rounds}) == 4
 
 

@@ -25,6 +25,7 @@ def test_on_inductor_drafts_and_verifications_replay(family, rounds, replays):
     with sfi_compile.report() as report:
         assert_as_transformers(model, prompt, left_padding(prompt, 0, 7), 60, {**ROOMY, "compiler": "auto"}, exact=True)
     selections, widths = sum(plan.draft_steps > 0 for plan, _ in rounds), {plan.width for plan, _ in rounds}
+    assert max(widths) == (4 if family == "qwen3_moe" else 16)
     first_runs = len(widths) + 2
     assert report.steps + selections - first_runs - 1 <= len(replays) and report.slow_share < 0.5
 

@@ -75,6 +75,12 @@ class Decoder:
         is_shared = self.embedding is getattr(self.model.get_output_embeddings(), "weight", None)
         return sum(weight.nbytes for weight in self.model.parameters() if weight is not self.embedding or is_shared)
 
+    @property
+    def copies_experts(self) -> bool:
+        """On a GPU, transformers decodes a mixture of experts by copying the weights that each token needs."""
+        experts = (weight for name, weight in self.model.named_parameters() if "experts" in name)
+        return self.device.type == "cuda" and any(weight.dim() == 3 for weight in experts)
+
     def room_after(self, prompt_length: int) -> int | None:
         """How many tokens can follow, if positions come from a table."""
         return None if rope_parameters(self._config) else room_after(self._config, prompt_length)

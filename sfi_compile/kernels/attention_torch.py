@@ -1,6 +1,7 @@
 """One layer's attention: over sink + selected + recent for fast heads, and over everything for slow ones."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sfi_compile.kernels.buffers import LOWEST_LOGIT, MASKED_BIAS, Attention, Evidence, Heads, Partials, Policy, Rows
@@ -18,6 +19,10 @@ def attend(
     policy: Policy,
 ) -> None:
     """Fill `output` [B, H * G, 1, E]. A row with no valid position gets zeros. A guard may flag more heads."""
+    terms = (attention.bias, attention.cap, attention.sink_logits)
+    if policy.max_interval == 1 and all(term is None for term in terms):
+        _attend_densely(attention, output, rows)
+        return
     if evidence is not None and policy.drift_limit is not None:
         check_drift(attention.query, rows, heads, policy)
     output = output[:, :, 0].unflatten(1, (attention.keys.shape[1], -1))
@@ -44,6 +49,15 @@ def attend(
             if evidence.sink_logits is not None:
                 sinks = attention.sink_logits
                 evidence.sink_logits[row, head] = -torch.inf if sinks is None else sinks[row, _members(attention, head)]
+
+
+def _attend_densely(attention: Attention, output: Tensor, rows: Rows) -> None:
+    """The same as head by head, but faster on a CPU."""
+    for row in range(len(output)):
+        valid = positions_from(rows, row, 0)
+        keys, values = (cache[row, None, :, valid].float() for cache in (attention.keys, attention.values))
+        query = attention.query[row, None].float()
+        output[row] = F.scaled_dot_product_attention(query, keys, values, scale=attention.scale, enable_gqa=True)[0]
 
 
 def _members(attention: Attention, head: int) -> slice:

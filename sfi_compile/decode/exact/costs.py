@@ -22,8 +22,8 @@ class _Machine(NamedTuple):
 
 
 # Rough figures from an H100 and from two x86 cores.
-_GPU = _Machine(step=1.4, verification=1.6, token=0.004, query=0.006, gather=1.2, select=0.07, capture=20)
-_CPU = _Machine(step=1.3, verification=2.0, token=0.08, query=0.2, gather=4, select=2, capture=0)
+_GPU = _Machine(step=1.4, verification=1.6, token=0.005, query=0.008, gather=1.2, select=0.09, capture=20)
+_CPU = _Machine(step=1.3, verification=2.3, token=0.07, query=0.17, gather=4, select=2, capture=0)
 
 
 class Costs:

@@ -26,6 +26,7 @@ from sfi_compile.decode.settings import Settings
 from sfi_compile.kernels.buffers import Policy
 from sfi_compile.kernels.verification import MOST_QUERIES
 
+_WIDEST_WITH_EXPERTS = 4  # bounds the memory that their copies take
 _GPU_BURST = 4  # dense steps between two plans
 
 
@@ -55,7 +56,9 @@ class ExactLoop:
         position_bytes = sum(each[0, :, 0].nbytes for each in (*cache.keys, *cache.values))
         # Which tokens a seed gives depends on the drafts, so they must not depend on timing.
         self._costs = Costs(decoder.weight_bytes, position_bytes, budget, self._on_gpu, settings.seed is None)
-        self._planner = Planner(self._costs, most_steps)
+        self._planner = Planner(
+            self._costs, most_steps, _WIDEST_WITH_EXPERTS if decoder.copies_experts else MOST_QUERIES
+        )
         self._lookup = LookUp([held.tolist() for held in cache.held])
         self.transcript = Transcript(lengths, settings)
         self.has_evidence = self._has_selected = False

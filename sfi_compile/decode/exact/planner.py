@@ -29,8 +29,9 @@ class RoundPlan:
 
 
 class Planner:
-    def __init__(self, costs: Costs, most_steps: int) -> None:
+    def __init__(self, costs: Costs, most_steps: int, widest: int = MOST_QUERIES) -> None:
         self._costs, self._most_steps = costs, most_steps
+        self._widths = [width for width in WIDTHS if width <= widest]
         self.acceptance = Rate(_PRIOR_ACCEPTANCE)  # of a fast step's token, if those before it are accepted
 
     def plan(self, left: list[int], proposals: list[Proposal], has_evidence: bool) -> RoundPlan | None:
@@ -44,7 +45,7 @@ class Planner:
         costs = self._costs.of((DENSE, DRAFT, SELECT, *WIDTHS), min(max(left) / _TOKENS_A_USE, _MOST_USES))
 
         options = []
-        for width in WIDTHS:
+        for width in self._widths:
             steps = np.arange(min(width - 1, self._most_steps) + 1)
             tokens = np.exp(worth @ np.log1p(np.maximum(by_lookup[:, width - 1, None], by_model[:, steps])))
             speeds = tokens / (costs[width] + steps * costs[DRAFT] + (steps > 0) * costs[SELECT])

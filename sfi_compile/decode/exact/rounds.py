@@ -48,7 +48,7 @@ class Rounds:
         self._draft_step.zero_()
 
     def dense_step(self) -> Outcome:
-        return self._take_one(self._passes.step(self._window[:, :1].clone(), self._lengths, self._running, False))
+        return self._take_one(self._passes.step(self._newest(1), self._lengths, self._running, False))
 
     def select(self) -> None:
         self._passes.state.select_all(self._lengths * self._running, self._accepted)
@@ -68,7 +68,7 @@ class Rounds:
         self._window.index_copy_(1, step, tokens.where(drafts[:, None], self._window.index_select(1, step)))
 
     def verify(self, width: int) -> Outcome:
-        window, counts = self._window[:, :width].clone(), self._counts
+        window, counts = self._newest(width), self._counts
         logits = self._passes.verify(window, self._lengths, (counts + 1) * self._running)
         adjusted, drafts = self._adjusted(logits, self._places[:width]), window[:, 1:]
         if self._drafted is None:
@@ -82,6 +82,10 @@ class Rounds:
             )
         self._accepted.copy_(accepted[:, 0])
         return Outcome(self._take(window.roll(-1, 1).scatter_(1, accepted, last), self._accepted), logits)
+
+    def _newest(self, width: int) -> Tensor:
+        """Even a single row must lose the window's strides, or the pass would be compiled again for them."""
+        return self._window[:, :width].clone(memory_format=torch.contiguous_format)
 
     def _adjusted(self, logits: Tensor, places: Tensor) -> Tensor:
         """`logits` [B, N, V] follow the window's tokens at `places` [N], and so the draft up to there."""
