@@ -16,7 +16,7 @@ from sfi_compile.passes.projections import fuse_projections
 from sfi_compile.passes.view_writes import written_in_place
 from sfi_compile.runtime import ops
 
-_VERIFIED_ROWS = 8
+_VERIFIED_ROWS = 8  # a pass of 8 tokens each is the most that the projection kernel is tuned for
 _has_compiled = threading.Event()
 
 

@@ -15,7 +15,7 @@ from sfi_compile.config import Config
 from sfi_compile.decode.cache import Cache
 from sfi_compile.decode.exact.loop import ExactLoop
 from sfi_compile.decode.loop import Loop
-from sfi_compile.decode.models import Decoder, Unsupported
+from sfi_compile.decode.models import Decoder, refusals_for
 from sfi_compile.decode.prefill import feed_prompts
 from sfi_compile.decode.prompts import checked_ids, checked_mask, penalised_ids
 from sfi_compile.decode.settings import Settings, settings_for
@@ -56,47 +56,29 @@ def generate(
     **settings: Any,
 ) -> Any:
     """Generate with SFI, and return the ids as `model.generate` does. docs/reference.md lists the settings."""
-    try:
-        return _generate(model, input_ids, attention_mask, max_new_tokens, options, exact, streamer, cache, settings)
-    except Unsupported as refusal:
-        if exact:
-            raise refusal.in_exact_mode() from refusal.__cause__
-        raise
+    with refusals_for(exact):
+        decoder = Decoder(model)
+        config = checked_config(options=decoder.compiled_options if options is None else options)
+        given_cache = settings.pop("past_key_values", None) if cache is None else cache
+        ids = checked_ids(input_ids, decoder.vocabulary)
+        chosen = settings_for(decoder, ids.shape[1], {"max_new_tokens": max_new_tokens, **settings}, exact)
+        mask = checked_mask(ids, attention_mask, chosen)
+        prompts = [row[flags] for row, flags in zip(ids, mask, strict=True)]
+        chosen = chosen.within(decoder, max(map(len, prompts)))
+        if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
+            raise ValueError(f"streamer must have put and end methods, as transformers' streamers do: {streamer!r}.")
+        cache = Cache(decoder, len(ids)) if given_cache is None else _checked_cache(given_cache, decoder, prompts)
 
-
-def _generate(
-    model: Any,
-    input_ids: Tensor,
-    attention_mask: Tensor | None,
-    max_new_tokens: int | None,
-    options: Config | Mapping[str, Any] | None,
-    exact: bool,
-    streamer: Any,
-    cache: Cache | None,
-    settings: dict[str, Any],
-) -> Any:
-    decoder = Decoder(model)
-    config = checked_config(options=decoder.compiled_options if options is None else options)
-    given_cache = settings.pop("past_key_values", None) if cache is None else cache
-    ids = checked_ids(input_ids, decoder.vocabulary)
-    chosen = settings_for(decoder, ids.shape[1], {"max_new_tokens": max_new_tokens, **settings}, exact)
-    mask = checked_mask(ids, attention_mask, chosen)
-    prompts = [row[flags] for row, flags in zip(ids, mask, strict=True)]
-    chosen = chosen.within(decoder, max(map(len, prompts)))
-    if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
-        raise ValueError(f"streamer must have put and end methods, as transformers' streamers do: {streamer!r}.")
-    cache = Cache(decoder, len(ids)) if given_cache is None else _checked_cache(given_cache, decoder, prompts)
-
-    # Tensors made in inference mode could not be updated by a later call outside it.
-    with torch.inference_mode(False), torch.no_grad(), made_current(decoder.device), collecting_after_compile():
-        if streamer is not None:
-            streamer.put(ids)
-        try:
-            new_tokens, logits = _run(decoder, cache, penalised_ids(ids, mask), prompts, config, chosen, streamer)
-        finally:
+        # Tensors made in inference mode could not be updated by a later call outside it.
+        with torch.inference_mode(False), torch.no_grad(), made_current(decoder.device), collecting_after_compile():
             if streamer is not None:
-                streamer.end()
-        sequences = torch.cat([ids, new_tokens], 1).to(input_ids.device)
+                streamer.put(ids)
+            try:
+                new_tokens, logits = _run(decoder, cache, penalised_ids(ids, mask), prompts, config, chosen, streamer)
+            finally:
+                if streamer is not None:
+                    streamer.end()
+            sequences = torch.cat([ids, new_tokens], 1).to(input_ids.device)
     return Generation(sequences, logits, cache) if chosen.return_dict_in_generate else sequences
 
 
@@ -145,5 +127,5 @@ def _checked_cache(cache: Any, decoder: Decoder, prompts: list[Tensor]) -> Cache
         message = (
             "input_ids does not start as the cache's conversation does, so it replaces it. To continue, pass all of it."
         )
-        warnings.warn(message, SFIWarning, stacklevel=4)
+        warnings.warn(message, SFIWarning, stacklevel=3)
     return cache

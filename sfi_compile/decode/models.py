@@ -1,7 +1,8 @@
 """What the loop needs to know about a transformers model, and which models it cannot run."""
 
 import inspect
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -19,18 +20,22 @@ class Unsupported(ValueError):
         super().__init__(f"sfi_compile.generate cannot run this model: {reason}. {way_out}")
         self.reason, self.advice = reason, advice
 
-    def in_exact_mode(self) -> ValueError:
-        """The one-liner is approximate, so it is no way out."""
-        return ValueError(
-            f"Exact mode cannot run this model: {self.reason}. {self.advice} the uncompiled model.generate."
-        )
-
 
 class NoRollback(Unsupported):
     """Its state is more than a cache whose last positions can be written again."""
 
-    def in_exact_mode(self) -> ValueError:
-        return Unsupported(f"{self.reason}, so its state cannot be rolled back after a rejected draft").in_exact_mode()
+
+@contextmanager
+def refusals_for(exact: bool) -> Iterator[None]:
+    """In exact mode the one-liner is no way out, since it is approximate."""
+    try:
+        yield
+    except Unsupported as refusal:
+        if not exact:
+            raise
+        why = ", so its state cannot be rolled back after a rejected draft" if isinstance(refusal, NoRollback) else ""
+        way_out = f"{refusal.advice} the uncompiled model.generate."
+        raise ValueError(f"Exact mode cannot run this model: {refusal.reason}{why}. {way_out}") from refusal.__cause__
 
 
 class Decoder:

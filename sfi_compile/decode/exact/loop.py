@@ -56,9 +56,8 @@ class ExactLoop:
         position_bytes = sum(each[0, :, 0].nbytes for each in (*cache.keys, *cache.values))
         # Which tokens a seed gives depends on the drafts, so they must not depend on timing.
         self._costs = Costs(decoder.weight_bytes, position_bytes, budget, self._on_gpu, settings.seed is None)
-        self._planner = Planner(
-            self._costs, most_steps, _WIDEST_WITH_EXPERTS if decoder.copies_experts else MOST_QUERIES
-        )
+        widest = _WIDEST_WITH_EXPERTS if decoder.copies_experts else MOST_QUERIES
+        self._planner = Planner(self._costs, most_steps, widest)
         self._lookup = LookUp([held.tolist() for held in cache.held])
         self.transcript = Transcript(lengths, settings)
         self.has_evidence = self._has_selected = False
@@ -155,6 +154,5 @@ class ExactLoop:
         for row, (taken, accepted, *tokens) in enumerate(results):
             if taken:
                 self._lookup.extend(row, tokens[:taken])
-                self.transcript.add(
-                    row, tokens[:taken], accepted, logits[row] if self._settings.output_logits else None
-                )
+                kept_logits = logits[row] if self._settings.output_logits else None
+                self.transcript.add(row, tokens[:taken], accepted, kept_logits)

@@ -1,10 +1,10 @@
-"""Exact mode and tuned dense on a cache that already holds the prompts. Both sample, and neither ends early."""
+"""Exact mode and tuned dense on a cache that already holds the prompts. Neither ends early."""
 
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -68,6 +68,7 @@ class Prompted:
     ids: Tensor  # [B, T], on the CPU
     first_logits: Tensor
     config: Config
+    samples: bool = True
 
     def with_fixed_drafts(self, new_tokens: int, width: int = DRAFTED + 1, rounds: int | None = None) -> FixedDrafts:
         return FixedDrafts(*self._arguments(self.config, new_tokens), width=width, rounds=rounds or new_tokens).run()
@@ -111,6 +112,7 @@ class Prompted:
         self.cache.held = list(self.ids)
         # An end that never comes, so that its bookkeeping is timed too. A seed would turn the loop's clock off.
         settings = Settings(max_new_tokens=new_tokens, eos_token_ids=(self.decoder.vocabulary,), **loops.SAMPLING)
+        settings = replace(settings, do_sample=self.samples)
         torch.manual_seed(0)
         return self.decoder, self.cache, config, settings, self.ids, self.first_logits
 

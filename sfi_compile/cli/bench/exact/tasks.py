@@ -23,7 +23,7 @@ from sfi_compile.decode.prefill import feed_prompts
 from sfi_compile.kernels.verification import MOST_QUERIES
 
 TASKS = ("prose", "code", "quote")
-_DENSE_STEPS = 8
+_DENSE_STEPS = 12
 _COPIED_RUN = 8  # tokens
 _OPENING = 48  # more tokens of the reply that the prompt gives away, or a small model would not go on quoting
 
@@ -72,7 +72,9 @@ def measure(
         progress(f"exact mode on {prompt.task}, seed {prompt.seed}")
         ids = torch.tensor([prompt.tokens])
         cache.make_room(list(ids), max(new_tokens, positions_for(_DENSE_STEPS)) + MOST_QUERIES)
-        prompted = Prompted(decoder, cache, ids, feed_prompts(decoder, cache, list(ids)), configs[0])
+        # A small model's greedy text soon repeats itself, which is easy to draft. But a sampled quote soon strays.
+        samples = prompt.task != "quote"
+        prompted = Prompted(decoder, cache, ids, feed_prompts(decoder, cache, list(ids)), configs[0], samples)
         drafts = [_fixed_drafts(replace(prompted, config=config), context, new_tokens) for config in configs]
         # On either side of the loop, since a CPU's speed drifts.
         before, loop = prompted.dense_steps(_DENSE_STEPS), prompted.exact(new_tokens)
