@@ -14,7 +14,7 @@ from sfi_compile.cli.bench.sizes import Size, parse_sizes
 from sfi_compile.config import Config
 from sfi_compile.kernels.verification import MOST_QUERIES
 
-_GPU_SIZES, _CPU_SIZES = "4x64K,3x128K,4x2K", "1x4K"
+_GPU_SIZES, _CPU_SIZES = "3x128K,4x64K,4x2K", "1x4K"
 _CONTEXT, _TASK_TOKENS, _GPU_TOKENS, _CPU_TOKENS = 7680, 256, 512, 32
 
 

@@ -5,6 +5,8 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from sfi_compile.cli.bench import loops
 from sfi_compile.cli.bench.exact.runs import DRAFTED, Prompted, median_milliseconds
 from sfi_compile.cli.bench.models import ModelSource
@@ -30,7 +32,9 @@ def kept_share(config: Config, context: int) -> float:
 
 def measure(source: ModelSource, model: Any, text: str, size: Size, config: Config, new_tokens: int) -> dict[str, Any]:
     progress(f"exact mode at {size}")
-    gc.collect()  # the last size's cache
+    # The last size's cache, and its blocks: split up for this one, they could leave too little for a cache that fits.
+    gc.collect()
+    torch.cuda.empty_cache()
     # Enough for the timed rounds to outgrow the budget, or the loop would keep no evidence.
     room = max(new_tokens, (_ROUNDS + 2) * MOST_QUERIES, Policy.of(config).budget + 1 - size.context)
     workload = Workload(source, model, text, size.batch, size.context, size.context + room + MOST_QUERIES)
