@@ -41,6 +41,7 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # or every collection walks all of torch and transformers
+    gc.set_threshold(100_000)  # tracing makes many objects, and little garbage
 
 
 def pytest_runtest_setup(item):

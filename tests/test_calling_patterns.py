@@ -31,7 +31,7 @@ from kernel_rig import DEVICE
 
 import sfi_compile
 from sfi_compile import SFIWarning
-from sfi_compile.runtime import state, store
+from sfi_compile.runtime import handles, state, store
 
 BUDGET = SMALL["sink"] + SMALL["selected"] + SMALL["recent"]
 LOGITS = {"max_new_tokens": 8, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
@@ -246,7 +246,7 @@ def test_200_calls_level_off(cache, replays):
         assert report.steps == 3
         if call in (99, 199):
             gc.collect()
-            marks.append((stats["unique_graphs"], len(state._by_number), torch.cuda.memory_allocated()))
+            marks.append((stats["unique_graphs"], len(handles._by_number), torch.cuda.memory_allocated()))
     (graphs, states, memory), last = marks
     assert last[0] == graphs and last[1] <= states and last[2] <= memory + 2**20
     assert report.kv_read_share < 1 and len(replays) == (2 if cache and DEVICE.type == "cuda" else 0)

@@ -152,7 +152,7 @@ def test_a_conversation_stays_exact_on_a_cache_that_fast_steps_wrote(rounds, fed
     assert_as_transformers(model, first.sequences, None, 5, TINY, exact=True, cache=first.cache)
 
 
-@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("rows", [1, pytest.param(2, marks=pytest.mark.gpu)])
 def test_other_lengths_widths_and_modes_compile_nothing(rows, rounds, monkeypatch):
     compiles = []
     for module, name in ((forward, "rewrite_attention"), (passes, "rewrite_verification")):
