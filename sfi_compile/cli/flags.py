@@ -2,6 +2,7 @@
 
 import argparse
 import pkgutil
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -56,11 +57,19 @@ def count(text: str) -> int:
     return 0 if text == "0" else positive(text)
 
 
-def budget(text: str) -> dict[str, int]:
+def _budget(text: str) -> dict[str, int]:
     selected, _, recent = text.partition(",")
     if not (selected.isdecimal() and recent.isdecimal()):
         raise argparse.ArgumentTypeError(f"must be two integers such as 200,64, not {text!r}")
     return {"selected": int(selected), "recent": int(recent)}
+
+
+def add_also_flag(parser: argparse.ArgumentParser, meaning: str) -> None:
+    parser.add_argument("--also", metavar="SELECTED,RECENT", type=_budget, action="append", default=[], help=meaning)
+
+
+def with_other_budgets(config: Config, arguments: argparse.Namespace) -> list[Config]:
+    return list(dict.fromkeys([config, *(replace(config, **budget) for budget in arguments.also)]))
 
 
 def add_shared_flags(parser: argparse.ArgumentParser) -> None:

@@ -40,14 +40,7 @@ def add_command(commands: Any) -> None:
     add("--text", metavar="FILE", help="the text to decode along (default: Python's language reference)")
     add("--code", metavar="FILE", help="exact: the code to continue (default: modules of Python's standard library)")
     add("--samples", type=flags.positive, default=1, help="exact: documents for each task, on a checkpoint")
-    add(
-        "--also",
-        metavar="SELECTED,RECENT",
-        type=flags.budget,
-        action="append",
-        default=[],
-        help="exact: another budget",
-    )
+    flags.add_also_flag(parser, "exact: another budget")
     add("--acceptance", metavar="FILE", help="exact: a checkpoint's JSON, to project from")
     add("--json", metavar="FILE", type=Path, help="also write the results here")
     add("--plot", metavar="FILE", type=Path, help=f"the sweep's PNG (default: {_PLOT_NAME}, beside the JSON or here)")

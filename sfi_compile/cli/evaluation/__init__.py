@@ -23,14 +23,7 @@ def add_command(commands: Any) -> None:
     parser.set_defaults(run=_evaluate)
     add_task_flags(parser)
     add = parser.add_argument
-    add(
-        "--also",
-        metavar="SELECTED,RECENT",
-        type=flags.budget,
-        action="append",
-        default=[],
-        help="another budget to run",
-    )
+    flags.add_also_flag(parser, "another budget to run")
     add("--json", metavar="FILE", type=Path, help="also write the results here")
     add("--plots", metavar="FOLDER", type=Path, help="write quality.png and retention.png here")
     flags.add_shared_flags(parser)
@@ -44,7 +37,7 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     device, dtype = flags.placement_of(arguments)
     model_config, tokenizer = inputs.load_config(arguments.model), load_tokenizer(arguments.model)
     config = replace(config, tokenizer=tokenizer)
-    configs = list(dict.fromkeys([config, *(replace(config, **budget) for budget in arguments.also)]))
+    configs = flags.with_other_budgets(config, arguments)
     plan = Plan(arguments, model_config, tokenizer, max(map(comparison.budget_of, configs)), device)
     if arguments.plots:
         arguments.plots.mkdir(parents=True, exist_ok=True)

@@ -2,10 +2,9 @@
 
 import argparse
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
-from sfi_compile.cli import inputs, outputs
+from sfi_compile.cli import flags, inputs, outputs
 from sfi_compile.cli.bench import loops
 from sfi_compile.cli.bench.exact import costs, projection, tasks
 from sfi_compile.cli.bench.exact.runs import DRAFTED
@@ -42,7 +41,7 @@ class Exact:
         if arguments.sizes or arguments.batch or arguments.acceptance:
             raise ValueError("For exact mode, --sizes, --batch and --acceptance need shapes, not a checkpoint.")
         self._context = arguments.context or _CONTEXT
-        self._configs = list(dict.fromkeys([config, *(replace(config, **budget) for budget in arguments.also)]))
+        self._configs = flags.with_other_budgets(config, arguments)
         if config.max_interval <= DRAFTED or any(costs.kept_share(each, self._context) == 1 for each in self._configs):
             raise ValueError(f"Drafts need a --max-interval above {DRAFTED}, and a --context above the budget.")
         code = inputs.read_text(arguments.code) if arguments.code else inputs.python_source()
