@@ -67,10 +67,10 @@ def _bench(arguments: argparse.Namespace) -> None:
     batch, context = size(4, 65536)
     if "steps" in parts:
         source.check_length(context + WARM_UP_STEPS + timed_steps)
-    sizes = parse_sizes(_GPU_SIZES if on_gpu else _CPU_SIZES)
-    sizes = arguments.sizes or ([Size(batch, context)] if arguments.batch or arguments.context else sizes)
+    chosen_sizes = arguments.sizes or ([Size(batch, context)] if arguments.batch or arguments.context else [])
+    sizes = chosen_sizes or parse_sizes(_GPU_SIZES if on_gpu else _CPU_SIZES)
     new_tokens = (2048 if on_gpu else timed_steps) if arguments.new_tokens is None else arguments.new_tokens
-    exact = Exact(arguments, source, config, text, on_gpu) if arguments.only == "exact" else None
+    exact = Exact(arguments, source, config, text, chosen_sizes, on_gpu) if arguments.only == "exact" else None
     if exact is None and (arguments.sizes or arguments.only == "sweep"):
         source.check_length(_longest(sizes, timed_steps, new_tokens))
     outputs.check_writable(arguments.plot)

@@ -21,7 +21,13 @@ class Exact:
     """Checks all input before any weights are loaded."""
 
     def __init__(
-        self, arguments: argparse.Namespace, source: ModelSource, config: Config, text: str, on_gpu: bool
+        self,
+        arguments: argparse.Namespace,
+        source: ModelSource,
+        config: Config,
+        text: str,
+        sizes: list[Size],
+        on_gpu: bool,
     ) -> None:
         self._source, self._config, self._text = source, config, text
         usual_tokens = (_GPU_TOKENS if on_gpu else _CPU_TOKENS) if source.is_random else _TASK_TOKENS
@@ -29,11 +35,7 @@ class Exact:
         if self._new_tokens < MOST_QUERIES:
             raise ValueError(f"--new-tokens must be at least {MOST_QUERIES} for exact mode, not {self._new_tokens}.")
         if source.is_random:
-            self._sizes = arguments.sizes or parse_sizes(_GPU_SIZES if on_gpu else _CPU_SIZES)
-            if not arguments.sizes and (arguments.batch or arguments.context):
-                self._sizes = [
-                    Size(arguments.batch or self._sizes[0].batch, arguments.context or self._sizes[0].context)
-                ]
+            self._sizes = sizes or parse_sizes(_GPU_SIZES if on_gpu else _CPU_SIZES)
             if any(size.new_tokens for size in self._sizes):
                 raise ValueError("For exact mode, --sizes takes no +. Use --new-tokens.")
             self._measured = projection.read_acceptance(arguments.acceptance) if arguments.acceptance else []
