@@ -8,7 +8,7 @@ from typing import Any
 
 
 class SFIWarning(UserWarning):
-    """Decoding is right, but does not get all that was asked for: it runs dense, or without a trigger."""
+    """Decoding goes on, but may not be what was meant: it runs dense or slowly, without a trigger, or too far."""
 
 
 def first_line(error: Exception) -> str:

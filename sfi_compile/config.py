@@ -1,7 +1,8 @@
 """The backend's options."""
 
+import inspect
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -19,6 +20,11 @@ _CHOICES = {
 }
 _LEAST = {"sink": 0, "recent": 1, "selected": 0, "max_interval": 1, "min_interval": 1}
 _FROM_PRESET: Any = object()
+GENERATION_SETTINGS = (
+    *("max_new_tokens", "max_length", "min_new_tokens", "min_length", "eos_token_id", "pad_token_id", "bos_token_id"),
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed"),
+    *("return_dict_in_generate", "output_logits", "generation_config"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +51,8 @@ class Config:
     def __new__(cls, **options: Any) -> "Config":
         # The generated __init__ would reject an unknown name too, but without suggesting the right one.
         for name in options:
+            if name in (*GENERATION_SETTINGS, "exact", "streamer", "cache", "past_key_values"):
+                raise ValueError(f"{name!r} is not an option. Pass it to sfi_compile.generate as a keyword.")
             check_choice("option", name, [field.name for field in fields(cls)])
         return super().__new__(cls)
 
@@ -79,6 +87,13 @@ class Config:
             raise ValueError(f"strict must be True or False, not {self.strict!r}.")
 
 
+OPTION_NAMES = tuple(field.name for field in fields(Config))
+
+
+def misplaced_option(name: str, taker: str) -> ValueError:
+    return ValueError(f"{name!r} belongs in options: pass options={{{name!r}: ...}} to {taker}.")
+
+
 def as_config(options: Config | Mapping[str, Any] | None) -> Config:
     if isinstance(options, Config):
         return options
@@ -92,10 +107,22 @@ def _check_selector(selector: Any) -> None:
         raise ValueError(f"selector must be an object, not a class. Write {selector.__name__}().")
     if not callable(selector) and not isinstance(selector, LookaheadSelector | PaperSelector):
         check_choice("selector", selector, NAMED_SELECTORS)
+    if callable(selector) and not _takes_one_argument(selector):
+        raise ValueError(f"selector must take one argument, a sfi_compile.SlowStep, and {selector!r} does not.")
     try:
         hash(selector)
     except TypeError:
         raise ValueError(f"selector must be hashable, as a function or a frozen dataclass is: {selector!r}.") from None
+
+
+def _takes_one_argument(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(None)
+    except ValueError:  # it does not say
+        return True
+    except TypeError:
+        return False
+    return True
 
 
 def _checked_indices(name: str, values: Any) -> tuple[int, ...]:

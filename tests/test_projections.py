@@ -10,7 +10,7 @@ import sfi_compile
 from sfi_compile.kernels import load_kernels, projects_faster_on
 from sfi_compile.passes.projections import fuse_projections
 from sfi_compile.runtime import ops
-from sfi_compile.torch_private import copy_graph_module
+from sfi_compile.torch_private.graphs import copy_graph_module
 
 pytestmark = pytest.mark.skipif(DEVICE.type == "cuda" and not projects_faster_on(DEVICE), reason="needs Hopper")
 

@@ -22,7 +22,7 @@ import sfi_compile
 from sfi_compile.kernels.buffers import Shape, capacity_for
 from sfi_compile.runtime import store
 from sfi_compile.runtime.state import Buffers
-from sfi_compile.torch_private import have_addresses
+from sfi_compile.torch_private.tensors import have_addresses
 
 # Nothing but the state's own check can cause a slow step here.
 STEADY = {**SMALL, "max_interval": 100, "trigger": "interval", "guard": None}
@@ -98,7 +98,7 @@ def test_state_is_freed_with_the_cache(cache):
 def test_state_is_small_beside_a_long_cache():
     """Qwen3-4B's shapes at 4 × 64K."""
     shape = Shape(36, 4, 8, 4, 128, 128, capacity_for(65536), torch.bfloat16, torch.device("meta"))
-    state_bytes = Buffers(shape, sfi_compile.Config(), sfi_compile.LookaheadSelector()).size_in_bytes()
+    state_bytes = Buffers(shape, sfi_compile.Config(), sfi_compile.LookaheadSelector(), packs=False).size_in_bytes()
     assert 0 < state_bytes < 0.03 * 4 * 65536 * 147456
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import fx
 
-from sfi_compile import torch_private
 from sfi_compile.backend.cuda_graphs import ReplayedGraph, can_replay, written_inputs
-from sfi_compile.backend.generate import ASSISTED, is_verifying_drafts, make_generate
+from sfi_compile.backend.dense_loops import CONTINUOUS, dense_loop, tell_of_dense_loop
+from sfi_compile.backend.generate import make_methods
 from sfi_compile.backend.lowering import gpu_of, lower
 from sfi_compile.backend.objections import objections_for, with_sliding_layers
 from sfi_compile.backend.tokenizers import find_tokenizer, load_tokenizer
@@ -18,6 +18,9 @@ from sfi_compile.passes.rewrite import rewrite_unless
 from sfi_compile.passes.sites import attention_nodes
 from sfi_compile.runtime.bound_graph import BoundGraph
 from sfi_compile.runtime.caller import Caller
+from sfi_compile.torch_private.hooks import check_frame_compiler, hook_torch_compile, register_backend
+from sfi_compile.torch_private.inductor import inductor_modes
+from sfi_compile.torch_private.names import MissingName
 
 
 def sfi(
@@ -27,9 +30,10 @@ def sfi(
     options: Config | Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     try:
+        check_frame_compiler()
         config = checked_config(mode, options)
         result = rewrite_unless(objections_for(gm), gm, config)
-    except ValueError as error:
+    except (ValueError, MissingName) as error:
         return raising(error)
     plan, on_gpu = with_sliding_layers(result._plan, gm), gpu_of(example_inputs) is not None
     # Asked first, because compiling runs the graph on its example values again.
@@ -39,26 +43,34 @@ def sfi(
     if replays:
         return ReplayedGraph(plan, compiled, find_tokenizer, written)
     bound = BoundGraph(plan, compiled, find_tokenizer)
-    return _warning_of_drafts(bound) if not plan.groups and attention_nodes(gm.graph) else bound
+    if plan.groups or not attention_nodes(gm.graph):
+        return bound
 
+    def run_dense(*inputs: Any) -> Any:
+        if (reason := dense_loop()) is None:
+            return bound(*inputs)
+        tell_of_dense_loop(reason, config.strict, bound.notices(inputs, Caller()))
+        return compiled(*inputs)
 
-def _warning_of_drafts(graph: BoundGraph) -> Callable[..., Any]:
-    def run(*inputs: Any) -> Any:
-        if is_verifying_drafts():
-            graph.notices(inputs, Caller()).warn(ASSISTED)
-        return graph(*inputs)
-
-    return run
+    return run_dense
 
 
 def register() -> None:
-    torch_private.register_backend("sfi", sfi)
-    torch_private.hook_torch_compile(sfi, checked_config, make_generate)
+    register_backend("sfi", sfi)
+    hook_torch_compile(sfi, _settle_options, make_methods)
+
+
+def _settle_options(**keywords: Any) -> Config:
+    config = checked_config(**keywords)
+    # The steps run in a thread whose errors transformers only logs.
+    if config.strict and dense_loop() == CONTINUOUS:
+        tell_of_dense_loop(CONTINUOUS, is_strict=True)
+    return config
 
 
 def checked_config(mode: str | None = None, options: Config | Mapping[str, Any] | None = None) -> Config:
     if mode is not None:
-        check_choice("mode", mode, torch_private.inductor_modes())
+        check_choice("mode", mode, inductor_modes())
     config = as_config(options)
     if config.tokenizer is None or hasattr(config.tokenizer, "convert_ids_to_tokens"):
         return config

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from sfi_compile.checks import SFIWarning, first_line
+from sfi_compile.checks import SFIWarning
 
 
 @dataclass
@@ -39,7 +39,8 @@ class CapturedWork:
             torch.cuda.current_stream(device).wait_stream(lane.replayed_on)
         previous, lane.last_graph = lane.last_graph, None
         self._graph = torch.cuda.CUDAGraph()
-        if generator is not None:
+        # Later versions register a generator when the work first draws from it.
+        if generator is not None and torch.__version__ < "2.14":
             self._graph.register_generator_state(generator)
         try:
             self.outputs = _capture(self._graph, work, lane.stream, previous.pool() if previous else None)
@@ -54,8 +55,8 @@ class CapturedWork:
         self._graph.replay()
 
 
-def warn_of_failed_capture(error: Exception) -> None:
-    warnings.warn(f"SFI runs this model without CUDA graphs: {first_line(error)}", SFIWarning, stacklevel=1)
+def warn_of_no_graphs(reason: str) -> None:
+    warnings.warn(f"SFI runs this model without CUDA graphs: {reason}", SFIWarning, stacklevel=1)
 
 
 def _capture(graph: torch.cuda.CUDAGraph, work: Callable[[], Any], stream: torch.cuda.Stream, pool: Any) -> Any:

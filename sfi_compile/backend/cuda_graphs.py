@@ -12,18 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from sfi_compile.backend.capture import CapturedWork, warn_of_failed_capture
+from sfi_compile.backend.capture import CapturedWork, warn_of_no_graphs
+from sfi_compile.checks import first_line
+from sfi_compile.passes.memory import write_count
 from sfi_compile.passes.nodes import outputs_of
 from sfi_compile.runtime.bound_graph import BoundGraph
 from sfi_compile.runtime.plan import Plan
 from sfi_compile.runtime.state import CacheState
-from sfi_compile.torch_private import (
-    example_value,
-    has_data_dependent_sizes,
-    have_addresses,
-    is_plain_tensor,
-    write_count,
-)
+from sfi_compile.torch_private.graphs import example_value, has_data_dependent_sizes, is_plain_tensor
+from sfi_compile.torch_private.tensors import have_addresses
 
 
 def can_replay(graph: fx.Graph, plan: Plan) -> bool:
@@ -125,7 +122,7 @@ class ReplayedGraph(BoundGraph):
                 recording = _Recording(lambda values: run_directly(values, states), inputs, sorted(history.changing))
             except RuntimeError as error:
                 self._capture_failed = True
-                warn_of_failed_capture(error)
+                warn_of_no_graphs(first_line(error))
                 return run_directly(inputs, states)
             history.recording, history.buffers = recording, buffers
         history.last_inputs = []

@@ -1,4 +1,4 @@
-"""`generate` for a module that `torch.compile` has wrapped.
+"""`generate` and its kin, for a module that `torch.compile` has wrapped.
 
 The wrapper would forward `generate` to the uncompiled model, which never reaches the backend.
 """
@@ -7,45 +7,84 @@ import copy
 import functools
 import inspect
 import sys
-import warnings
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
 
+from sfi_compile.backend.dense_loops import CONTINUOUS, dense_loop, tell_of_dense_loop
+from sfi_compile.backend.experts import experts_for_decoding
 from sfi_compile.backend.lowering import collecting_after_compile
 from sfi_compile.backend.masks import StepMasks, has_plain_masks
-from sfi_compile.checks import SFIWarning
+from sfi_compile.backend.model_config import check_prompt_length, rope_variants
+from sfi_compile.config import OPTION_NAMES, misplaced_option
 from sfi_compile.runtime.notices import notices_for, sightings
-from sfi_compile.torch_private import replace_child, stand_in
+from sfi_compile.torch_private.modules import replace_child, stand_in
 
-ASSISTED = "Assisted decoding feeds several tokens a step, so SFI runs dense."
+_CONTINUOUS_BATCHING = ("generate_batch", "init_continuous_batching", "continuous_batching_context_manager")
 _CACHE_ARGUMENTS = ("past_key_values", "cache")
 
 
-def make_generate(
+def make_methods(
     model: Any, compiled_call: Callable[..., Any], compile_module: Callable[[nn.Module], Callable[..., Any]]
+) -> dict[str, Callable[..., Any]]:
+    def has_method(name: str) -> bool:
+        return callable(method := getattr(model, name, None)) and not isinstance(method, nn.Module)
+
+    is_strict = getattr(getattr(compiled_call, "sfi_options", None), "strict", False)
+    batching = filter(has_method, _CONTINUOUS_BATCHING if any(map(_is_transformers, model.modules())) else ())
+    methods = {name: _known_to_be_dense(getattr(model, name), is_strict) for name in batching}
+    if has_method("generate"):
+        methods["generate"] = _make_generate(model, compiled_call, compile_module, is_strict)
+    return methods
+
+
+def _known_to_be_dense(method: Callable[..., Any], is_strict: bool) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        tell_of_dense_loop(CONTINUOUS, is_strict)
+        return method(*args, **kwargs)
+
+    return run
+
+
+def _make_generate(
+    model: Any,
+    compiled_call: Callable[..., Any],
+    compile_module: Callable[[nn.Module], Callable[..., Any]],
+    is_strict: bool,
 ) -> Callable[..., Any]:
     compile_inner = functools.cache(compile_module)
 
     @functools.wraps(model.generate)
     def generate(*args: Any, **kwargs: Any) -> Any:
-        routers, sighted = [_Router(model, compiled_call)], sightings.count
+        decoding, sighted = ExitStack(), sightings.count
+        routers = [_Router(model, compiled_call, decoding, is_strict)]
         # A stand-in, so that the user's model is not changed even for a moment.
         routed = _routed(model, routers[0])
         # A wrapper, such as an adapter's, leaves generating to the transformers model inside it.
         if path := next((name for name, module in model.named_modules() if _is_transformers(module)), ""):
             inner = model.get_submodule(path)
-            routers.append(_Router(inner, compile_inner(inner)))
+            routers.append(_Router(inner, compile_inner(inner), decoding, is_strict))
             _put_in(routed, path.split("."), _routed(inner, routers[1]))
-        with collecting_after_compile():
-            result = routed.generate(*args, **kwargs)
-        is_strict = getattr(getattr(compiled_call, "sfi_options", None), "strict", False)
+        try:
+            with collecting_after_compile(), decoding:
+                result = routed.generate(*args, **kwargs)
+        except BaseException:
+            end_stream(kwargs.get("streamer"))
+            raise
         _warn_if_dense(model, routers, sightings.count > sighted, is_strict)
         return result
 
     return generate
+
+
+def end_stream(streamer: Any) -> None:
+    """Whoever reads from it would otherwise wait for ever."""
+    if hasattr(streamer, "put") and hasattr(streamer, "end"):
+        streamer.end()
 
 
 def _is_transformers(module: nn.Module) -> bool:
@@ -84,45 +123,48 @@ def _warn_if_dense(model: Any, routers: list["_Router"], has_seen_attention: boo
     decode_calls = sum(router.decode_calls for router in routers)
     if decode_calls and not has_seen_attention:
         notices_for(next(model.parameters(), model)).sees_no_attention(is_strict)
-    if any(router.is_assisted for router in routers):
-        warnings.warn(ASSISTED, SFIWarning, stacklevel=3)
-    elif not decode_calls and sum(router.calls for router in routers) != 1:
-        message = "generate() made no one-token call to the compiled module, so it ran dense. SFI needs use_cache=True."
-        warnings.warn(message, SFIWarning, stacklevel=3)
+    is_told = any(router.is_in_dense_loop for router in routers)
+    if not is_told and not decode_calls and sum(router.calls for router in routers) != 1:
+        tell_of_dense_loop("generate() made no one-token call to the compiled module", is_strict)
 
 
 class _Router:
     """Sends decode steps to the compiled model. Prefill is dense anyway, and not worth compiling for each length."""
 
-    def __init__(self, model: nn.Module, compiled_call: Callable[..., Any]) -> None:
-        self._model = model
-        self._compiled_call = compiled_call
+    def __init__(
+        self, model: nn.Module, compiled_call: Callable[..., Any], decoding: ExitStack, is_strict: bool
+    ) -> None:
+        """`decoding` is closed when `generate` returns."""
+        self._model, self._compiled_call, self._decoding, self._is_strict = model, compiled_call, decoding, is_strict
         self.calls = self.decode_calls = 0
-        self.is_assisted = False
+        self.is_in_dense_loop = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         named = (kwargs.get(name) for name in ("decoder_input_ids", "input_ids", "inputs_embeds"))
         tokens = next((value for value in (*named, *args) if value is not None), None)
         # The first call of a transformers model is prefill even if the prompt is one token.
         is_decode = self.calls > 0 and tuple(getattr(tokens, "shape", ()))[1:2] in ((1,), ())
-        self.is_assisted |= not is_decode and is_verifying_drafts()
+        if not is_decode and not self.is_in_dense_loop and (reason := dense_loop()):
+            self.is_in_dense_loop = True
+            tell_of_dense_loop(reason, self._is_strict)
+        # Such a loop feeds one token now and then, but its output must not depend on that.
+        is_decode &= not self.is_in_dense_loop
+        if is_decode and not self.decode_calls and _is_transformers(self._model):
+            self._decoding.enter_context(experts_for_decoding(self._model))
         self.calls += 1
         self.decode_calls += is_decode
         return (self._compiled_call if is_decode else self._model)(*args, **kwargs)
 
 
-def is_verifying_drafts() -> bool:
-    """True inside transformers' assisted decoding, whose calls a graph cannot tell from prefill."""
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code.co_name not in ("_sample", "_assisted_decoding"):
-        frame = frame.f_back
-    return frame is not None and frame.f_code.co_name == "_assisted_decoding"
-
-
 def _prepare_transformers_call(model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
     names = list(inspect.signature(model.generate).parameters)
     args, kwargs = args[:1], dict(zip(names[1:], args[1:], strict=False)) | kwargs
-    given = kwargs.get("generation_config")
+    given, own = kwargs.get("generation_config"), inspect.signature(model.forward).parameters
+    for name in kwargs.keys() - {"tokenizer", *own}:
+        if kwargs[name] is not None and name in OPTION_NAMES:
+            raise misplaced_option(name, "torch.compile")
+    if kwargs.get("exact") and "exact" not in own:
+        raise ValueError("Only sfi_compile.generate(model, ...) takes exact=True.")
 
     def setting(name: str) -> Any:
         values = (kwargs.get(name), getattr(given, name, None), getattr(model.generation_config, name, None))
@@ -131,7 +173,7 @@ def _prepare_transformers_call(model: Any, args: tuple, kwargs: dict[str, Any]) 
     prompts = (*args[:1], *(kwargs.get(name) for name in ("inputs", "input_ids", "inputs_embeds")))
     prompt = next((value for value in prompts if value is not None), None)
     # Past a learned position table a model fails with an index error, which on a GPU ends the process.
-    if prompt is not None and not model.config.is_encoder_decoder and not rope_parameters(model.config):
+    if prompt is not None and not model.config.is_encoder_decoder and not rope_variants(model.config):
         check_prompt_length(model.config, prompt.shape[1])
 
     overrides: dict[str, Any] = {"disable_compile": True}
@@ -146,34 +188,3 @@ def _prepare_transformers_call(model: Any, args: tuple, kwargs: dict[str, Any]) 
     merged = copy.deepcopy(given)
     merged.update(**overrides)
     return args, {**kwargs, "generation_config": merged}
-
-
-def position_limit(model_config: Any) -> int | None:
-    """The most positions that a transformers model is made for."""
-    limit = getattr(model_config.get_text_config(decoder=True), "max_position_embeddings", None)
-    rope = rope_parameters(model_config)
-    if limit and rope.get("factor"):
-        return max(limit, int(rope.get("original_max_position_embeddings", limit) * rope["factor"]))
-    return limit
-
-
-def check_prompt_length(model_config: Any, length: int) -> None:
-    limit = position_limit(model_config)
-    if limit and length > limit:
-        raise ValueError(f"The prompt has {length} tokens, but the model allows at most {limit}.")
-
-
-def room_after(model_config: Any, length: int) -> int | None:
-    """How many tokens can follow a prompt, which must fit. The last is never fed back, so it needs no position."""
-    check_prompt_length(model_config, length)
-    limit = position_limit(model_config)
-    return limit + 1 - length if limit else None
-
-
-def cache_argument(model: Any) -> str:
-    """What the model's forward calls its cache, which transformers has renamed."""
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-
-
-def rope_parameters(model_config: Any) -> dict[str, Any]:
-    return getattr(model_config.get_text_config(decoder=True), "rope_parameters", None) or {}

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from sfi_compile import torch_private
 from sfi_compile.kernels import projects_faster_on
 from sfi_compile.passes import RewriteResult
 from sfi_compile.passes.projections import fuse_projections
 from sfi_compile.passes.view_writes import written_in_place
 from sfi_compile.runtime import ops
+from sfi_compile.torch_private.graphs import example_value
+from sfi_compile.torch_private.inductor import compile_with_inductor, inductor_mode_options
 
 _VERIFIED_ROWS = 8  # a pass of 8 tokens each is the most that the projection kernel is tuned for
 _has_compiled = threading.Event()
@@ -64,13 +65,13 @@ def _compile(
     _has_compiled.set()
     if not _uses_inductor(compiler, gpu := gpu_of(example_inputs)):
         return graph_module
-    options = {**torch_private.inductor_mode_options(mode), "triton.cudagraphs": False}
+    options = {**inductor_mode_options(mode), "triton.cudagraphs": False}
     if gpu is None and torch.__version__ < "2.12":
         # Its C++ for the bounds check on a Llama's embedding does not compile.
         options["assert_indirect_indexing"] = False
     handles = graph_module.graph.find_nodes(op="placeholder")[len(example_inputs) :]
-    inputs = [*example_inputs, *map(torch_private.example_value, handles)]
-    return torch_private.compile_with_inductor(graph_module, inputs, options, ops.VERSION)
+    inputs = [*example_inputs, *map(example_value, handles)]
+    return compile_with_inductor(graph_module, inputs, options, ops.VERSION)
 
 
 def gpu_of(inputs: Sequence[Any]) -> torch.device | None:

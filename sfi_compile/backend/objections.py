@@ -10,19 +10,24 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from sfi_compile import torch_private
-from sfi_compile.backend.generate import position_limit
+from sfi_compile.backend.dense_loops import CONTINUOUS, dense_loop
+from sfi_compile.backend.model_config import position_limit
 from sfi_compile.passes.layers import cache_index
 from sfi_compile.passes.sites import Site
 from sfi_compile.runtime.plan import SLIDING, Plan
+from sfi_compile.torch_private.graphs import input_expression
+from sfi_compile.torch_private.modules import module_calls
+from sfi_compile.torch_private.tracing import owners_of, reads_training_mode
 
 
 def objections_for(gm: fx.GraphModule) -> Callable[[Site], str | None]:
     """Only for use while Dynamo compiles `gm`."""
-    is_training = functools.cache(torch_private.reads_training_mode)
+    is_training = functools.cache(reads_training_mode)
     model_config = functools.cache(lambda: _transformers_config(gm))
 
     def objection(site: Site) -> str | None:
+        if dense_loop() == CONTINUOUS:
+            return CONTINUOUS
         if is_training():
             return "the model is in training mode; call model.eval()"
         if model_config() is None or (index := cache_index(site.keys.graph_input)) is None:
@@ -44,9 +49,9 @@ def with_sliding_layers(plan: Plan, gm: fx.GraphModule) -> Plan:
 
 def _transformers_config(gm: fx.GraphModule) -> Any:
     inputs = gm.graph.find_nodes(op="placeholder")
-    weights = [node for node in inputs if "._parameters[" in torch_private.input_expression(node)]
-    owners = (owner for weight in weights for owner in torch_private.owners_of(weight))
-    for module in itertools.chain(owners, (module for module, *_ in torch_private.module_calls())):
+    weights = [node for node in inputs if "._parameters[" in input_expression(node)]
+    owners = (owner for weight in weights for owner in owners_of(weight))
+    for module in itertools.chain(owners, (module for module, *_ in module_calls())):
         config = getattr(module, "config", None) if isinstance(module, torch.nn.Module) else None
         if hasattr(config, "get_text_config"):
             return config

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sfi_compile.backend.generate import cache_argument
+from sfi_compile.backend.model_config import cache_argument
 from sfi_compile.config import Config
 from sfi_compile.runtime import store
 from sfi_compile.runtime.state import CacheState

@@ -2,6 +2,7 @@
 
 import argparse
 import pkgutil
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -75,7 +76,9 @@ def with_other_budgets(config: Config, arguments: argparse.Namespace) -> list[Co
 def add_shared_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="default: cuda if there is one, otherwise cpu")
     parser.add_argument(
-        "--dtype", choices=["bfloat16", "float16", "float32"], help="default: bfloat16 on a GPU, otherwise float32"
+        "--dtype",
+        choices=["bfloat16", "float16", "float32"],
+        help="default: bfloat16 on a GPU that has it, float16 on another, and float32 on a CPU",
     )
     group = parser.add_argument_group("SFI options")
     for name, (parse, meaning) in _OPTIONS.items():
@@ -83,7 +86,21 @@ def add_shared_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def config_of(arguments: argparse.Namespace) -> Config:
-    return Config(**{name: value for name, value in vars(arguments).items() if name in _OPTIONS})
+    config = Config(**{name: value for name, value in vars(arguments).items() if name in _OPTIONS})
+    return replace(config, selector=_failing_in_one_line(config.selector)) if callable(config.selector) else config
+
+
+def _failing_in_one_line(selector: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def select(step: Any) -> Any:
+        try:
+            return selector(step)
+        except Exception as error:  # the user's own code
+            raise ValueError(
+                f"The selector {select.__name__} raised {type(error).__name__}: {first_line(error)}"
+            ) from None
+
+    select.__name__ = getattr(selector, "__name__", repr(selector))
+    return select
 
 
 def placement_of(arguments: argparse.Namespace) -> tuple[torch.device, torch.dtype]:
@@ -92,6 +109,14 @@ def placement_of(arguments: argparse.Namespace) -> tuple[torch.device, torch.dty
         device = torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"Cannot use the device {name!r}: {first_line(error).split('. ')[0]}") from None
+    if device.type == "meta":
+        raise ValueError("Cannot use the device 'meta': it holds no values. Use cpu or cuda.")
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    return device, getattr(torch, arguments.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
+    return device, getattr(torch, arguments.dtype) if arguments.dtype else _default_dtype(device)
+
+
+def _default_dtype(device: torch.device) -> torch.dtype:
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16

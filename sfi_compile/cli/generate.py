@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from sfi_compile.backend.generate import position_limit, room_after
+from sfi_compile.backend.model_config import check_prompt_length, position_limit, room_after
 from sfi_compile.backend.tokenizers import load_tokenizer
 from sfi_compile.cli import flags, inputs
 from sfi_compile.decode import generate
@@ -53,6 +53,7 @@ def _answer(arguments: argparse.Namespace, prompt: str) -> None:
     ids = torch.tensor([tokenizer(prompt, add_special_tokens=not uses_template, verbose=False).input_ids])
 
     length, new_tokens = ids.shape[1], arguments.max_new_tokens
+    check_prompt_length(model_config, length)
     if (room := room_after(model_config, length)) is not None and new_tokens > room:
         new_tokens = room
         _tell(f"The model allows {position_limit(model_config)} positions, which leaves room for {room} new tokens.")

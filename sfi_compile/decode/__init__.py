@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sfi_compile.backend import checked_config
+from sfi_compile.backend.generate import end_stream
 from sfi_compile.backend.lowering import collecting_after_compile
 from sfi_compile.checks import SFIWarning
 from sfi_compile.config import Config
@@ -18,7 +20,8 @@ from sfi_compile.decode.loop import Loop
 from sfi_compile.decode.models import Decoder, refusals_for
 from sfi_compile.decode.prefill import feed_prompts
 from sfi_compile.decode.prompts import checked_ids, checked_mask, penalised_ids
-from sfi_compile.decode.settings import Settings, settings_for
+from sfi_compile.decode.sampling import NoChances
+from sfi_compile.decode.settings import Settings, settings_for, unsupported_argument
 from sfi_compile.kernels.verification import MOST_QUERIES
 from sfi_compile.runtime.ops import made_current
 
@@ -45,7 +48,7 @@ class SlowStepListener(Protocol):
 
 def generate(
     model: Any,
-    input_ids: Tensor,
+    input_ids: Tensor | None = None,
     attention_mask: Tensor | None = None,
     max_new_tokens: int | None = None,
     options: Config | Mapping[str, Any] | None = None,
@@ -56,10 +59,14 @@ def generate(
     **settings: Any,
 ) -> Any:
     """Generate with SFI, and return the ids as `model.generate` does. docs/reference.md lists the settings."""
-    with refusals_for(exact):
+    with ExitStack() as call:
+        call.callback(end_stream, streamer)
+        call.enter_context(refusals_for(exact))
         decoder = Decoder(model)
         config = checked_config(options=decoder.compiled_options if options is None else options)
         given_cache = settings.pop("past_key_values", None) if cache is None else cache
+        if input_ids is None:
+            raise _without_ids(settings, exact)
         ids = checked_ids(input_ids, decoder.vocabulary)
         chosen = settings_for(decoder, ids.shape[1], {"max_new_tokens": max_new_tokens, **settings}, exact)
         mask = checked_mask(ids, attention_mask, chosen)
@@ -67,19 +74,23 @@ def generate(
         chosen = chosen.within(decoder, max(map(len, prompts)))
         if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
             raise ValueError(f"streamer must have put and end methods, as transformers' streamers do: {streamer!r}.")
-        cache = Cache(decoder, len(ids)) if given_cache is None else _checked_cache(given_cache, decoder, prompts)
+        cache = Cache(decoder, len(ids)) if given_cache is None else _own_cache(given_cache)
 
         # Tensors made in inference mode could not be updated by a later call outside it.
         with torch.inference_mode(False), torch.no_grad(), made_current(decoder.device), collecting_after_compile():
-            if streamer is not None:
-                streamer.put(ids)
-            try:
-                new_tokens, logits = _run(decoder, cache, penalised_ids(ids, mask), prompts, config, chosen, streamer)
-            finally:
+            with cache.in_use():
+                _check_continues(cache, decoder, prompts)
                 if streamer is not None:
-                    streamer.end()
+                    streamer.put(ids)
+                new_tokens, logits = _run(decoder, cache, penalised_ids(ids, mask), prompts, config, chosen, streamer)
             sequences = torch.cat([ids, new_tokens], 1).to(input_ids.device)
     return Generation(sequences, logits, cache) if chosen.return_dict_in_generate else sequences
+
+
+def _without_ids(settings: Mapping[str, Any], exact: bool) -> ValueError:
+    if settings.get("inputs_embeds") is not None:
+        return unsupported_argument("inputs_embeds", exact)
+    return ValueError("sfi_compile.generate needs input_ids.")
 
 
 def _run(
@@ -92,20 +103,31 @@ def _run(
     streamer: Any,
 ) -> tuple[Tensor, tuple[Tensor, ...] | None]:
     cache.make_room(prompts, settings.max_new_tokens + MOST_QUERIES * settings.exact, settings.exact)
+    kept, room = [len(held) for held in cache.held], decoder.room_after(max(map(len, prompts)))
     first_logits = feed_prompts(decoder, cache, prompts)
     listens = isinstance(streamer, SlowStepListener)
-    columns, logits = [], []
+    columns: list[Tensor] = []
+    logits = []
     arguments = (decoder, cache, config, settings, penalised, first_logits)
     loop: Loop | ExactLoop = ExactLoop(*arguments) if settings.exact else Loop(*arguments, logs_slow_share=listens)
-    with loop:
-        for step in loop.steps():
-            columns.append(step.tokens)
-            if step.logits is not None:
-                logits.append(step.logits)
-            if listens:
-                streamer.note_slow_share(step.slow_share)
-            if streamer is not None:
-                streamer.put(step.tokens)
+    try:
+        with loop:
+            for step in loop.steps():
+                if len(columns) == room:
+                    problem = (
+                        f"The sequence has passed the {decoder.position_limit} positions that the model is made for"
+                    )
+                    warnings.warn(f"{problem}, so what follows may be nonsense.", SFIWarning, stacklevel=3)
+                columns.append(step.tokens)
+                if step.logits is not None:
+                    logits.append(step.logits)
+                if listens:
+                    streamer.note_slow_share(step.slow_share)
+                if streamer is not None:
+                    streamer.put(step.tokens)
+    except NoChances:
+        cache.erase_after(kept)
+        raise
     new_tokens = torch.stack(columns, 1)
     # A row's last token is never fed back, so the cache does not hold it.
     fed = (new_tokens[:, :-1, None] == torch.tensor(settings.eos_token_ids)).any(2).cumsum(1) == 0
@@ -114,12 +136,16 @@ def _run(
     return new_tokens, tuple(logits) or None
 
 
-def _checked_cache(cache: Any, decoder: Decoder, prompts: list[Tensor]) -> Cache:
+def _own_cache(cache: Any) -> Cache:
     if not isinstance(cache, Cache):
         raise ValueError(
             f"cache must be one that sfi_compile.generate returned with return_dict_in_generate=True, "
             f"not a {type(cache).__name__}."
         )
+    return cache
+
+
+def _check_continues(cache: Cache, decoder: Decoder, prompts: list[Tensor]) -> None:
     cache.check_fits(decoder, len(prompts))
     if any(
         2 * shared < length - 1 for shared, length in zip(cache.shared_with(prompts), cache.prompt_lengths, strict=True)
@@ -128,4 +154,3 @@ def _checked_cache(cache: Any, decoder: Decoder, prompts: list[Tensor]) -> Cache
             "input_ids does not start as the cache's conversation does, so it replaces it. To continue, pass all of it."
         )
         warnings.warn(message, SFIWarning, stacklevel=3)
-    return cache

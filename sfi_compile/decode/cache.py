@@ -1,13 +1,17 @@
 """The loop's KV cache. It holds no padding: each row fills it from slot 0, so a token's slot is its position."""
 
 import math
+import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sfi_compile.decode.models import Decoder, Unsupported
+from sfi_compile.runtime.room import check_memory
 
 _LEAST_BUCKET = 512
 _BUCKETS_PER_DOUBLING = 8
@@ -20,7 +24,7 @@ def bucket(length: int) -> int:
 
 
 class Cache:
-    """Opaque to users, who only hand it back to `generate`."""
+    """Opaque to users, who only copy it or hand it back to `generate`."""
 
     def __init__(self, decoder: Decoder, rows: int) -> None:
         self.keys: list[Tensor] = []  # a layer's is [rows, heads, capacity, size]; allocated by its first write
@@ -30,6 +34,38 @@ class Cache:
         self.exact_counts = [0] * rows  # how many of those are the dense model's, with no fast step behind them
         self.prompt_lengths = [0] * rows
         self._embedding, self._dtype = weakref.ref(decoder.embedding), decoder.embedding.dtype
+        self._layers = decoder.layers
+        self._lock, self._is_in_use = threading.RLock(), False
+
+    def __copy__(self) -> "Cache":
+        """A fork, which shares nothing: each would write over the other's positions."""
+        fork = object.__new__(Cache)
+        with self._lock, torch.inference_mode(False):
+            vars(fork).update(
+                {name: list(each) if isinstance(each, list) else each for name, each in vars(self).items()}
+            )
+            fork.keys, fork.values = ([each.clone() for each in tensors] for tensors in (self.keys, self.values))
+        fork._lock, fork._is_in_use = threading.RLock(), False
+        return fork
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Cache":
+        return self.__copy__()
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """For one call, while other threads wait. If it fails, the room that it made is given back."""
+        with self._lock:
+            if self._is_in_use:
+                raise ValueError("The cache is in use by a call that has not returned. Pass copy.copy(cache).")
+            self._is_in_use, capacity = True, self.capacity
+            try:
+                yield
+            except BaseException:
+                if capacity:
+                    self._resize(max(capacity, bucket(max(map(len, self.held)) + 1)))
+                raise
+            finally:
+                self._is_in_use = False
 
     def check_fits(self, decoder: Decoder, rows: int) -> None:
         moved = decoder.embedding.dtype != self._dtype or any(keys.device != decoder.device for keys in self.keys)
@@ -51,20 +87,31 @@ class Cache:
 
         With `exact`, also forget what fast steps have had a part in.
         """
+        self._resize(max(self.capacity, bucket(max(map(len, prompts)) + new_tokens)))
         shared = self.shared_with(prompts)
-        self.exact_counts = list(map(min, self.exact_counts, shared))
-        self.held = [
-            held[:count] for held, count in zip(self.held, self.exact_counts if exact else shared, strict=True)
-        ]
+        self._keep(list(map(min, self.exact_counts, shared)) if exact else shared)
         self.prompt_lengths = [len(prompt) for prompt in prompts]
-        self.capacity = max(self.capacity, bucket(max(self.prompt_lengths) + new_tokens))
+
+    def erase_after(self, counts: list[int]) -> None:
+        """Of each row, for K and V that may hold NaN."""
+        self._keep(counts)
+        for tensor in (*self.keys, *self.values):
+            for row, count in enumerate(counts):
+                tensor[row, :, count:] = 0
+
+    def _keep(self, counts: list[int]) -> None:
+        self.exact_counts = list(map(min, self.exact_counts, counts))
+        self.held = [held[:count] for held, count in zip(self.held, counts, strict=True)]
+
+    def _resize(self, capacity: int) -> None:
         # One at a time, so that growing never needs the memory of two caches.
         for tensors in (self.keys, self.values):
             for index, old in enumerate(tensors):
-                if old.shape[2] < self.capacity:
-                    grown = self._allocate(old)
-                    grown[:, :, : old.shape[2]] = old
-                    tensors[index] = grown
+                if old.shape[2] != capacity:
+                    resized = self._allocate(old, capacity)
+                    resized[:, :, : old.shape[2]] = old[:, :, :capacity]
+                    tensors[index] = resized
+        self.capacity = capacity
 
     def extend(self, row: int, held: Tensor, densely: bool) -> None:
         """Note that a row now holds `held`."""
@@ -74,14 +121,22 @@ class Cache:
 
     def layer(self, index: int, new_keys: Tensor, new_values: Tensor) -> tuple[Tensor, Tensor]:
         if index == len(self.keys):
-            keys, values = self._allocate(new_keys), self._allocate(new_values)
+            keys, values = self._allocate(new_keys, self.capacity), self._allocate(new_values, self.capacity)
             self.keys.append(keys)
             self.values.append(values)
+        if (stored := self.keys[index].dtype) != new_keys.dtype:
+            raise ValueError(
+                f"The cache holds {stored}, but the model now gives {new_keys.dtype}. "
+                "Use a cache under the torch.autocast setting that it was begun with."
+            )
         return self.keys[index], self.values[index]
 
-    def _allocate(self, like: Tensor) -> Tensor:
+    def _allocate(self, like: Tensor, capacity: int) -> Tensor:
+        shape = (len(self.held), like.shape[1], capacity, like.shape[3])
+        what = f"A cache of {len(self.held)} × {capacity:,} positions, for the prompt and max_new_tokens,"
+        check_memory(what, 2 * self._layers * math.prod(shape) * like.element_size(), like.device)
         # Zeros, because a layer in dense_layers multiplies every slot by its weight, even if that is 0.
-        return like.new_zeros(len(self.held), like.shape[1], self.capacity, like.shape[3])
+        return like.new_zeros(shape)
 
 
 class CacheView:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from sfi_compile import torch_private
 from sfi_compile.backend import raising
+from sfi_compile.backend.capture import warn_of_no_graphs
 from sfi_compile.backend.lowering import gpu_of, lower
 from sfi_compile.backend.tokenizers import find_tokenizer
 from sfi_compile.checks import first_line
@@ -22,6 +22,9 @@ from sfi_compile.runtime import store
 from sfi_compile.runtime.bound_graph import BoundGraph
 from sfi_compile.runtime.plan import Plan
 from sfi_compile.runtime.state import CacheState
+from sfi_compile.torch_private.frames import compile_whole
+from sfi_compile.torch_private.tensors import mark_dynamic
+from sfi_compile.torch_private.tracing import changed_objects, tracing_errors
 
 _caller: ContextVar["Forward"] = ContextVar("caller")
 
@@ -31,8 +34,9 @@ class Forward:
         self._decoder, self._cache, self.config = decoder, cache, config
         self._compiled = _compiled_step(tuple(config.dense_layers), config.compiler)
         self._has_run = False
+        self.can_replay = True  # from a CUDA graph, as far as the passes so far have shown
         for tensor in (*cache.keys, *cache.values):
-            torch_private.mark_dynamic(tensor, 2)
+            mark_dynamic(tensor, 2)
 
     def __call__(self, tokens: Tensor, lengths: Tensor, running: Tensor) -> Tensor:
         """Write `tokens` [B, 1] at `lengths` [B], and return the logits [B, V]. A row not `running` reads nothing."""
@@ -45,7 +49,7 @@ class Forward:
         outer = _caller.set(self)
         try:
             logits = compiled(self._decoder, *inputs, self._cache.keys, self._cache.values)
-        except torch_private.TRACING_ERRORS as error:
+        except tracing_errors() as error:
             raise Unsupported(f"its decode step does not compile to one graph ({first_line(error)})") from error
         finally:
             _caller.reset(outer)
@@ -62,11 +66,23 @@ class Forward:
             store.forget(keys)
 
 
-def current_forward() -> Any:
-    """For a compiled graph, which all calls share: whose call it is running."""
-    forward = _caller.get()
-    forward._has_run = True
-    return forward
+def compile_for_forward(function: Callable[..., Tensor], backend: Callable[..., Any]) -> Callable[..., Tensor]:
+    """All calls share a compiled graph, so what `backend` returns gets the `Forward` that runs it, and the inputs."""
+
+    def for_any_forward(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        changed, run = changed_objects(), backend(gm, example_inputs)
+
+        def run_for_caller(*inputs: Any) -> Any:
+            forward = _caller.get()
+            forward._has_run = True
+            if changed and forward.can_replay and forward._decoder.device.type == "cuda":
+                forward.can_replay = False
+                warn_of_no_graphs(f"each step changes the Python object {changed[0]}, and a replay would not")
+            return run(forward, inputs)
+
+        return run_for_caller
+
+    return compile_whole(function, for_any_forward, _caller.get)
 
 
 class _StepView(CacheView):
@@ -100,6 +116,6 @@ def _compiled_step(dense_layers: tuple[int, ...], compiler: str) -> Callable[...
         except ValueError as error:
             return raising(error)
         lowered = lower(result, example_inputs, None, is_replayed=gpu_of(example_inputs) is not None)
-        return lambda *inputs: current_forward().run_step(result._plan, lowered, inputs)
+        return lambda forward, inputs: forward.run_step(result._plan, lowered, inputs)
 
-    return torch_private.compile_whole(_step, backend)
+    return compile_for_forward(_step, backend)

@@ -13,7 +13,7 @@ from sfi_compile.config import Config
 from sfi_compile.decode.cache import Cache
 from sfi_compile.decode.forward import Forward
 from sfi_compile.decode.models import Decoder
-from sfi_compile.decode.sampling import Sampler
+from sfi_compile.decode.sampling import Sampler, check_drawn
 from sfi_compile.decode.settings import Settings
 from sfi_compile.kernels.buffers import Policy
 
@@ -77,6 +77,8 @@ class Loop:
         ends, ended = set(self._settings.eos_token_ids), [False] * len(self.lengths)
         for step in self._all_steps():
             tokens = step.tokens.tolist()
+            for row, token in enumerate(tokens):
+                check_drawn([] if ended[row] else [token], row, self._settings)
             if any(ended):
                 step.tokens[torch.tensor(ended)] = self._settings.pad_token_id or 0
             yield step
@@ -92,7 +94,7 @@ class Loop:
             self._fits_budget, self._captured = self._room >= 0, None
             for state in self.forward.states:
                 state.fits_budget = self._fits_budget
-        if self._captures and self._is_warm and self._captured is None:
+        if self._captures and self._is_warm and self._captured is None and self.forward.can_replay:
             self._capture()
         if self._captured is None:
             self._logits, self._is_warm = self._step(), True
@@ -115,7 +117,7 @@ class Loop:
 
     def _emit(self, logits: Tensor) -> None:
         self.tokens.copy_(self._sampler.choose(logits, self.count))
-        self._log.index_copy_(0, self.count, self.tokens.T)
+        self._log.index_copy_(0, self.count, self._sampler.reported(self.tokens).T)
         self.count += 1
         if len(self._ends):
             self.running &= (self.tokens != self._ends).all(1)

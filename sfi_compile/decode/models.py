@@ -2,14 +2,22 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sfi_compile.backend.generate import cache_argument, room_after, rope_parameters
-from sfi_compile.torch_private import uncompiled
+from sfi_compile.backend.experts import experts_for_decoding
+from sfi_compile.backend.model_config import (
+    cache_argument,
+    check_prompt_length,
+    position_limit,
+    room_after,
+    rope_follows_length,
+    rope_variants,
+)
+from sfi_compile.torch_private.modules import uncompiled
 
 
 class Unsupported(ValueError):
@@ -51,6 +59,8 @@ class Decoder:
         self.embedding: Tensor = self.model.get_input_embeddings().weight
         self.device, self.vocabulary = self.embedding.device, len(self.embedding)
         self.layers: int = getattr(self._config, "num_hidden_layers", 1)
+        self.position_limit = position_limit(self._config)
+        self.can_pass_last_position = bool(rope_variants(self._config))  # a table of positions just ends
 
         if self.model.config.is_encoder_decoder:
             raise Unsupported("it is an encoder-decoder")
@@ -69,7 +79,7 @@ class Decoder:
             raise Unsupported("on a GPU, its weights are not float16, bfloat16 or float32")
         if any(parameter.device != self.device for parameter in self.model.parameters()):
             raise Unsupported("its weights are on several devices")
-        if rope_parameters(self._config).get("rope_type") in ("dynamic", "longrope"):
+        if rope_follows_length(self._config):
             raise Unsupported("its rotary embedding changes with the length")
         if self.model.training and any(_drops_out(module) for module in self.model.modules()):
             raise ValueError("The model is in training mode, with dropout. Call model.eval() first.")
@@ -87,8 +97,10 @@ class Decoder:
         return self.device.type == "cuda" and any(weight.dim() == 3 for weight in experts)
 
     def room_after(self, prompt_length: int) -> int | None:
-        """How many tokens can follow, if positions come from a table."""
-        return None if rope_parameters(self._config) else room_after(self._config, prompt_length)
+        """How many tokens can follow within the positions that the model is made for."""
+        if not self.can_pass_last_position:
+            check_prompt_length(self._config, prompt_length)
+        return room_after(self._config, prompt_length)
 
     def check_reach(self, length: int) -> None:
         """Every layer must attend to all of `length` positions, since the loop gives all of them one mask."""
@@ -109,8 +121,7 @@ class Decoder:
         return self.model(input_ids=tokens, use_cache=True, logits_to_keep=keep, return_dict=True, **keywords).logits
 
     def tuned_for_decoding(self) -> AbstractContextManager:
-        """As in transformers' own loop, experts run in a form that suits one token and needs nothing from the host."""
-        return getattr(self.model, "_optimize_model_for_decode", nullcontext)()
+        return experts_for_decoding(self.model)
 
 
 def _drops_out(module: torch.nn.Module) -> bool:

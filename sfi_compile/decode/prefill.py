@@ -15,8 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 from sfi_compile.checks import first_line
 from sfi_compile.decode.cache import Cache, CacheView
+from sfi_compile.decode.log_sums import attention_with_log_sums
 from sfi_compile.decode.models import Decoder, Unsupported
-from sfi_compile.torch_private import attention_with_log_sums
 
 CHUNK = 8192  # tokens a forward pass
 _OTHER_ATTENTION = "its attention is not one causal SDPA call on the K and V that it caches"
@@ -86,6 +86,7 @@ class _Chunk(CacheView):
 
     def update(self, keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         self.check_layer(layer, self.written)
+        _check_autocast(keys, values)
         if self.pending is not None or keys.dim() != 4 or (keys.shape, keys.dtype) != (values.shape, values.dtype):
             raise Unsupported(_OTHER_ATTENTION)
         for stored, new in zip(self._cache.layer(layer, keys, values), (keys, values), strict=True):
@@ -107,6 +108,7 @@ class _Chunk(CacheView):
         is_cached = self.pending is not None and key is self.pending[0] and value is self.pending[1]
         if not is_cached or attn_mask is not None or dropout_p or is_causal != (query.shape[2] > 1):
             raise Unsupported(_OTHER_ATTENTION)
+        _check_autocast(query, key)
         self.pending = None
         own, own_log_sums = _causal(query, key, value, scale)
         if not self.start:
@@ -119,6 +121,11 @@ class _Chunk(CacheView):
         earlier, log_sums = attention_with_log_sums(folded, earlier_keys, earlier_values, False, scale, is_large)
         share = (log_sums.reshape_as(own_log_sums) - own_log_sums).sigmoid()[..., None]
         return own.float().lerp_(earlier.reshape_as(own).float(), share).to(query.dtype)
+
+
+def _check_autocast(first: Tensor, second: Tensor) -> None:
+    if first.dtype != second.dtype and torch.is_autocast_enabled(first.device.type):
+        raise Unsupported("under torch.autocast, its Q, K and V differ in dtype", "Turn autocast off, or use")
 
 
 def _causal(query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> tuple[Tensor, Tensor]:

@@ -1,16 +1,32 @@
 """Chooses each row's next token as transformers does, with tensor operations that a CUDA graph can hold."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sfi_compile.backend.capture import CapturedWork, warn_of_failed_capture
+from sfi_compile.backend.capture import CapturedWork, warn_of_no_graphs
+from sfi_compile.checks import first_line
 from sfi_compile.decode.settings import Settings
 
 # Top-k keeps every token that ties with the k-th, and 16-bit logits often tie.
 _ROOM_FOR_TIES = 64
+_NO_TOKEN = -1
+
+
+class NoChances(RuntimeError):
+    def __init__(self, row: int, settings: Settings) -> None:
+        super().__init__(
+            f"Cannot sample row {row}: its probabilities hold NaN. Either the model's logits hold NaN or inf, or "
+            f"temperature={settings.temperature} or repetition_penalty={settings.repetition_penalty} overflows them."
+        )
+
+
+def check_drawn(tokens: Sequence[int], row: int, settings: Settings) -> None:
+    """`tokens` have come to the host through `Sampler.reported`."""
+    if _NO_TOKEN in tokens:
+        raise NoChances(row, settings)
 
 
 class Sampler:
@@ -66,7 +82,13 @@ class Sampler:
     def draw(self, chances: Tensor) -> Tensor:
         """The exponential race, which torch.multinomial also runs, but after checks that wait for the device."""
         waits = torch.empty_like(chances).exponential_(generator=self.generator)
-        return (chances / waits).argmax(1, keepdim=True)
+        winners = (chances / waits).argmax(1, keepdim=True)
+        self._had_chance = chances.gather(1, winners) > 0
+        return winners
+
+    def reported(self, tokens: Tensor) -> Tensor:
+        """The newest choice [B, 1] as the host is to see it, marked where there was nothing to draw from."""
+        return tokens.where(self._had_chance, _NO_TOKEN) if self._settings.do_sample else tokens
 
     def capture(self, work: Callable[[], Any], device: torch.device) -> CapturedWork | None:
         """A CUDA graph of `work`, which may sample. None, with a warning, if there can be none."""
@@ -76,7 +98,7 @@ class Sampler:
         except RuntimeError as error:
             # A generator that took part in a failed capture refuses to run.
             self.generator = spare
-            warn_of_failed_capture(error)
+            warn_of_no_graphs(first_line(error))
             return None
 
     def _shortlist(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:

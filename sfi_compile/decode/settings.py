@@ -1,18 +1,16 @@
 """How to generate: the call's keywords, then its generation config, then the model's, as in transformers."""
 
+import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
 from sfi_compile.checks import checked_integer, checked_number, nearest
+from sfi_compile.config import GENERATION_SETTINGS, OPTION_NAMES, misplaced_option
 from sfi_compile.decode.models import Decoder, Unsupported
 
+_log = logging.getLogger(__name__)
 _DEFAULT_NEW_TOKENS = 512
 _DEFAULT_TOP_K = 50  # transformers'
-_SUPPORTED = (
-    *("max_new_tokens", "max_length", "min_new_tokens", "min_length", "eos_token_id", "pad_token_id", "bos_token_id"),
-    *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed"),
-    *("return_dict_in_generate", "output_logits", "generation_config"),
-)
 # These say how transformers runs, or belong to a mode that another setting turns on. A config may hold any value.
 _WITHOUT_EFFECT = (
     *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "compile_config", "disable_compile"),
@@ -32,7 +30,8 @@ _OFF = {
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     max_new_tokens: int
-    limit_is_default: bool = False
+    limit_is_default: bool = False  # no keyword chose it
+    limit_is_ours: bool = False  # nor did a config
     min_new_tokens: int = 0
     eos_token_ids: tuple[int, ...] = ()
     pad_token_id: int | None = None
@@ -51,7 +50,8 @@ class Settings:
         """Checked against the model's positions. A limit that the user did not choose gives way to them."""
         room = decoder.room_after(prompt_length)
         settings = self
-        if room is not None and self.max_new_tokens > room:
+        gives_way = self.limit_is_ours or not decoder.can_pass_last_position
+        if room and self.max_new_tokens > room and gives_way:
             if not self.limit_is_default:
                 raise ValueError(
                     f"After {prompt_length} tokens the model's positions leave room for {room} new ones, "
@@ -69,7 +69,9 @@ def settings_for(decoder: Decoder, prompt_width: int, keywords: dict[str, Any], 
         return default if values.get(name) is None else values[name]
 
     def length(name: str, total_name: str) -> int | None:
-        if values.get(name) is not None and (keywords.get(name) is not None or keywords.get(total_name) is None):
+        if values.get(name) is not None:
+            if keywords.get(total_name) is not None:
+                _log.warning("%s is ignored, since %s is set to %s.", total_name, name, values[name])
             return checked_integer(name, values[name], int(name == "max_new_tokens"))
         total = values.get(total_name)
         return None if total is None else checked_integer(total_name, total, 0) - prompt_width
@@ -84,7 +86,9 @@ def settings_for(decoder: Decoder, prompt_width: int, keywords: dict[str, Any], 
     return_dict = _flag("return_dict_in_generate", get("return_dict_in_generate", False))
     settings = Settings(
         max_new_tokens=most or _DEFAULT_NEW_TOKENS,
-        limit_is_default=keywords.get("max_new_tokens") is None and keywords.get("max_length") is None,
+        limit_is_default=keywords.get("max_length" if values.get("max_new_tokens") is None else "max_new_tokens")
+        is None,
+        limit_is_ours=most is None,
         min_new_tokens=length("min_new_tokens", "min_length") or 0,
         eos_token_ids=eos_ids,
         pad_token_id=next(iter(pad_ids + eos_ids), None),
@@ -122,15 +126,22 @@ def _merged(model_config: Any, keywords: dict[str, Any], exact: bool) -> dict[st
     }
     values |= {name: value for name, value in keywords.items() if name != "max_new_tokens" or value is not None}
     for name, value in values.items():
-        if name in _SUPPORTED or value is None or (name in known and _is_off(name, value)):
+        # None is no setting, except of the guard.
+        if name in OPTION_NAMES and (value is not None or name == "guard"):
+            raise misplaced_option(name, "sfi_compile.generate")
+        if name in GENERATION_SETTINGS or value is None or (name in known and _is_off(name, value)):
             continue
         if name not in keywords:
             raise Unsupported(f"its generation config sets {name}={value!r}", f"Pass {name}=None, or use")
-        guess = nearest(name, (*_SUPPORTED, "exact"), cutoff=0.8) if name not in known else None
-        other_loop = "The uncompiled model.generate" if exact else "torch.compile(model, backend='sfi').generate"
-        advice = f"Did you mean {guess!r}?" if guess else f"{other_loop} may."
-        raise ValueError(f"sfi_compile.generate does not support the argument {name!r}. {advice}")
+        guess = nearest(name, (*GENERATION_SETTINGS, "exact"), cutoff=0.8) if name not in known else None
+        raise unsupported_argument(name, exact, guess)
     return values
+
+
+def unsupported_argument(name: str, exact: bool, guess: str | None = None) -> ValueError:
+    other_loop = "The uncompiled model.generate" if exact else "torch.compile(model, backend='sfi').generate"
+    advice = f"Did you mean {guess!r}?" if guess else f"{other_loop} may."
+    return ValueError(f"sfi_compile.generate does not support the argument {name!r}. {advice}")
 
 
 def _is_off(name: str, value: Any) -> bool:

@@ -1,11 +1,15 @@
 """From attention's K or V to the cache that holds it, and the write that extends it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from sfi_compile.passes.calls import is_foreign, op_name
 from sfi_compile.passes.editor import Factors
+from sfi_compile.passes.memory import share_memory, write_count
 from sfi_compile.passes.nodes import (
     DTYPES,
     Refusal,
@@ -14,16 +18,14 @@ from sfi_compile.passes.nodes import (
     first_input,
     is_same_view,
     numel,
-    op_name,
     outputs_of,
     shape_of,
-    share_memory,
     skip_no_ops,
 )
 from sfi_compile.passes.operands import Operand, View, factors_on, find_view, path_to
 from sfi_compile.passes.writes import Writes
 from sfi_compile.runtime.plan import SLIDING
-from sfi_compile.torch_private import example_value, is_plain_tensor, write_count
+from sfi_compile.torch_private.graphs import example_value, is_plain_tensor
 
 NEVER_WRITTEN = "K or V is not a cache that this step writes, as in cross-attention"
 _ASSEMBLED = (
@@ -47,12 +49,20 @@ class Cache:
     path: tuple[fx.Node, ...]  # from the cache to attention's operand
     factors: Factors  # that scale it on the way
     appended: Appended | None = None
-    is_written: bool = True  # in this graph
+    writes: tuple[fx.Node, ...] = ()  # to its memory, which other layers may share
     is_sliced: bool = False  # so its length may say which positions are written
 
+    @property
+    def is_written(self) -> bool:
+        """In this graph."""
+        return self.appended is not None or bool(self.writes)
 
-class FirstToken(Exception):
-    """The cache is created in this graph, so this is the prefill of a one-token prompt."""
+
+class FirstToken(Refusal):
+    """The cache is created in this graph, as in the prefill of a one-token prompt."""
+
+    def __init__(self) -> None:
+        super().__init__("it attends to no position from an earlier step")
 
 
 def find_cache(operand: Operand, needed_at: fx.Node, writes: Writes) -> Cache:
@@ -73,7 +83,7 @@ def find_cache(operand: Operand, needed_at: fx.Node, writes: Writes) -> Cache:
         raise Refusal(_ASSEMBLED)
 
     view, first_reader = find_view(operand, path), [*copies, operand.reader][0]
-    own = writes.to(path[0], "the cache")
+    own = writes.as_first_argument(path[0], "the cache")
     if (own and not own[0] < first_reader) or any(first_reader < write < needed_at for write in own):
         raise Refusal("the cache is not written before attention reads it")
     if not all(_writes_one_position(write, view) for write in own):
@@ -81,7 +91,19 @@ def find_cache(operand: Operand, needed_at: fx.Node, writes: Writes) -> Cache:
     if any(_skips_first_positions(node, view) for node in lineage):
         raise Refusal(SLIDING)
     is_sliced = any(op_name(node) == "narrow" or any(part.stop for part in _slices(node)) for node in (*lineage, *path))
-    return Cache(view, lineage[0], tuple(path), factors_on(path), is_written=bool(own), is_sliced=is_sliced)
+    return Cache(view, lineage[0], tuple(path), factors_on(path), writes=tuple(own), is_sliced=is_sliced)
+
+
+def may_rewrite_old_positions(caches: Sequence[Cache]) -> bool:
+    """True unless the graph writes no more to their memory than one position for each."""
+    distinct: list[Cache] = []
+    for cache in caches:
+        if cache.writes and not any(is_same_view(cache.view.source, each.view.source) for each in distinct):
+            distinct.append(cache)
+    writes = {write for cache in distinct for write in cache.writes}
+    written = sum(numel(source) for write in writes for source in _written_values(write))
+    room = sum(rows * heads * size for rows, heads, _, size in (cache.view.shape for cache in distinct))
+    return any(map(is_foreign, writes)) or not guard_or_false(written <= room)
 
 
 def _lineage(node: fx.Node) -> list[fx.Node]:
@@ -124,20 +146,23 @@ def _growing_cache(cat: fx.Node, operand: Operand, path: list[fx.Node], needed_a
 
 
 def _has_first_position_only(fresh: fx.Node, operand: Operand, path: list[fx.Node], writes: Writes) -> bool:
-    own, view = writes.to(fresh, "the cache"), find_view(operand, path)
+    own, view = writes.as_first_argument(fresh, "the cache"), find_view(operand, path)
     return bool(own) and all(_writes_one_position(write, view) for write in own)
 
 
 def _writes_one_position(write: fx.Node, view: View) -> bool:
-    target, *sources = write.all_input_nodes
+    target = first_input(write)
     value = example_value(target)
     lengths = (size for size, stride in zip(value.shape, value.stride(), strict=True) if _is_length(stride, view))
     length = next((size for size in lengths if not equal(size, 1)), 1)
     rows, heads, _, size = view.shape
     # The cache may have more rows than are in use.
     counts = (numel(target) // length, rows * heads * size)
-    written = [source for source in sources if shape_of(source) and example_value(source).is_floating_point()]
-    return any(equal(numel(source), count) for source in written for count in counts)
+    return any(equal(numel(source), count) for source in _written_values(write) for count in counts)
+
+
+def _written_values(write: fx.Node) -> list[fx.Node]:
+    return [each for each in write.all_input_nodes[1:] if shape_of(each) and example_value(each).is_floating_point()]
 
 
 def _is_length(stride: Any, view: View) -> bool:

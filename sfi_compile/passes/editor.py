@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from sfi_compile.passes.nodes import asks_size, is_pure
-from sfi_compile.torch_private import compute_size, copy_graph_module, example_value, size_expression
+from sfi_compile.torch_private.graphs import compute_size, copy_graph_module, example_value, size_expression
 
 Factors = tuple[tuple[Any, int], ...]  # numbers, or nodes that hold one, each with a power of 1 or -1
 

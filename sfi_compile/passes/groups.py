@@ -7,22 +7,14 @@ import torch
 from torch import Tensor, fx
 
 from sfi_compile.passes.caches import Cache
+from sfi_compile.passes.calls import op_name
 from sfi_compile.passes.editor import Editor, is_made_of
 from sfi_compile.passes.masks import Broadcast, build_mask
-from sfi_compile.passes.nodes import (
-    before_upcasts,
-    equal,
-    first_input,
-    is_no_op,
-    is_pure,
-    op_name,
-    outputs_of,
-    shape_of,
-)
+from sfi_compile.passes.nodes import before_upcasts, equal, first_input, is_no_op, is_pure, outputs_of, shape_of
 from sfi_compile.passes.sites import Site
 from sfi_compile.runtime import ops
 from sfi_compile.runtime.handles import new_handle
-from sfi_compile.torch_private import append_input, example_value, size_expression
+from sfi_compile.torch_private.graphs import append_input, example_value, size_expression
 
 _VIEWS = ("select", "unbind", "chunk", "split")
 

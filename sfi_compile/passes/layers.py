@@ -5,7 +5,8 @@ import re
 from torch import fx
 
 from sfi_compile.runtime.plan import LayerName
-from sfi_compile.torch_private import input_expression, uncompiled_path
+from sfi_compile.torch_private.graphs import input_expression
+from sfi_compile.torch_private.modules import uncompiled_path
 
 _ROOT = re.compile(r"^[LG]\['\w+'\](\[[^\]]*\])*\.?")
 

@@ -10,20 +10,12 @@ import torch
 from torch import fx
 
 from sfi_compile.kernels.buffers import masked_from
+from sfi_compile.passes.calls import op_name
 from sfi_compile.passes.editor import Editor, Factors
-from sfi_compile.passes.nodes import (
-    Refusal,
-    before_upcasts,
-    equal,
-    first_input,
-    is_pure,
-    op_name,
-    shape_of,
-    share_memory,
-    skip_no_ops,
-)
+from sfi_compile.passes.memory import share_memory, write_count
+from sfi_compile.passes.nodes import Refusal, before_upcasts, equal, first_input, is_pure, shape_of, skip_no_ops
 from sfi_compile.passes.writes import Writes
-from sfi_compile.torch_private import example_value, is_plain_tensor, size_expression, write_count
+from sfi_compile.torch_private.graphs import example_value, is_plain_tensor, size_expression
 
 _COMPARED_DEPTH = 8
 

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from sfi_compile.torch_private import example_value, is_plain_tensor, write_count
+from sfi_compile.passes.calls import op_name
+from sfi_compile.passes.memory import share_memory, write_count
+from sfi_compile.torch_private.graphs import example_value
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 CASTS = ("to", "type", "type_as", "float", "half", "bfloat16")
@@ -31,14 +33,6 @@ class Refusal(Exception):
     """Why an attention layer stays dense, worded to follow its name."""
 
 
-def op_name(node: Any) -> str:
-    """The name of what a node calls, the same for a method, a function and an ATen overload."""
-    if not isinstance(node, fx.Node) or node.op not in ("call_function", "call_method"):
-        return ""
-    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-    return name.split(".")[0]
-
-
 def argument(node: fx.Node, position: int, name: str, default: Any = None) -> Any:
     return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
 
@@ -53,15 +47,6 @@ def equal(first: Any, second: Any) -> bool:
     if isinstance(first, Sequence):
         return len(first) == len(second) and all(map(equal, first, second))
     return guard_or_false(first == second)
-
-
-def memory_of(node: Any) -> int | None:
-    """The same for a tensor and its views. None for a tensor that only wraps others, and for anything else."""
-    return id(value.untyped_storage()) if is_plain_tensor(value := example_value(node)) else None
-
-
-def share_memory(first: Any, second: Any) -> bool:
-    return (memory := memory_of(first)) is not None and memory == memory_of(second)
 
 
 def is_same_view(first: fx.Node, second: fx.Node) -> bool:

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from sfi_compile.passes.nodes import argument, equal, op_name, shape_of
+from sfi_compile.passes.calls import op_name
+from sfi_compile.passes.memory import write_count
+from sfi_compile.passes.nodes import argument, equal, shape_of
 from sfi_compile.runtime import ops
-from sfi_compile.torch_private import example_value, is_plain_tensor, write_count
+from sfi_compile.torch_private.graphs import example_value, is_plain_tensor
 
 
 class _NoMatch(Exception):

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from sfi_compile.passes.calls import op_name
 from sfi_compile.passes.editor import Factors
+from sfi_compile.passes.memory import share_memory
 from sfi_compile.passes.nodes import (
     PERMUTES,
     REPEATS,
@@ -21,12 +23,10 @@ from sfi_compile.passes.nodes import (
     is_no_op,
     is_number,
     is_reshape,
-    op_name,
     shape_of,
-    share_memory,
 )
 from sfi_compile.runtime.layout import Layout
-from sfi_compile.torch_private import example_value
+from sfi_compile.torch_private.graphs import example_value
 
 _Axis = list[tuple[int | None, Any]]
 _POWERS = {"mul": 1, "truediv": -1, "div": -1}

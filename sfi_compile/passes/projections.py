@@ -11,10 +11,12 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from sfi_compile.kernels.buffers import PROJECTED_ROWS
+from sfi_compile.passes.calls import op_name
+from sfi_compile.passes.memory import write_count
 from sfi_compile.passes.nodes import argument
 from sfi_compile.passes.norms import fold_norms
 from sfi_compile.runtime import ops
-from sfi_compile.torch_private import example_value, is_plain_tensor, write_count
+from sfi_compile.torch_private.graphs import example_value, is_plain_tensor
 
 _MOST_IN_A_LAUNCH = 4
 _ALIGNMENT = 16  # elements; the kernel's loads are slow without it
@@ -54,7 +56,7 @@ def _has_few_rows(linear: fx.Node) -> bool:
 
 
 def _is_plain_linear(node: fx.Node) -> bool:
-    if node.target is not torch.nn.functional.linear or "out" in node.kwargs:
+    if op_name(node) != "linear" or "out" in node.kwargs:
         return False
     source, stored = argument(node, 0, "input"), [each for each in (_weight(node), _bias(node)) if each is not None]
     result, _, weight, *bias = tensors = [example_value(each) for each in (node, source, *stored)]
@@ -88,7 +90,7 @@ def _gating(gate: fx.Node, up: fx.Node) -> tuple[fx.Node, ...]:
         return ()
     (silu,), (product,) = gate.users, up.users
     is_gating = (
-        silu.target is torch.nn.functional.silu
+        op_name(silu) == "silu"
         and list(silu.users) == [product]
         and product.target in (operator.mul, torch.mul)
         and not product.kwargs

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from sfi_compile.config import Config, as_config
-from sfi_compile.passes.caches import Cache, FirstToken
+from sfi_compile.passes.caches import Cache, FirstToken, may_rewrite_old_positions
 from sfi_compile.passes.editor import Editor
 from sfi_compile.passes.groups import can_share_state, insert_ops
 from sfi_compile.passes.layers import cache_index, name_layers, number_layers
@@ -17,7 +17,8 @@ from sfi_compile.passes.tokens import Tokens, find_tokens
 from sfi_compile.passes.writes import Writes
 from sfi_compile.runtime.bound_graph import BoundGraph
 from sfi_compile.runtime.plan import LEFT_DENSE, Growth, LayerGroup, LayerName, Plan
-from sfi_compile.torch_private import borders_on_graph_break, example_value
+from sfi_compile.torch_private.graphs import example_value
+from sfi_compile.torch_private.tracing import borders_on_graph_break
 
 _Matches = dict[LayerName, Site | Refusal]
 
@@ -80,32 +81,33 @@ def rewrite_unless(objection: Callable[[Site], str | None], gm: fx.GraphModule, 
     editor = Editor(gm)
     groups = tuple(_rewrite_group(editor, members, tokens, inputs) for members in _group(sites))
     embedding = inputs.index(tokens.embedding_weight) if tokens and tokens.embedding_weight in inputs else None
-    caches = frozenset(inputs.index(cache.graph_input) for site in sites.values() for cache in (site.keys, site.values))
-    return RewriteResult(editor.finish(), replace(plan, groups=groups, embedding_input=embedding, cache_inputs=caches))
+    return RewriteResult(editor.finish(), replace(plan, groups=groups, embedding_input=embedding))
 
 
 def _match(graph: fx.Graph, model_tokens: Tokens | None, is_cut: bool) -> _Matches:
     """`model_tokens` is None unless the graph is a whole model."""
     writes = Writes(graph)
-    matches: dict[fx.Node, Site | Refusal] = {}
-    is_first_token = False
-    for node in attention_nodes(graph):
-        is_step = equal(queries := query_count(node), 1)
-        if is_step and has_one_key(node):
-            is_first_token = True
-        elif is_step or isinstance(queries, int):
-            try:
-                matches[node] = match_site(node, writes, is_cut)
-            except Refusal as refusal:
-                if is_step:
-                    matches[node] = refusal
-            except FirstToken:
-                is_first_token = True
-    if is_first_token and not any(isinstance(match, Site) for match in matches.values()):
-        return {}
+    matches = {node: _match_one(node, writes, is_cut) for node in attention_nodes(graph)}
+    # Beside a layer that decodes, none is prefill.
+    if not any(isinstance(match, Site) for match in matches.values()):
+        if any(isinstance(match, FirstToken) for match in matches.values()):
+            return {}
+        matches = {node: match for node, match in matches.items() if equal(query_count(node), 1)}
     if not matches and model_tokens and len(shape_of(model_tokens.ids)) == 2:
         return {LayerName("model"): Refusal("the step feeds one token, but shows no attention with one query")}
     return {layer: matches[node] for node, layer in name_layers(list(matches)).items()}
+
+
+def _match_one(node: fx.Node, writes: Writes, is_cut: bool) -> Site | Refusal:
+    is_step = equal(queries := query_count(node), 1)
+    if is_step and has_one_key(node):
+        return FirstToken()
+    if not is_step and not isinstance(queries, int):
+        return Refusal("it has several queries")
+    try:
+        return match_site(node, writes, is_cut)
+    except Refusal as refusal:
+        return refusal.with_traceback(None)
 
 
 def _placed_by_cache(layer: LayerName, match: Site | Refusal) -> LayerName:
@@ -142,5 +144,13 @@ def _rewrite_group(
     )
     insert_ops(editor, sites, tokens.ids if tokens and can_trigger else None)
     growths = tuple((growth(site.keys), growth(site.values)) for site in sites if deepest.appended)
-    keys_input = inputs.index(deepest.graph_input)
-    return LayerGroup(tuple(members), keys_input, growths, not deepest.is_written, bool(can_trigger))
+    caches = [cache for site in sites for cache in (site.keys, site.values)]
+    return LayerGroup(
+        layers=tuple(members),
+        keys_input=inputs.index(deepest.graph_input),
+        cache_inputs=tuple(inputs.index(cache.graph_input) for cache in caches),
+        growths=growths,
+        is_written_earlier=not deepest.is_written,
+        only_appends=deepest.is_written and not may_rewrite_old_positions(caches),
+        sees_token_ids=bool(can_trigger),
+    )

@@ -11,6 +11,7 @@ from torch import fx
 
 from sfi_compile.kernels import can_run_on
 from sfi_compile.passes.caches import NEVER_WRITTEN, Cache, find_cache
+from sfi_compile.passes.calls import bare_name, op_name
 from sfi_compile.passes.flex import FLEX, read_flex
 from sfi_compile.passes.masks import Broadcast, identity_of_mask
 from sfi_compile.passes.nodes import (
@@ -21,14 +22,21 @@ from sfi_compile.passes.nodes import (
     before_upcasts,
     equal,
     numel,
-    op_name,
     outputs_of,
     shape_of,
 )
 from sfi_compile.passes.scores import PRODUCTS
-from sfi_compile.passes.spellings import SDPA, SOFTMAXES, Spelling, path_to_product, read_sdpa, read_softmax
+from sfi_compile.passes.spellings import (
+    SDPA,
+    SOFTMAXES,
+    Spelling,
+    check_is_torchs,
+    path_to_product,
+    read_sdpa,
+    read_softmax,
+)
 from sfi_compile.passes.writes import Writes
-from sfi_compile.torch_private import example_value, is_plain_tensor
+from sfi_compile.torch_private.graphs import example_value, is_plain_tensor
 
 _MAX_HEAD_BYTES = 1024  # a tile of wider heads does not fit in shared memory
 
@@ -46,20 +54,21 @@ class Site:
 
 def attention_nodes(graph: fx.Graph) -> list[fx.Node]:
     """Attention in any spelling, including those that `match_site` refuses."""
-    return [node for node in graph.nodes if op_name(node) in (SDPA, FLEX) or _is_attention_softmax(node)]
+    return [node for node in graph.nodes if _is_fused_attention(node) or _is_attention_softmax(node)]
 
 
 def query_count(node: fx.Node) -> Any:
     """More than 1 is prefill, unless the query heads of a group pose as tokens."""
-    return shape_of(node if op_name(node) in SOFTMAXES else argument(node, 0, "query"))[-2]
+    return shape_of(node if bare_name(node) in SOFTMAXES else argument(node, 0, "query"))[-2]
 
 
 def has_one_key(node: fx.Node) -> bool:
-    return equal(shape_of(node)[-1] if op_name(node) in SOFTMAXES else shape_of(argument(node, 1, "key"))[-2], 1)
+    return equal(shape_of(node)[-1] if bare_name(node) in SOFTMAXES else shape_of(argument(node, 1, "key"))[-2], 1)
 
 
 def match_site(node: fx.Node, writes: Writes, may_be_written_earlier: bool) -> Site:
-    """Raises `Refusal` or `FirstToken`. A cache `may_be_written_earlier` if a graph break lies in between."""
+    """Raises `Refusal`. A cache `may_be_written_earlier` if a graph break lies in between."""
+    check_is_torchs(node)
     if op_name(node) in SOFTMAXES:
         spelling = read_softmax(node, writes)
     else:
@@ -85,8 +94,13 @@ def match_site(node: fx.Node, writes: Writes, may_be_written_earlier: bool) -> S
     return Site(spelling, keys, values, query_heads, dtype, mask_identity)
 
 
+def _is_fused_attention(node: fx.Node) -> bool:
+    operands = (argument(node, 0, "query"), argument(node, 1, "key"))
+    return bare_name(node) in (SDPA, FLEX) and all(len(shape_of(each)) >= 2 for each in operands)
+
+
 def _is_attention_softmax(node: fx.Node) -> bool:
-    if op_name(node) not in SOFTMAXES or len(shape_of(node)) < 3:
+    if bare_name(node) not in SOFTMAXES or len(shape_of(node)) < 3:
         return False
     return path_to_product(node) is not None or (len(shape_of(node)) == 4 and _leaves_graph(node))
 

@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import fx
 
+from sfi_compile.passes.calls import bare_name, is_foreign, op_name
 from sfi_compile.passes.masks import Broadcast, Term
+from sfi_compile.passes.memory import write_count
 from sfi_compile.passes.nodes import (
     Refusal,
     argument,
@@ -17,13 +19,11 @@ from sfi_compile.passes.nodes import (
     is_reshape,
     is_used,
     numel,
-    op_name,
     shape_of,
 )
 from sfi_compile.passes.operands import Operand
-from sfi_compile.passes.scores import PRODUCTS, Scores, read_scores
+from sfi_compile.passes.scores import PRODUCTS, Scores, check_arguments, read_scores
 from sfi_compile.passes.writes import Writes
-from sfi_compile.torch_private import write_count
 
 SDPA = "scaled_dot_product_attention"
 SOFTMAXES = ("softmax", "_safe_softmax", "special_softmax")
@@ -62,6 +62,11 @@ def fused_spelling(node: fx.Node, result: fx.Node, scores: Scores, has_default_s
     return Spelling(result, orders[0], query, orders[1], *operands, scores, (node, result), has_default_scale)
 
 
+def check_is_torchs(node: fx.Node) -> None:
+    if is_foreign(node):
+        raise Refusal(f"{op_name(node)} is not torch's {bare_name(node)}, so SFI cannot know what it computes")
+
+
 def read_sdpa(node: fx.Node) -> Spelling:
     mask, scale = argument(node, 3, "attn_mask"), argument(node, 6, "scale")
     if constant_of(argument(node, 4, "dropout_p", 0)) != 0:
@@ -75,9 +80,9 @@ def read_sdpa(node: fx.Node) -> Spelling:
 def path_to_product(node: fx.Node, hops: int = _MOST_HOPS) -> list[fx.Node] | None:
     """From a softmax to the matrix product that it feeds. That tells attention's from a router's or a sampler's."""
     for user in node.users if hops else ():
-        if op_name(user) in PRODUCTS:
+        if bare_name(user) in PRODUCTS:
             return [node, user]
-        may_pass = op_name(user) in ("dropout", "getitem", "mul") or is_reshape(user)
+        may_pass = bare_name(user) in ("dropout", "getitem", "mul") or is_reshape(user)
         if may_pass and len(shape_of(user)) >= 2 and (rest := path_to_product(user, hops - 1)):
             return [node, *rest]
     return None
@@ -90,6 +95,8 @@ def read_softmax(softmax: fx.Node, writes: Writes) -> Spelling:
         raise Refusal("the graph breaks between the softmax and the product with V")
     scores = read_scores(first_input(softmax), softmax, writes)
     *weights, result = path
+    check_is_torchs(result)
+    check_arguments(result, op_name(result))
     _check_weights(weights, scores)
     query, query_order, keys = _first_product(scores.parts[0])
     values, result_order = _second_product(result, weights[-1])

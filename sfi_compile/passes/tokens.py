@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from sfi_compile.passes.nodes import ancestors_of, argument, equal, op_name, outputs_of, shape_of
-from sfi_compile.torch_private import example_value, is_plain_tensor, write_count
+from sfi_compile.passes.calls import op_name
+from sfi_compile.passes.memory import write_count
+from sfi_compile.passes.nodes import ancestors_of, argument, equal, outputs_of, shape_of
+from sfi_compile.torch_private.graphs import example_value, is_plain_tensor
 
 
 @dataclass(frozen=True)

@@ -2,17 +2,18 @@
 
 from torch import fx
 
+from sfi_compile.passes.calls import op_name
 from sfi_compile.passes.editor import Editor
 from sfi_compile.passes.groups import with_strides_of
 from sfi_compile.passes.layers import name_layers
 from sfi_compile.passes.masks import Broadcast
-from sfi_compile.passes.nodes import Refusal, equal, is_pure, op_name, shape_of
+from sfi_compile.passes.nodes import Refusal, equal, is_pure, shape_of
 from sfi_compile.passes.operands import Operand, factors_on, find_view, path_to
 from sfi_compile.passes.sites import attention_nodes, check_head_sizes, check_tensors
 from sfi_compile.passes.spellings import SDPA, read_sdpa
 from sfi_compile.runtime import ops
 from sfi_compile.runtime.handles import new_handle
-from sfi_compile.torch_private import append_input, example_value
+from sfi_compile.torch_private.graphs import append_input, example_value
 
 
 def rewrite_verification(gm: fx.GraphModule) -> tuple[fx.GraphModule, list[str]]:

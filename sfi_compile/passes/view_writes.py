@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from sfi_compile.passes.calls import op_name
 from sfi_compile.passes.editor import Editor
-from sfi_compile.passes.nodes import argument, first_input, is_number, memory_of, op_name, shape_of
+from sfi_compile.passes.memory import memory_of
+from sfi_compile.passes.nodes import argument, first_input, is_number, shape_of
 from sfi_compile.passes.writes import Writes
 from sfi_compile.runtime import ops
-from sfi_compile.torch_private import example_value
+from sfi_compile.torch_private.graphs import example_value
 
 
 def written_in_place(graph_module: fx.GraphModule, cache_inputs: Collection[int]) -> fx.GraphModule:

@@ -1,32 +1,29 @@
 """Which nodes change a tensor in place, and when."""
 
-import operator
-from collections import defaultdict
-
 from torch import fx
 
-from sfi_compile.passes.nodes import Refusal, memory_of, op_name
-from sfi_compile.torch_private import write_count
-
-_WRITERS = (
-    *(operator.setitem, operator.iadd, operator.isub, operator.imul, operator.itruediv, operator.iand, operator.ior),
-    "__setitem__",
-)
-_READERS = (operator.and_, operator.or_, operator.not_, operator.is_)
+from sfi_compile.passes.calls import written_by
+from sfi_compile.passes.memory import memory_of, write_count, writes_by_memory
+from sfi_compile.passes.nodes import Refusal
 
 
 class Writes:
     def __init__(self, graph: fx.Graph) -> None:
-        self._by_memory: defaultdict[int | None, list[fx.Node]] = defaultdict(list)
-        for node in filter(_writes_first_argument, graph.nodes):
-            self._by_memory[memory_of(node.args[0])].append(node)
+        self._by_memory = writes_by_memory(graph)
 
     def to(self, node: fx.Node, what: str) -> list[fx.Node]:
         """All writes to a node's memory, in order. `what` names it, in case some write cannot be found."""
         if not write_count(node):
             return []
         if len(found := self._by_memory[memory_of(node)]) < write_count(node):
-            raise Refusal(f"{what} is changed in place in a way that SFI cannot follow")
+            raise _cannot_follow(what)
+        return found
+
+    def as_first_argument(self, node: fx.Node, what: str) -> list[fx.Node]:
+        """The same, for a caller that reads the writes' arguments."""
+        found = self.to(node, what)
+        if any(written_by(write) != list(write.args[:1]) for write in found):
+            raise _cannot_follow(what)
         return found
 
     def check_unchanged(self, node: fx.Node, what: str, read_at: fx.Node, needed_at: fx.Node) -> None:
@@ -35,7 +32,5 @@ class Writes:
             raise Refusal(f"{what} is changed in place in the middle of attention")
 
 
-def _writes_first_argument(node: fx.Node) -> bool:
-    name = op_name(node)
-    by_name = name.endswith("_") and not name.startswith("__") and node.target not in _READERS
-    return bool(name and node.args) and (by_name or node.target in _WRITERS)
+def _cannot_follow(what: str) -> Refusal:
+    return Refusal(f"{what} is changed in place in a way that SFI cannot follow")

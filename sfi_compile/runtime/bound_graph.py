@@ -13,7 +13,7 @@ from sfi_compile.runtime import boundaries, counters, growth, store
 from sfi_compile.runtime.caller import Caller
 from sfi_compile.runtime.notices import Lookout, Notices, notices_for, sightings
 from sfi_compile.runtime.placement import Placement, Purpose, place
-from sfi_compile.runtime.plan import LEFT_DENSE, LayerGroup, Plan
+from sfi_compile.runtime.plan import LEFT_DENSE, Growth, LayerGroup, Plan
 from sfi_compile.runtime.state import CacheState, forbid_allocation_during_capture, is_capturing
 
 _REPLACED_CACHES_BEFORE_WARNING = 3
@@ -27,7 +27,8 @@ class BoundGraph:
         self._graph = graph
         self._find_tokenizer = find_tokenizer
         self._placements: dict[str, Placement] = {}
-        self._growths = {each.input: each for group in plan.groups for pair in group.growths for each in pair}
+        # Several may start from one input, as when all layers are given the same past.
+        self._growths = dict.fromkeys(each for group in plan.groups for pair in group.growths for each in pair)
         self._newest_state: Callable[[], Any] = lambda: self
         self._replaced_caches = 0
         self._lookout = Lookout(is_needed=not plan.is_whole_model)
@@ -51,7 +52,15 @@ class BoundGraph:
             return self._graph(*inputs)
 
         states = [self._state(index, placement, inputs, caller) for index in range(len(plan.groups))]
-        outputs = self._run_growing(inputs, states, placement) if self._growths else self._run(inputs, states)
+        for group, state in zip(plan.groups, states, strict=True):
+            state.check_copies((inputs[index] for index in group.cache_inputs), group.only_appends)
+        if self._growths:
+            outputs, grown = self._run_growing(inputs, states, placement)
+        else:
+            outputs, grown = self._run(inputs, states), {}
+        for group, state in zip(plan.groups, states, strict=True):
+            longer = [grown[each] for pair in group.growths for each in pair]
+            state.note_cache(longer or (inputs[index] for index in group.cache_inputs))
         for state, purpose in zip(states, placement.purposes, strict=True):
             can_tell = state.config.max_interval > 1 and not is_capturing(state.device)
             if can_tell and state.watch.is_stuck(state.buffers.rows.restarts):
@@ -69,22 +78,24 @@ class BoundGraph:
             for state in states:
                 state.second_stream.join()
 
-    def _run_growing(self, inputs: Sequence[Any], states: list[CacheState], placement: Placement) -> Any:
-        grown = {index: growth.extended(inputs[index], each.layout.axes[2]) for index, each in self._growths.items()}
+    def _run_growing(
+        self, inputs: Sequence[Any], states: list[CacheState], placement: Placement
+    ) -> tuple[Any, dict[Growth, Tensor]]:
+        grown = {each: growth.extended(inputs[each.input], each.layout.axes[2]) for each in self._growths}
         for group, purpose, state in zip(self._plan.groups, placement.purposes, states, strict=True):
-            state.grown = [(k.layout.view(grown[k.input]), v.layout.view(grown[v.input])) for k, v in group.growths]
+            state.grown = [(k.layout.view(grown[k]), v.layout.view(grown[v])) for k, v in group.growths]
             if group.growths:
-                store.attach(grown[group.keys_input], purpose, state)
+                store.attach(grown[group.growths[-1][0]], purpose, state)
         try:
             outputs = list(self._run(inputs, states))
         finally:
             # A state that held its cache would keep both alive.
             for state in states:
                 state.grown = []
-        for index, each in self._growths.items():
+        for each, cache in grown.items():
             for output in each.outputs:
-                outputs[output] = grown[index]
-        return tuple(outputs)
+                outputs[output] = cache
+        return tuple(outputs), grown
 
     def _state(self, index: int, placement: Placement, inputs: Sequence[Any], caller: Caller) -> CacheState:
         group, purpose = self._plan.groups[index], placement.purposes[index]

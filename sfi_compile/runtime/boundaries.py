@@ -79,6 +79,8 @@ def _token_bytes(tokenizer: Any) -> list[bytes]:
     """Each id's bytes. Decoding ids one by one would lose those of split characters."""
     if not hasattr(tokenizer, "convert_ids_to_tokens"):
         raise ValueError(f"The pass alone needs a tokenizer object, not the name {tokenizer!r}.")
+    if hasattr(getattr(tokenizer, "tokenizer", None), "instruct_tokenizer"):
+        return _mistral_token_bytes(tokenizer)
     vocabulary = tokenizer.get_vocab()
     added = tokenizer.get_added_vocab()
     byte_level = "\n" in tokenizer.convert_tokens_to_string(["a", "Ċ", "a"])
@@ -89,11 +91,24 @@ def _token_bytes(tokenizer: Any) -> list[bytes]:
             tokens[index] = piece
         elif byte_level and piece not in added and all(char in alphabet for char in piece):
             tokens[index] = bytes(alphabet[char] for char in piece)
-        elif match := _BYTE_TOKEN.fullmatch(piece):
-            tokens[index] = bytes.fromhex(match[1])
         else:
-            tokens[index] = piece.replace("▁", " ").encode(errors="replace")
+            tokens[index] = _sentencepiece_bytes(piece)
     return tokens
+
+
+def _mistral_token_bytes(tokenizer: Any) -> list[bytes]:
+    """`MistralCommonBackend` wraps a Tekken or a SentencePiece tokenizer, and shows the first's pieces only as text."""
+    from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy
+
+    inner = tokenizer.tokenizer.instruct_tokenizer.tokenizer
+    if hasattr(inner, "id_to_byte_piece"):
+        return [inner.id_to_byte_piece(index, SpecialTokenPolicy.KEEP) for index in range(inner.n_words)]
+    return [_sentencepiece_bytes(inner.id_to_piece(index)) for index in range(inner.n_words)]
+
+
+def _sentencepiece_bytes(piece: str) -> bytes:
+    match = _BYTE_TOKEN.fullmatch(piece)
+    return bytes.fromhex(match[1]) if match else piece.replace("▁", " ").encode(errors="replace")
 
 
 def _byte_level_alphabet() -> dict[str, int]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sfi_compile.torch_private import module_calls, uncompiled_path
+from sfi_compile.torch_private.modules import module_calls, uncompiled_path
 
 _NOT_TOKENS = ("pos", "mask", "type", "label")  # parts of the names of other integer arguments
 _paths: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()

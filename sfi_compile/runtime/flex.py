@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sfi_compile.torch_private import indexing_under_vmap
+from sfi_compile.torch_private.graphs import indexing_under_vmap
 
 
 def evaluate(

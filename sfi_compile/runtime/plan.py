@@ -37,8 +37,10 @@ class LayerGroup:
 
     layers: tuple[LayerName, ...]
     keys_input: int  # the graph input that holds the deepest layer's K
+    cache_inputs: tuple[int, ...]  # those that hold each layer's K and V
     growths: tuple[tuple[Growth, Growth], ...]  # each layer's K and V, if they grow
     is_written_earlier: bool  # before a graph break, so K may be another tensor at each step
+    only_appends: bool  # the graph leaves the cache's earlier positions alone
     sees_token_ids: bool
 
 
@@ -48,7 +50,10 @@ class Plan:
     groups: tuple[LayerGroup, ...]
     skipped: tuple[tuple[LayerName, str], ...]
     embedding_input: int | None = None  # the token embedding's weight, which tells one model from another
-    cache_inputs: frozenset[int] = frozenset()
     is_whole_model: bool = False
     has_layer_numbers: bool = True  # otherwise `dense_layers` is applied as the graph runs
     sliding_layers: tuple[int, ...] = ()  # so are these, which the graph may serve without showing their window
+
+    @property
+    def cache_inputs(self) -> frozenset[int]:
+        return frozenset(index for group in self.groups for index in group.cache_inputs)

@@ -1,5 +1,6 @@
 """One cache's SFI state, and the steps of the method on it."""
 
+from collections.abc import Iterable
 from dataclasses import fields, replace
 
 import torch
@@ -24,6 +25,7 @@ from sfi_compile.runtime.second_stream import SecondStream
 from sfi_compile.runtime.selection import select_anew
 from sfi_compile.runtime.watch import RestartWatch
 from sfi_compile.selectors import NAMED_SELECTORS, LookaheadSelector, Selector
+from sfi_compile.torch_private.tensors import times_written
 
 # How many layers the Selector may lag behind before attention has to wait for its scratch.
 _EVIDENCE_SLOTS = 3
@@ -44,11 +46,11 @@ def forbid_allocation_during_capture(device: torch.device) -> None:
 class Buffers:
     """All device memory of one state."""
 
-    def __init__(self, shape: Shape, config: Config, selector: Selector) -> None:
+    def __init__(self, shape: Shape, config: Config, selector: Selector, packs: bool) -> None:
         policy = Policy.of(config)
         selects = config.max_interval > 1
         # First-layer keys depend only on token and position, so they cannot vouch for a copy of the cache.
-        packed = selects and config.layout == "packed" and shape.layers > 1
+        packed = selects and packs and shape.layers > 1
         slots = min(shape.layers, _EVIDENCE_SLOTS) if selects else 0
         self.shape = shape
         self.rows = Rows.allocate(shape)
@@ -64,11 +66,12 @@ class Buffers:
         tensors = [tensor for part in parts for tensor in vars(part).values() if tensor is not None]
         return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
 
-    def continue_from(self, smaller: "Buffers") -> None:
-        for source, target in ((smaller.rows, self.rows), (smaller.heads, self.heads)):
+    def continue_from(self, earlier: "Buffers") -> None:
+        for source, target in ((earlier.rows, self.rows), (earlier.heads, self.heads)):
             for field in fields(source):
-                if (old := getattr(source, field.name)) is not None:
-                    getattr(target, field.name)[tuple(slice(size) for size in old.shape)] = old
+                old, new = getattr(source, field.name), getattr(target, field.name)
+                if new is not None:
+                    new[tuple(slice(size) for size in old.shape)] = old
 
 
 class CacheState:
@@ -96,6 +99,8 @@ class CacheState:
         self._policy = Policy.of(config)
         self._selector = NAMED_SELECTORS[config.selector] if isinstance(config.selector, str) else config.selector
         self._selects = config.max_interval > 1
+        self._packs = config.layout == "packed"
+        self._cache_marks: list[tuple[int, int | None]] | None = None  # as the last step left K and V
         self._captured: set[Buffers] = set()  # a CUDA graph may point into these, so they outlive their use here
         vars(self).pop("buffers", None)
 
@@ -111,6 +116,23 @@ class CacheState:
                 self._fed = torch.empty(len(token_ids), dtype=torch.int64, device=self.device)
         if self._fed is not None:
             self._fed.fill_(-1) if token_ids is None else self._fed.copy_(token_ids.flatten())
+
+    def check_copies(self, cache: Iterable[Tensor], only_appends: bool) -> None:
+        """Before a step: go on indexed, with the same selections, if packed copies of `cache` could be stale."""
+        if not self._packs:
+            return
+        marks = _marks(cache)
+        is_watched = only_appends and all(count is not None for _, count in marks)
+        if is_watched and (self._cache_marks in (None, marks) or is_capturing(self.device)):
+            return
+        self._packs = False
+        if hasattr(self, "buffers"):
+            self._allocate(self.buffers.shape, self.buffers)
+
+    def note_cache(self, cache: Iterable[Tensor]) -> None:
+        """After a step."""
+        if self._packs:
+            self._cache_marks = _marks(cache)
 
     def trigger(
         self,
@@ -202,13 +224,20 @@ class CacheState:
         same_but_for_length = old is not None and replace(old.shape, capacity=shape.capacity) == shape
         if old is not None and same_but_for_length and old.shape.capacity >= length:
             return
-        forbid_allocation_during_capture(keys.device)
+        self._allocate(shape, old if same_but_for_length else None)
+
+    def _allocate(self, shape: Shape, old: Buffers | None) -> None:
+        forbid_allocation_during_capture(self.device)
         # Tensors made in inference mode could not be updated outside it.
         with torch.inference_mode(False):
-            buffers = Buffers(shape, self.config, self._selector)
-        if old is not None and same_but_for_length:
+            buffers = Buffers(shape, self.config, self._selector, self._packs)
+        if old is not None:
             buffers.continue_from(old)
         self.buffers = buffers
+
+
+def _marks(cache: Iterable[Tensor]) -> list[tuple[int, int | None]]:
+    return [(tensor.data_ptr(), times_written(tensor)) for tensor in cache]
 
 
 def _mask_by_head(mask: Tensor | None, keys: Tensor) -> Tensor | None:

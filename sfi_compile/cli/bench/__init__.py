@@ -73,6 +73,15 @@ def _bench(arguments: argparse.Namespace) -> None:
     exact = Exact(arguments, source, config, text, chosen_sizes, on_gpu) if arguments.only == "exact" else None
     if exact is None and (arguments.sizes or arguments.only == "sweep"):
         source.check_length(_longest(sizes, timed_steps, new_tokens))
+    # A default size that does not fit fails in its turn, so that the parts before it still run.
+    if chosen_sizes or arguments.steps or arguments.new_tokens:
+        if "kernels" in parts:
+            source.check_cache(*size(16, 16384), device, dtype, kernels.CACHES)
+        if "steps" in parts and (arguments.batch or arguments.context or arguments.steps):
+            source.check_cache(batch, context + timed_steps, device, dtype)
+        if "sweep" in parts or (exact is not None and source.is_random):
+            for each in chosen_sizes or sizes[:1]:
+                source.check_cache(each.batch, each.length(max(timed_steps, new_tokens)), device, dtype)
     outputs.check_writable(arguments.plot)
 
     results: dict[str, Any] = {

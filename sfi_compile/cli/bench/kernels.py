@@ -22,7 +22,7 @@ _BACKENDS = {
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
 # Caches are visited in turn, so that a small subset is gone from L2 before it is read again.
-_CACHES = 8
+CACHES = 8
 _LEAST_CONTEXT = 512
 
 
@@ -35,19 +35,19 @@ class Layers:
         query_heads, heads, head_size = shape
         self.device, self.context = device, context
         self.query = torch.randn(batch, query_heads, 1, head_size, device=device, dtype=dtype)
-        self.caches = torch.randn(_CACHES, 2, batch, heads, context, head_size, device=device, dtype=dtype)
+        self.caches = torch.randn(CACHES, 2, batch, heads, context, head_size, device=device, dtype=dtype)
 
     def microseconds(self, work: Callable[[int, Tensor, Tensor], object]) -> float:
         def every_layer() -> None:
             for layer, (keys, values) in enumerate(self.caches):
                 work(layer, keys, values)
 
-        return kernel_seconds(every_layer, self.device) / _CACHES * 1e6
+        return kernel_seconds(every_layer, self.device) / CACHES * 1e6
 
     def state_after_slow_step(self, **options: Any) -> CacheState:
         """A state that has selected on all but the last position, and has opened the next step with every head fast."""
         counters = torch.zeros(len(Counts._fields), dtype=torch.int64, device=self.device)
-        state = CacheState(Config(**options), _CACHES, None, counters)
+        state = CacheState(Config(**options), CACHES, None, counters)
         earlier = self.caches[..., :-1, :]
         state.trigger(self.query, earlier[0, 0], None, None, earlier[-1, 0])
         for layer, (keys, values) in enumerate(earlier):

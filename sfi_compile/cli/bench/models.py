@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from sfi_compile.backend.generate import position_limit
+from sfi_compile.backend.model_config import position_limit
 from sfi_compile.backend.tokenizers import load_tokenizer
 from sfi_compile.cli import inputs
 from sfi_compile.runtime.boundaries import is_boundary
+from sfi_compile.runtime.room import check_memory
 
 _FIELDS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 # model type, the fields above, head size, vocabulary
@@ -63,6 +64,13 @@ class ModelSource:
             raise TooLong(
                 f"The run needs {length} positions, but the model allows at most {limit}. Lower --context or --sizes."
             )
+
+    def check_cache(self, batch: int, length: int, device: torch.device, dtype: torch.dtype, layers: int = 0) -> None:
+        """Of all the model's layers, unless `layers` is given."""
+        _, heads, head_size = self.attention_shape()
+        layers = layers or self.config.get_text_config(decoder=True).num_hidden_layers
+        size = 2 * layers * batch * heads * length * head_size * dtype.itemsize
+        check_memory(f"A cache of {batch:,} × {length:,} positions", size, device)
 
     def load(self, device: torch.device, dtype: torch.dtype) -> Any:
         from transformers import AutoModelForCausalLM

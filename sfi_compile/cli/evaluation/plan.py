@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sfi_compile.backend.generate import position_limit
+from sfi_compile.backend.model_config import position_limit
 from sfi_compile.checks import check_choice
 from sfi_compile.cli import flags, inputs
 from sfi_compile.cli.evaluation.tasks import FORCED_TASKS, FREE_TASKS, REASONING, Corpus, Document, TaskWriter, Trial

@@ -21,7 +21,7 @@ from sfi_compile.decode.exact.tally import Tally
 from sfi_compile.decode.exact.transcript import Transcript
 from sfi_compile.decode.loop import Step
 from sfi_compile.decode.models import Decoder
-from sfi_compile.decode.sampling import Sampler
+from sfi_compile.decode.sampling import Sampler, check_drawn
 from sfi_compile.decode.settings import Settings
 from sfi_compile.kernels.buffers import Policy
 from sfi_compile.kernels.verification import MOST_QUERIES
@@ -52,7 +52,7 @@ class ExactLoop:
         self._passes = Passes(decoder, cache, config, selects=most_steps > 0)
         on_device = torch.tensor(lengths, device=decoder.device)
         self._parts = Rounds(self._passes, sampler, settings, on_device, first_logits.shape[1])
-        self._replays = Replays(decoder.device, sampler)
+        self._replays = Replays(decoder.device, sampler, self._passes)
         position_bytes = sum(each[0, :, 0].nbytes for each in (*cache.keys, *cache.values))
         # Which tokens a seed gives depends on the drafts, so they must not depend on timing.
         self._costs = Costs(decoder.weight_bytes, position_bytes, budget, self._on_gpu, settings.seed is None)
@@ -153,6 +153,7 @@ class ExactLoop:
     def _record(self, results: list[list[int]], logits: Tensor) -> None:
         for row, (taken, accepted, *tokens) in enumerate(results):
             if taken:
+                check_drawn(tokens[:taken], row, self._settings)
                 self._lookup.extend(row, tokens[:taken])
                 kept_logits = logits[row] if self._settings.output_logits else None
                 self.transcript.add(row, tokens[:taken], accepted, kept_logits)

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sfi_compile import torch_private
 from sfi_compile.backend import raising
 from sfi_compile.backend.lowering import lower_verification
 from sfi_compile.config import Config
 from sfi_compile.decode.cache import Cache, CacheView
-from sfi_compile.decode.forward import Forward, current_forward
+from sfi_compile.decode.forward import Forward, compile_for_forward
 from sfi_compile.decode.models import Decoder, Unsupported
 from sfi_compile.passes.nodes import Refusal
 from sfi_compile.passes.rewrite import check_dense_layers
@@ -23,6 +22,8 @@ from sfi_compile.runtime import ops
 from sfi_compile.runtime.exact_state import ExactState
 from sfi_compile.runtime.handles import handle_for
 from sfi_compile.runtime.plan import Plan
+from sfi_compile.torch_private.graphs import example_value
+from sfi_compile.torch_private.tensors import mark_dynamic
 
 _verified = WeakIdKeyDictionary()  # a model's embedding → batch size → the names of its layers
 
@@ -50,7 +51,7 @@ class Passes(Forward):
     def verify(self, tokens: Tensor, lengths: Tensor, queries: Tensor) -> Tensor:
         """Write `tokens` [B, W] from `lengths` on, and return the logits [B, W, V] of each row's first `queries`."""
         self.state.open_verification(lengths, queries)
-        torch_private.mark_dynamic(tokens, 1)
+        mark_dynamic(tokens, 1)
         return self._call(_compiled_verification(self.config.compiler), tokens, lengths, queries)
 
     def run_step(self, plan: Plan, lowered: Callable[..., Any], inputs: Sequence[Any]) -> Any:
@@ -94,8 +95,8 @@ def _compiled_verification(compiler: str) -> Callable[..., Tensor]:
         except Refusal as refusal:
             return raising(Unsupported(str(refusal)))
         first_layer = rewritten.graph.find_nodes(op="call_function", target=ops.verify)[0]
-        rows = torch_private.example_value(first_layer.args[0]).shape[0]
+        rows = example_value(first_layer.args[0]).shape[0]
         lowered = lower_verification(rewritten, example_inputs, compiler, rows)
-        return lambda *inputs: current_forward().run_verification(names, lowered, inputs)
+        return lambda forward, inputs: forward.run_verification(names, lowered, inputs)
 
-    return torch_private.compile_whole(_verification, backend)
+    return compile_for_forward(_verification, backend)

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from sfi_compile.decode.exact.costs import Part
+from sfi_compile.decode.forward import Forward
 from sfi_compile.decode.sampling import Sampler
 
 
 class Replays:
-    def __init__(self, device: torch.device, sampler: Sampler) -> None:
-        self._device, self._sampler = device, sampler
+    def __init__(self, device: torch.device, sampler: Sampler, forward: Forward) -> None:
+        self._device, self._sampler, self._forward = device, sampler, forward
         self._on_gpu = self._captures = device.type == "cuda"
         self._runs: Counter[Part] = Counter()
         self._graphs: dict[Part, Any] = {}
@@ -24,7 +25,7 @@ class Replays:
     def run(self, part: Part, work: Callable[[], Any]) -> Any:
         """A part's first run is plain, since it may compile and allocate. A replay's outputs are reused."""
         self._runs[part] += 1
-        if self._captures and self._runs[part] == 2:
+        if self._captures and self._runs[part] == 2 and self._forward.can_replay:
             self._graphs[part] = self._sampler.capture(work, self._device)
             self._captures = self._graphs[part] is not None
         if (graph := self._graphs.get(part)) is None:

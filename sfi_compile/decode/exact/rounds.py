@@ -106,4 +106,6 @@ class Rounds:
         self._lengths += taken
         self._made += taken
         self._running &= ~is_end.gather(1, last)[:, 0] & (self._made < self._settings.max_new_tokens)
+        if self._settings.do_sample:
+            tokens = tokens.scatter(1, accepted[:, None], self._sampler.reported(tokens.gather(1, accepted[:, None])))
         return torch.cat([taken[:, None], accepted[:, None], tokens], 1)

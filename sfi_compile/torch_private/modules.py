@@ -1,0 +1,51 @@
+"""The insides of `nn.Module`, and of the wrapper that `torch.compile` puts around one."""
+
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+
+from sfi_compile.torch_private.names import private
+
+
+def module_calls() -> Iterator[tuple[torch.nn.Module, tuple, dict[str, Any]]]:
+    """The calls of modules that this thread is in, innermost first, with their arguments."""
+    frame: FrameType | None = sys._getframe()
+    while frame := frame.f_back if frame else None:
+        if frame.f_code.co_name in ("_wrapped_call_impl", "__call__"):
+            variables = frame.f_locals
+            if isinstance(module := variables.get("self"), torch.nn.Module):
+                yield module, variables.get("args", ()), variables.get("kwargs", {})
+
+
+def uncompiled_path(module_path: str) -> str:
+    """As it would be if no module on the way had been wrapped by `torch.compile`."""
+    return ".".join(part for part in module_path.split(".") if part != "_orig_mod")
+
+
+def stand_in(module: torch.nn.Module, call: Callable[..., Any] | None) -> Any:
+    """An object that shares everything with `module`, except that calling it runs `call`."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _compiled_call_impl=call)
+    return twin
+
+
+def replace_child(twin: torch.nn.Module, name: str, child: torch.nn.Module) -> None:
+    """In a stand-in alone, which shares its table of children with the original."""
+    vars(twin)["_modules"] = {**twin._modules, name: child}
+
+
+def uncompiled(module: Any) -> tuple[Any, Any]:
+    """The module without any `torch.compile` that was applied to it, and the options that the sfi backend got."""
+    calls = [module.forward]
+    while isinstance(module, private("torch._dynamo.eval_frame:OptimizedModule")):
+        module = module._orig_mod
+    forward = vars(module).get("forward")
+    calls += [module._compiled_call_impl, forward]
+    if module._compiled_call_impl is not None or hasattr(forward, "_torchdynamo_orig_callable"):
+        module = stand_in(module, None)
+        if forward is not None:
+            vars(module)["forward"] = getattr(forward, "_torchdynamo_orig_callable", forward)
+    return module, next((call.sfi_options for call in calls if hasattr(call, "sfi_options")), None)

@@ -1,0 +1,49 @@
+"""Questions about real tensors, and attention that also returns its log-sums."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sfi_compile.torch_private.names import private
+
+
+def have_addresses(values: Sequence[Any], addresses: list[int | None], indices: list[int]) -> bool:
+    """True if each of `indices` names a tensor in `values` at its address. Only torch's CUDA builds have this."""
+    return private("torch._C:_tensors_data_ptrs_at_indices_equal")(list(values), addresses, indices)
+
+
+def times_written(tensor: Tensor) -> int | None:
+    """Grows with each write to the tensor or a view of it. None if it was made in inference mode, and has no count."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def mark_dynamic(tensor: Tensor, dim: int) -> None:
+    private("torch._dynamo:maybe_mark_dynamic")(tensor, dim)
+
+
+def fused_attention_with_log_sums(
+    query: Tensor, keys: Tensor, values: Tensor, is_causal: bool, scale: float | None, is_large: bool
+) -> tuple[Tensor, Tensor] | None:
+    """Unmasked SDPA, and each query's log-sum-exp [B, H, T]. None if none of torch's kernels takes the operands.
+
+    cuDNN plans each shape anew, so it needs `is_large`.
+    """
+    cuda, operands = torch.backends.cuda, (query, keys, values)
+
+    def attention(kernel: str, *more: Any) -> tuple[Tensor, Tensor]:
+        run = private(f"torch:ops.aten._scaled_dot_product_{kernel}")
+        output, log_sums, *_ = run(*operands, *more, is_causal=is_causal, scale=scale)
+        # Some kernels pad the log-sums, or give them a last axis.
+        return output, log_sums.flatten(2)[:, :, : query.shape[2]]
+
+    if query.is_cpu:
+        return attention("flash_attention_for_cpu")
+    parameters = cuda.SDPAParams(*operands, None, 0.0, is_causal, False)
+    is_hopper_or_later = torch.cuda.get_device_capability(query.device) >= (9, 0)
+    if is_large and is_hopper_or_later and cuda.can_use_cudnn_attention(parameters):
+        return attention("cudnn_attention", None, True)
+    if cuda.can_use_flash_attention(parameters):
+        return attention("flash_attention")
+    return attention("efficient_attention", None, True) if cuda.can_use_efficient_attention(parameters) else None

@@ -1,0 +1,53 @@
+"""What Dynamo knows only while it compiles."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import fx
+
+from sfi_compile.torch_private.names import private
+
+
+def tracing_errors() -> tuple[type[Exception], ...]:
+    return tuple(private(f"torch._dynamo.exc:{name}") for name in ("Unsupported", "UserError", "TorchRuntimeError"))
+
+
+def owners_of(node: fx.Node) -> Iterator[Any]:
+    """While Dynamo compiles: the objects through which the traced code reaches a graph input, innermost first."""
+    source = getattr(node, "_dynamo_source", None)
+    while (source := getattr(source, "base", None)) is not None:
+        yield _traced_value(source.name)
+
+
+def reads_training_mode() -> bool:
+    """While Dynamo compiles: True if the traced code asked a module whether it is training, and it is."""
+    names = {guard.name for guard in _translator().output.guards}
+    return any(_traced_value(name) is True for name in names if name.endswith(".training"))
+
+
+def changed_objects() -> list[str]:
+    """While Dynamo compiles: the Python objects from outside that the traced code changes, as expressions."""
+    effects = _translator().output.side_effects
+    kinds = tuple(private(f"torch._dynamo.variables.base:{kind}MutationExisting") for kind in ("Attribute", "Value"))
+    existing = (each for each in effects.id_to_variable.values() if isinstance(each.mutation_type, kinds))
+    return [str(getattr(each.source, "name", each)) for each in existing if effects.is_modified(each)]
+
+
+def borders_on_graph_break(graph_module: fx.GraphModule) -> bool:
+    if getattr(getattr(graph_module, "compile_subgraph_reason", None), "graph_break", False):
+        return True
+    with contextlib.suppress(AttributeError):  # Dynamo is no longer compiling
+        return _translator().f_code.co_name.startswith("torch_dynamo_resume_in")
+    return False
+
+
+def _traced_value(expression: str) -> Any:
+    output = _translator().output
+    # Some expressions call helpers that only guards know.
+    with contextlib.suppress(NameError, AttributeError, LookupError, SyntaxError):
+        return eval(expression, {"L": output.local_scope, "G": output.global_scope})
+
+
+def _translator() -> Any:
+    return private("torch._dynamo.symbolic_convert:InstructionTranslator").current_tx()
