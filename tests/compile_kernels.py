@@ -1,4 +1,4 @@
-"""Compiles every kernel for a GPU that is not there: `python compile_kernels.py 90`.
+"""Compiles every kernel for a GPU that is not there: `python compile_kernels.py 90`, or `gfx942` for AMD's.
 
 It goes through the real launch code, so it compiles what a GPU would. It needs a process of its own, because Triton
 cannot both interpret and compile. Prints each kernel's name, and a program's shared memory and registers,
@@ -32,7 +32,7 @@ CASES = [
 
 class AbsentDriver:
     def get_current_target(self):
-        return GPUTarget("cuda", int(sys.argv[1]), 32)
+        return GPUTarget("cuda", int(sys.argv[1]), 32) if sys.argv[1].isdigit() else GPUTarget("hip", sys.argv[1], 64)
 
     def get_current_device(self):
         return 0
@@ -43,8 +43,8 @@ class AbsentDriver:
 
 def compile_only(kernel, *args, grid, warmup, launch=triton.JITFunction.run, **kwargs):
     compiled = launch(kernel, *args, grid=grid, warmup=True, **kwargs)
-    assert compiled.asm["cubin"]
-    print(compiled.name, compiled.metadata.shared, registers_of(compiled))
+    assert compiled.kernel
+    print(compiled.name, compiled.metadata.shared, registers_of(compiled) if "cubin" in compiled.asm else 0)
 
 
 def registers_of(compiled):

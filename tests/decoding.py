@@ -110,6 +110,10 @@ def decode_naive(model, tokens, prompt_length, mask=None, boundary_ids=BOUNDARIE
     return decode(model, step_model, new_cache(model, "dynamic"), tokens, prompt_length, mask), naive
 
 
+def unique_graphs():
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
 def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=5e-4)
 

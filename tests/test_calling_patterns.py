@@ -26,6 +26,7 @@ from decoding import (
     random_tokens,
     sfi_options,
     tiny_model,
+    unique_graphs,
 )
 from kernel_rig import DEVICE
 
@@ -232,9 +233,15 @@ def test_the_last_row_of_a_cache_of_more_than_two_to_the_31_elements():
     assert report.slow_share < 0.5
 
 
+def bytes_in_tensors():
+    if DEVICE.type == "cuda":
+        return torch.cuda.memory_allocated()
+    return sum(each.nbytes for each in gc.get_objects() if type(each) is torch.Tensor)
+
+
 @pytest.mark.parametrize("cache", [None, "static"])
 def test_200_calls_level_off(cache, replays):
-    model, stats = tiny_model(num_hidden_layers=1), torch._dynamo.utils.counters["stats"]
+    model, graphs_before = tiny_model(num_hidden_layers=1), unique_graphs()
     compiled = compile_sfi(model, **SMALL, compiler="auto" if cache else "eager")
     sizes, marks = torch.stack([torch.randint(1, 5, (200,)), torch.randint(2, 70, (200,))], 1).tolist(), []
     for call, (rows, length) in enumerate([*sizes[:-1], (2, 60)]):
@@ -246,9 +253,10 @@ def test_200_calls_level_off(cache, replays):
         assert report.steps == 3
         if call in (99, 199):
             gc.collect()
-            marks.append((stats["unique_graphs"], len(handles._by_number), torch.cuda.memory_allocated()))
+            marks.append((unique_graphs() - graphs_before, len(handles._by_number), bytes_in_tensors()))
     (graphs, states, memory), last = marks
-    assert last[0] == graphs and last[1] <= states and last[2] <= memory + 2**20
+    assert 0 < last[0] == graphs < 10 and last[1] <= states
+    assert memory > 0 and last[2] - memory < 100 * 1024, "the smallest cache takes 2 KiB"
     assert report.kv_read_share < 1 and len(replays) == (2 if cache and DEVICE.type == "cuda" else 0)
 
 

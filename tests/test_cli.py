@@ -1,7 +1,9 @@
 import pytest
+import torch
 import transformers
 
 from sfi_compile.cli import main
+from sfi_compile.cli.flags import _default_dtype
 from sfi_compile.cli.inputs import read_text
 
 PROMPT = "Café one. Two!\nThree; " * 4
@@ -77,6 +79,14 @@ def test_text_reads_the_same_however_it_was_saved(encoding, line_end, tmp_path):
         ("bench MODEL --only exact --sizes 1x64", b"", "need shapes, not a checkpoint"),
         ("bench MODEL --only exact --context 900 --selected 9", b"", "the model allows at most 1000"),
         ("bench --only exact --new-tokens 3", b"", "--new-tokens must be at least 16"),
+        ("bench --device meta", b"", "Cannot use the device 'meta'"),
+        ("bench --selector os:getcwd", b"", "selector must take one argument"),
+        ("generate MODEL FILE --recent 4 --selected 4 --selector math:sqrt", b"a" * 30, "sqrt raised TypeError"),
+        ("bench --only kernels --batch 100000 --context 10000000", b"", "positions would take"),
+        ("bench --only steps --batch 100000 --context 10000000", b"", "positions would take"),
+        ("bench --only sweep --sizes 100000x10000K", b"", "positions would take"),
+        ("bench --only exact --sizes 100000x10000K", b"", "positions would take"),
+        ("eval MODEL --context 1000000000", b"", "is too short"),
         ("bench --slow-share 12", b"", "--slow-share must be from 0 to 1"),
         ("bench --json nowhere/out.json", b"", "Cannot write nowhere/out.json"),
     ],
@@ -87,3 +97,11 @@ def test_bad_input_gets_one_line(arguments, data, message, checkpoint, tmp_path,
     assert main([names.get(word, word) for word in arguments.split()]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("sfi: error: ") and message in line
+
+
+@pytest.mark.parametrize(("is_native", "dtype"), [(True, torch.bfloat16), (False, torch.float16)])
+def test_a_gpu_that_only_emulates_bfloat16_gets_float16(is_native, dtype, monkeypatch):
+    monkeypatch.setattr(
+        torch.cuda, "is_bf16_supported", lambda including_emulation=True: is_native or including_emulation
+    )
+    assert _default_dtype(torch.device("cuda")) == dtype

@@ -11,6 +11,7 @@ from decoding import (
     SMALL,
     assert_close,
     assert_differs,
+    character_tokenizer,
     compile_sfi,
     decode,
     decode_dense,
@@ -169,14 +170,6 @@ def test_a_model_with_nothing_to_rewrite_warns_once_or_raises():
     assert cache.get_seq_length() == 30
 
 
-def test_generation_without_a_cache_is_dense_with_a_warning():
-    model, prompt = tiny_model(), random_tokens(1, 40)
-    keywords = {**GREEDY, "use_cache": False}
-    with pytest.warns(SFIWarning, match="no one-token call"):
-        output = compile_sfi(model, **SMALL).generate(prompt, **keywords)
-    assert_close(torch.stack(output.logits), torch.stack(model.generate(prompt, **keywords).logits))
-
-
 def test_embeddings_in_place_of_ids_get_the_interval_trigger():
     model, tokens = tiny_model("gpt2"), random_tokens(1, 40)
     compiled = compile_sfi(model, **SMALL)
@@ -203,6 +196,17 @@ def test_bad_arguments_fail_at_torch_compile():
         torch.compile(model, backend="sfi", mode="reduce_overhead")
     with pytest.raises(ValueError, match="^Cannot load the tokenizer './no/such/folder'"):
         torch.compile(model, backend="sfi", options={"tokenizer": "./no/such/folder"})
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [({"selected": 8}, "'selected' belongs in options"), ({"exact": True}, "Only sfi_compile.generate")],
+)
+def test_the_one_liner_says_where_an_argument_belongs_and_ends_its_streamer(keywords, message):
+    streamer = transformers.TextIteratorStreamer(character_tokenizer(), timeout=5)
+    with pytest.raises(ValueError, match=message):
+        compile_sfi(tiny_model()).generate(random_tokens(1, 9), streamer=streamer, **keywords)
+    assert "".join(streamer) == ""
 
 
 def test_options_may_be_a_config():

@@ -1,4 +1,4 @@
-"""The support matrix: each family equals dense under a covering budget, and takes fast steps under a small one."""
+"""The support matrix: each family equals dense under a covering budget, and follows the method under a small one."""
 
 import contextlib
 from pathlib import Path
@@ -8,6 +8,7 @@ import torch
 import transformers
 from decoding import SMALL, assert_close, assert_differs, compile_sfi, left_padding, random_tokens
 from families import FAMILIES, support_table
+from naive_weights import naive_weights
 
 import sfi_compile
 from sfi_compile.runtime import bound_graph
@@ -54,13 +55,16 @@ def test_family(family, cache, monkeypatch):
     assert report.steps == STEPS and report.slow_share < 0.5
 
     # The budget only configures the state, so the same graphs can serve, which halves this test's time.
-    small = sfi_compile.Config(**SMALL | {"selected": 4, "guard": None})
+    method = SMALL | {"selected": 4, "guard": None}
+    small = sfi_compile.Config(**method)
     state = bound_graph.CacheState
     monkeypatch.setattr(bound_graph, "CacheState", lambda config, *others: state(small, *others))
     with sfi_compile.report() as report:
         logits = logits_of(compiled, tokens, cache)
-    assert_close(logits[:, :2], dense[:, :2])
+    with naive_weights(model, tokens[:, PROMPT:], report.skipped, method) as naive:
+        assert_close(logits, logits_of(model, tokens, cache))
     assert_differs(logits, dense)
+    assert report.kv_read_share == naive.read / naive.dense_read
     assert report.steps == STEPS and report.slow_share < 0.5 and report.kv_read_share < 0.8
 
 

@@ -26,6 +26,12 @@ import sfi_compile
 from sfi_compile.decode import cache, forward, prefill
 
 FULL = {"return_dict_in_generate": True, "output_logits": True}
+LLAMA_4 = {"no_rope_layers": [1, 0], "num_local_experts": 2, "intermediate_size_mlp": 64}
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024}
+LONGROPE_BY_LAYER_TYPE = {
+    "layer_types": ["full_attention"] * 2,
+    "rope_parameters": {"full_attention": {**LONGROPE, "short_factor": [1.0] * 16, "long_factor": [4.0] * 16}},
+}
 
 
 def generate(model, ids, mask=None, new=10, options=None, **settings):
@@ -120,7 +126,10 @@ def test_the_generation_config_is_honoured_and_keywords_override_it():
     assert torch.equal(run(), penalised[:, :37])
     given = transformers.GenerationConfig(max_new_tokens=3, repetition_penalty=1.0)
     assert torch.equal(run(generation_config=given), plain[:, :33])
-    assert torch.equal(run(generation_config=given, max_length=31, repetition_penalty=1.8), penalised[:, :31])
+    longer_than_max_length = {"generation_config": given, "max_length": 31, "repetition_penalty": 1.8}
+    assert torch.equal(run(**longer_than_max_length), penalised[:, :33])
+    assert model.generate(prompt, **longer_than_max_length).shape == (2, 33)
+    assert torch.equal(run(max_length=31), penalised[:, :31])
     assert torch.equal(run(repetition_penalty=None, num_beams=1, use_cache=True), plain[:, :37])
 
 
@@ -255,12 +264,28 @@ def test_a_table_of_positions_bounds_the_length():
         generate(model, random_tokens(1, 41))
 
 
+@pytest.mark.parametrize("exact", [False, True])
+def test_passing_the_last_position_of_a_rotary_model_warns(exact):
+    model, prompt = tiny_model(max_position_embeddings=40), random_tokens(1, 36)
+    assert sfi_compile.generate(model, prompt, options=sfi_options(), exact=exact).shape == (1, 41)
+    assert_as_transformers(model, prompt, new=5, exact=exact)
+    with pytest.warns(sfi_compile.SFIWarning, match="passed the 40 positions that the model is made for"):
+        assert_as_transformers(model, prompt, new=6, exact=exact)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ({"num_beams": 2}, "does not support the argument 'num_beams'"),
         ({"stopping_criteria": [print]}, "does not support the argument 'stopping_criteria'"),
         ({"inputs_embeds": torch.ones(1, 2, 64)}, "does not support the argument 'inputs_embeds'"),
+        ({"input_ids": None, "inputs_embeds": torch.ones(1, 2, 64)}, "does not support the argument 'inputs_embeds'"),
+        ({"input_ids": None}, "needs input_ids"),
+        ({"selected": 64}, "'selected' belongs in options"),
+        ({"guard": None}, "'guard' belongs in options"),
+        ({"options": {"exact": True}}, "'exact' is not an option. Pass it to sfi_compile.generate as a keyword"),
+        ({"options": {"temperature": 0.5}}, "'temperature' is not an option"),
+        ({"options": {"selector": lambda: 0}}, "selector must take one argument"),
         ({"use_cache": False}, "does not support the argument 'use_cache'"),
         ({"temprature": 0.5}, "Did you mean 'temperature'"),
         ({"generation_config": transformers.GenerationConfig(no_repeat_ngram_size=3)}, "no_repeat_ngram_size=3"),
@@ -280,9 +305,17 @@ def test_a_table_of_positions_bounds_the_length():
         ({"model": torch.nn.Linear(1, 1)}, "must be a transformers language model"),
     ],
 )
-def test_bad_arguments_are_refused_by_name(arguments, message):
+def test_bad_arguments_are_refused_by_name_and_end_the_streamer(arguments, message):
+    usual = {"model": tiny_model(), "input_ids": torch.tensor([[1, 2, 3]]), "streamer": Recorder()}
     with pytest.raises(ValueError, match=message):
-        sfi_compile.generate(**{"model": tiny_model(), "input_ids": torch.tensor([[1, 2, 3]]), **arguments})
+        sfi_compile.generate(**usual | arguments)
+    assert "streamer" in arguments or usual["streamer"].calls[-1:] == ["end"]
+
+
+def test_autocast_is_named_as_the_cause():
+    model, prompt = tiny_model(), random_tokens(1, 20)
+    with torch.autocast(DEVICE.type, torch.bfloat16), pytest.raises(ValueError, match="under torch.autocast"):
+        generate(model, prompt)
 
 
 @pytest.mark.parametrize(
@@ -292,7 +325,9 @@ def test_bad_arguments_are_refused_by_name(arguments, message):
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "changes with the length"),
         ("mistral", {"sliding_window": 25}, "window of 25 is shorter than the sequence"),
         ("diffllama", {}, "not one causal SDPA call"),
-        ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 64}, "needs more of a cache"),
+        ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 64}, "asks the cache for one length for all rows"),
+        ("llama4_text", LLAMA_4, "asks the cache for one length for all rows"),
+        ("olmo3", LONGROPE_BY_LAYER_TYPE, "changes with the length"),
     ],
 )
 def test_a_model_that_the_loop_would_get_wrong_is_refused(family, overrides, message):

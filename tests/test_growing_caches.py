@@ -2,8 +2,10 @@
 
 import copy
 
+import pytest
 import torch
 from decoding import SMALL, assert_close, compile_sfi, decode, decode_naive, feed, new_cache, random_tokens, tiny_model
+from own_decoder import PROMPT, ROWS, STEPS, Decoder, run
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sfi_compile
@@ -78,3 +80,27 @@ def test_a_cache_begun_in_inference_mode_grows_outside_it():
     with torch.inference_mode():
         decode(model, compiled, cache, tokens[:, :65], 60)
     assert_close(feed(compiled, cache, tokens, 65, 66), decode_naive(model, tokens, 60, **SMALL)[0][:, -1])
+
+
+@pytest.mark.parametrize("shares", ["K and V of all layers", "all layers", "K and V of each layer"])
+def test_past_tensors_that_are_one_tensor_grow_apart(shares):
+    def attend(layer, q, k, v, step):
+        keys, values = step.cache[layer.layer_idx]
+        step.cache[layer.layer_idx] = pair = torch.cat([keys, k], 2), torch.cat([values, v], 2)
+        return torch.nn.functional.scaled_dot_product_attention(q, *pair, enable_gqa=True)
+
+    model, tokens = Decoder(attend), random_tokens(ROWS, PROMPT + STEPS)
+    first, second = (
+        each.clone() for each in torch.randn_like(model.layers[0].keys[:, :, :PROMPT].expand(2, *[-1] * 4))
+    )
+    past = {
+        "K and V of all layers": [(first, first)] * 2,
+        "all layers": [(first, second)] * 2,
+        "K and V of each layer": [(first, first), (second, second)],
+    }[shares]
+    ours, theirs, before = list(past), list(past), copy.deepcopy(past)
+    with sfi_compile.report() as report:
+        logits = run(model, tokens, compile_sfi(model), lambda model: ours)
+    assert_close(logits, run(model, tokens, model, lambda model: theirs))
+    assert_close((ours, past), (theirs, before))
+    assert (report.rewritten, report.steps) == (2, STEPS) and report.slow_share < 0.5

@@ -58,7 +58,7 @@ def token_major_by_slice(layer, q, k, v, step):
 def one_tensor_for_all_layers(layer, q, k, v, step):
     """As nanochat does."""
     keys, values = step.cache[layer.layer_idx, 0], step.cache[layer.layer_idx, 1]
-    keys[:, step.index], values[:, step.index] = k[:, :, 0], v[:, :, 0]
+    keys[:, step.index : step.index + 1], values[:, step.index : step.index + 1] = k.transpose(1, 2), v.transpose(1, 2)
     return sdpa(q, *(each[:, : step.index + 1].transpose(1, 2) for each in (keys, values)))
 
 

@@ -15,7 +15,6 @@ from sfi_compile.backend.tokenizers import find_tokenizer, load_tokenizer
 from sfi_compile.checks import check_choice
 from sfi_compile.config import Config, as_config
 from sfi_compile.passes.rewrite import rewrite_unless
-from sfi_compile.passes.sites import attention_nodes
 from sfi_compile.runtime.bound_graph import BoundGraph
 from sfi_compile.runtime.caller import Caller
 from sfi_compile.torch_private.hooks import check_frame_compiler, hook_torch_compile, register_backend
@@ -43,7 +42,7 @@ def sfi(
     if replays:
         return ReplayedGraph(plan, compiled, find_tokenizer, written)
     bound = BoundGraph(plan, compiled, find_tokenizer)
-    if plan.groups or not attention_nodes(gm.graph):
+    if plan.groups:
         return bound
 
     def run_dense(*inputs: Any) -> Any:

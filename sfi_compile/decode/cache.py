@@ -147,8 +147,9 @@ class CacheView:
     def __init__(self, layers: int) -> None:
         self.is_sliding = [False] * layers
 
-    def get_seq_length(self, *layer: Any) -> None:
+    def get_seq_length(self, *layer: Any) -> object:
         """Rows differ in length. Some models ask all the same; one that uses the answer fails, and is refused."""
+        return None
 
     def check_layer(self, index: int, expected: int) -> None:
         if index != expected:

@@ -5,7 +5,7 @@ alone. That call is intercepted, and attention to the row's earlier positions is
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -57,7 +57,7 @@ def _feed(decoder: Decoder, chunk: "_Chunk", tokens: Tensor, keep: Tensor) -> Te
         with _Intercept(chunk.attend):
             logits = decoder.logits(tokens, positions, None, chunk, keep)
     except (AttributeError, TypeError) as error:
-        raise Unsupported(f"it needs more of a cache than the loop's offers ({first_line(error)})") from error
+        raise Unsupported(f"its forward fails on the cache and inputs of the loop ({first_line(error)})") from error
     if chunk.pending is not None or not chunk.written:
         raise Unsupported(_OTHER_ATTENTION)
     return logits
@@ -71,12 +71,27 @@ class _Intercept(TorchFunctionMode):
         return (self._attend if function is F.scaled_dot_product_attention else function)(*args, **(kwargs or {}))
 
 
+class _NoLength:
+    """Like None, but computing with it names the cause."""
+
+    def __bool__(self) -> bool:
+        return False
+
+    def _refuse(self, *other: Any) -> NoReturn:
+        raise Unsupported("it asks the cache for one length for all rows, but each row has its own")
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mod__ = __floordiv__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+
 class _Chunk(CacheView):
     def __init__(self, cache: Cache, rows: slice, start: int, layers: int) -> None:
         super().__init__(layers)
         self._cache, self._rows, self.start = cache, rows, start
         self.written = 0  # layers
         self.pending: tuple[Tensor, Tensor] | None = None  # written, and not yet attended to
+
+    def get_seq_length(self, *layer: Any) -> _NoLength:
+        return _NoLength()
 
     def get_query_offset(self, *layer: Any) -> int:
         return 0

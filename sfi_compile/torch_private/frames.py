@@ -51,11 +51,19 @@ class FrameCompiler:
                 _note_recompile(by_code[frame.f_code], frame)
             result = self._torchdynamo_orig_backend(frame, *args, **kwargs)
             if guards := getattr(getattr(result, "guarded_code", None), "guard_manager", None):
+                _guard_global_hooks(guards)
                 by_code.setdefault(frame.f_code, _Streak()).guards = weakref.ref(guards)
             return result
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_torchdynamo_orig_backend"), name)
+
+
+def _guard_global_hooks(guards: Any) -> None:
+    """Dynamo never guards those that apply to all modules."""
+    before, after = (private(f"torch.nn.modules.module:_global_forward_{kind}") for kind in ("pre_hooks", "hooks"))
+    traced = [*before, *after]
+    guards.root.add_lambda_guard(lambda _: [*before, *after] == traced, ["the global hooks are unchanged"], None)
 
 
 def _note_recompile(streak: _Streak, frame: Any) -> None:
