@@ -90,6 +90,7 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentDriver())
     triton.JITFunction.run = compile_only
     is_hopper = sys.argv[1] == "90"
+    torch.version.hip = None if sys.argv[1].isdigit() else "7.0"
     overlap_triton.can_overlap = lambda device: is_hopper
     for case in CASES:
         run_step(*case)

@@ -1,5 +1,6 @@
 """Real weights and real tokenizers."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -49,10 +50,12 @@ def test_models_that_share_a_graph_keep_their_own_tokenizers():
     assert shares == [0.2, 0.1]
 
 
-def run(*command):
+def run(*command, is_quiet=False):
     result = subprocess.run([sys.executable, *command], cwd=ROOT, capture_output=True, encoding="utf-8")
     assert result.returncode == 0, result.stderr[-3000:]
     assert "SFIWarning" not in result.stderr
+    # Torch's log starts a warning with W and the date.
+    assert not is_quiet or not re.findall(r"(?im)^W\d{4} .*|.*warning.*", result.stderr)
     return result.stdout
 
 
@@ -62,8 +65,8 @@ def assert_fast_steps_ran(printed_report):
     assert float(values["slow share"].rstrip("%")) < 50 and float(values["KV read share"].rstrip("%")) < 90
 
 
-def test_demo():
-    printed = run("-m", "sfi_compile.cli", "demo", "--max-new-tokens", "32")
+def test_demo_runs_without_a_warning():
+    printed = run("-m", "sfi_compile.cli", "demo", "--max-new-tokens", "32", is_quiet=True)
     assert "•" in printed and "expression" in printed
     assert_fast_steps_ran(printed)
 

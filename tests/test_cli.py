@@ -81,7 +81,6 @@ def test_text_reads_the_same_however_it_was_saved(encoding, line_end, tmp_path):
         ("bench --only exact --new-tokens 3", b"", "--new-tokens must be at least 16"),
         ("bench --device meta", b"", "Cannot use the device 'meta'"),
         ("bench --selector os:getcwd", b"", "selector must take one argument"),
-        ("generate MODEL FILE --recent 4 --selected 4 --selector math:sqrt", b"a" * 30, "sqrt raised TypeError"),
         ("bench --only kernels --batch 100000 --context 10000000", b"", "positions would take"),
         ("bench --only steps --batch 100000 --context 10000000", b"", "positions would take"),
         ("bench --only sweep --sizes 100000x10000K", b"", "positions would take"),
@@ -97,6 +96,11 @@ def test_bad_input_gets_one_line(arguments, data, message, checkpoint, tmp_path,
     assert main([names.get(word, word) for word in arguments.split()]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("sfi: error: ") and message in line
+
+
+def test_a_selector_that_fails_ends_in_one_line(checkpoint, tmp_path, capsys):
+    assert main(["generate", checkpoint, write(tmp_path, PROMPT.encode()), *QUICK, "--selector", "math:sqrt"]) == 2
+    assert capsys.readouterr().err.splitlines()[-1].startswith("sfi: error: The selector sqrt raised TypeError")
 
 
 @pytest.mark.parametrize(("is_native", "dtype"), [(True, torch.bfloat16), (False, torch.float16)])

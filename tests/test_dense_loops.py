@@ -19,8 +19,13 @@ def batching(**more):
 
 
 def generate_batch(model, prompts, **more):
+    if torch.__version__ < "2.14" and not torch.cuda.is_available():
+        pytest.skip("without a GPU, this torch crashes once a thread that has compiled ends")
     config = transformers.GenerationConfig(max_new_tokens=8, do_sample=False, eos_token_id=-1, pad_token_id=0)
     outputs = model.generate_batch(prompts, config, batching(**more), progress_bar=False).values()
+    # Older transformers fail each request instead of raising.
+    for error in filter(None, (each.error for each in outputs)):
+        raise RuntimeError(error)
     return torch.tensor([each.logprobs for each in sorted(outputs, key=lambda each: each.prompt_ids)])
 
 

@@ -15,6 +15,7 @@ pytest.importorskip("triton")
 TESTS = Path(__file__).parent
 SMALLEST_SHARED_MEMORY = 99 * 1024  # of sm_86 and sm_89
 HOPPER_SHARED_MEMORY = 227 * 1024
+AMD_SHARED_MEMORY = 64 * 1024
 REGISTERS_PER_SM = 65536
 KERNELS = {
     *("_open_step", "_close_step", "_check_drift", "_attend", "_verify", "_merge"),
@@ -34,14 +35,13 @@ def compile_for(capability):
     return [[(name, int(shared), int(registers)) for name, shared, registers in case] for case in cases]
 
 
-@pytest.mark.parametrize("capability", ["80", "90"])
+@pytest.mark.parametrize("capability", ["80", "90", "gfx942"])
 def test_every_kernel_compiles(capability):
     compiled = [launch for case in compile_for(capability) for launch in case]
     assert {name for name, *_ in compiled} == KERNELS | ({"_project"} if capability == "90" else set())
     larger = ("_project", "_verify") if capability == "90" else ()
-    assert all(
-        shared <= (HOPPER_SHARED_MEMORY if name in larger else SMALLEST_SHARED_MEMORY) for name, shared, _ in compiled
-    )
+    smallest = AMD_SHARED_MEMORY if capability == "gfx942" else SMALLEST_SHARED_MEMORY
+    assert all(shared <= (HOPPER_SHARED_MEMORY if name in larger else smallest) for name, shared, _ in compiled)
 
 
 def test_the_default_selector_fits_beside_attention_of_small_groups_on_hopper():

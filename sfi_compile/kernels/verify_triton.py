@@ -20,7 +20,7 @@ from sfi_compile.kernels.verification import Verification
 _TILE_POSITIONS = 64
 _LEAST_LINES, _MOST_LINES = 16, 64
 _PROGRAMS_PER_SM = 2
-_STAGES = 3
+_STAGES = 2 if torch.version.hip else 3  # a third would not fit in AMD's 64 KB of shared memory
 
 _LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
 _LANDMARKS = tl.constexpr(verification.LANDMARKS)

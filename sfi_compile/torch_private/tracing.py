@@ -1,7 +1,7 @@
 """What Dynamo knows only while it compiles."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import fx
@@ -31,7 +31,18 @@ def changed_objects() -> list[str]:
     effects = _translator().output.side_effects
     kinds = tuple(private(f"torch._dynamo.variables.base:{kind}MutationExisting") for kind in ("Attribute", "Value"))
     existing = (each for each in effects.id_to_variable.values() if isinstance(each.mutation_type, kinds))
-    return [str(getattr(each.source, "name", each)) for each in existing if effects.is_modified(each)]
+    written = {str(getattr(each.source, "name", each)): each for each in existing if effects.is_modified(each)}
+    return [name for name, each in written.items() if not _restores(name, effects.store_attr_mutations.get(each))]
+
+
+def _restores(expression: str, attributes: dict[str, Any] | None) -> bool:
+    """True if all that is stored ends as the constant that it was, like a flag that a call sets and resets."""
+    if not attributes or isinstance(owner := _traced_value(expression), Collection):
+        return False
+    return all(
+        value.is_python_constant() and value.as_python_constant() is getattr(owner, name, ...)
+        for name, value in attributes.items()
+    )
 
 
 def borders_on_graph_break(graph_module: fx.GraphModule) -> bool:
