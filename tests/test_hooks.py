@@ -122,6 +122,8 @@ def test_a_hook_between_two_steps_on_one_cache(replays):
     assert report.steps == 12 and report.slow_share < 0.5 and (len(replays) >= 9) == ON_GPU
 
 
+# PEFT copies each adapter's rows from the host.
+@pytest.mark.filterwarnings("ignore:SFI runs this model without CUDA graphs")
 def test_adapter_names_after_a_plain_call():
     lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "down_proj"], init_lora_weights=False)
     model, prompt = peft.get_peft_model(tiny_model(), lora), random_tokens(2, PROMPT)
