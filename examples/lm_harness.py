@@ -55,3 +55,5 @@ evaluate("Dense", model)
 with sfi_compile.report() as report:
     evaluate("SFI", compiled)
 print(report)
+if report.kv_read_share >= 1:
+    sys.exit("error: SFI skipped nothing, so its score is the dense one. Use longer tasks, or a lower 'selected'.")
