@@ -84,6 +84,16 @@ def fed_in_prefill(monkeypatch):
 
 
 @pytest.fixture
+def changed_objects(monkeypatch):
+    """For each graph that the loop compiles, the Python objects that it changes."""
+    from sfi_compile.decode import forward
+
+    seen, find = [], forward.changed_objects
+    monkeypatch.setattr(forward, "changed_objects", lambda: (seen.append(find()), seen[-1])[1])
+    return seen
+
+
+@pytest.fixture
 def rounds(monkeypatch):
     from drafting import record_rounds
 

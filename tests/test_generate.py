@@ -63,17 +63,15 @@ class Recorder:
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_greedy_equals_transformers_while_all_fits_and_then_follows_the_method(family, monkeypatch):
+def test_greedy_equals_transformers_while_all_fits_and_then_follows_the_method(family, monkeypatch, changed_objects):
     monkeypatch.setattr(prefill, "CHUNK", 16)
-    changed, find = [], forward.changed_objects
-    monkeypatch.setattr(forward, "changed_objects", lambda: changed.append(find()) or changed[-1])
     model, prompt = tiny_model(family), random_tokens(4, 49)
     mask = left_padding(prompt, 0, 44, 48, 9)
     mask[3, 20:24] = 0
     with sfi_compile.report() as report:
         assert_as_transformers(model, prompt, mask)
     assert (report.rewritten, report.steps) == (LAYERS, 9) and report.slow_share < 0.4
-    assert changed == [[]], "or a GPU could not replay the step"
+    assert changed_objects == [[]], "or a GPU could not replay the step"
 
     for options in (SMALL, {**SMALL, "trigger": "boundary", "guard": None, "selector": "paper"}):
         with sfi_compile.report() as report:

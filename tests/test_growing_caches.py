@@ -4,8 +4,20 @@ import copy
 
 import pytest
 import torch
-from decoding import SMALL, assert_close, compile_sfi, decode, decode_naive, feed, new_cache, random_tokens, tiny_model
+from decoding import (
+    SMALL,
+    assert_close,
+    compile_sfi,
+    decode,
+    decode_naive,
+    feed,
+    new_cache,
+    random_tokens,
+    tiny_model,
+    unique_graphs,
+)
 from own_decoder import PROMPT, ROWS, STEPS, Decoder, run
+from test_own_caches import sdpa
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sfi_compile
@@ -47,12 +59,12 @@ def test_a_step_copies_nothing_and_leaves_the_cache_as_cat_would(monkeypatch):
 
 def test_moving_to_a_larger_buffer_keeps_the_selection_and_compiles_nothing(monkeypatch):
     monkeypatch.setattr(growth, "_LEAST_ROOM", 5)
-    model, tokens, stats = tiny_model(), random_tokens(2, 70), torch._dynamo.utils.counters["stats"]
+    model, tokens = tiny_model(), random_tokens(2, 70)
     compiled, cache, addresses, graphs = compile_sfi(model, **SMALL), new_cache(model, "dynamic"), [], []
 
     def step(ids, **keywords):
         addresses.append(cache.layers[0].keys.untyped_storage().nbytes())
-        graphs.append(stats["unique_graphs"])
+        graphs.append(unique_graphs())
         return compiled(ids, **keywords)
 
     assert_close(decode(model, step, cache, tokens, 40), decode_naive(model, tokens, 40, **SMALL)[0])
@@ -87,12 +99,10 @@ def test_past_tensors_that_are_one_tensor_grow_apart(shares):
     def attend(layer, q, k, v, step):
         keys, values = step.cache[layer.layer_idx]
         step.cache[layer.layer_idx] = pair = torch.cat([keys, k], 2), torch.cat([values, v], 2)
-        return torch.nn.functional.scaled_dot_product_attention(q, *pair, enable_gqa=True)
+        return sdpa(q, *pair)
 
     model, tokens = Decoder(attend), random_tokens(ROWS, PROMPT + STEPS)
-    first, second = (
-        each.clone() for each in torch.randn_like(model.layers[0].keys[:, :, :PROMPT].expand(2, *[-1] * 4))
-    )
+    first, second = (torch.randn_like(layer.keys[:, :, :PROMPT]) for layer in model.layers)
     past = {
         "K and V of all layers": [(first, first)] * 2,
         "all layers": [(first, second)] * 2,

@@ -22,7 +22,6 @@ from kernel_rig import DEVICE
 from torch.nn.modules.module import register_module_forward_hook
 
 import sfi_compile
-from sfi_compile.decode import forward
 
 PROMPT, NEW = 30, 8
 FULL = {"max_new_tokens": NEW, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
@@ -142,10 +141,8 @@ def test_adapter_names_after_a_plain_call():
 
 
 @pytest.mark.parametrize("way_in", [one_liner, own_loop])
-def test_a_hook_that_collects_gets_every_step(way_in, monkeypatch):
+def test_a_hook_that_collects_gets_every_step(way_in, changed_objects):
     model, prompt, seen = tiny_model(), random_tokens(1, PROMPT), {}
-    changed, find = [], forward.changed_objects
-    monkeypatch.setattr(forward, "changed_objects", lambda: changed.extend(find()) or changed)
 
     def add_up(module, inputs, output):
         seen["sum"] = seen.get("sum", 0) + output[:, -1]
@@ -155,6 +152,6 @@ def test_a_hook_that_collects_gets_every_step(way_in, monkeypatch):
         warnings.simplefilter("always")
         output = way_in(model)(prompt, **FULL)
     assert_close(seen["sum"], sum(output.logits))
-    assert len(changed) == (way_in is own_loop)
+    assert sum(map(len, changed_objects)) == (way_in is own_loop)
     told = [str(each.message) for each in caught if each.category is sfi_compile.SFIWarning]
     assert len(told) == (ON_GPU and way_in is own_loop) and all("changes the Python object" in each for each in told)

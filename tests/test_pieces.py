@@ -16,6 +16,7 @@ from decoding import (
     save_checkpoint,
     sfi_options,
     tiny_model,
+    unique_graphs,
 )
 from families import Family
 from own_decoder import PROMPT, ROWS, Decoder, run, written
@@ -87,12 +88,12 @@ def test_blocks_that_share_one_graph_keep_their_names_and_numbers():
         )
 
     tokens, whole, blocks = random_tokens(ROWS, PROMPT + 8), Decoder(attend), Decoder(attend)
-    options, graphs = {**SMALL, "dense_layers": [1]}, torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    options, graphs = {**SMALL, "dense_layers": [1]}, unique_graphs()
     for layer in blocks.layers:
         layer.compile(backend="sfi", options=sfi_options(**options))
     with sfi_compile.report() as report:
         logits = run(blocks, tokens, blocks)
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs + 1
+    assert unique_graphs() == graphs + 1
     with sfi_compile.report() as expected:
         assert_close(logits, run(whole, tokens, compile_sfi(whole, **options)))
     assert (report.rewritten, report.skipped) == (1, {"layers.1": "it is listed in dense_layers"})
