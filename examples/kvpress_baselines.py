@@ -2,10 +2,10 @@
 
 kvpress needs an older transformers than this package, so give it an environment of its own. From the clone:
 
-    python -m venv .kvpress && .kvpress/bin/pip install kvpress scipy
+    python -m venv .kvpress && .kvpress/bin/pip install kvpress
     .kvpress/bin/python -m examples.kvpress_baselines MODEL --text FILE --selected 1024
 
-The task flags are those of `sfi eval`, and equal flags give equal tasks. What is imported from `sfi_compile.cli` is not
+The task flags are those of `sfi eval`, and equal flags give equal tasks. What this takes from `sfi_compile` is not
 public, so run this file from the clone that it came with.
 """
 
@@ -19,12 +19,15 @@ import torch
 from tqdm import tqdm
 from transformers import AutoTokenizer, DynamicCache
 
-from sfi_compile.cli import flags, inputs
-from sfi_compile.cli.evaluation import summary
-from sfi_compile.cli.evaluation.comparison import DENSE, budget_of, sizes_of
-from sfi_compile.cli.evaluation.plan import Plan, add_task_flags
-from sfi_compile.cli.evaluation.scoring import Scorer
-from sfi_compile.cli.evaluation.tasks import Trial
+from sfi_compile.cli import flags
+from sfi_compile.cli.evaluation import add_task_flags
+from sfi_compile.evaluation import summary
+from sfi_compile.evaluation.comparison import DENSE, sizes_of
+from sfi_compile.evaluation.plan import Plan, Request
+from sfi_compile.evaluation.scoring import Scorer
+from sfi_compile.evaluation.tasks import Trial
+from sfi_compile.instruments import budget_of
+from sfi_compile.models.loading import load_config, load_model
 
 THINK_CHANNELS_DROPPED = 0.5
 
@@ -74,11 +77,11 @@ class PressedPrompt:
 @torch.no_grad()
 def main(arguments: argparse.Namespace) -> None:
     config, (device, dtype) = flags.config_of(arguments), flags.placement_of(arguments)
-    model_config, tokenizer = inputs.load_config(arguments.model), AutoTokenizer.from_pretrained(arguments.model)
-    plan = Plan(arguments, model_config, tokenizer, budget_of(config), device)
+    model_config, tokenizer = load_config(arguments.model), AutoTokenizer.from_pretrained(arguments.model)
+    plan = Plan(flags.fields_of(Request, arguments), model_config, tokenizer, budget_of(config), device)
     if not plan.documents:
         raise ValueError("These presses compress the prompt alone, so the reasoning task would show nothing.")
-    model, records = inputs.load_model(arguments.model, model_config, device, dtype), []
+    model, records = load_model(arguments.model, model_config, device, dtype), []
     for document in tqdm(plan.documents, unit="document"):
         # A press that sees the question needs a prefill for each; otherwise one serves the whole document.
         for trials in [[trial] for trial in document.trials] if arguments.see_question else [document.trials]:

@@ -102,6 +102,11 @@ def as_config(options: Config | Mapping[str, Any] | None) -> Config:
     return Config(**{str(name): value for name, value in (options or {}).items()})
 
 
+def check_dense_layers(config: Config, last: int) -> None:
+    if beyond := [number for number in config.dense_layers if number > last]:
+        raise ValueError(f"dense_layers names layer {beyond[0]}, but the last attention layer is {last}.")
+
+
 def _check_selector(selector: Any) -> None:
     if isinstance(selector, type):
         raise ValueError(f"selector must be an object, not a class. Write {selector.__name__}().")

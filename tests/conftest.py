@@ -31,7 +31,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 
-pytest.register_assert_rewrite("own_decoder", "kernel_rig")
+pytest.register_assert_rewrite("own_decoder", "kernel_rig", "generating")
 
 
 def pytest_configure(config):

@@ -12,7 +12,7 @@ from decoding import SMOL, decode, decode_dense, decode_naive, new_cache, random
 from kernel_rig import DEVICE
 
 import sfi_compile
-from sfi_compile.cli.inputs import python_reference
+from sfi_compile.evaluation.texts import python_reference
 
 pytestmark = pytest.mark.network
 ROOT = Path(__file__).parent.parent

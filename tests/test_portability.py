@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 from decoding import SMALL, compile_sfi, random_tokens, tiny_model
+from generating import assert_as_transformers, generate
 from kernel_rig import DEVICE, DTYPES, random
-from test_generate import assert_as_transformers, generate
 
 import sfi_compile
 from sfi_compile.backend import experts

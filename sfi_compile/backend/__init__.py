@@ -6,20 +6,23 @@ from typing import Any
 
 from torch import fx
 
+from sfi_compile.adapter.bound_graph import BoundGraph
+from sfi_compile.adapter.caller import Caller
+from sfi_compile.adapter.plan import Plan
 from sfi_compile.backend.cuda_graphs import ReplayedGraph, can_replay, written_inputs
-from sfi_compile.backend.dense_loops import CONTINUOUS, dense_loop, tell_of_dense_loop
-from sfi_compile.backend.generate import make_methods
 from sfi_compile.backend.lowering import gpu_of, lower
 from sfi_compile.backend.objections import objections_for, with_sliding_layers
-from sfi_compile.backend.tokenizers import find_tokenizer, load_tokenizer
 from sfi_compile.checks import check_choice
 from sfi_compile.config import Config, as_config
+from sfi_compile.models.dense_loops import CONTINUOUS, dense_loop, tell_of_dense_loop
+from sfi_compile.models.one_liner import make_methods
+from sfi_compile.models.tokenizers import find_tokenizer, load_tokenizer
 from sfi_compile.passes.rewrite import rewrite_unless
-from sfi_compile.runtime.bound_graph import BoundGraph
-from sfi_compile.runtime.caller import Caller
 from sfi_compile.torch_private.hooks import check_frame_compiler, hook_torch_compile, register_backend
 from sfi_compile.torch_private.inductor import inductor_modes
+from sfi_compile.torch_private.modules import module_calls
 from sfi_compile.torch_private.names import MissingName
+from sfi_compile.torch_private.tracing import later_owners_of
 
 
 def sfi(
@@ -33,15 +36,15 @@ def sfi(
         config = checked_config(mode, options)
         result = rewrite_unless(objections_for(gm), gm, config)
     except (ValueError, MissingName) as error:
-        return raising(error)
+        return _raising(error)
     plan, on_gpu = with_sliding_layers(result._plan, gm), gpu_of(example_inputs) is not None
     # Asked first, because compiling runs the graph on its example values again.
     replays = on_gpu and mode != "max-autotune-no-cudagraphs" and can_replay(gm.graph, plan)
     written = written_inputs(gm.graph) | plan.cache_inputs
     compiled = lower(result, example_inputs, mode, replays)
     if replays:
-        return ReplayedGraph(plan, compiled, find_tokenizer, written)
-    bound = BoundGraph(plan, compiled, find_tokenizer)
+        return ReplayedGraph(plan, compiled, _tokenizer_finder(gm, plan), written)
+    bound = BoundGraph(plan, compiled, _tokenizer_finder(gm, plan))
     if plan.groups:
         return bound
 
@@ -52,6 +55,13 @@ def sfi(
         return compiled(*inputs)
 
     return run_dense
+
+
+def _tokenizer_finder(gm: fx.GraphModule, plan: Plan) -> Callable[[Any], Any]:
+    """A graph gets no model. That is a module being called, or what the traced code takes the embedding from."""
+    inputs = gm.graph.find_nodes(op="placeholder")
+    owners = list if plan.embedding_input is None else later_owners_of(inputs[plan.embedding_input])
+    return lambda weight: find_tokenizer(weight, [*owners(), *(module for module, *_ in module_calls())])
 
 
 def register() -> None:
@@ -76,7 +86,7 @@ def checked_config(mode: str | None = None, options: Config | Mapping[str, Any] 
     return replace(config, tokenizer=load_tokenizer(str(config.tokenizer)))
 
 
-def raising(error: Exception) -> Callable[..., Any]:
+def _raising(error: Exception) -> Callable[..., Any]:
     """Raised while compiling, the error would be buried in Dynamo's own, or suppressed."""
 
     def fail(*inputs: Any) -> Any:

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from sfi_compile.adapter.bound_graph import BoundGraph
+from sfi_compile.adapter.cache_state import CacheState
+from sfi_compile.adapter.plan import Plan
 from sfi_compile.backend.capture import CapturedWork, warn_of_no_graphs
 from sfi_compile.checks import first_line
 from sfi_compile.passes.memory import write_count
 from sfi_compile.passes.nodes import outputs_of
-from sfi_compile.runtime.bound_graph import BoundGraph
-from sfi_compile.runtime.plan import Plan
-from sfi_compile.runtime.state import CacheState
 from sfi_compile.torch_private.graphs import example_value, has_data_dependent_sizes, is_plain_tensor
 from sfi_compile.torch_private.tensors import have_addresses
 
@@ -101,7 +101,7 @@ class ReplayedGraph(BoundGraph):
     """A cache's first step runs as it is. Comparing the second with it shows which inputs change, and is recorded."""
 
     def __init__(
-        self, plan: Plan, graph: Callable[..., Any], find_tokenizer: Callable[[Tensor], Any], written: set[int]
+        self, plan: Plan, graph: Callable[..., Any], find_tokenizer: Callable[[Any], Any], written: set[int]
     ) -> None:
         super().__init__(plan, graph, find_tokenizer)
         self._written = written

@@ -1,9 +1,6 @@
 """From a rewritten graph to what runs it."""
 
-import contextlib
-import gc
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,22 +11,11 @@ from sfi_compile.passes import RewriteResult
 from sfi_compile.passes.projections import fuse_projections
 from sfi_compile.passes.view_writes import written_in_place
 from sfi_compile.runtime import ops
-from sfi_compile.torch_private.graphs import example_value
+from sfi_compile.runtime.garbage import has_compiled
+from sfi_compile.torch_private.graphs import copy_graph_module, example_value
 from sfi_compile.torch_private.inductor import compile_with_inductor, inductor_mode_options
 
 _VERIFIED_ROWS = 8  # a pass of 8 tokens each is the most that the projection kernel is tuned for
-_has_compiled = threading.Event()
-
-
-@contextlib.contextmanager
-def collecting_after_compile() -> Iterator[None]:
-    """Dynamo leaves its inputs in reference cycles, where a cache would stay while the next call allocates its own."""
-    try:
-        yield
-    finally:
-        if _has_compiled.is_set():
-            _has_compiled.clear()
-            gc.collect()
 
 
 def lower(
@@ -44,13 +30,16 @@ def lower(
     return _compile(graph_module, example_inputs, compiler, mode)
 
 
-def lower_verification(
-    graph_module: fx.GraphModule, example_inputs: Sequence[Any], compiler: str, rows: Any
-) -> Callable[..., Any]:
-    """One graph serves all widths, so it is the batch's `rows` that decide on the projection kernel."""
+def lower_own_step(graph_module: fx.GraphModule, example_inputs: Sequence[Any], compiler: str) -> Callable[..., Any]:
+    """Of the decode loop, whose graphs hold our ops already."""
     gpu = gpu_of(example_inputs)
-    if gpu is not None and _uses_inductor(compiler, gpu) and projects_faster_on(gpu) and rows <= _VERIFIED_ROWS:
-        fuse_projections(graph_module, any_rows=True)
+    if gpu is not None and _uses_inductor(compiler, gpu) and projects_faster_on(gpu):
+        graph_module, _ = copy_graph_module(graph_module)
+        first_layer = graph_module.graph.find_nodes(op="call_function", target=ops.attend)[0]
+        rows, _, tokens, _ = example_value(first_layer.args[1]).shape
+        # One graph serves verifying passes of all widths, so there it is the rows that decide.
+        if tokens == 1 or rows <= _VERIFIED_ROWS:
+            fuse_projections(graph_module, any_rows=bool(tokens > 1))
     return _compile(graph_module, example_inputs, compiler, None)
 
 
@@ -62,7 +51,7 @@ def _compile(
     graph_module: fx.GraphModule, example_inputs: Sequence[Any], compiler: str, mode: str | None
 ) -> Callable[..., Any]:
     """`graph_module` may take handles after the `example_inputs`."""
-    _has_compiled.set()
+    has_compiled.set()
     if not _uses_inductor(compiler, gpu := gpu_of(example_inputs)):
         return graph_module
     options = {**inductor_mode_options(mode), "triton.cudagraphs": False}

@@ -3,13 +3,13 @@
 import argparse
 import pkgutil
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
 
+from sfi_compile import Config
 from sfi_compile.checks import first_line
-from sfi_compile.config import Config
 
 
 def _guard(text: str) -> str | float | None:
@@ -69,8 +69,14 @@ def add_also_flag(parser: argparse.ArgumentParser, meaning: str) -> None:
     parser.add_argument("--also", metavar="SELECTED,RECENT", type=_budget, action="append", default=[], help=meaning)
 
 
-def with_other_budgets(config: Config, arguments: argparse.Namespace) -> list[Config]:
+def configs_of(arguments: argparse.Namespace) -> list[Config]:
+    """The options, and then the same with each other budget."""
+    config = config_of(arguments)
     return list(dict.fromkeys([config, *(replace(config, **budget) for budget in arguments.also)]))
+
+
+def fields_of(request: type, arguments: argparse.Namespace) -> Any:
+    return request(**{field.name: getattr(arguments, field.name) for field in fields(request)})
 
 
 def add_shared_flags(parser: argparse.ArgumentParser) -> None:

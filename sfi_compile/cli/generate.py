@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from sfi_compile.backend.model_config import check_prompt_length, position_limit, room_after
-from sfi_compile.backend.tokenizers import load_tokenizer
-from sfi_compile.cli import flags, inputs
-from sfi_compile.decode import generate
-from sfi_compile.decode.models import Unsupported
-from sfi_compile.kernels.buffers import Policy
-from sfi_compile.reporting import report
-from sfi_compile.runtime import counters
+from sfi_compile import Report, generate, report
+from sfi_compile.cli import flags
+from sfi_compile.evaluation import texts
+from sfi_compile.instruments import budget_of
+from sfi_compile.models.config import check_prompt_length, position_limit, room_after
+from sfi_compile.models.loading import load_config, load_model
+from sfi_compile.models.refusals import Unsupported
+from sfi_compile.models.tokenizers import load_tokenizer
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DEMO_TOPICS = ("assignment", "try", "with", "for", "while")
@@ -26,7 +26,7 @@ def add_commands(commands: Any) -> None:
     demo = commands.add_parser("demo", help="watch a small model answer a question about a long text")
     demo.set_defaults(run=_demo, model=DEMO_MODEL, raw=False)
     answer = commands.add_parser("generate", help="answer a prompt file, with slow steps marked")
-    answer.set_defaults(run=lambda arguments: _answer(arguments, inputs.read_text(arguments.prompt_file)))
+    answer.set_defaults(run=lambda arguments: _answer(arguments, texts.read_text(arguments.prompt_file)))
     answer.add_argument("model", help="a Hugging Face name or a local folder")
     answer.add_argument("prompt_file", help="a text file, or - for standard input")
     answer.add_argument("--raw", action="store_true", help="continue the text instead of using the chat template")
@@ -38,13 +38,13 @@ def add_commands(commands: Any) -> None:
 
 def _demo(arguments: argparse.Namespace) -> None:
     _tell(f"Text: pages from Python's language reference.\nQuestion: {_DEMO_QUESTION}")
-    _answer(arguments, f"{inputs.python_reference(*_DEMO_TOPICS)}\n\n{_DEMO_QUESTION}")
+    _answer(arguments, f"{texts.python_reference(*_DEMO_TOPICS)}\n\n{_DEMO_QUESTION}")
 
 
 def _answer(arguments: argparse.Namespace, prompt: str) -> None:
     config = flags.config_of(arguments)
     device, dtype = flags.placement_of(arguments)
-    model_config = inputs.load_config(arguments.model)
+    model_config = load_config(arguments.model)
     tokenizer = load_tokenizer(arguments.model)
     uses_template = bool(tokenizer.chat_template) and not arguments.raw
     if uses_template:
@@ -58,9 +58,9 @@ def _answer(arguments: argparse.Namespace, prompt: str) -> None:
         new_tokens = room
         _tell(f"The model allows {position_limit(model_config)} positions, which leaves room for {room} new tokens.")
 
-    model = inputs.load_model(arguments.model, model_config, device, dtype)
+    model = load_model(arguments.model, model_config, device, dtype)
     config = replace(config, tokenizer=tokenizer)
-    budget = Policy.of(config).budget
+    budget = budget_of(config)
     _tell(f"{arguments.model} on {device}: {length} prompt tokens, of which a fast step reads {min(budget, length)}.")
     marked = "that was not drafted" if arguments.exact else "whose step was slow for most heads"
     _tell(f"{_SLOW_MARK} marks a token {marked}.\n")
@@ -122,13 +122,9 @@ class _MarkingStreamer:
 class _CountingStreamer(_MarkingStreamer):
     """For transformers' loop, which does not say how slow a step was."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        super().__init__(tokenizer)
-        self._counts = counters.snapshot()
+    _since: Report | None = None
 
     def put(self, ids: torch.Tensor) -> None:
-        before, self._counts = self._counts, counters.snapshot()
-        step = [activity.counts for activity in counters.between(before, self._counts)]
-        heads = sum(count.head_steps for count in step)
-        self.note_slow_share(sum(count.slow_head_steps for count in step) / max(heads, 1))
+        self.note_slow_share(self._since.slow_share if self._since and self._since.steps else 0)
+        self._since = Report()
         super().put(ids)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 
 from sfi_compile.backend import checked_config
-from sfi_compile.backend.generate import end_stream
-from sfi_compile.backend.lowering import collecting_after_compile
 from sfi_compile.checks import SFIWarning
 from sfi_compile.config import Config
 from sfi_compile.decode.cache import Cache
-from sfi_compile.decode.exact.loop import ExactLoop
-from sfi_compile.decode.loop import Loop
-from sfi_compile.decode.models import Decoder, refusals_for
+from sfi_compile.decode.loop import Hooks, Loop
 from sfi_compile.decode.prefill import feed_prompts
-from sfi_compile.decode.prompts import checked_ids, checked_mask, penalised_ids
+from sfi_compile.decode.prompts import checked_ids, checked_mask
 from sfi_compile.decode.sampling import NoChances
-from sfi_compile.decode.settings import Settings, settings_for, unsupported_argument
-from sfi_compile.kernels.verification import MOST_QUERIES
+from sfi_compile.decode.settings import Settings, settings_for
+from sfi_compile.models.decoder import Decoder
+from sfi_compile.models.generation import penalised_ids, unsupported_argument
+from sfi_compile.models.one_liner import end_stream
+from sfi_compile.models.refusals import refusals_for
+from sfi_compile.runtime.garbage import collecting_after_compile
 from sfi_compile.runtime.ops import made_current
 
 
@@ -102,31 +102,30 @@ def _run(
     settings: Settings,
     streamer: Any,
 ) -> tuple[Tensor, tuple[Tensor, ...] | None]:
-    cache.make_room(prompts, settings.max_new_tokens + MOST_QUERIES * settings.exact, settings.exact)
+    cache.make_room(prompts, settings.max_new_tokens, settings.exact)
     kept, room = [len(held) for held in cache.held], decoder.room_after(max(map(len, prompts)))
     first_logits = feed_prompts(decoder, cache, prompts)
     listens = isinstance(streamer, SlowStepListener)
     columns: list[Tensor] = []
     logits = []
-    arguments = (decoder, cache, config, settings, penalised, first_logits)
-    loop: Loop | ExactLoop = ExactLoop(*arguments) if settings.exact else Loop(*arguments, logs_slow_share=listens)
+    loop = Loop(decoder, cache, config, settings, first_logits.shape[1], Hooks(logs_slow_share=listens))
     try:
-        with loop:
-            for step in loop.steps():
+        with closing(loop.columns(penalised, first_logits)) as produced:
+            for column in produced:
                 if len(columns) == room:
                     problem = (
                         f"The sequence has passed the {decoder.position_limit} positions that the model is made for"
                     )
                     warnings.warn(f"{problem}, so what follows may be nonsense.", SFIWarning, stacklevel=3)
-                columns.append(step.tokens)
-                if step.logits is not None:
-                    logits.append(step.logits)
+                columns.append(column.tokens)
+                if column.logits is not None:
+                    logits.append(column.logits)
                 if listens:
-                    streamer.note_slow_share(step.slow_share)
+                    streamer.note_slow_share(column.slow_share)
                 if streamer is not None:
-                    streamer.put(step.tokens)
+                    streamer.put(column.tokens)
     except NoChances:
-        cache.erase_after(kept)
+        cache.keep(kept)  # the prompt's K and V may hold NaN
         raise
     new_tokens = torch.stack(columns, 1)
     # A row's last token is never fed back, so the cache does not hold it.

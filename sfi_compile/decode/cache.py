@@ -1,16 +1,16 @@
-"""The loop's KV cache. It holds no padding: each row fills it from slot 0, so a token's slot is its position."""
+"""The loop's KV cache. It holds no padding: each row fills it from position 0."""
 
 import math
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sfi_compile.decode.models import Decoder, Unsupported
+from sfi_compile.models.decoder import Decoder
 from sfi_compile.runtime.room import check_memory
 
 _LEAST_BUCKET = 512
@@ -29,6 +29,8 @@ class Cache:
     def __init__(self, decoder: Decoder, rows: int) -> None:
         self.keys: list[Tensor] = []  # a layer's is [rows, heads, capacity, size]; allocated by its first write
         self.values: list[Tensor] = []
+        self.names: list[str] = []  # of each layer's module
+        self.groups: list[int] = []  # each layer's query heads a KV head
         self.capacity = 0
         self.held = [torch.zeros(0, dtype=torch.int64)] * rows  # on the CPU, each row's ids whose K and V are in place
         self.exact_counts = [0] * rows  # how many of those are the dense model's, with no fast step behind them
@@ -89,17 +91,11 @@ class Cache:
         """
         self._resize(max(self.capacity, bucket(max(map(len, prompts)) + new_tokens)))
         shared = self.shared_with(prompts)
-        self._keep(list(map(min, self.exact_counts, shared)) if exact else shared)
+        self.keep(list(map(min, self.exact_counts, shared)) if exact else shared)
         self.prompt_lengths = [len(prompt) for prompt in prompts]
 
-    def erase_after(self, counts: list[int]) -> None:
-        """Of each row, for K and V that may hold NaN."""
-        self._keep(counts)
-        for tensor in (*self.keys, *self.values):
-            for row, count in enumerate(counts):
-                tensor[row, :, count:] = 0
-
-    def _keep(self, counts: list[int]) -> None:
+    def keep(self, counts: list[int]) -> None:
+        """Only so many of each row's positions."""
         self.exact_counts = list(map(min, self.exact_counts, counts))
         self.held = [held[:count] for held, count in zip(self.held, counts, strict=True)]
 
@@ -119,9 +115,15 @@ class Cache:
             self.exact_counts[row] = len(held)
         self.held[row] = held
 
-    def layer(self, index: int, new_keys: Tensor, new_values: Tensor) -> tuple[Tensor, Tensor]:
+    def layer(self, index: int, query: Tensor, new_keys: Tensor, name: Callable[[], str]) -> tuple[Tensor, Tensor]:
         if index == len(self.keys):
-            keys, values = self._allocate(new_keys, self.capacity), self._allocate(new_values, self.capacity)
+            keys, values, path = (
+                self._allocate(new_keys, self.capacity),
+                self._allocate(new_keys, self.capacity),
+                name(),
+            )
+            self.names.append(f"{path}[{index}]" if path in self.names else path)
+            self.groups.append(query.shape[1] // keys.shape[1])
             self.keys.append(keys)
             self.values.append(values)
         if (stored := self.keys[index].dtype) != new_keys.dtype:
@@ -135,22 +137,4 @@ class Cache:
         shape = (len(self.held), like.shape[1], capacity, like.shape[3])
         what = f"A cache of {len(self.held)} × {capacity:,} positions, for the prompt and max_new_tokens,"
         check_memory(what, 2 * self._layers * math.prod(shape) * like.element_size(), like.device)
-        # Zeros, because a layer in dense_layers multiplies every slot by its weight, even if that is 0.
         return like.new_zeros(shape)
-
-
-class CacheView:
-    """The part of transformers' cache interface that a model sees. It promises no more than the loop can keep."""
-
-    is_compileable = False
-
-    def __init__(self, layers: int) -> None:
-        self.is_sliding = [False] * layers
-
-    def get_seq_length(self, *layer: Any) -> object:
-        """Rows differ in length. Some models ask all the same; one that uses the answer fails, and is refused."""
-        return None
-
-    def check_layer(self, index: int, expected: int) -> None:
-        if index != expected:
-            raise Unsupported("its layers do not each write the cache once, in order")

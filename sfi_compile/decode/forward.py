@@ -1,27 +1,21 @@
-"""One decode step's forward pass: compiled once for all cache lengths, and bound to each call's Config."""
+"""The forward pass of a step, or of a verification. It is compiled once for all cache lengths and options."""
 
 import functools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from sfi_compile.backend import raising
 from sfi_compile.backend.capture import warn_of_no_graphs
-from sfi_compile.backend.lowering import gpu_of, lower
-from sfi_compile.backend.tokenizers import find_tokenizer
+from sfi_compile.backend.lowering import lower_own_step
 from sfi_compile.checks import first_line
-from sfi_compile.config import Config
-from sfi_compile.decode.cache import Cache, CacheView
-from sfi_compile.decode.models import Decoder, Unsupported
-from sfi_compile.passes import rewrite_attention
-from sfi_compile.runtime import store
-from sfi_compile.runtime.bound_graph import BoundGraph
-from sfi_compile.runtime.plan import Plan
-from sfi_compile.runtime.state import CacheState
+from sfi_compile.decode.layers import Layers
+from sfi_compile.kernels.step import Batch
+from sfi_compile.models.decoder import Decoder
+from sfi_compile.models.refusals import Unsupported
+from sfi_compile.runtime import ops
 from sfi_compile.torch_private.frames import compile_whole
 from sfi_compile.torch_private.tensors import mark_dynamic
 from sfi_compile.torch_private.tracing import changed_objects, tracing_errors
@@ -30,92 +24,64 @@ _caller: ContextVar["Forward"] = ContextVar("caller")
 
 
 class Forward:
-    def __init__(self, decoder: Decoder, cache: Cache, config: Config) -> None:
-        self._decoder, self._cache, self.config = decoder, cache, config
-        self._compiled = _compiled_step(tuple(config.dense_layers), config.compiler)
-        self._has_run = False
+    """For one call of `generate`."""
+
+    def __init__(self, decoder: Decoder, layers: Layers, compiler: str) -> None:
+        self._decoder, self._layers, self._compiled = decoder, layers, _compiled_pass(compiler)
         self.can_replay = True  # from a CUDA graph, as far as the passes so far have shown
-        for tensor in (*cache.keys, *cache.values):
-            mark_dynamic(tensor, 2)
+        self.last_run: tuple[Any, ...] = ()  # the compiled graph, and where the model's tensors were
 
-    def __call__(self, tokens: Tensor, lengths: Tensor, running: Tensor) -> Tensor:
-        """Write `tokens` [B, 1] at `lengths` [B], and return the logits [B, V]. A row not `running` reads nothing."""
-        return self._call(self._compiled, tokens, lengths, running)
-
-    def run_step(self, plan: Plan, lowered: Callable[..., Any], inputs: Sequence[Any]) -> Any:
-        return BoundGraph(replace(plan, config=self.config), lowered, find_tokenizer)(*inputs)
-
-    def _call(self, compiled: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        outer = _caller.set(self)
+    def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
+        """Feed `tokens` [B, W], and return the logits [B, W, V]."""
+        if tokens.shape[1] > 1:
+            mark_dynamic(tokens, 1)
+        self._fed, self.last_run, outer = (tokens, batch.lengths, batch.queries), (), _caller.set(self)
+        self._layers.open(batch)
         try:
-            logits = compiled(self._decoder, *inputs, self._cache.keys, self._cache.values)
+            logits = self._compiled(self._decoder, *self._fed, self._layers.handle)
         except tracing_errors() as error:
             raise Unsupported(f"its decode step does not compile to one graph ({first_line(error)})") from error
         finally:
             _caller.reset(outer)
-        if not self._has_run:
-            raise RuntimeError("torch.compile is turned off in this process, so SFI cannot run.")
+        self._layers.close()
         return logits
 
-    @property
-    def states(self) -> list[CacheState]:
-        return [state for keys in self._cache.keys for state in store.states_of(keys)]
-
-    def forget_states(self) -> None:
-        for keys in self._cache.keys:
-            store.forget(keys)
+    def _note_run(self, graph: Callable[..., Any], inputs: Sequence[Any], changed: list[str]) -> None:
+        self.last_run = graph, *(_place_of(value) for value in inputs if not any(value is each for each in self._fed))
+        if changed and self.can_replay and self._decoder.device.type == "cuda":
+            self.can_replay = False
+            warn_of_no_graphs(f"each step changes the Python object {changed[0]}, and a replay would not")
 
 
-def compile_for_forward(function: Callable[..., Tensor], backend: Callable[..., Any]) -> Callable[..., Tensor]:
-    """All calls share a compiled graph, so what `backend` returns gets the `Forward` that runs it, and the inputs."""
-
-    def for_any_forward(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        changed, run = changed_objects(), backend(gm, example_inputs)
-
-        def run_for_caller(*inputs: Any) -> Any:
-            forward = _caller.get()
-            forward._has_run = True
-            if changed and forward.can_replay and forward._decoder.device.type == "cuda":
-                forward.can_replay = False
-                warn_of_no_graphs(f"each step changes the Python object {changed[0]}, and a replay would not")
-            return run(forward, inputs)
-
-        return run_for_caller
-
-    return compile_whole(function, for_any_forward, _caller.get)
+def _place_of(value: Any) -> Any:
+    """Dynamo passes a Python float as a tensor on the CPU, whose value a CUDA graph would keep."""
+    if not isinstance(value, Tensor):
+        return value
+    return value.item() if value.is_cpu and not value.dim() else value.data_ptr()
 
 
-class _StepView(CacheView):
-    def __init__(self, keys: list[Tensor], values: list[Tensor], lengths: Tensor) -> None:
-        super().__init__(len(keys))
-        self._keys, self._values, self._lengths = keys, values, lengths
-        self._rows = torch.arange(len(lengths), device=lengths.device)
+def _pass(decoder: Decoder, tokens: Tensor, lengths: Tensor, queries: Tensor | None, handle: Tensor) -> Tensor:
+    if not torch.compiler.is_compiling():
+        raise RuntimeError("torch.compile is turned off in this process, so SFI cannot run.")
 
-    def update(self, keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        self._keys[layer][self._rows, :, self._lengths] = keys[:, :, 0]
-        self._values[layer][self._rows, :, self._lengths] = values[:, :, 0]
-        return self._keys[layer], self._values[layer]
+    def attend(layer: int, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
+        return ops.attend(layer, query, keys, values, scale, None, None, None, None, handle)
 
-
-def _step(
-    decoder: Decoder, tokens: Tensor, lengths: Tensor, running: Tensor, keys: list[Tensor], values: list[Tensor]
-) -> Tensor:
-    valid = torch.arange(keys[0].shape[2], device=tokens.device) < ((lengths + 1) * running)[:, None]
-    # A row that is not running may stand past the model's table of positions.
-    positions = (lengths * running)[:, None]
-    return decoder.logits(tokens, positions, valid[:, None, None], _StepView(keys, values, lengths), 1)[:, 0]
+    places, counts = torch.arange(tokens.shape[1], device=tokens.device), 1 if queries is None else queries[:, None]
+    # What is not fed gets position 0, since its own may lie past the model's table.
+    positions = (lengths[:, None] - counts + places).clamp(min=0) * (places < counts)
+    return decoder.logits(tokens, positions, attend)
 
 
 @functools.cache
-def _compiled_step(dense_layers: tuple[int, ...], compiler: str) -> Callable[..., Tensor]:
-    """These two options shape the graph. The others only configure the state, so changing them compiles nothing."""
-
+def _compiled_pass(compiler: str) -> Callable[..., Tensor]:
     def backend(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        try:
-            result = rewrite_attention(gm, Config(dense_layers=dense_layers, compiler=compiler))
-        except ValueError as error:
-            return raising(error)
-        lowered = lower(result, example_inputs, None, is_replayed=gpu_of(example_inputs) is not None)
-        return lambda forward, inputs: forward.run_step(result._plan, lowered, inputs)
+        changed, lowered = changed_objects(), lower_own_step(gm, example_inputs, compiler)
 
-    return compile_for_forward(_step, backend)
+        def run(*inputs: Any) -> Any:
+            _caller.get()._note_run(lowered, inputs, changed)
+            return lowered(*inputs)
+
+        return run
+
+    return compile_whole(_pass, backend, _caller.get)

@@ -1,25 +1,21 @@
 """Prefill in chunks, with no mask and no repeated K or V.
 
-The model is shown each chunk as if it were a whole prompt, so it builds no mask and calls causal SDPA on the chunk
-alone. That call is intercepted, and attention to the row's earlier positions is merged into its result.
+A chunk attends causally to itself, and attention to the row's earlier positions is merged in by log-sum-exp.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.overrides import TorchFunctionMode
 
 from sfi_compile.checks import first_line
-from sfi_compile.decode.cache import Cache, CacheView
+from sfi_compile.decode.cache import Cache
 from sfi_compile.decode.log_sums import attention_with_log_sums
-from sfi_compile.decode.models import Decoder, Unsupported
+from sfi_compile.models.decoder import Decoder
+from sfi_compile.models.refusals import Unsupported
 
 CHUNK = 8192  # tokens a forward pass
-_OTHER_ATTENTION = "its attention is not one causal SDPA call on the K and V that it caches"
 
 
 def feed_prompts(decoder: Decoder, cache: Cache, prompts: list[Tensor]) -> Tensor:
@@ -33,7 +29,7 @@ def feed_prompts(decoder: Decoder, cache: Cache, prompts: list[Tensor]) -> Tenso
             chunk = tokens[:, start : start + CHUNK]
             ends = torch.tensor([min(len(prompt) - start, CHUNK) - 1 for prompt in prompts[rows]])
             keep, places = (each.to(decoder.device) for each in ends.unique(return_inverse=True))
-            kept_logits = _feed(decoder, _Chunk(cache, rows, start, decoder.layers), chunk, keep)
+            kept_logits = _feed(decoder, cache, chunk, rows, start, keep)
         logits.append(kept_logits[torch.arange(len(places), device=decoder.device), places])
         for row in range(rows.start, rows.stop):
             cache.extend(row, prompts[row], densely=True)
@@ -51,96 +47,26 @@ def _row_groups(cache: Cache, prompts: list[Tensor]) -> Iterator[slice]:
             start = stop
 
 
-def _feed(decoder: Decoder, chunk: "_Chunk", tokens: Tensor, keep: Tensor) -> Tensor:
-    positions = torch.arange(chunk.start, chunk.start + tokens.shape[1], device=tokens.device).expand_as(tokens)
-    try:
-        with _Intercept(chunk.attend):
-            logits = decoder.logits(tokens, positions, None, chunk, keep)
-    except (AttributeError, TypeError) as error:
-        raise Unsupported(f"its forward fails on the cache and inputs of the loop ({first_line(error)})") from error
-    if chunk.pending is not None or not chunk.written:
-        raise Unsupported(_OTHER_ATTENTION)
-    return logits
-
-
-class _Intercept(TorchFunctionMode):
-    def __init__(self, attend: Callable[..., Tensor]) -> None:
-        self._attend = attend
-
-    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        return (self._attend if function is F.scaled_dot_product_attention else function)(*args, **(kwargs or {}))
-
-
-class _NoLength:
-    """Like None, but computing with it names the cause."""
-
-    def __bool__(self) -> bool:
-        return False
-
-    def _refuse(self, *other: Any) -> NoReturn:
-        raise Unsupported("it asks the cache for one length for all rows, but each row has its own")
-
-    __add__ = __radd__ = __sub__ = __rsub__ = __mod__ = __floordiv__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
-
-
-class _Chunk(CacheView):
-    def __init__(self, cache: Cache, rows: slice, start: int, layers: int) -> None:
-        super().__init__(layers)
-        self._cache, self._rows, self.start = cache, rows, start
-        self.written = 0  # layers
-        self.pending: tuple[Tensor, Tensor] | None = None  # written, and not yet attended to
-
-    def get_seq_length(self, *layer: Any) -> _NoLength:
-        return _NoLength()
-
-    def get_query_offset(self, *layer: Any) -> int:
-        return 0
-
-    def get_mask_sizes(self, query_length: int, *layer: Any) -> tuple[int, int]:
-        return query_length, 0
-
-    def update(self, keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        self.check_layer(layer, self.written)
-        _check_autocast(keys, values)
-        if self.pending is not None or keys.dim() != 4 or (keys.shape, keys.dtype) != (values.shape, values.dtype):
-            raise Unsupported(_OTHER_ATTENTION)
-        for stored, new in zip(self._cache.layer(layer, keys, values), (keys, values), strict=True):
-            stored[self._rows, :, self.start : self.start + new.shape[2]] = new
-        self.written, self.pending = layer + 1, (keys, values)
-        return self.pending
-
-    def attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        scale: float | None = None,
-        enable_gqa: bool = False,
-    ) -> Tensor:
-        is_cached = self.pending is not None and key is self.pending[0] and value is self.pending[1]
-        if not is_cached or attn_mask is not None or dropout_p or is_causal != (query.shape[2] > 1):
-            raise Unsupported(_OTHER_ATTENTION)
-        _check_autocast(query, key)
-        self.pending = None
-        own, own_log_sums = _causal(query, key, value, scale)
-        if not self.start:
+def _feed(decoder: Decoder, cache: Cache, tokens: Tensor, rows: slice, start: int, keep: Tensor) -> Tensor:
+    def attend(layer: int, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
+        stored = [each[rows] for each in cache.layer(layer, query, keys, decoder.running_layer)]
+        for each, new in zip(stored, (keys, values), strict=True):
+            each[:, :, start : start + new.shape[2]] = new
+        own, own_log_sums = _causal(query, keys, values, scale)
+        if not start:
             return own
-        stored = (self._cache.keys, self._cache.values)
-        earlier_keys, earlier_values = (each[self.written - 1][self._rows, :, : self.start] for each in stored)
         # With no mask, a group's query heads can pose as more query tokens of one head.
-        folded = query.reshape(*key.shape[:2], -1, query.shape[3])
-        is_large = query.shape[2] == CHUNK
+        folded, is_large = query.reshape(*keys.shape[:2], -1, query.shape[3]), query.shape[2] == CHUNK
+        earlier_keys, earlier_values = (each[:, :, :start] for each in stored)
         earlier, log_sums = attention_with_log_sums(folded, earlier_keys, earlier_values, False, scale, is_large)
         share = (log_sums.reshape_as(own_log_sums) - own_log_sums).sigmoid()[..., None]
         return own.float().lerp_(earlier.reshape_as(own).float(), share).to(query.dtype)
 
-
-def _check_autocast(first: Tensor, second: Tensor) -> None:
-    if first.dtype != second.dtype and torch.is_autocast_enabled(first.device.type):
-        raise Unsupported("under torch.autocast, its Q, K and V differ in dtype", "Turn autocast off, or use")
+    positions = torch.arange(start, start + tokens.shape[1], device=tokens.device).expand_as(tokens)
+    try:
+        return decoder.logits(tokens, positions, attend, keep)
+    except (AttributeError, TypeError) as error:
+        raise Unsupported(f"its forward fails on the cache and inputs of the loop ({first_line(error)})") from error
 
 
 def _causal(query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> tuple[Tensor, Tensor]:

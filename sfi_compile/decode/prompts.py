@@ -37,17 +37,5 @@ def checked_mask(ids: Tensor, mask: Any, settings: Settings) -> Tensor:
     return mask != 0
 
 
-def penalised_ids(ids: Tensor, mask: Tensor) -> Tensor:
-    """What the repetition penalty covers. Newer transformers leave out padding on the left; older ones do not."""
-    from transformers import RepetitionPenaltyLogitsProcessor
-
-    starts = mask.int().argmax(1)
-    try:
-        RepetitionPenaltyLogitsProcessor(2.0, prompt_ignore_length=starts)
-    except (ValueError, TypeError):
-        return ids
-    return ids.where(mask.cumsum(1) > 0, ids.gather(1, starts[:, None]))
-
-
 def _describe(value: Any) -> str:
     return f"{value.dtype} {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"

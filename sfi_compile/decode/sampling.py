@@ -1,18 +1,21 @@
-"""Chooses each row's next token as transformers does, with tensor operations that a CUDA graph can hold."""
+"""Chooses each row's next token as transformers does, with tensor operations that a CUDA graph can hold.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+Each setting is a tensor with a value for each row, so one graph serves all values. Logits are [B, N, V] throughout.
+"""
+
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sfi_compile.backend.capture import CapturedWork, warn_of_no_graphs
-from sfi_compile.checks import first_line
 from sfi_compile.decode.settings import Settings
+from sfi_compile.kernels.step import round_up
 
 # Top-k keeps every token that ties with the k-th, and 16-bit logits often tie.
 _ROOM_FOR_TIES = 64
-_NO_TOKEN = -1
+_SHORTLIST_STEP = 128  # on a GPU, so that the usual values of top_k share a graph
+NO_TOKEN = -1
 
 
 class NoChances(RuntimeError):
@@ -23,95 +26,102 @@ class NoChances(RuntimeError):
         )
 
 
-def check_drawn(tokens: Sequence[int], row: int, settings: Settings) -> None:
-    """`tokens` have come to the host through `Sampler.reported`."""
-    if _NO_TOKEN in tokens:
-        raise NoChances(row, settings)
+class Stages(NamedTuple):
+    """Which work is done at all. Each is a pass over the vocabulary, too dear to run when no row asks for it."""
+
+    penalises: bool
+    holds_back_ends: bool
+    samples: bool
+    shortlist: int  # of the best tokens, in order; 0 for all tokens, unordered
+
+    @classmethod
+    def of(cls, settings: Settings, vocabulary: int, device: torch.device) -> "Stages":
+        shortlist = vocabulary if settings.top_p < 1 else 0
+        if 0 < settings.top_k < vocabulary:
+            shortlist = round_up(settings.top_k + _ROOM_FOR_TIES, _SHORTLIST_STEP if device.type == "cuda" else 1)
+        asked = settings.repetition_penalty != 1, settings.min_new_tokens > 0, settings.do_sample
+        return cls(*asked, min(shortlist, vocabulary))
 
 
 class Sampler:
-    def __init__(self, settings: Settings, ids: Tensor, vocabulary: int, device: torch.device) -> None:
-        """`ids` is the prompt [B, T], whose tokens the repetition penalty covers too."""
-        self._settings = settings
-        self._seen = self._is_end = self.generator = None
-        if settings.repetition_penalty != 1:
-            seen = torch.zeros(len(ids), max(vocabulary, int(ids.max()) + 1), dtype=torch.bool).scatter_(1, ids, True)
-            self._seen = seen[:, :vocabulary].to(device)
-        if settings.min_new_tokens > 0:
-            self._is_end = torch.isin(torch.arange(vocabulary), torch.tensor(settings.eos_token_ids)).to(device)
-        if settings.do_sample:
+    def __init__(self, stages: Stages, rows: int, vocabulary: int, device: torch.device) -> None:
+        self.stages, self.generator = stages, torch.Generator(device) if stages.samples else None
+        self._numbers = torch.zeros(4, rows, 1, 1, dtype=torch.float32, device=device)
+        self._counts = torch.zeros(2, rows, 1, 1, dtype=torch.int64, device=device)
+        self._penalty, self._temperature, self._top_p, self._min_p = self._numbers
+        self._last_of_top_k, self._least_new = self._counts
+        self.is_end = torch.zeros(vocabulary, dtype=torch.bool, device=device)
+        self._seen = self.is_end.new_zeros(rows, vocabulary * stages.penalises)
+
+    def load(self, settings: Settings, ids: Tensor) -> None:
+        """`ids` is the prompt [B, T] on the CPU, whose tokens the repetition penalty covers too."""
+        vocabulary = len(self.is_end)
+        top_p = settings.top_p if settings.top_p < 1 else math.inf  # a sum of chances may round up to 1
+        numbers = settings.repetition_penalty, settings.temperature, top_p, settings.min_p
+        counts = (
+            min(settings.top_k or vocabulary, vocabulary) - 1,
+            min(settings.min_new_tokens, settings.max_new_tokens),
+        )
+        for table, values in ((self._numbers, numbers), (self._counts, counts)):
+            table.copy_(torch.tensor(values, dtype=table.dtype, device="cpu")[:, None, None, None])
+        self.is_end.zero_()[[token for token in settings.eos_token_ids if token < vocabulary]] = True
+        if self.stages.penalises:
+            seen = ids.new_zeros(len(ids), max(vocabulary, int(ids.max()) + 1), dtype=torch.bool).scatter_(1, ids, True)
+            self._seen.copy_(seen[:, :vocabulary])
+        if self.generator is not None:
             # Drawn from torch's own generator, so that torch.manual_seed works too.
-            seed = int(torch.randint(2**62, (), device="cpu")) if settings.seed is None else settings.seed
-            self.generator = torch.Generator(device).manual_seed(seed)
+            self.generator.manual_seed(
+                int(torch.randint(2**62, (), device="cpu")) if settings.seed is None else settings.seed
+            )
 
     def choose(self, logits: Tensor, count: Tensor) -> Tensor:
-        """[B, 1] from `logits` [B, V], after `count` new tokens."""
-        logits = self.adjusted(logits[:, None], count[..., None])[:, 0]
-        if self._settings.do_sample:
-            chances, candidates = self._shortlist(logits)
-            tokens = self.draw(chances) if candidates is None else candidates.gather(1, self.draw(chances))
-        else:
-            tokens = logits.argmax(1, keepdim=True)
-        self.note(tokens)
-        return tokens
+        """[B, N], after `count` [B, N] new tokens."""
+        logits = self.adjusted(logits, count)
+        if not self.stages.samples:
+            return logits.argmax(2)
+        chances, candidates = self._shortlist(logits)
+        return (self.draw(chances) if candidates is None else candidates.gather(2, self.draw(chances)))[..., 0]
 
     def adjusted(self, logits: Tensor, count: Tensor, drafts: Tensor | None = None) -> Tensor:
-        """`logits` [B, N, V] with the penalty and the least length. `drafts` [B, N, W] count as seen."""
-        settings = self._settings
-        if self._seen is not None:
-            seen = self._seen[:, None].expand_as(logits)
+        """With the penalty and the least length. `drafts` [B, N, W] count as seen."""
+        if self.stages.penalises:
+            seen, logits = self._seen[:, None].expand_as(logits), logits.float()
             seen = seen if drafts is None else seen.scatter(2, drafts, True)
-            logits, penalty = logits.float(), settings.repetition_penalty
-            logits = torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
-        if self._is_end is not None:
-            logits = logits.masked_fill(self._is_end & (count < settings.min_new_tokens), -torch.inf)
+            logits = torch.where(seen, torch.where(logits < 0, logits * self._penalty, logits / self._penalty), logits)
+        if self.stages.holds_back_ends:
+            logits = logits.masked_fill(self.is_end & (count[..., None] < self._least_new), -torch.inf)
         return logits
 
     def note(self, tokens: Tensor) -> None:
-        if self._seen is not None:
+        if self.stages.penalises:
             self._seen.scatter_(1, tokens, True)
 
     def chances(self, logits: Tensor) -> Tensor:
-        """Each token's chance of being chosen, from adjusted `logits` [B, N, V]."""
-        chances, candidates = self._shortlist(logits.flatten(0, 1))
-        chances = chances / chances.sum(1, keepdim=True)
-        if candidates is not None:
-            chances = chances.new_zeros(len(chances), logits.shape[2]).scatter_(1, candidates, chances)
-        return chances.view(logits.shape)
+        """Each token's chance of being chosen, from adjusted `logits`."""
+        chances, candidates = self._shortlist(logits)
+        chances = chances / chances.sum(2, keepdim=True)
+        return chances if candidates is None else chances.new_zeros(logits.shape).scatter_(2, candidates, chances)
 
     def draw(self, chances: Tensor) -> Tensor:
         """The exponential race, which torch.multinomial also runs, but after checks that wait for the device."""
         waits = torch.empty_like(chances).exponential_(generator=self.generator)
-        winners = (chances / waits).argmax(1, keepdim=True)
-        self._had_chance = chances.gather(1, winners) > 0
+        winners = (chances / waits).argmax(-1, keepdim=True)
+        self._had_chance = chances.gather(-1, winners) > 0
         return winners
 
     def reported(self, tokens: Tensor) -> Tensor:
-        """The newest choice [B, 1] as the host is to see it, marked where there was nothing to draw from."""
-        return tokens.where(self._had_chance, _NO_TOKEN) if self._settings.do_sample else tokens
-
-    def capture(self, work: Callable[[], Any], device: torch.device) -> CapturedWork | None:
-        """A CUDA graph of `work`, which may sample. None, with a warning, if there can be none."""
-        spare = self.generator and self.generator.clone_state()
-        try:
-            return CapturedWork(work, device, self.generator)
-        except RuntimeError as error:
-            # A generator that took part in a failed capture refuses to run.
-            self.generator = spare
-            warn_of_no_graphs(first_line(error))
-            return None
+        """The newest choice [B, 1] as the host is to see it: `NO_TOKEN` where there was nothing to draw from."""
+        return tokens.where(self._had_chance.view_as(tokens), NO_TOKEN) if self.stages.samples else tokens
 
     def _shortlist(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
         """Chances that need not sum to 1, and their tokens unless they cover the vocabulary in order."""
-        settings, vocabulary, candidates = self._settings, logits.shape[1], None
-        if 0 < settings.top_k < vocabulary:
-            logits, candidates = logits.topk(min(settings.top_k + _ROOM_FOR_TIES, vocabulary))
-            logits = logits.masked_fill(logits < logits[:, settings.top_k - 1, None], -torch.inf)
-        elif settings.top_p < 1:
-            logits, candidates = logits.sort(descending=True)
-        chances = (logits.float() / settings.temperature).softmax(1)
-        if settings.top_p < 1:
-            chances[:, 1:].masked_fill_(chances.cumsum(1)[:, :-1] >= settings.top_p, 0)
-        if settings.min_p > 0:
-            chances.masked_fill_(chances < settings.min_p * chances.amax(1, keepdim=True), 0)
-        return chances, candidates
+        width, candidates = self.stages.shortlist, None
+        if width:
+            logits, candidates = logits.topk(width) if width < logits.shape[2] else logits.sort(descending=True)
+            least = logits.gather(2, self._last_of_top_k.expand(-1, logits.shape[1], -1))
+            logits.masked_fill_(logits < least, -torch.inf)
+        chances = (logits / self._temperature).float().softmax(2)
+        if width:
+            chances[..., 1:].masked_fill_(chances.cumsum(2)[..., :-1] >= self._top_p, 0)
+        best = chances[..., :1] if width else chances.amax(2, keepdim=True)
+        return chances.masked_fill_(chances < self._min_p * best, 0), candidates

@@ -1,30 +1,17 @@
 """How to generate: the call's keywords, then its generation config, then the model's, as in transformers."""
 
 import logging
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sfi_compile.checks import checked_integer, checked_number, nearest
-from sfi_compile.config import GENERATION_SETTINGS, OPTION_NAMES, misplaced_option
-from sfi_compile.decode.models import Decoder, Unsupported
+from sfi_compile.checks import checked_integer, checked_number
+from sfi_compile.models.decoder import Decoder
+from sfi_compile.models.generation import merged_settings
 
 _log = logging.getLogger(__name__)
 _DEFAULT_NEW_TOKENS = 512
 _DEFAULT_TOP_K = 50  # transformers'
-# These say how transformers runs, or belong to a mode that another setting turns on. A config may hold any value.
-_WITHOUT_EFFECT = (
-    *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "compile_config", "disable_compile"),
-    *("prefill_chunk_size", "low_memory", "length_penalty", "early_stopping", "decoder_start_token_id"),
-    *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
-    *("assistant_lookbehind", "target_lookbehind", "renormalize_logits", "transformers_version"),
-)
-# The value that turns a setting off, where that is not None or False.
-_OFF = {
-    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "typical_p", "guidance_scale"), 1),
-    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff"), 0),
-    **{"encoder_repetition_penalty": 1, "length_penalty": 1, "diversity_penalty": 0, "penalty_alpha": 0},
-    **{"use_cache": True, "suppress_tokens": [], "begin_suppress_tokens": []},
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +32,7 @@ class Settings:
     return_dict_in_generate: bool = False
     output_logits: bool = False
     exact: bool = False
+    windows: Mapping[int, int] = field(default_factory=dict)  # by layer, those that the sequence may outgrow
 
     def within(self, decoder: Decoder, prompt_length: int) -> "Settings":
         """Checked against the model's positions. A limit that the user did not choose gives way to them."""
@@ -58,12 +46,13 @@ class Settings:
                     f"not {self.max_new_tokens}."
                 )
             settings = replace(self, max_new_tokens=room)
-        decoder.check_reach(prompt_length + settings.max_new_tokens)
-        return settings
+        return replace(
+            settings, windows=decoder.windows(prompt_length, prompt_length + settings.max_new_tokens, self.exact)
+        )
 
 
 def settings_for(decoder: Decoder, prompt_width: int, keywords: dict[str, Any], exact: bool) -> Settings:
-    values = _merged(decoder.model.generation_config, keywords, exact)
+    values = merged_settings(decoder.model.generation_config, keywords, exact)
 
     def get(name: str, default: Any) -> Any:
         return default if values.get(name) is None else values[name]
@@ -108,46 +97,6 @@ def settings_for(decoder: Decoder, prompt_width: int, keywords: dict[str, Any], 
         min_p=checked_number("min_p", get("min_p", 0), 0, 1),
         seed=None if values.get("seed") is None else checked_integer("seed", values["seed"], 0) % 2**64,
     )
-
-
-def _merged(model_config: Any, keywords: dict[str, Any], exact: bool) -> dict[str, Any]:
-    """A keyword overrides the configs even if it is None, which is how transformers turns a setting off."""
-    from transformers import GenerationConfig
-
-    known = [name for name in vars(GenerationConfig()) if not name.startswith("_")]
-    given = keywords.get("generation_config")
-    if given is not None and not isinstance(given, GenerationConfig):
-        raise ValueError(f"generation_config must be a transformers GenerationConfig, not {given!r}.")
-    values = {
-        name: value
-        for config in (model_config, given)
-        for name in known
-        if name not in _WITHOUT_EFFECT and (value := getattr(config, name, None)) is not None
-    }
-    values |= {name: value for name, value in keywords.items() if name != "max_new_tokens" or value is not None}
-    for name, value in values.items():
-        # None is no setting, except of the guard.
-        if name in OPTION_NAMES and (value is not None or name == "guard"):
-            raise misplaced_option(name, "sfi_compile.generate")
-        if name in GENERATION_SETTINGS or value is None or (name in known and _is_off(name, value)):
-            continue
-        if name not in keywords:
-            raise Unsupported(f"its generation config sets {name}={value!r}", f"Pass {name}=None, or use")
-        guess = nearest(name, (*GENERATION_SETTINGS, "exact"), cutoff=0.8) if name not in known else None
-        raise unsupported_argument(name, exact, guess)
-    return values
-
-
-def unsupported_argument(name: str, exact: bool, guess: str | None = None) -> ValueError:
-    other_loop = "The uncompiled model.generate" if exact else "torch.compile(model, backend='sfi').generate"
-    advice = f"Did you mean {guess!r}?" if guess else f"{other_loop} may."
-    return ValueError(f"sfi_compile.generate does not support the argument {name!r}. {advice}")
-
-
-def _is_off(name: str, value: Any) -> bool:
-    if name not in _OFF:
-        return value is False
-    return isinstance(value, int | float | list) and value == _OFF[name]
 
 
 def _token_ids(name: str, value: Any, least: int = 0) -> tuple[int, ...]:

@@ -1,6 +1,9 @@
-"""Triton kernels (`*_triton.py`), each beside its plain PyTorch twin (`*_torch.py`).
+"""Triton kernels, in a folder for each job. `kernel.py` holds a kernel and its launch, and `twin.py` its PyTorch twin.
 
-A twin has the same signature as its kernel. It is the specification, and what runs off the GPU.
+A twin has the same signature as the launch. It is the specification, and what runs off the GPU.
+
+Kernels take their arguments in named groups. Triton 3.6 needs these to be flat NamedTuples, with no field called
+`values` or `type`, and no bool but a constexpr.
 """
 
 import functools
@@ -12,45 +15,58 @@ from dataclasses import dataclass
 import torch
 
 _FUNCTIONS = {
+    "masks": ("read_mask", "save_probes"),
     "schedule": ("open_step", "close_step"),
-    "drift": ("note_misses",),
+    "guard": ("prepare", "note_misses", "note_far"),
     "attention": ("attend",),
-    "verify": ("verify",),
-    "project": ("project",),
-    "score": ("lookahead_scores", "paper_scores"),
-    "top_k": ("top_k",),
-    "select": ("keep", "pack"),
+    "verification": ("verify",),
+    "scores": ("lookahead_scores", "paper_scores"),
+    "selection": ("top_k", "pack"),
+    "linear": ("project",),
 }
+_WIDEST_HEAD = 1024  # bytes; a tile of wider ones does not fit in shared memory
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 @dataclass(frozen=True)
 class Kernels:
+    read_mask: Callable[..., None]
+    save_probes: Callable[..., None]
     open_step: Callable[..., None]
     close_step: Callable[..., None]
+    prepare: Callable[..., None]
     note_misses: Callable[..., None]
-    attend: Callable[..., None]
+    note_far: Callable[..., None]
+    attend: Callable[..., torch.Tensor]
     verify: Callable[..., torch.Tensor]
-    project: Callable[..., list[torch.Tensor]]
     lookahead_scores: Callable[..., None]
     paper_scores: Callable[..., None]
     top_k: Callable[..., None]
-    keep: Callable[..., None]
     pack: Callable[..., None]
+    project: Callable[..., list[torch.Tensor]]
 
 
 @functools.cache
 def load_kernels(flavour: str) -> Kernels:
-    """`flavour` is "torch" or "triton". Loading is lazy because Triton is not on every platform."""
-    modules = {job: importlib.import_module(f"{__name__}.{job}_{flavour}") for job in _FUNCTIONS}
+    """`flavour` is "twin" or "kernel". Loading is lazy because Triton is not on every platform."""
+    modules = {job: importlib.import_module(f"{__name__}.{job}.{flavour}") for job in _FUNCTIONS}
     return Kernels(**{name: getattr(modules[job], name) for job, names in _FUNCTIONS.items() for name in names})
 
 
 def kernels_for(device: torch.device) -> Kernels:
-    return load_kernels("triton" if device.type == "cuda" else "torch")
+    return load_kernels("kernel" if device.type == "cuda" else "twin")
 
 
-def can_run_on(device: torch.device) -> bool:
-    return device.type != "cuda" or importlib.util.find_spec("triton") is not None
+def why_unfit(dtype: torch.dtype, widest_head: int, device: torch.device) -> str | None:
+    """Why SFI cannot run on such heads, if it cannot."""
+    if dtype not in DTYPES:
+        return "Q, K and V are not float16, bfloat16 or float32"
+    if device.type != "cuda":
+        return None
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    most = _WIDEST_HEAD // dtype.itemsize
+    return f"heads are wider than {most}" if widest_head > most else None
 
 
 def projects_faster_on(device: torch.device) -> bool:

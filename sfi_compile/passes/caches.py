@@ -7,11 +7,11 @@ from typing import Any
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from sfi_compile.kernels import DTYPES
 from sfi_compile.passes.calls import is_foreign, op_name
 from sfi_compile.passes.editor import Factors
 from sfi_compile.passes.memory import share_memory, write_count
 from sfi_compile.passes.nodes import (
-    DTYPES,
     Refusal,
     argument,
     equal,
@@ -24,7 +24,7 @@ from sfi_compile.passes.nodes import (
 )
 from sfi_compile.passes.operands import Operand, View, factors_on, find_view, path_to
 from sfi_compile.passes.writes import Writes
-from sfi_compile.runtime.plan import SLIDING
+from sfi_compile.runtime.notices import SLIDING
 from sfi_compile.torch_private.graphs import example_value, is_plain_tensor
 
 NEVER_WRITTEN = "K or V is not a cache that this step writes, as in cross-attention"

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from sfi_compile.adapter import flex
 from sfi_compile.passes.calls import op_name
 from sfi_compile.passes.editor import Editor
 from sfi_compile.passes.masks import Term, identity_of
@@ -14,7 +15,6 @@ from sfi_compile.passes.nodes import Refusal, equal, is_used, outputs_of, shape_
 from sfi_compile.passes.scores import Scores, read_scores
 from sfi_compile.passes.spellings import Spelling, fused_spelling
 from sfi_compile.passes.writes import Writes
-from sfi_compile.runtime import flex
 
 FLEX = "flex_attention"
 

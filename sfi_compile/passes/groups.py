@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from sfi_compile.adapter.ops import join, trigger
 from sfi_compile.passes.caches import Cache
 from sfi_compile.passes.calls import op_name
 from sfi_compile.passes.editor import Editor, is_made_of
 from sfi_compile.passes.masks import Broadcast, build_mask
 from sfi_compile.passes.nodes import before_upcasts, equal, first_input, is_no_op, is_pure, outputs_of, shape_of
 from sfi_compile.passes.sites import Site
-from sfi_compile.runtime import ops
-from sfi_compile.runtime.handles import new_handle
+from sfi_compile.runtime.ops import attend, new_handle
 from sfi_compile.torch_private.graphs import append_input, example_value, size_expression
 
 _VIEWS = ("select", "unbind", "chunk", "split")
@@ -46,26 +46,23 @@ def insert_ops(editor: Editor, sites: Sequence[Site], ids: fx.Node | None) -> No
         editor.needless.update(editor.copies[node] for node in _needless(site))
         with editor.graph.inserting_before(editor.copies[spelling.result]):
             query = _query(editor, site)
-            keys, values = (None if grows else _view(editor, cache) for cache in (site.keys, site.values))
+            keys, values = _view(editor, site.keys), _view(editor, site.values)
             if layer == 0:
                 mask, bias = build_mask(editor, scores.terms, rows, query_heads)
-                deepest = keys if grows or len(sites) == 1 else _view_early(editor, sites[-1].keys)
+                deepest = None if grows else keys if len(sites) == 1 else _view_early(editor, sites[-1].keys)
                 fed = _on_device_of(editor, ids, spelling.query)
-                editor.call(ops.trigger, query, keys, mask, fed, deepest, value_size, state, name="trigger")
-            if grows:
-                editor.call(ops.append, layer, _view(editor, site.keys), _view(editor, site.values), state)
+                editor.call(trigger, query, mask, fed, deepest, value_size, state, name="trigger")
+            scale, cap = _scale_and_cap(editor, site)
             sinks = scores.sink_logits and scores.sink_logits.build(editor, rows, query_heads)
-            terms = (bias, *_scale_and_cap(editor, site), sinks)
             output = editor.call(
-                ops.attend, layer, value_size, query, keys, values, *terms, None, state, name="attended"
+                attend, layer, query, keys, values, scale, bias, cap, sinks, None, state, name="attended"
             )
-            editor.call(ops.select, layer, keys, values, state, name="select")
             editor.replace(spelling.result, _as_result(editor, site, output))
         if not grows:
             all_keys.append(keys)
             all_values.append(values)
     with editor.graph.inserting_before(editor.graph.output_node()):
-        editor.call(ops.join, all_keys, all_values, state, name="join")
+        editor.call(join, all_keys, all_values, state, name="join")
     _clear_outputs(editor, sites)
 
 
@@ -157,9 +154,9 @@ def _as_result(editor: Editor, site: Site, output: Any) -> Any:
         output = output.to(result.dtype)
     if is_permuted := list(spelling.result_order) != sorted(spelling.result_order):
         output = output.permute(*spelling.result_order)
-    return with_strides_of(result, output) if is_permuted or not result.is_contiguous() else output
+    return _with_strides_of(result, output) if is_permuted or not result.is_contiguous() else output
 
 
-def with_strides_of(original: Tensor, output: Any) -> Any:
+def _with_strides_of(original: Tensor, output: Any) -> Any:
     order = original.dim_order()
     return output.permute(*order).contiguous().permute(*map(order.index, range(len(order))))

@@ -4,7 +4,7 @@ import re
 
 from torch import fx
 
-from sfi_compile.runtime.plan import LayerName
+from sfi_compile.adapter.plan import LayerName
 from sfi_compile.torch_private.graphs import input_expression
 from sfi_compile.torch_private.modules import uncompiled_path
 

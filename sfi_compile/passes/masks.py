@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import fx
 
-from sfi_compile.kernels.buffers import masked_from
+from sfi_compile.kernels.masks import masked_from
 from sfi_compile.passes.calls import op_name
 from sfi_compile.passes.editor import Editor, Factors
 from sfi_compile.passes.memory import share_memory, write_count

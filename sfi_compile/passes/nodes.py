@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from sfi_compile.kernels import DTYPES
 from sfi_compile.passes.calls import op_name
 from sfi_compile.passes.memory import share_memory, write_count
 from sfi_compile.torch_private.graphs import example_value
 
-DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 CASTS = ("to", "type", "type_as", "float", "half", "bfloat16")
 RESHAPES = (
     *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),

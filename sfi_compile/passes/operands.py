@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from sfi_compile.adapter.layout import Layout
 from sfi_compile.passes.calls import op_name
 from sfi_compile.passes.editor import Factors
 from sfi_compile.passes.memory import share_memory
@@ -25,7 +26,6 @@ from sfi_compile.passes.nodes import (
     is_reshape,
     shape_of,
 )
-from sfi_compile.runtime.layout import Layout
 from sfi_compile.torch_private.graphs import example_value
 
 _Axis = list[tuple[int | None, Any]]

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from sfi_compile.kernels.buffers import PROJECTED_ROWS
+from sfi_compile.kernels.linear import PROJECTED_ROWS
 from sfi_compile.passes.calls import op_name
 from sfi_compile.passes.memory import write_count
 from sfi_compile.passes.nodes import argument
@@ -29,7 +29,7 @@ class _Launch:
 
 
 def fuse_projections(graph_module: fx.GraphModule, any_rows: bool = False) -> None:
-    """Changes `graph_module`, which must be the copy that a rewrite made. `any_rows` lifts the limit on rows."""
+    """Changes `graph_module`, which must be a copy of Dynamo's. `any_rows` lifts the limit on rows."""
     graph = graph_module.graph
     by_input: dict[tuple[fx.Node, bool], list[fx.Node]] = defaultdict(list)
     for node in [node for node in graph.nodes if _is_plain_linear(node) and (any_rows or _has_few_rows(node))]:
@@ -90,10 +90,7 @@ def _gating(gate: fx.Node, up: fx.Node) -> tuple[fx.Node, ...]:
         return ()
     (silu,), (product,) = gate.users, up.users
     is_gating = (
-        op_name(silu) == "silu"
-        and list(silu.users) == [product]
-        and product.target in (operator.mul, torch.mul)
-        and not product.kwargs
+        (op_name(silu), op_name(product)) == ("silu", "mul") and list(silu.users) == [product] and not product.kwargs
     )
     return (silu, product) if is_gating else ()
 
@@ -115,7 +112,7 @@ def _replace(graph: fx.Graph, launch: _Launch) -> None:
 
 def _hint_upcoming_weights(graph: fx.Graph) -> None:
     """Tells each large kernel which weight is read after it, so that it can start to fetch that as it ends."""
-    large = [node for node in graph.nodes if node.target in (ops.project, ops.attend, ops.verify)]
+    large = [node for node in graph.nodes if node.target in (ops.project, ops.attend)]
     for node, following in itertools.pairwise(large):
         if following.target is not ops.project or not (weight := following.args[1][0]) < node:
             continue

@@ -6,7 +6,9 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from sfi_compile.config import Config, as_config
+from sfi_compile.adapter.bound_graph import BoundGraph
+from sfi_compile.adapter.plan import Growth, LayerGroup, LayerName, Plan
+from sfi_compile.config import Config, as_config, check_dense_layers
 from sfi_compile.passes.caches import Cache, FirstToken, may_rewrite_old_positions
 from sfi_compile.passes.editor import Editor
 from sfi_compile.passes.groups import can_share_state, insert_ops
@@ -15,8 +17,7 @@ from sfi_compile.passes.nodes import Refusal, equal, shape_of
 from sfi_compile.passes.sites import Site, attention_nodes, has_one_key, match_site, query_count
 from sfi_compile.passes.tokens import Tokens, find_tokens
 from sfi_compile.passes.writes import Writes
-from sfi_compile.runtime.bound_graph import BoundGraph
-from sfi_compile.runtime.plan import LEFT_DENSE, Growth, LayerGroup, LayerName, Plan
+from sfi_compile.runtime.notices import LEFT_DENSE
 from sfi_compile.torch_private.graphs import example_value
 from sfi_compile.torch_private.tracing import borders_on_graph_break
 
@@ -112,11 +113,6 @@ def _match_one(node: fx.Node, writes: Writes, is_cut: bool) -> Site | Refusal:
 
 def _placed_by_cache(layer: LayerName, match: Site | Refusal) -> LayerName:
     return replace(layer, cache_index=cache_index(match.keys.graph_input)) if isinstance(match, Site) else layer
-
-
-def check_dense_layers(config: Config, last: int) -> None:
-    if beyond := [number for number in config.dense_layers if number > last]:
-        raise ValueError(f"dense_layers names layer {beyond[0]}, but the last attention layer is {last}.")
 
 
 def _group(sites: dict[LayerName, Site]) -> list[dict[LayerName, Site]]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from sfi_compile.kernels.buffers import masked_from
+from sfi_compile.kernels.masks import masked_from
 from sfi_compile.passes.calls import op_name, written_by
 from sfi_compile.passes.editor import Factors
 from sfi_compile.passes.masks import Broadcast, Term

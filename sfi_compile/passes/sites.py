@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from sfi_compile.kernels import can_run_on
+from sfi_compile.kernels import why_unfit
 from sfi_compile.passes.caches import NEVER_WRITTEN, Cache, find_cache
 from sfi_compile.passes.calls import bare_name, op_name
 from sfi_compile.passes.flex import FLEX, read_flex
 from sfi_compile.passes.masks import Broadcast, identity_of_mask
 from sfi_compile.passes.nodes import (
-    DTYPES,
     Refusal,
     ancestors_of,
     argument,
@@ -37,8 +36,6 @@ from sfi_compile.passes.spellings import (
 )
 from sfi_compile.passes.writes import Writes
 from sfi_compile.torch_private.graphs import example_value, is_plain_tensor
-
-_MAX_HEAD_BYTES = 1024  # a tile of wider heads does not fit in shared memory
 
 
 @dataclass(frozen=True)
@@ -73,7 +70,11 @@ def match_site(node: fx.Node, writes: Writes, may_be_written_earlier: bool) -> S
         spelling = read_softmax(node, writes)
     else:
         spelling = read_sdpa(node) if op_name(node) == SDPA else read_flex(node)
-    check_tensors(spelling)
+    for each in (spelling.result, spelling.query, spelling.keys.node, spelling.values.node):
+        if not is_plain_tensor(tensor := example_value(each)):
+            raise Refusal("Q, K and V are not plain tensors; under tensor parallelism, attend to the local ones")
+        if reason := why_unfit(tensor.dtype, 0, tensor.device):
+            raise Refusal(reason)
     keys, values = (find_cache(operand, spelling.result, writes) for operand in (spelling.keys, spelling.values))
     if not (keys.is_written and values.is_written):
         is_decode = equal(query_count(node), 1)
@@ -87,7 +88,8 @@ def match_site(node: fx.Node, writes: Writes, may_be_written_earlier: bool) -> S
     product = example_value(spelling.scores.parts[0] if spelling.scores.parts else spelling.result).dtype
     is_as_stored = example_value(before_upcasts(spelling.query)).dtype == stored
     dtype = stored if is_as_stored else torch.promote_types(product, stored)
-    check_head_sizes(spelling, dtype)
+    if reason := why_unfit(dtype, max(int(each.view.shape[3]) for each in (keys, values)), tensor.device):
+        raise Refusal(reason)
     query_heads = math.prod(spelling.keys.leading) // keys.view.shape[0]
     mask_identity = functools.partial(identity_of_mask, spelling.scores.terms, writes)
     mask_identity()  # may refuse
@@ -108,23 +110,6 @@ def _is_attention_softmax(node: fx.Node) -> bool:
 def _leaves_graph(node: fx.Node) -> bool:
     passed_on = (user for user in node.users if op_name(user) in ("to", "type_as", "dropout"))
     return node in outputs_of(node.graph) or any(map(_leaves_graph, passed_on))
-
-
-def check_tensors(spelling: Spelling) -> None:
-    nodes = (spelling.result, spelling.query, spelling.keys.node, spelling.values.node)
-    tensors = [example_value(node) for node in nodes]
-    if not all(map(is_plain_tensor, tensors)):
-        raise Refusal("Q, K and V are not plain tensors; under tensor parallelism, attend to the local ones")
-    if any(tensor.dtype not in DTYPES for tensor in tensors):
-        raise Refusal("Q, K and V are not float16, bfloat16 or float32")
-    if not can_run_on(tensors[0].device):
-        raise Refusal("Triton is not installed")
-
-
-def check_head_sizes(spelling: Spelling, dtype: torch.dtype) -> None:
-    widest = max(int(shape_of(each.node)[each.size_axis]) for each in (spelling.keys, spelling.values))
-    if example_value(spelling.result).is_cuda and widest * dtype.itemsize > _MAX_HEAD_BYTES:
-        raise Refusal(f"heads are wider than {_MAX_HEAD_BYTES // dtype.itemsize}")
 
 
 def _check_caches(spelling: Spelling, keys: Cache, values: Cache) -> None:

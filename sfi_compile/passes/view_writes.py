@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import fx
 
+from sfi_compile.adapter import ops
 from sfi_compile.passes.calls import op_name
 from sfi_compile.passes.editor import Editor
 from sfi_compile.passes.memory import memory_of
 from sfi_compile.passes.nodes import argument, first_input, is_number, shape_of
 from sfi_compile.passes.writes import Writes
-from sfi_compile.runtime import ops
 from sfi_compile.torch_private.graphs import example_value
 
 
@@ -60,7 +60,7 @@ def _call_of(write: fx.Node) -> tuple[str, tuple[Any, ...], Any] | None:
 
 
 def _spelled(index: tuple[Any, ...]) -> tuple[str, list[Any], list[fx.Node]] | None:
-    """In the form that `runtime.view_write` reads."""
+    """In the form that `adapter.view_write` reads."""
     numbers, tensors = [], []
 
     def letter(value: Any) -> str:

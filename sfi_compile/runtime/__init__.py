@@ -1,1 +1,1 @@
-"""What a rewritten graph needs while it runs: the ops, each cache's state, and the counters."""
+"""Runs the method on a step's batch: state by slot, the ops and the counters. It knows no masks or models."""

@@ -13,6 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from sfi_compile.checks import SFIWarning
 from sfi_compile.runtime import counters
 
+LEFT_DENSE = "it is listed in dense_layers"
+SLIDING = "it attends to a sliding window, which stays exact"
 _UNSEEN = ("model", "no compiled graph shows its attention, which Dynamo may have left to eager PyTorch")
 _STEPS_BEFORE_UNSEEN = 2  # the first may be a one-token prompt
 _by_model = WeakIdKeyDictionary()

@@ -1,9 +1,11 @@
-"""The `torch.ops.sfi` ops that a rewritten graph calls.
+"""The `torch.ops.sfi` ops that a compiled step calls.
 
-Those of the method take a state's handle and declare it mutated. That keeps them alive and in order under any compiler,
-while the state's buffers and the Config stay out of the graph. So does a cache that grows: its K and V are None here.
+A *handle* stands for the object that serves a step's ops. It is a tensor on the CPU, so reading it never waits for the
+GPU. Ops declare it mutated. That keeps them alive and in order under any compiler, while state stays out of the graph.
 """
 
+import itertools
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -11,36 +13,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sfi_compile.kernels import kernels_for, project_torch
-from sfi_compile.runtime import view_write
-from sfi_compile.runtime.handles import state_of
+from sfi_compile.kernels import kernels_for
+from sfi_compile.kernels.attention import empty_output
+from sfi_compile.kernels.linear import twin
 
-# Part of Inductor's cache key. Raise it with any change to a schema or a fake below.
-VERSION = "5"
+# Part of Inductor's cache key. Raise it with any change to a schema or a fake.
+VERSION = "6"
 
 _library = torch.library.Library("sfi", "DEF")
+_numbers = itertools.count()
+_by_number: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def new_handle(server: Any = None) -> Tensor:
+    """`server` has a `device`, and a method for each op that it is called with."""
+    number = next(_numbers)
+    if server is not None:
+        _by_number[number] = server
+    with torch.inference_mode(False):
+        return torch.tensor([number], device="cpu")
+
+
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any] = lambda *args: None) -> Any:
     name = _library.define(schema)
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"sfi::{name}", fake, lib=_library)
     return getattr(torch.ops.sfi, name).default
 
 
-def _define_step(
-    schema: str, run: Callable[..., Any] | None = None, fake: Callable[..., Any] = lambda *args: None
-) -> Any:
-    """The op's last argument is the handle. `run` gets its state first instead, and defaults to the state's method."""
-    name = schema.partition("(")[0]
+def define_served(name: str, arguments: str, result: str = "()", fake: Callable[..., Any] = lambda *args: None) -> Any:
+    """The op takes a handle after the `arguments`."""
 
-    def implementation(*args: Any) -> Any:
-        *arguments, handle = args
-        state = state_of(handle)
-        with made_current(state.device), _without_autocast(state.device):
-            return run(state, *arguments) if run else getattr(state, name)(*arguments)
+    def run(*args: Any) -> Any:
+        server = _by_number[int(args[-1])]
+        with made_current(server.device), _without_autocast(server.device):
+            return getattr(server, name)(*args[:-1])
 
-    return _define(schema, implementation, fake)
+    return define(f"{name}({arguments}, Tensor(a!) state) -> {result}", run, fake)
 
 
 def made_current(device: torch.device) -> AbstractContextManager:
@@ -58,42 +67,17 @@ def _project(hidden: Tensor, *arguments: Any) -> list[Tensor]:
         return kernels_for(hidden.device).project(hidden, *arguments)
 
 
-def _join(state: Any, keys: list[Tensor], values: list[Tensor]) -> None:
-    # The other tensors are arguments so that a compiler keeps them intact while the second stream may read them.
-    state.join(keys[-1] if keys else None)
-
-
-def _verified(query: Tensor, keys: Tensor, values: Tensor, *others: Any) -> Tensor:
-    rows, heads, _, value_size = values.shape
-    return query.new_empty(rows, heads, query.shape[2], query.shape[1] // heads, value_size)
-
-
-trigger = _define_step(
-    "trigger(Tensor query, Tensor? keys, Tensor? mask, Tensor? token_ids, Tensor? deepest_keys, int value_size, "
-    "Tensor(a!) state) -> ()"
+# Where the server holds the cache, `keys` and `values` are only the step's own.
+attend = define_served(
+    "attend",
+    "int layer, Tensor query, Tensor keys, Tensor values, float? scale, Tensor? bias, float? cap, "
+    "Tensor? sink_logits, Tensor? upcoming",
+    "Tensor",
+    lambda layer, query, keys, values, *others: empty_output(query, values.shape[3]),
 )
-append = _define_step("append(int layer, Tensor keys, Tensor values, Tensor(a!) state) -> ()")
-attend = _define_step(
-    "attend(int layer, int value_size, Tensor query, Tensor? keys, Tensor? values, Tensor? bias, float? scale, "
-    "float? cap, Tensor? sink_logits, Tensor? upcoming, Tensor(a!) state) -> Tensor",
-    lambda state, layer, value_size, *others: state.attend(layer, *others),
-    lambda layer, value_size, query, *others: query.new_empty(*query.shape[:3], value_size),
-)
-select = _define_step("select(int layer, Tensor? keys, Tensor? values, Tensor(a!) state) -> ()")
-join = _define_step("join(Tensor[] keys, Tensor[] values, Tensor(a!) state) -> ()", _join)
-verify = _define_step(
-    "verify(Tensor query, Tensor keys, Tensor values, float? scale, Tensor? upcoming, Tensor(a!) state) -> Tensor",
-    fake=_verified,
-)
-write = _define(
-    "write(Tensor(a!) cache, SymInt[] geometry, str method, str form, SymInt[] numbers, Tensor[] tensors, "
-    "Tensor source) -> ()",
-    view_write.write,
-    lambda *args: None,
-)
-project = _define(
+project = define(
     "project(Tensor hidden, Tensor[] weights, Tensor[] biases, bool gated, Tensor? squares=None, float epsilon=0, "
     "Tensor? residual=None, Tensor? norm_weight=None, Tensor? upcoming=None) -> Tensor[]",
     _project,
-    project_torch.project,
+    twin.project,
 )

@@ -17,8 +17,8 @@ class SecondStream:
         self._reading: dict[int, torch.cuda.Event] = {}
 
     @contextmanager
-    def fork(self, slot: int) -> Iterator[None]:
-        """Run the block after all work so far. It may read scratch slot `slot`."""
+    def fork(self, buffer: int) -> Iterator[None]:
+        """Run the block after all work so far. It may read the scratch with this number."""
         if self._device.type != "cuda":
             yield
             return
@@ -31,12 +31,12 @@ class SecondStream:
             with torch.cuda.stream(stream):
                 yield
         finally:
-            self._reading[slot] = stream.record_event()
+            self._reading[buffer] = stream.record_event()
 
-    def reclaim(self, slot: int) -> None:
-        """Make later work wait until the slot may be overwritten."""
-        if slot in self._reading:
-            torch.cuda.current_stream(self._device).wait_event(self._reading.pop(slot))
+    def reclaim(self, buffer: int) -> None:
+        """Make later work wait until that scratch may be overwritten."""
+        if buffer in self._reading:
+            torch.cuda.current_stream(self._device).wait_event(self._reading.pop(buffer))
 
     def join(self) -> None:
         # Taken first: after a failed capture, waiting raises and the events are of no more use.

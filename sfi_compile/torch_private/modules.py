@@ -10,10 +10,16 @@ import torch
 from sfi_compile.torch_private.names import private
 
 
-def module_calls() -> Iterator[tuple[torch.nn.Module, tuple, dict[str, Any]]]:
-    """The calls of modules that this thread is in, innermost first, with their arguments."""
+def calling_frames() -> Iterator[FrameType]:
+    """Innermost first."""
     frame: FrameType | None = sys._getframe()
     while frame := frame.f_back if frame else None:
+        yield frame
+
+
+def module_calls() -> Iterator[tuple[torch.nn.Module, tuple, dict[str, Any]]]:
+    """The calls of modules that this thread is in, innermost first, with their arguments."""
+    for frame in calling_frames():
         if frame.f_code.co_name in ("_wrapped_call_impl", "__call__"):
             variables = frame.f_locals
             if isinstance(module := variables.get("self"), torch.nn.Module):

@@ -1,11 +1,12 @@
 """What Dynamo knows only while it compiles."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from torch import fx
 
+from sfi_compile.torch_private.modules import calling_frames
 from sfi_compile.torch_private.names import private
 
 
@@ -15,9 +16,27 @@ def tracing_errors() -> tuple[type[Exception], ...]:
 
 def owners_of(node: fx.Node) -> Iterator[Any]:
     """While Dynamo compiles: the objects through which the traced code reaches a graph input, innermost first."""
+    return map(_traced_value, _owner_expressions(node))
+
+
+def later_owners_of(node: fx.Node) -> Callable[[], list[Any]]:
+    """The same, as a function to call while the graph runs. Each call of the traced code may have other objects."""
+    expressions, code = list(_owner_expressions(node)), _translator().f_code
+    place = code.co_filename, code.co_name
+
+    def owners() -> list[Any]:
+        frame = next(
+            (each for each in calling_frames() if (each.f_code.co_filename, each.f_code.co_name) == place), None
+        )
+        return [_value_of(each, frame.f_locals, frame.f_globals) for each in expressions] if frame else []
+
+    return owners
+
+
+def _owner_expressions(node: fx.Node) -> Iterator[str]:
     source = getattr(node, "_dynamo_source", None)
     while (source := getattr(source, "base", None)) is not None:
-        yield _traced_value(source.name)
+        yield source.name
 
 
 def reads_training_mode() -> bool:
@@ -30,7 +49,10 @@ def changed_objects() -> list[str]:
     """While Dynamo compiles: the Python objects from outside that the traced code changes, as expressions."""
     effects = _translator().output.side_effects
     kinds = tuple(private(f"torch._dynamo.variables.base:{kind}MutationExisting") for kind in ("Attribute", "Value"))
-    existing = (each for each in effects.id_to_variable.values() if isinstance(each.mutation_type, kinds))
+    # Entering a torch function mode and leaving it again counts as a change to their stack.
+    modes = private("torch._dynamo.variables.torch_function:TorchFunctionModeStackVariable")
+    tracked = (each for each in effects.id_to_variable.values() if type(each) is not modes)
+    existing = (each for each in tracked if isinstance(each.mutation_type, kinds))
     written = {str(getattr(each.source, "name", each)): each for each in existing if effects.is_modified(each)}
     return [name for name, each in written.items() if not _restores(name, effects.store_attr_mutations.get(each))]
 
@@ -54,10 +76,13 @@ def borders_on_graph_break(graph_module: fx.GraphModule) -> bool:
 
 
 def _traced_value(expression: str) -> Any:
-    output = _translator().output
+    return _value_of(expression, _translator().output.local_scope, _translator().output.global_scope)
+
+
+def _value_of(expression: str, local_scope: Any, global_scope: Any) -> Any:
     # Some expressions call helpers that only guards know.
     with contextlib.suppress(NameError, AttributeError, LookupError, SyntaxError):
-        return eval(expression, {"L": output.local_scope, "G": output.global_scope})
+        return eval(expression, {"L": local_scope, "G": global_scope})
 
 
 def _translator() -> Any:

@@ -2,21 +2,14 @@
 
 import torch
 
-from sfi_compile.config import Config
-from sfi_compile.decode.cache import Cache
-from sfi_compile.kernels.buffers import Policy
+from sfi_compile.decode.layers import Layers
 from sfi_compile.runtime import counters
-from sfi_compile.runtime.plan import LEFT_DENSE
 
 
 class Tally:
-    def __init__(self, config: Config, cache: Cache, layer_names: list[str]) -> None:
-        dense = config.dense_layers
-        rewritten = tuple(name for layer, name in enumerate(layer_names) if layer not in dense)
-        skipped = tuple((layer_names[layer], LEFT_DENSE) for layer in dense)
-        self._counters = counters.counters_for(torch.device("cpu"), rewritten, skipped)
-        self._heads = sum(keys.shape[1] for layer, keys in enumerate(cache.keys) if layer not in dense)
-        self._budget = Policy.of(config).budget
+    def __init__(self, layers: Layers, budget: int) -> None:
+        self._counters = counters.counters_for(torch.device("cpu"), layers.rewritten, layers.skipped)
+        self._heads, self._budget = sum(state.shape.layers * state.shape.heads for state in layers.selecting), budget
         self._rows: list[counters.Counts] = []
 
     def add_row(self, length: int, fast_steps: int, drafted: int, accepted: int, taken: int) -> None:

@@ -1,0 +1,1 @@
+"""What `sfi bench` measures: kernels, decode steps and generation, each beside its baselines from the same run."""

@@ -1,0 +1,120 @@
+"""A checkpoint continues prose and code, and quotes: how many drafts stand, and how fast the whole loop is."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from sfi_compile import Config
+from sfi_compile.bench.exact.costs import kept_share, loop_cells
+from sfi_compile.bench.exact.runs import DRAFTED, Prompted
+from sfi_compile.bench.models import ModelSource
+from sfi_compile.bench.sweep import TUNED_DENSE, positions_for
+from sfi_compile.bench.timing import progress
+from sfi_compile.evaluation.results import format_table
+from sfi_compile.evaluation.tasks import Corpus, TaskWriter
+from sfi_compile.instruments import OwnLoop
+from sfi_compile.models.tokenizers import load_tokenizer
+
+TASKS = ("prose", "code", "quote")
+_DENSE_STEPS = 12
+_COPIED_RUN = 8  # tokens
+_OPENING = 48  # more tokens of the reply that the prompt gives away, or a small model would not go on quoting
+
+
+@dataclass(frozen=True)
+class Prompt:
+    task: str
+    seed: int
+    tokens: list[int]
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    task: str
+    kept_share: float
+    rounds: int
+    reach: list[float]  # the share of drafts whose first 1, 2, ... tokens all stood
+    copied_share: float
+
+
+def write_prompts(source: ModelSource, prose: str, code: str, context: int, new: int, samples: int) -> list[Prompt]:
+    """Those of `sfi eval`, but the model writes the reply itself."""
+    writer = TaskWriter(load_tokenizer(source.name), context, _OPENING + new)
+    corpora = (
+        Corpus("The text (see --text)", writer.encode(prose)),
+        Corpus("The code (see --code)", writer.encode(code)),
+    )
+    prompts = [
+        Prompt(trial.task, seed, document.tokens + trial.question + trial.reply[:_OPENING])
+        for seed in range(samples)
+        for document in writer.write(TASKS, *corpora, seed)
+        for trial in document.trials
+    ]
+    source.check_length(max(len(prompt.tokens) for prompt in prompts) + new)
+    return prompts
+
+
+def measure(
+    model: Any, prompts: list[Prompt], configs: list[Config], context: int, new_tokens: int
+) -> Iterator[dict[str, Any]]:
+    """Fixed drafts under each of `configs`, and the whole loop under the first."""
+    own = OwnLoop(model, 1)
+    for prompt in prompts:
+        progress(f"exact mode on {prompt.task}, seed {prompt.seed}")
+        own.prefill(torch.tensor([prompt.tokens]), max(new_tokens, positions_for(_DENSE_STEPS)))
+        # A small model's greedy text soon repeats itself, which is easy to draft. But a sampled quote soon strays.
+        prompted = Prompted(own, configs[0], samples=prompt.task != "quote")
+        drafts = [_fixed_drafts(replace(prompted, config=config), context, new_tokens) for config in configs]
+        # On either side of the loop, since a CPU's speed drifts.
+        before, loop = prompted.dense_steps(_DENSE_STEPS), prompted.exact(new_tokens)
+        dense = min((before[sdpa] + after) / 2 for sdpa, after in prompted.dense_steps(_DENSE_STEPS).items())
+        loop["tuned_dense_milliseconds"] = dense
+        yield {"task": prompt.task, "seed": prompt.seed, "drafts": drafts, "loop": loop}
+
+
+def _fixed_drafts(prompted: Prompted, context: int, new_tokens: int) -> dict[str, Any]:
+    loop = prompted.with_fixed_drafts(new_tokens)
+    return {
+        "kept_share": kept_share(prompted.config, context),
+        "rounds_by_accepted": [loop.accepted.count(count) for count in range(DRAFTED + 1)],
+        "copied_share": _copied_share(prompted.loop.ids[0].tolist(), loop.written),
+    }
+
+
+def _copied_share(prompt: list[int], written: list[int]) -> float:
+    """Of the new tokens, those that end a run which the prompt or the reply has had before."""
+    tokens = prompt + written
+    runs = [tuple(tokens[max(end - _COPIED_RUN, 0) : end]) for end in range(1, len(tokens) + 1)]
+    return 1 - len(set(runs[len(prompt) :]) - set(runs[: len(prompt)])) / len(written)
+
+
+def pooled(trials: list[dict[str, Any]]) -> list[Acceptance]:
+    groups: dict[tuple[float, str], list[dict[str, Any]]] = defaultdict(list)
+    for trial in trials:
+        for drafts in trial["drafts"]:
+            groups[float(drafts["kept_share"]), trial["task"]].append(drafts)
+    found = []
+    for (share, task), members in sorted(groups.items(), key=lambda item: (-item[0][0], TASKS.index(item[0][1]))):
+        counts = [sum(each) for each in zip(*(member["rounds_by_accepted"] for member in members), strict=True)]
+        reach = [sum(counts[length:]) / max(sum(counts), 1) for length in range(1, len(counts))]
+        copied = statistics.mean(member["copied_share"] for member in members)
+        found.append(Acceptance(task, share, sum(counts), reach, copied))
+    return found
+
+
+def table(result: dict[str, Any]) -> str:
+    fixed = [["task", "kept", "rounds", "first token", "acceptance", "tokens a round", "copied"]]
+    for each in pooled(result["trials"]):
+        rates = [f"{each.reach[0]:.1%}", f"{sum(each.reach) / DRAFTED:.1%}", f"{1 + sum(each.reach):.2f}"]
+        fixed.append([each.task, f"{each.kept_share:.1%}", str(each.rounds), *rates, f"{each.copied_share:.0%}"])
+    whole = [["task", "exact", TUNED_DENSE, "speed-up", "acceptance", "tokens a round", "slow share"]]
+    for task in TASKS:
+        whole.append([task, *loop_cells([trial["loop"] for trial in result["trials"] if trial["task"] == task])])
+    return (
+        f"Drafts of {DRAFTED} fast steps, with no look-up\n{format_table(fixed)}\n\n"
+        f"Milliseconds a token, with drafts as exact mode chooses them\n{format_table(whole)}"
+    )

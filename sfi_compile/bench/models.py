@@ -1,0 +1,81 @@
+"""What is benchmarked: a checkpoint, or a known model's shapes with random weights."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from sfi_compile.instruments import check_memory, is_boundary
+from sfi_compile.models.config import attention_shape, layer_count, position_limit
+from sfi_compile.models.loading import load_config, load_model, made_up_config, random_model
+from sfi_compile.models.tokenizers import load_tokenizer
+
+_FIELDS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+# model type, the fields above, head size, vocabulary
+SHAPES = {
+    "qwen3-4b": ("qwen3", (36, 2560, 9728, 32, 8), 128, 151936),
+    "qwen3-0.6b": ("qwen3", (28, 1024, 3072, 16, 8), 128, 151936),
+    "smollm2-135m": ("llama", (30, 576, 1536, 9, 3), 64, 49152),
+}
+# Splits much as a BPE tokenizer with a large vocabulary does, and needs no download.
+_WORDS = re.compile(r" ?[A-Za-z\u00c0-\u052f]+| ?[^\w\s]+\n*|\s+|.")
+
+
+class TooLong(ValueError):
+    """The model has too few positions for a run."""
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    config: Any
+    is_random: bool
+
+    @classmethod
+    def of(cls, name: str, layers: int | None) -> "ModelSource":
+        if name in SHAPES:
+            kind, sizes, head_size, vocabulary = SHAPES[name]
+            sizes_by_field = dict(zip(_FIELDS, sizes, strict=True))
+            shared = {"tie_word_embeddings": True, "max_position_embeddings": 2**24}
+            config = made_up_config(kind, **sizes_by_field, **shared, head_dim=head_size, vocab_size=vocabulary)
+        else:
+            config = load_config(name)
+        if layers is not None:
+            if layers > config.num_hidden_layers:
+                raise ValueError(f"--layers is {layers}, but {name} has {config.num_hidden_layers}.")
+            config.num_hidden_layers = layers
+            if getattr(config, "layer_types", None):
+                config.layer_types = config.layer_types[:layers]
+        return cls(name, config, name in SHAPES)
+
+    def check_length(self, length: int) -> None:
+        if not self.is_random and (limit := position_limit(self.config)) and length > limit:
+            raise TooLong(
+                f"The run needs {length} positions, but the model allows at most {limit}. Lower --context or --sizes."
+            )
+
+    def check_cache(self, batch: int, length: int, device: torch.device, dtype: torch.dtype, layers: int = 0) -> None:
+        """Of all the model's layers, unless `layers` is given."""
+        _, heads, head_size = attention_shape(self.config)
+        layers = layers or layer_count(self.config)
+        size = 2 * layers * batch * heads * length * head_size * dtype.itemsize
+        check_memory(f"A cache of {batch:,} × {length:,} positions", size, device)
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> Any:
+        return (
+            random_model(self.config, device, dtype)
+            if self.is_random
+            else load_model(self.name, self.config, device, dtype)
+        )
+
+    def tokenize(self, text: str) -> tuple[list[int], dict[str, Any]]:
+        """The text's ids, and the option that tells the trigger about them."""
+        if not self.is_random:
+            tokenizer = load_tokenizer(self.name)
+            return tokenizer(text, verbose=False).input_ids, {"tokenizer": tokenizer}
+        words = _WORDS.findall(text)
+        # Which id a word gets means nothing to random weights, so long as boundaries have their own.
+        numbers = {word: 1 + index % (self.config.vocab_size - 1) for index, word in enumerate(dict.fromkeys(words))}
+        numbers.update({word: 0 for word in numbers if is_boundary(word)})
+        return [numbers[word] for word in words], {"boundary_ids": [0]}

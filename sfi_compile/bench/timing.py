@@ -1,0 +1,47 @@
+"""Clocks."""
+
+import logging
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+log = logging.getLogger("sfi_compile.bench")
+_REPEATS = 9
+_CALLS_PER_GRAPH = 4
+
+
+def progress(name: str) -> None:
+    log.info("Timing %s...", name)
+
+
+def idle_time(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def wall_seconds(work: Callable[[], object], device: torch.device) -> float:
+    """From an idle device to an idle device, so the host's share counts."""
+    start = idle_time(device)
+    work()
+    return idle_time(device) - start
+
+
+def kernel_seconds(work: Callable[[], object], device: torch.device) -> float:
+    """The median over repeats. On a GPU they are CUDA graph replays, which leaves out Python and launch costs."""
+    work()
+    if device.type != "cuda":
+        return statistics.median(wall_seconds(work, device) for _ in range(_REPEATS))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(_CALLS_PER_GRAPH):
+            work()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(_REPEATS + 1)]
+    for event in events:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize(device)
+    milliseconds = statistics.median(start.elapsed_time(end) for start, end in zip(events, events[1:], strict=False))
+    return milliseconds / 1000 / _CALLS_PER_GRAPH

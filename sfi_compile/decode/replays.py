@@ -1,0 +1,87 @@
+"""Runs the parts of a round from CUDA graphs that outlive a call, and times them without waiting."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sfi_compile.backend.capture import CapturedWork, warn_of_no_graphs
+from sfi_compile.checks import first_line
+from sfi_compile.decode.forward import Forward
+from sfi_compile.decode.sampling import Sampler
+
+Graphs = dict[Hashable, tuple[Any, CapturedWork]]  # part → the `Forward.last_run` that it holds, and its graph
+Timings = list[tuple[Any, float | None]]  # seconds a run, or None for a part that was not yet warm
+
+
+class Replays:
+    """For one call. `graphs` may hold those of earlier calls, and gets this one's."""
+
+    def __init__(self, graphs: Graphs, sampler: Sampler, forward: Forward, device: torch.device) -> None:
+        self._graphs, self._sampler, self._forward, self._device = graphs, sampler, forward, device
+        self._on_gpu, self.has_failed = device.type == "cuda", False
+        self._runs: Counter[Hashable] = Counter()
+        self._spans: list[tuple[Hashable, int, Any, Any]] = []
+
+    def run(self, part: Hashable, work: Callable[[], Any]) -> Any:
+        """A replay's outputs are reused. A part's first run is plain: it may compile, or find the model changed."""
+        self._runs[part] += 1
+        if self._runs[part] == 1:
+            self._forward.last_run = ()
+            result = work()
+            if part in self._graphs and self._graphs[part][0] != self._forward.last_run:
+                del self._graphs[part]
+            return result
+        if part not in self._graphs and self._on_gpu and self._forward.can_replay and not self.has_failed:
+            self._capture(part, work)
+        if part not in self._graphs:
+            return work()
+        (graph := self._graphs[part][1]).replay()
+        return graph.outputs
+
+    def _capture(self, part: Hashable, work: Callable[[], Any]) -> None:
+        generator, self._forward.last_run = self._sampler.generator, ()
+        spare = generator and generator.clone_state()
+        try:
+            graph = CapturedWork(work, self._device, generator)
+            self._graphs[part] = self._forward.last_run, graph
+        except RuntimeError as error:
+            # A generator that took part in a failed capture refuses to run.
+            self._sampler.generator, self.has_failed = spare, True
+            warn_of_no_graphs(first_line(error))
+
+    @contextmanager
+    def timing(self, part: Hashable) -> Iterator[None]:
+        before, start = self._runs[part], self._now()
+        yield
+        self._spans.append((part, self._runs[part] - before, start if before > self._on_gpu else None, self._now()))
+
+    def fetch(self, *tensors: Tensor) -> Callable[[], tuple[list[Any], Timings]]:
+        """Starts to copy them to the host. The function waits for them, and also gives the timings until then."""
+        spans, self._spans = self._spans, []
+        copies, arrived = [each.to("cpu", non_blocking=self._on_gpu) for each in tensors], self._now()
+
+        def wait() -> tuple[list[Any], Timings]:
+            if self._on_gpu:
+                arrived.synchronize()
+            timings = [(part, start and self._between(start, end) / runs) for part, runs, start, end in spans]
+            return [each.tolist() for each in copies], timings
+
+        return wait
+
+    def finish(self) -> None:
+        """Work may still be queued, on memory that is about to be freed."""
+        if self._on_gpu:
+            self._now().synchronize()
+
+    def _now(self) -> Any:
+        if not self._on_gpu:
+            return time.perf_counter()
+        return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
+
+    def _between(self, start: Any, end: Any) -> float:
+        return start.elapsed_time(end) / 1000 if self._on_gpu else end - start

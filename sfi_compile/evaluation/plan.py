@@ -1,0 +1,111 @@
+"""From a request to the documents that a run goes through."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from sfi_compile.checks import check_choice
+from sfi_compile.evaluation import texts
+from sfi_compile.evaluation.tasks import FORCED_TASKS, FREE_TASKS, REASONING, Corpus, Document, TaskWriter, Trial
+from sfi_compile.models.config import position_limit
+
+TASKS: dict[str, tuple[str, ...]] = {
+    task.lower().replace(" ", "-"): (task,) for task in (*FORCED_TASKS, *FREE_TASKS, REASONING)
+}
+TASKS |= {"forced": FORCED_TASKS, "free": FREE_TASKS}
+CONTEXT = 7680
+_QUESTION_ROOM = 128
+_LIST_ROOM = 384
+_REASONING_BUDGETS = 3
+_TEMPERATURE = 0.8
+
+
+@dataclass(frozen=True)
+class Request:
+    """docs/evaluation.md explains each field as a flag; None asks for its default."""
+
+    model: str
+    text: str | None
+    code: str | None
+    tasks: str
+    context: int | None
+    steps: int
+    reasoning_tokens: int | None
+    samples: int | None
+    seed: int
+
+
+class Plan:
+    """Checks all input before any weights are loaded."""
+
+    def __init__(self, request: Request, model_config: Any, tokenizer: Any, budget: int, device: torch.device) -> None:
+        for name in (names := request.tasks.split(",")):
+            check_choice("task", name, TASKS)
+        tasks = {task for name in names for task in TASKS[name]}
+        limit = position_limit(model_config) or 2**62
+        room = max(request.steps + _QUESTION_ROOM, _LIST_ROOM)
+        self.context: int = request.context or max(min(CONTEXT, limit - room), 1)
+        samples = request.samples or (8 if device.type == "cuda" else 2)
+        self.seeds = list(range(request.seed, request.seed + samples))
+
+        writer = TaskWriter(tokenizer, self.context, request.steps)
+        prose = texts.read_text(request.text) if request.text else texts.python_reference()
+        code = texts.read_text(request.code) if request.code else texts.python_source()
+        prose_corpus = Corpus(request.text or "The built-in text (see --text)", writer.encode(prose))
+        code_corpus = Corpus(request.code or "The built-in code (see --code)", writer.encode(code))
+        self.documents = [
+            document for seed in self.seeds for document in writer.write(tasks, prose_corpus, code_corpus, seed)
+        ]
+
+        self.positions_needed = max((document.positions_needed for document in self.documents), default=0)
+        if self.positions_needed > limit:
+            raise ValueError(
+                f"The tasks need {self.positions_needed} positions, but the model allows at most {limit}. "
+                "Pass a smaller --context or --steps."
+            )
+        if self.documents and budget >= self.context:
+            raise ValueError(
+                f"A budget of {budget} positions covers the context of {self.context}, so SFI would equal dense. "
+                "Pass a smaller --selected or a longer --context."
+            )
+
+        self._budget = budget
+        self._problems = {seed: writer.problem(seed) for seed in self.seeds if REASONING in tasks}
+        self._new_tokens = request.reasoning_tokens or min(_REASONING_BUDGETS * budget, self.context)
+        for problem in self._problems.values():
+            if not budget + 1 < len(problem) + self._new_tokens <= limit:
+                raise ValueError(
+                    f"The reasoning task has {len(problem) + self._new_tokens} tokens. It must outgrow the budget "
+                    f"({budget}) and fit the model: pass another --reasoning-tokens or --selected."
+                )
+            self.positions_needed = max(self.positions_needed, len(problem) + self._new_tokens)
+
+    @property
+    def steps(self) -> int:
+        """Of one policy, if it makes no slip."""
+        written = sum(len(trial.reply) - 1 for document in self.documents for trial in document.trials)
+        return written + len(self._problems) * self._new_tokens
+
+    def all_documents(self, model: Any) -> Iterator[Document]:
+        """Seed by seed, so that a run that is stopped early has whole samples."""
+        for seed in self.seeds:
+            yield from (document for document in self.documents if document.seed == seed)
+            if seed in self._problems:
+                yield self._reasoning(model, seed)
+
+    def _reasoning(self, model: Any, seed: int) -> Document:
+        """The dense model's own sampled answer, kept from ending. Steps count once it has outgrown the budget."""
+        problem = self._problems[seed]
+        ids = torch.tensor([problem], device=model.device)
+        torch.manual_seed(seed)
+        length = {"min_new_tokens": self._new_tokens, "max_new_tokens": self._new_tokens}
+        sampling = {"do_sample": True, "temperature": _TEMPERATURE, "pad_token_id": 0}
+        # Not cuDNN, which would spend 50 ms on a plan for each new length.
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            tokens = model.generate(ids, attention_mask=torch.ones_like(ids), **length, **sampling)[0].tolist()
+        start = len(problem) - 1
+        trial = Trial(REASONING, [], tokens[start:], unscored_steps=max(self._budget - start, 0))
+        return Document(seed, tokens[:start], [trial])

@@ -1,0 +1,111 @@
+"""All that `bench`, `evaluation` and `cli` use of the library, beside its public interface and `models`. Not public."""
+
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sfi_compile.adapter import store
+from sfi_compile.config import Config
+from sfi_compile.decode.cache import Cache
+from sfi_compile.decode.exact.costs import DRAFT, SELECT
+from sfi_compile.decode.exact.planner import WIDTHS
+from sfi_compile.decode.loop import Hooks, Loop
+from sfi_compile.decode.prefill import feed_prompts
+from sfi_compile.decode.settings import Settings
+from sfi_compile.decode.transcript import Column
+from sfi_compile.kernels import kernels_for
+from sfi_compile.kernels.attention import Attention
+from sfi_compile.kernels.step import Batch, Policy, Shape, Step, capacity_for
+from sfi_compile.kernels.verification import MOST_QUERIES
+from sfi_compile.kernels.view import KVView
+from sfi_compile.models.decoder import Decoder
+from sfi_compile.models.static_cache import RewindableCache
+from sfi_compile.runtime.boundaries import is_boundary
+from sfi_compile.runtime.counters import Counts
+from sfi_compile.runtime.room import check_memory
+from sfi_compile.runtime.state import State
+
+__all__ = [
+    "OwnLoop", "Hooks", "Settings", "DRAFT", "SELECT", "WIDTHS", "MOST_QUERIES",
+    "CompiledModel", "forced_flags",
+    "lone_state", "State", "Step", "Batch", "Attention", "KVView", "kernels_for",
+    "budget_of", "check_memory", "is_boundary",
+]  # fmt: skip
+
+
+def budget_of(config: Config) -> int:
+    return Policy.of(config).budget
+
+
+class OwnLoop:
+    """The loop of `sfi_compile.generate`, on prompts that can be decoded from again and again."""
+
+    def __init__(self, model: Any, rows: int) -> None:
+        self.decoder = Decoder(model)
+        self._cache = Cache(self.decoder, rows)
+
+    def prefill(self, ids: Tensor, room: int) -> None:
+        """`ids` is [B, T] on the CPU, and up to `room` tokens may follow."""
+        self.decoder.windows(ids.shape[1], ids.shape[1] + room, exact=True)
+        self._cache.make_room(list(ids), room)
+        self.ids, self._logits = ids, feed_prompts(self.decoder, self._cache, list(ids))
+
+    def adopt(self, ids: Tensor, filled: RewindableCache) -> None:
+        """Take that cache's memory, and what it holds for the K and V of `ids`."""
+        if not self._cache.keys:
+            self.prefill(ids[:, :1], 1)  # which shows the layers
+        self._cache.keys, self._cache.values = (
+            [each.keys for each in filled.layers],
+            [each.values for each in filled.layers],
+        )
+        self.ids, self._cache.held, self._cache.capacity = ids, list(ids), filled.capacity
+
+    def decode(self, config: Config, settings: Settings, hooks: Hooks) -> Generator[Column, None, None]:
+        loop = Loop(self.decoder, self._cache, config, settings, self._logits.shape[1], hooks)
+        return loop.columns(self.ids, self._logits)
+
+
+class CompiledModel:
+    """A model on the backend, which decodes from one static cache. Making it takes one step, on `tokens`."""
+
+    def __init__(self, cache: RewindableCache, config: Config, tokens: Tensor) -> None:
+        config = replace(config, strict=True)
+        self.model: Any = torch.compile(cache.model, backend="sfi", options=vars(config))
+        try:
+            self.model(tokens, **cache.keywords)
+        except RuntimeError as error:
+            if "nothing to rewrite" in str(error):
+                raise ValueError(error) from None
+            raise
+        self._states = [
+            state for layer in cache.layers for state in store.states_of(layer.keys) if state.config == config
+        ]
+
+    @property
+    def state_bytes(self) -> int:
+        """0 if no layer runs SFI."""
+        return sum(state.buffers.state.size_in_bytes() for state in self._states)
+
+    def restart(self, config: Config, attend: Callable[..., Tensor] | None = None) -> None:
+        """Go on with other options, or with `attend` in place of that kernel, in the same compiled graph."""
+        for state in self._states:
+            kernels = kernels_for(state.device)
+            state.restart_with(config, replace(kernels, attend=attend or kernels.attend))
+
+
+def forced_flags(cache: RewindableCache) -> list[Tensor]:
+    """Of the backend's states on that cache. A head goes slow wherever one is set."""
+    states = (state for layer in cache.layers if layer.keys is not None for state in store.states_of(layer.keys))
+    return [state.buffers.state.forced for state in states if hasattr(state, "buffers")]
+
+
+def lone_state(config: Config, layers: int, query: Tensor, heads: int, length: int) -> State:
+    """For rows of up to `length` positions, with no model around it."""
+    (rows, query_heads, _, size), capacity, device = query.shape, capacity_for(length), query.device
+    shape = Shape(layers, rows, heads, query_heads // heads, size, size, capacity, rows * capacity, query.dtype, device)
+    return State(
+        config, shape, kernels_for(device), None, torch.zeros(len(Counts._fields), dtype=torch.int64, device=device)
+    )

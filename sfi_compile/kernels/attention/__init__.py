@@ -1,0 +1,38 @@
+"""One layer's attention: over sink + selected + recent for fast heads, and over everything for slow ones."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from sfi_compile.kernels.view import KVView
+
+LOWEST_LOGIT = -1e30  # of a position that only some heads may see; -inf would turn a running maximum into NaN
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One layer's inputs."""
+
+    query: Tensor  # [B, H * G, W, D], of K's and V's dtype or a wider one
+    view: KVView
+    scale: float
+    new: KVView | None = None  # [B, H, W, D] and so on: this step's K and V, if they are not yet in `view`
+    bias: Tensor | None = None  # [B, 1 or H * G, T], by position, added to the logits after the cap
+    cap: float | None = None  # a logit x becomes cap * tanh(x / cap)
+    sink_logits: Tensor | None = None  # [B, H * G]: one more term of each softmax, with no value
+    upcoming: Tensor | None = None  # only a hint: the weight that is read next
+
+    @property
+    def group(self) -> int:
+        return self.query.shape[1] // self.view.keys.shape[1]
+
+
+def scale_for(query: Tensor, scale: float | None) -> float:
+    """SDPA's own, if none is given."""
+    return query.shape[3] ** -0.5 if scale is None else scale
+
+
+def empty_output(query: Tensor, value_size: int) -> Tensor:
+    """[B, H * G, W, E], laid out as the output projection takes it."""
+    rows, query_heads, tokens, _ = query.shape
+    return query.new_empty(rows, tokens, query_heads, value_size).transpose(1, 2)

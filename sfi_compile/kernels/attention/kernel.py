@@ -1,0 +1,166 @@
+"""Fast and slow heads in one launch. A second kernel merges each head's parts."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sfi_compile.kernels.attention import Attention
+from sfi_compile.kernels.attention.parts import (
+    Parts,
+    allocate_parts,
+    merge,
+    pick,
+    resident_programs,
+    share_out,
+    store_part,
+)
+from sfi_compile.kernels.attention.softmax import (
+    Query,
+    absorb,
+    empty_softmax,
+    load_query,
+    norms_of,
+    query_of,
+    tile_logits,
+)
+from sfi_compile.kernels.overlap import Upcoming, await_inputs, overlap_arguments, prefetch, register_limit, upcoming_of
+from sfi_compile.kernels.step import BLOCK, Batch, Evidence, Heads, Step
+from sfi_compile.kernels.view.kernel import Cache, cache_of, first_position, open_head, positions_of, read, tile_side
+
+# As timed on an H100 for heads of 128 16-bit elements, with the Selector running beside.
+PROGRAMS_PER_SM = 3
+_TILE_POSITIONS = 64
+_REGISTERS = 128  # leaves a quarter of a multiprocessor's to the Selector, which otherwise falls layers behind
+_BLOCK = tl.constexpr(BLOCK)
+
+
+@triton.jit(do_not_specialize=["head_count", "sink", "most_kept"])
+def _attend(
+    query: Query,
+    cache: Cache,
+    packed: Cache,
+    batch: Batch,
+    heads: Heads,
+    parts: Parts,
+    evidence: Evidence,
+    upcoming: Upcoming,
+    slow: tl.tensor,
+    offsets: tl.tensor,
+    head_count: tl.tensor,
+    sink: tl.tensor,
+    most_kept: tl.tensor,
+    FAST: tl.constexpr,
+    ONLY: tl.constexpr,
+    BLOCK_G: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """A head's tiles are its kept ones, then its recent ones. A slow head keeps none, and takes all for recent."""
+    await_inputs(OVERLAP)
+    every_head, program = tl.arange(0, BLOCK_HEADS), tl.program_id(0)
+    exists = every_head < head_count
+    lengths = tl.load(batch.lengths + every_head // cache.H, exists, 0)
+    slots = tl.load(batch.slots + every_head // cache.H, exists, 0)
+    flags, starts = tl.load(slow + every_head, exists, 0), tl.zeros([BLOCK_HEADS], tl.int32)
+    if FAST:
+        starts = tl.load(heads.recent_start + slots * cache.H + every_head % cache.H, (lengths > 0) & (flags == 0), 0)
+        if parts.far is None:  # a head that leaves nothing out needs no look-ups
+            starts = tl.where(starts > most_kept, starts, 0)
+    if ONLY is not None:
+        exists &= flags == ONLY
+    head_tiles = tl.cdiv(tl.minimum(starts, most_kept), BLOCK_N) + tl.cdiv(lengths - starts, BLOCK_N)
+    # An empty row still gets a tile, so that some program writes its result.
+    share = share_out(tl.where(exists, tl.maximum(head_tiles, 1), 0), program, tl.num_programs(0) - head_count)
+    if program >= share.all_parts:
+        return
+
+    row, head, members = share.index // cache.H, share.index % cache.H, tl.arange(0, BLOCK_G)
+    slot, length, is_slow = pick(slots, share.is_mine), pick(lengths, share.is_mine), pick(flags, share.is_mine) != 0
+    start = pick(starts, share.is_mine) if FAST else 0
+    origin, first = open_head(cache, row, head), first_position(batch, row)
+    q = load_query(query, cache, share.index, members, 0, members < query.G)
+    kept, kept_count = heads.kept + (slot * cache.H + head) * heads.width, tl.minimum(start, most_kept)
+    kept_tiles, recent_tiles = tl.cdiv(kept_count, BLOCK_N), tl.cdiv(length - start, BLOCK_N)
+    if evidence is not None:
+        offset = tl.load(offsets + row).to(tl.int64) * _BLOCK
+    top, total, weighted = empty_softmax(BLOCK_G, cache.BLOCK_E)
+    far = tl.zeros([BLOCK_G], tl.float32)
+
+    # Unrolled into loops for each case: a look-up inside them would slow down rows without holes.
+    for HOLES in tl.static_range(1 if batch.positions is None else 2):
+        if (first < 0) == HOLES:
+            # Each look-up takes a stage of its own.
+            if FAST:
+                for tile in tl.range(
+                    share.first_tile,
+                    tl.minimum(share.end_tile, kept_tiles),
+                    num_stages=2 if packed is not None else 3 + HOLES + (cache.pages is not None),
+                ):
+                    places = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+                    live = places < kept_count
+                    where = positions_of(batch, row, first, tl.load(kept + places, live, 0), live, HOLES)
+                    if packed is None:
+                        k, v = read(cache, origin, where, live)
+                    else:
+                        k, v = read(packed, open_head(packed, slot, head), places, live)
+                    logits = tile_logits(query, q, k, origin, where, live)
+                    top, total, weighted, weights, shrink = absorb(top, total, weighted, logits, v.to(q.dtype))
+                    if parts.far is not None:
+                        far = far * shrink + tl.sum(tl.where(places[None, :] >= sink, weights, 0.0), 1)
+
+            for tile in tl.range(
+                tl.maximum(share.first_tile - kept_tiles, 0),
+                tl.minimum(share.end_tile - kept_tiles, recent_tiles),
+                num_stages=2 + (cache.pages is not None),
+            ):
+                places = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+                live = start + places < length
+                where = positions_of(batch, row, first, start + places, live, HOLES)
+                k, v = read(cache, origin, where, live)
+                logits = tile_logits(query, q, k, origin, where, live)
+                if evidence is not None:
+                    targets = evidence.logits + (head * query.G + members[:, None]) * evidence.size + offset
+                    is_wanted = is_slow & (members[:, None] < query.G)
+                    tl.store(targets + places[None, :], logits, is_wanted, eviction_policy="evict_last")
+                    if evidence.key_norms is not None:
+                        tl.store(evidence.key_norms + head * evidence.size + offset + places, norms_of(k), is_slow)
+                top, total, weighted, weights, shrink = absorb(top, total, weighted, logits, v.to(q.dtype))
+                if parts.far is not None:
+                    far *= shrink
+
+    store_part(parts, share, program * query.G + members, members < query.G, (top, total, weighted), cache.E)
+    if parts.far is not None:
+        tl.store(parts.far + program * query.G + members, far / tl.maximum(total, 1.0), members < query.G)
+    if upcoming is not None:
+        prefetch(upcoming, share.all_parts, program)
+
+
+def attend(attention: Attention, step: Step, evidence: Evidence | None) -> Tensor:
+    if step.policy.far_limit is None:
+        return _launch(attention, step, evidence)
+    # The far guard judges by the fast result, so the slow heads are known only after it.
+    return _launch(attention, step, evidence, only=1, output=_launch(attention, step, None, only=0))
+
+
+def _launch(
+    attention: Attention, step: Step, evidence: Evidence | None, only: int | None = None, output: Tensor | None = None
+) -> Tensor:
+    query, cache, policy, device = query_of(attention), cache_of(attention.view), step.policy, attention.query.device
+    parts = allocate_parts(attention, resident_programs(device, PROGRAMS_PER_SM), far=only == 0)
+    block_g, element_size = tile_side(attention.group), attention.query.element_size()
+    # Wider heads and larger groups get fewer positions a tile.
+    widening = max(1, max(cache.BLOCK_D.value, cache.BLOCK_E.value) * element_size // 256) * max(1, block_g // 32)
+    # Wider elements or tiles would spill under the limit, and with a group of four it costs more than it saves.
+    leaves_room = evidence is not None and element_size == 2 and widening == 1 and attention.group <= 2
+    limit = register_limit(device, _REGISTERS) if leaves_room and not query.BIAS_PER_HEAD else {}
+    _attend[(len(parts.outputs),)](
+        query, cache, step.packed and cache_of(step.packed), step.batch, step.heads, parts, evidence,
+        upcoming=upcoming_of(None if only == 0 else attention.upcoming), slow=step.slow, offsets=step.offsets,
+        head_count=len(parts.ranges), sink=policy.sink, most_kept=policy.most_kept,
+        FAST=not policy.is_dense and only != 1, ONLY=only,
+        BLOCK_G=block_g, BLOCK_N=max(16, _TILE_POSITIONS // widening),
+        BLOCK_HEADS=max(32, triton.next_power_of_2(len(parts.ranges))),
+        num_warps=4, num_stages=2, **limit, **overlap_arguments(device),
+    )  # fmt: skip
+    return merge(attention, step, parts, evidence, only, output)

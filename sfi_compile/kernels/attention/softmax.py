@@ -1,0 +1,87 @@
+"""The online softmax that a program runs over part of one head's positions, for a tile whose lines are queries."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
+from sfi_compile.kernels.view.kernel import Cache
+
+_LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
+
+
+class Query(NamedTuple):
+    """An `Attention`'s query and the terms of its logits. Each tensor is followed by its strides."""
+
+    data: Tensor
+    row: int
+    head: int
+    token: int
+    element: int
+    bias: Tensor | None
+    bias_row: int
+    bias_head: int
+    bias_position: int
+    scale: float
+    cap: float | None
+    G: tl.constexpr
+    BIAS_PER_HEAD: tl.constexpr
+
+
+def query_of(attention: Attention) -> Query:
+    query, bias, cap = attention.query, attention.bias, attention.cap
+    terms = (bias, *((0, 0, 0) if bias is None else bias.stride()), float(attention.scale), cap and float(cap))
+    constants = map(tl.constexpr, (attention.group, bias is not None and bias.shape[1] > 1))
+    return Query._make((query, *query.stride(), *terms, *constants))
+
+
+@triton.jit
+def load_query(
+    query: Query, cache: Cache, index: tl.tensor, members: tl.tensor, tokens: tl.tensor, live: tl.tensor
+) -> tl.tensor:
+    """`index` numbers a head among all rows' heads, and `members` its query heads."""
+    lines = index // cache.H * query.row + (index % cache.H * query.G + members) * query.head + tokens * query.token
+    dims = tl.arange(0, cache.BLOCK_D)[None, :]
+    return tl.load(query.data + lines[:, None] + dims * query.element, live[:, None] & (dims < cache.D), 0.0)
+
+
+@triton.jit
+def empty_softmax(LINES: tl.constexpr, BLOCK_E: tl.constexpr) -> tl.tuple:
+    """Each line's running maximum, sum of weights, and weighted sum of values."""
+    top = tl.full([LINES], float("-inf"), tl.float32)
+    return top, tl.zeros([LINES], tl.float32), tl.zeros([LINES, BLOCK_E], tl.float32)
+
+
+@triton.jit
+def tile_logits(
+    query: Query, q: tl.tensor, k: tl.tensor, origin: tl.tuple, positions: tl.tensor, live: tl.tensor
+) -> tl.tensor:
+    logits = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee") * query.scale
+    if query.cap is not None:
+        logits = (2 * tl.sigmoid(2 * logits / query.cap) - 1) * query.cap
+    if query.bias is not None:
+        sources = query.bias + origin[2] * query.bias_row + positions[None, :] * query.bias_position
+        if query.BIAS_PER_HEAD:
+            members = tl.minimum(tl.arange(0, q.shape[0]), query.G - 1)
+            sources += (origin[3] * query.G + members)[:, None] * query.bias_head
+        logits += tl.load(sources, live[None, :], 0.0).to(tl.float32)
+        logits = tl.where(logits < _LOWEST_LOGIT, _LOWEST_LOGIT, logits)
+    return tl.where(live[None, :], logits, float("-inf"))
+
+
+@triton.jit
+def absorb(top: tl.tensor, total: tl.tensor, weighted: tl.tensor, logits: tl.tensor, v: tl.tensor) -> tl.tuple:
+    """Add a tile. Also returns its weights, and the factor by which earlier weights shrank."""
+    new_top = tl.maximum(top, tl.max(logits, 1))
+    shrink = tl.exp(top - new_top)
+    weights = tl.exp(logits - new_top[:, None])
+    weighted = tl.dot(weights.to(v.dtype), v, weighted * shrink[:, None], input_precision="ieee")
+    return new_top, total * shrink + tl.sum(weights, 1), weighted, weights, shrink
+
+
+@triton.jit
+def norms_of(k: tl.tensor) -> tl.tensor:
+    wide = k.to(tl.float32)
+    return tl.sqrt(tl.sum(wide * wide, 1))

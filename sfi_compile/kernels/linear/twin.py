@@ -1,0 +1,31 @@
+import torch.nn.functional as F
+from torch import Tensor
+
+from sfi_compile.kernels.linear import SQUARED_COLUMNS
+
+
+def project(
+    hidden: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor],
+    gated: bool,
+    squares: Tensor | None = None,
+    epsilon: float = 0,
+    residual: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    upcoming: Tensor | None = None,
+) -> list[Tensor]:
+    """`hidden` is [..., K] and each weight [N, K]. `biases` is empty, or has one for each weight.
+
+    If `gated`, the one result is silu(first) * second. `upcoming` is only a hint: the weight that is read next.
+
+    An RMS norm between two calls is split over them. With `residual`, the first returns its result plus that, the sum
+    times `norm_weight`, and partial sums of the sum's squares. The second takes those two as `hidden` and `squares`.
+    """
+    if squares is not None:
+        hidden = (hidden * (squares.sum(-1, keepdim=True) / hidden.shape[-1] + epsilon).rsqrt()).to(hidden.dtype)
+    results = [F.linear(hidden, weight, biases[index] if biases else None) for index, weight in enumerate(weights)]
+    if residual is not None and norm_weight is not None:
+        total = results[0] + residual
+        results = [total, total * norm_weight, total.float().square().unflatten(-1, (-1, SQUARED_COLUMNS)).sum(-1)]
+    return [result.contiguous() for result in ([F.silu(results[0]) * results[1]] if gated else results)]

@@ -1,0 +1,68 @@
+"""Keeps the memory busy between kernels, from sm_90 on.
+
+A kernel can be launched while the one before it on the stream still runs, and it can ask for the next one's weights.
+The two streams' kernels run side by side only if their registers fit on one multiprocessor.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_PREFETCH_BYTES = 8 * 2**20  # about what the memory can deliver in the gap between two large kernels
+
+
+@functools.cache
+def can_overlap(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+def overlap_arguments(device: torch.device) -> dict[str, Any]:
+    """For the launch of a kernel that starts with `await_inputs`."""
+    return {"OVERLAP": True, "launch_pdl": True} if can_overlap(device) else {"OVERLAP": False}
+
+
+def register_limit(device: torch.device, registers: int) -> dict[str, int]:
+    """For the launch of a kernel that would otherwise crowd out the other stream's. `registers` is for each thread."""
+    return {"maxnreg": registers} if can_overlap(device) else {}
+
+
+@triton.jit
+def await_inputs(OVERLAP: tl.constexpr, RELEASE: tl.constexpr = False) -> None:
+    """Must come before any load, store or return.
+
+    With `RELEASE`, the next kernel may be launched from here on. That pays only in a tiny kernel: beside a large one,
+    the next one's programs are placed unevenly, and take the room of the second stream's.
+    """
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
+        if RELEASE:
+            tl.extra.cuda.gdc_launch_dependents()
+
+
+class Upcoming(NamedTuple):
+    """A 16-bit weight, and how many cache lines of each of its rows to ask for."""
+
+    weight: Tensor
+    rows: int
+    stride: int
+    lines: int
+
+
+def upcoming_of(weight: Tensor | None) -> Upcoming | None:
+    if weight is None or not can_overlap(weight.device):
+        return None
+    rows, width = weight.shape
+    return Upcoming(weight, rows, width, min(_PREFETCH_BYTES // rows, 2 * width) // 128)
+
+
+@triton.jit
+def prefetch(upcoming: Upcoming, programs: tl.tensor, program: tl.tensor) -> None:
+    """The first `programs` share the asking, and none waits for the answer."""
+    for start in range(program * 128, upcoming.rows * upcoming.lines, programs * 128):
+        line = tl.minimum(start + tl.arange(0, 128), upcoming.rows * upcoming.lines - 1)
+        targets = upcoming.weight + line // upcoming.lines * upcoming.stride + line % upcoming.lines * 64
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [targets], tl.int32, False, 1)

@@ -1,0 +1,1 @@
+"""The selectors' scores. Each function fills `Ranking.scores` for the slow heads' candidates."""

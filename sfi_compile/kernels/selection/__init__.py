@@ -1,0 +1,1 @@
+"""From a slow head's scores to its new selection."""

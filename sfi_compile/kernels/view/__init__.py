@@ -1,0 +1,18 @@
+"""The KV view: how one layer's K and V are addressed. Every kernel and every twin reaches them through this folder."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class KVView:
+    """K and V in blocks of P positions, with any strides. Without `pages`, block b holds all of the batch's row b."""
+
+    keys: Tensor  # [blocks, H, P, D]
+    values: Tensor  # [blocks, H, P, E]
+    pages: Tensor | None = None  # [B, pages a row]: each row's blocks, in any order. Rows may share some.
+    scales: Tensor | None = None  # [2, H], float32: what a head's stored keys, and its values, are multiplied by
+    # [2], int64: where the data of `keys` and `values` is, aligned to 16 bytes. Kernels read this in place of the
+    # tensors' own addresses, so one CUDA graph serves any cache of the same shape.
+    addresses: Tensor | None = None

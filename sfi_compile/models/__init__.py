@@ -1,0 +1,1 @@
+"""All that knows transformers: its models, configs, caches, tokenizers and `generate`. It is imported lazily."""

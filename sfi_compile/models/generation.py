@@ -1,0 +1,76 @@
+"""What transformers' generation settings mean, and which of them the decode loop refuses."""
+
+from typing import Any
+
+from torch import Tensor
+
+from sfi_compile.checks import nearest
+from sfi_compile.config import GENERATION_SETTINGS, OPTION_NAMES, misplaced_option
+from sfi_compile.models.refusals import Unsupported
+
+# These say how transformers runs, or belong to a mode that another setting turns on. A config may hold any value.
+_WITHOUT_EFFECT = (
+    *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "compile_config", "disable_compile"),
+    *("prefill_chunk_size", "low_memory", "length_penalty", "early_stopping", "decoder_start_token_id"),
+    *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
+    *("assistant_lookbehind", "target_lookbehind", "renormalize_logits", "transformers_version"),
+)
+# The value that turns a setting off, where that is not None or False.
+_OFF = {
+    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "typical_p", "guidance_scale"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff"), 0),
+    **{"encoder_repetition_penalty": 1, "length_penalty": 1, "diversity_penalty": 0, "penalty_alpha": 0},
+    **{"use_cache": True, "suppress_tokens": [], "begin_suppress_tokens": []},
+}
+
+
+def merged_settings(model_config: Any, keywords: dict[str, Any], exact: bool) -> dict[str, Any]:
+    """A keyword overrides the configs even if it is None, which is how transformers turns a setting off."""
+    from transformers import GenerationConfig
+
+    known = [name for name in vars(GenerationConfig()) if not name.startswith("_")]
+    given = keywords.get("generation_config")
+    if given is not None and not isinstance(given, GenerationConfig):
+        raise ValueError(f"generation_config must be a transformers GenerationConfig, not {given!r}.")
+    values = {
+        name: value
+        for config in (model_config, given)
+        for name in known
+        if name not in _WITHOUT_EFFECT and (value := getattr(config, name, None)) is not None
+    }
+    values |= {name: value for name, value in keywords.items() if name != "max_new_tokens" or value is not None}
+    for name, value in values.items():
+        # None is no setting, except of the guard.
+        if name in OPTION_NAMES and (value is not None or name == "guard"):
+            raise misplaced_option(name, "sfi_compile.generate")
+        if name in GENERATION_SETTINGS or value is None or (name in known and _is_off(name, value)):
+            continue
+        if name not in keywords:
+            raise Unsupported(f"its generation config sets {name}={value!r}", f"Pass {name}=None, or use")
+        guess = nearest(name, (*GENERATION_SETTINGS, "exact"), cutoff=0.8) if name not in known else None
+        raise unsupported_argument(name, exact, guess)
+    return values
+
+
+def unsupported_argument(name: str, exact: bool, guess: str | None = None) -> ValueError:
+    other_loop = "The uncompiled model.generate" if exact else "torch.compile(model, backend='sfi').generate"
+    advice = f"Did you mean {guess!r}?" if guess else f"{other_loop} may."
+    return ValueError(f"sfi_compile.generate does not support the argument {name!r}. {advice}")
+
+
+def _is_off(name: str, value: Any) -> bool:
+    if name not in _OFF:
+        return value is False
+    return isinstance(value, int | float | list) and value == _OFF[name]
+
+
+def penalised_ids(ids: Tensor, mask: Tensor) -> Tensor:
+    """What the repetition penalty covers. Newer transformers leave out padding on the left; older ones do not."""
+    from transformers import RepetitionPenaltyLogitsProcessor
+
+    starts = mask.int().argmax(1)
+    try:
+        RepetitionPenaltyLogitsProcessor(2.0, prompt_ignore_length=starts)
+    except (ValueError, TypeError):
+        return ids
+    return ids.where(mask.cumsum(1) > 0, ids.gather(1, starts[:, None]))

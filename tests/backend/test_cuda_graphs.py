@@ -1,0 +1,207 @@
+"""What only a GPU can show: no host synchronisation, and CUDA graphs that change nothing."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+import torch
+import transformers
+from decoding import (
+    FAMILIES,
+    SMALL,
+    assert_close,
+    compile_sfi,
+    decode,
+    decode_dense,
+    decode_naive,
+    feed,
+    left_padding,
+    new_cache,
+    random_tokens,
+    sfi_options,
+    tiny_model,
+)
+from generating import read_back
+
+import sfi_compile
+from examples.own_selector import attention_and_key_norm
+from sfi_compile.backend import cuda_graphs
+
+pytestmark = pytest.mark.gpu
+METHODS = {"default": {}, "paper": {"preset": "paper", "guard": 0.2}, "own": {"selector": attention_and_key_norm}}
+
+
+@contextmanager
+def no_synchronisation():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("cache", ["static", "dynamic"])
+@pytest.mark.parametrize("method", METHODS)
+def test_a_decode_step_never_waits_for_the_gpu(method, cache):
+    model, tokens = tiny_model(), random_tokens(2, 80)
+    compiled = compile_sfi(model, compiler="auto", **SMALL, **METHODS[method])
+    decode(model, compiled, new_cache(model, cache), tokens, 60)
+    cache = new_cache(model, cache)
+    feed(model, cache, tokens, 0, 60)
+    with sfi_compile.report() as report, no_synchronisation():
+        for position in range(60, 80):
+            feed(compiled, cache, tokens, position, position + 1)
+    assert report.steps == 20 and report.slow_share < 0.9
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_replay_equals_the_uncaptured_run(method, replays, monkeypatch):
+    """More layers than scratch slots, and a context long enough for the Selector to lag behind."""
+    model = tiny_model(dtype=torch.bfloat16, num_hidden_layers=5, max_position_embeddings=32768)
+    tokens = random_tokens(3, 20040)
+    compiled = compile_sfi(model, compiler="auto", selected=300, **METHODS[method])
+
+    def run():
+        with sfi_compile.report() as report:
+            logits = decode(model, compiled, new_cache(model, "static", 20096), tokens, 20000)
+        return logits, (report.steps, report.slow_share, report.kv_read_share)
+
+    replayed, replayed_counts = run()
+    assert len(replays) == 39
+    monkeypatch.setattr(cuda_graphs.ReplayedGraph, "_repeats_last_step", lambda *_: False)
+    # Joining after each layer also takes away any overlap that could hide a race.
+    fork = sfi_compile.runtime.second_stream.SecondStream.fork
+
+    @contextmanager
+    def in_line(stream, slot):
+        with fork(stream, slot):
+            yield
+        stream.join()
+
+    monkeypatch.setattr(sfi_compile.runtime.second_stream.SecondStream, "fork", in_line)
+    direct, direct_counts = run()
+    assert len(replays) == 39
+    assert torch.equal(replayed, direct)
+    assert replayed_counts == direct_counts and direct_counts[1] < 0.9
+
+
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_a_callers_own_graph(compiler):
+    model, tokens = tiny_model(), random_tokens(2, 80)
+    compiled, cache = compile_sfi(model, compiler=compiler, **SMALL), new_cache(model, "static")
+    decode(model, compiled, cache, tokens[:, :13], 10)
+    ids, graph = tokens[:, :1].clone(memory_format=torch.contiguous_format), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        logits = compiled(ids, past_key_values=cache).logits
+
+    def replay(fed, **_):
+        ids.copy_(fed)
+        graph.replay()
+        return type("Output", (), {"logits": logits.clone()})
+
+    for prompt in (tokens, tokens.flip(1)):
+        cache.reset()
+        with sfi_compile.report() as report:
+            replayed = decode(model, replay, cache, prompt, 60)
+        expected, naive = decode_naive(model, prompt, 60, **SMALL)
+        assert_close(replayed, expected)
+        assert (report.steps, report.slow_share) == (20, naive.slow_head_steps / naive.head_steps)
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_capturing_without_a_warm_up_is_an_error():
+    model, tokens = tiny_model(), random_tokens(1, 20)
+    compiled, cold = compile_sfi(model), new_cache(model, "static")
+    decode(model, compiled, new_cache(model, "static"), tokens, 15)
+    feed(model, cold, tokens, 0, 15)
+    with pytest.raises(RuntimeError, match="as a warm-up"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        feed(compiled, cold, tokens, 15, 16)
+    assert_close(feed(compiled, cold, tokens, 15, 16), decode_dense(model, tokens, 15)[:, 0])
+
+
+def test_the_one_liner_replays_for_every_new_cache_and_frees_it(replays):
+    model = tiny_model()
+    compiled = torch.compile(model, backend="sfi", options=sfi_options(compiler="auto"))
+
+    def generate(length):
+        replays.clear()
+        compiled.generate(random_tokens(2, length), max_new_tokens=12, do_sample=False)
+        assert len(replays) >= 9
+        gc.collect()
+        return torch.cuda.memory_allocated()
+
+    settled = [generate(length) for length in (300, 400, 500)][-1]
+    assert max(generate(length) for length in range(600, 1400, 100)) <= settled
+
+
+def test_a_worker_thread(replays):
+    model, tokens = tiny_model(), random_tokens(1, 70)
+    compiled = compile_sfi(model, **SMALL)
+    run = torch.no_grad()(lambda: decode(model, compiled, new_cache(model, "static"), tokens, 60))
+    here = run()
+    with ThreadPoolExecutor() as pool:
+        assert torch.equal(pool.submit(run).result(), here)
+    assert len(replays) == 18
+
+
+def test_replays_see_a_replaced_weight():
+    model, tokens = tiny_model(), random_tokens(1, 70)
+    compiled, cache = compile_sfi(model), new_cache(model, "static")
+    decode(model, compiled, cache, tokens[:, :65], 60)
+    model.lm_head.weight.data = torch.randn_like(model.lm_head.weight) / 8
+    logits = torch.stack([feed(compiled, cache, tokens, position, position + 1) for position in range(65, 70)], 1)
+    assert_close(logits, decode_dense(model, tokens, 65))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_one_liner_on_inductor_and_cuda_graphs_follows_the_method(family, replays):
+    model, prompt = tiny_model(family), random_tokens(2, 50)
+    output = compile_sfi(model, compiler="auto", **SMALL).generate(
+        prompt,
+        attention_mask=left_padding(prompt, 0, 7),
+        max_new_tokens=17,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    assert len(replays) == 15
+    fed = output.sequences[:, :-1]
+    assert_close(torch.stack(output.logits[1:], 1), decode_naive(model, fed, 50, left_padding(fed, 0, 7), **SMALL)[0])
+
+
+@pytest.mark.parametrize("by_item", [False, True])
+def test_a_step_that_cannot_be_captured_runs_uncaptured_with_a_warning(by_item):
+    model, tokens = tiny_model(), random_tokens(1, 70)
+    model.model.layers[1].mlp.register_forward_hook(lambda module, inputs, hidden: read_back(hidden, by_item))
+    with pytest.warns(sfi_compile.SFIWarning, match="without CUDA graphs"):
+        logits = decode(model, compile_sfi(model, **SMALL), new_cache(model, "static"), tokens, 60)
+    assert_close(logits, decode_naive(model, tokens, 60, **SMALL)[0])
+    assert torch.rand(4, device="cuda").isfinite().all()
+
+
+@pytest.mark.parametrize("way_in", ["in place", "forward", "compile config"])
+def test_the_other_ways_in_replay_with_a_static_cache(way_in, replays):
+    model, prompt, keywords = tiny_model(), random_tokens(1, 50), {}
+    options = sfi_options(compiler="auto", **SMALL)
+    if way_in == "in place":
+        model.compile(backend="sfi", options=options)
+    elif way_in == "forward":
+        model.forward = torch.compile(model.forward, backend="sfi", options=options)
+    else:
+        keywords["compile_config"] = transformers.CompileConfig(backend="sfi", mode=None, options=options)
+    with sfi_compile.report() as report:
+        model.generate(prompt, max_new_tokens=13, do_sample=False, cache_implementation="static", **keywords)
+    assert (report.steps, len(replays)) == (12, 11) and report.kv_read_share < 1
+
+
+def test_a_padded_batch_replays_if_its_mask_has_the_caches_length(replays):
+    model, tokens = tiny_model(), random_tokens(2, 70)
+    compiled, mask = compile_sfi(model, **SMALL), left_padding(tokens, 0, 9)
+
+    def step(ids, attention_mask, **keywords):
+        return compiled(ids, attention_mask=mask, **keywords)
+
+    logits = decode(model, step, new_cache(model, "static", 70), tokens, 60, mask)
+    assert len(replays) == 9
+    assert_close(logits, decode_naive(model, tokens, 60, mask, **SMALL)[0])

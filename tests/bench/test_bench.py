@@ -1,0 +1,96 @@
+"""What `sfi bench` reports. How fast anything is, no test asserts."""
+
+import json
+
+import pytest
+import torch
+from decoding import QUICK
+
+from sfi_compile.bench import loops, models, sweep
+from sfi_compile.bench.exact import projection
+from sfi_compile.cli import main
+
+
+def bench(tmp_path, *arguments):
+    assert main(["bench", *arguments, *QUICK, "--json", str(tmp_path / "out.json")]) == 0
+    return json.loads((tmp_path / "out.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def tiny_shapes(monkeypatch):
+    monkeypatch.setitem(models.SHAPES, "tiny", ("llama", (3, 48, 64, 6, 3), 32, 4096))
+
+
+@pytest.mark.parametrize("random_weights", [True, False])
+def test_every_baseline_is_reported(random_weights, checkpoint, tmp_path, capsys):
+    model = ["tiny", "--layers", "2", "--slow-share", "0.4"] if random_weights else [checkpoint]
+    results = bench(tmp_path, *model, "--batch", "2", "--context", "512", "--steps", "16", "--new-tokens", "40")
+    assert (results["version"], results["random_weights"]) == (1, random_weights)
+    kernels, steps, (row,) = results["kernels"], results["steps"], results["sweep"]["rows"]
+    assert {kernels["baseline"], "fast, packed, 6.3% kept"} < {row["name"] for row in kernels["rows"]}
+    names = ["SFI", "dense, SFI's kernel", "dense, unmasked SDPA", "transformers, static cache"]
+    assert [row["name"] for row in steps["rows"]] == names and steps["baseline"] in names[1:3]
+    assert steps["kv_read_share"] < 1 and row["kv_read_share"] < 1
+
+    times = row["milliseconds"]
+    assert all(times[name] > 0 for name in sweep.COLUMNS)
+    assert times["tuned dense"] == min(times[name] for name in names[1:3])
+    assert row["one_liner"]["slow_share"] < 1 and results["sweep"]["generation"]["new_tokens"] == 40
+    assert (tmp_path / "sfi-bench.png").read_bytes().startswith(b"\x89PNG")
+    printed = capsys.readouterr().out
+    assert ("seeded guard trips" in printed) == ("(random weights)" in printed) == random_weights
+    if random_weights:
+        for share in (steps["slow_share"], *row["slow_share"].values(), row["one_liner"]["slow_share"]):
+            assert share == pytest.approx(0.4, abs=0.03)
+        assert row["by_slow_share"][-1]["slow_share"] == pytest.approx(0.5, abs=0.03)
+
+
+def test_a_sweep_survives_a_baseline_without_memory_and_a_plot_without_a_place(tmp_path, capsys, monkeypatch):
+    time_plain = loops.time_plain_generate
+
+    def fail_at_first(workload, contexts, steps):
+        if contexts == [100]:
+            raise torch.OutOfMemoryError
+        return time_plain(workload, contexts, steps)
+
+    monkeypatch.setattr(loops, "time_plain_generate", fail_at_first)
+    (tmp_path / "sfi-bench.png").mkdir()
+    arguments = ["--only", "sweep", "--sizes", "2x100,2x8,2x4+80", "--steps", "4", "--new-tokens", "0"]
+    rows = bench(tmp_path, "tiny", "--layers", "2", *arguments)["sweep"]["rows"]
+    assert [(row["context"], row["new_tokens"]) for row in rows] == [(100, 0), (8, 0), (4, 80)]
+    assert [row["milliseconds"]["plain generate()"] is None for row in rows] == [True, False, False]
+    assert [row["kv_read_share"] < 1 for row in rows] == [True, False, True]
+    printed = capsys.readouterr()
+    assert "no memory" in printed.out and "The plot is left out" in printed.err
+
+
+def test_exact_mode_is_projected_from_the_acceptance_at_the_same_kept_share(checkpoint, tmp_path, capsys):
+    shared = ["--only", "exact", "--new-tokens", "16"]
+    measured = bench(tmp_path, checkpoint, *shared, "--context", "200", "--also", "30,10")
+    trials = measured["exact"]["trials"]
+    assert [trial["task"] for trial in trials] == ["prose", "quote", "code"]
+    assert [drafts["kept_share"] for drafts in trials[0]["drafts"]] == [0.11, 0.22]
+    assert all(
+        sum(trial["drafts"][0]["rounds_by_accepted"]) > 0 and trial["loop"]["tokens_per_round"] >= 1 for trial in trials
+    )
+
+    for trial, counts in ((trials[0], [1, 0, 0, 0, 0, 0, 0, 3]), (trials[2], [9, *[0] * 7])):
+        trial["drafts"][0]["rounds_by_accepted"] = counts
+    (tmp_path / "acceptance.json").write_text(json.dumps(measured))
+    arguments = ["--layers", "2", "--sizes", "1x200,1x20", "--acceptance", str(tmp_path / "acceptance.json")]
+    matching, other = bench(tmp_path, "tiny", *shared, *arguments)["exact"]["costs"]
+    assert all(time > 0 for name, time in matching["milliseconds"].items() if name != "host")
+    assert len(matching["projections"]) == 3 and not other["projections"]
+    assert "A projection, not a measurement" in capsys.readouterr().out
+
+    matching["milliseconds"] |= {"tuned dense": 12, "draft": 2, "select": 1, "verify 8": 9, "host": 1}
+    prose, code, _ = projection.project(matching, projection.read_acceptance(str(tmp_path / "acceptance.json")))
+    assert (prose["draft_steps"], prose["tokens_per_round"], prose["milliseconds"]) == (7, 6.25, 4)
+    assert (code["draft_steps"], code["milliseconds"]) == (0, 12)
+
+
+@pytest.mark.parametrize("sizes", ["4", "0x1K", "4x1M", "4x1K,", "4x1K+"])
+def test_a_bad_size_is_named(sizes, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "--sizes", sizes])
+    assert "--sizes: must be like 4x64K" in capsys.readouterr().err

@@ -1,0 +1,315 @@
+"""`sfi_compile.generate` against `model.generate` and against the method."""
+
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+from decoding import (
+    FAMILIES,
+    LAYERS,
+    SMALL,
+    assert_close,
+    compile_sfi,
+    decode_dense,
+    decode_naive,
+    left_padding,
+    random_tokens,
+    sfi_options,
+    tiny_model,
+)
+from generating import FULL, Recorder, assert_as_transformers, generate
+from kernel_rig import DEVICE
+
+import sfi_compile
+from sfi_compile.decode import cache, forward, prefill
+
+LLAMA_4 = {"no_rope_layers": [1, 0], "num_local_experts": 2, "intermediate_size_mlp": 64}
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024}
+LONGROPE_BY_LAYER_TYPE = {
+    "layer_types": ["full_attention"] * 2,
+    "rope_parameters": {"full_attention": {**LONGROPE, "short_factor": [1.0] * 16, "long_factor": [4.0] * 16}},
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_greedy_equals_transformers_while_all_fits_and_then_follows_the_method(family, monkeypatch, changed_objects):
+    monkeypatch.setattr(prefill, "CHUNK", 16)
+    model, prompt = tiny_model(family), random_tokens(4, 49)
+    mask = left_padding(prompt, 0, 44, 48, 9)
+    mask[3, 20:24] = 0
+    with sfi_compile.report() as report:
+        assert_as_transformers(model, prompt, mask)
+    assert (report.rewritten, report.steps) == (LAYERS, 9) and report.slow_share < 0.4
+    assert changed_objects == [[]], "or a GPU could not replay the step"
+
+    for options in (SMALL, {**SMALL, "trigger": "boundary", "guard": None, "selector": "paper"}):
+        with sfi_compile.report() as report:
+            output = generate(model, prompt, left_padding(prompt, 0, 44, 48, 9), 20, options)
+        fed = output.sequences[:, :-1]
+        expected, naive = decode_naive(model, fed, 49, left_padding(fed, 0, 44, 48, 9), **options)
+        assert_close(torch.stack(output.logits[1:], 1), expected)
+        assert report.kv_read_share == naive.read / naive.dense_read < 0.9
+
+
+@pytest.mark.parametrize("options", [{}, {"guard": 0.2}, {"preset": "paper"}], ids=["default", "far", "paper"])
+def test_a_short_prompt_grows_past_the_budget(options):
+    model, prompt = tiny_model(), random_tokens(2, 9)
+    with sfi_compile.report() as report:
+        output = generate(model, prompt, left_padding(prompt, 4, 0), 35, SMALL | options)
+    fed = output.sequences[:, :-1]
+    method = {"trigger": "boundary", "guard": None, "selector": "paper"} if "preset" in options else options
+    expected, naive = decode_naive(model, fed, 9, left_padding(fed, 4, 0), **SMALL | method)
+    assert_close(torch.stack(output.logits[1:], 1), expected)
+    assert report.kv_read_share == naive.read / naive.dense_read and report.slow_share < 0.9
+
+
+@pytest.mark.parametrize("dense_layers", [(), (0,)])
+def test_rows_end_at_different_times_and_stream_as_in_transformers(dense_layers):
+    model, prompt = tiny_model(), random_tokens(3, 30)
+    mask, options = left_padding(prompt, 0, 11, 4), {"dense_layers": dense_layers}
+    free = generate(model, prompt, mask, 40, options).sequences[:, 30:]
+    ends = {"eos_token_id": [int(free[0, 0]), int(free[1, 6]), int(free[2, 13])], "pad_token_id": 95}
+    with sfi_compile.report() as report:
+        output = assert_as_transformers(model, prompt, mask, 40, options, **ends)
+    new = output.sequences[:, 30:]
+    assert 1 < new.shape[1] <= 14 and (new[0, 1:] == 95).all()
+    assert report.steps == new.shape[1] - 1 and report.slow_share < 0.5, "rows that have ended count for nothing"
+    assert_as_transformers(model, prompt, mask, 40, options, min_new_tokens=8, **ends)
+
+    ours, theirs = Recorder(), Recorder()
+    generate(model, prompt, mask, 40, options, streamer=ours, **ends)
+    model.generate(prompt, attention_mask=mask, max_new_tokens=40, streamer=theirs, **ends)
+    assert ours.calls == theirs.calls
+
+
+def test_the_generation_config_is_honoured_and_keywords_override_it():
+    model, prompt = tiny_model(), random_tokens(2, 30).clamp(min=1)
+    prompt[1, :5] = 0  # padding that only its id gives away
+    plain = assert_as_transformers(model, prompt, pad_token_id=0).sequences
+    model.generation_config.update(repetition_penalty=1.8, pad_token_id=0, max_length=37)
+    penalised = assert_as_transformers(model, prompt).sequences
+    assert not torch.equal(penalised, plain)
+
+    def run(**keywords):
+        return sfi_compile.generate(model, prompt, options=sfi_options(), **keywords)
+
+    assert torch.equal(run(), penalised[:, :37])
+    given = transformers.GenerationConfig(max_new_tokens=3, repetition_penalty=1.0)
+    assert torch.equal(run(generation_config=given), plain[:, :33])
+    longer_than_max_length = {"generation_config": given, "max_length": 31, "repetition_penalty": 1.8}
+    assert torch.equal(run(**longer_than_max_length), penalised[:, :33])
+    assert model.generate(prompt, **longer_than_max_length).shape == (2, 33)
+    assert torch.equal(run(max_length=31), penalised[:, :31])
+    assert torch.equal(run(repetition_penalty=None, num_beams=1, use_cache=True), plain[:, :37])
+
+
+def test_a_seed_or_torchs_own_repeats_a_sample():
+    model, prompt = tiny_model(), random_tokens(2, 20)
+
+    def sample(**seed):
+        return generate(model, prompt, new=20, do_sample=True, top_p=0.9, **seed).sequences
+
+    assert torch.equal(sample(seed=1), sample(seed=1)) and not torch.equal(sample(seed=1), sample(seed=2))
+    torch.manual_seed(5)
+    first, second = sample(), sample()
+    torch.manual_seed(5)
+    assert torch.equal(sample(), first) and not torch.equal(first, second)
+
+
+def test_a_conversation_continues_on_its_cache(fed_in_prefill, monkeypatch):
+    monkeypatch.setattr(cache, "_LEAST_BUCKET", 16)
+    model, prompt = tiny_model(), random_tokens(2, 30).clamp(max=94)
+    prompt[1, :9] = 95
+    end = int(generate(model, prompt, pad_token_id=95).sequences[1, 33])
+    first = assert_as_transformers(model, prompt, eos_token_id=[end], pad_token_id=95)
+    assert first.sequences[1, -1] == 95 and first.sequences[0, -1] != 95
+
+    fed_in_prefill.clear()
+    longer = torch.cat([first.sequences, random_tokens(2, 25).clamp(max=94)], 1)
+    with torch.inference_mode():
+        assert_as_transformers(model, longer, (longer != 95).long(), cache=first.cache)
+    assert fed_in_prefill == [(1, 26), (1, 26)]
+
+    fed_in_prefill.clear()
+    longer[:, 50] = (longer[:, 50] + 1) % 95
+    output = generate(model, longer, (longer != 95).long(), 3, past_key_values=first.past_key_values)
+    assert_close(output.logits[2], generate(model, longer, (longer != 95).long(), 3).logits[2])
+    assert fed_in_prefill[0] == (1, longer.shape[1] - 50), "an edited turn is fed again from the edit"
+
+    with pytest.warns(sfi_compile.SFIWarning, match="does not start as the cache's conversation"):
+        assert_as_transformers(model, random_tokens(2, 6), cache=first.cache)
+    with pytest.raises(ValueError, match="has 2 rows, but input_ids has 1"):
+        generate(model, prompt[:1], cache=first.cache)
+    with pytest.raises(ValueError, match="belongs to another model"):
+        generate(tiny_model(), prompt, cache=first.cache)
+
+
+def test_an_interrupted_call_ends_its_streamer_and_leaves_its_cache_usable():
+    model, prompt = tiny_model(), random_tokens(1, 40)
+    first, streamer = generate(model, prompt), Recorder(fail_at=5)
+    with pytest.raises(KeyboardInterrupt):
+        generate(model, prompt[:, :35], new=30, options=SMALL, cache=first.cache, streamer=streamer)
+    assert streamer.calls[-1] == "end"
+    assert_as_transformers(model, first.sequences, cache=first.cache)
+
+
+def test_other_lengths_options_settings_and_models_compile_nothing(monkeypatch):
+    compiles, lower = [], forward.lower
+    monkeypatch.setattr(forward, "lower", lambda *args, **kwargs: (compiles.append(1), lower(*args, **kwargs))[1])
+    model = tiny_model()
+    generate(model, random_tokens(2, 30))
+    for length in (1, 31, 700, 1500):
+        generate(model, random_tokens(2, length), new=3, options={"selected": length}, do_sample=length > 1)
+    other = tiny_model()
+    with torch.inference_mode():
+        generate(other, random_tokens(2, 5), new=3)
+    assert len(compiles) == 1
+
+
+@pytest.mark.parametrize("own_loop", [True, False])
+@torch._dynamo.config.patch(run_gc_after_compile=False)
+def test_a_cache_goes_with_its_last_reference_even_after_compiling(own_loop):
+    """At full size, compiling takes so long that its garbage waits for a full collection."""
+    model, prompt = tiny_model(), random_tokens(2, 30)
+    gc.disable()
+    try:
+        if own_loop:
+            keys = generate(model, prompt).cache.keys[0]
+        else:
+            output = compile_sfi(model).generate(prompt, max_new_tokens=5, cache_implementation="static", **FULL)
+            keys = output.past_key_values.layers[0].keys
+            del output
+        storage = weakref.ref(keys.untyped_storage())
+        del keys
+        assert storage() is None
+    finally:
+        gc.enable()
+
+
+def test_prefill_shows_the_model_no_mask_and_no_more_than_a_chunk(fed_in_prefill, monkeypatch):
+    monkeypatch.setattr(prefill, "CHUNK", 32)
+    model, prompt, masks = tiny_model(), random_tokens(4, 97), []
+    model.model.layers[0].register_forward_pre_hook(
+        lambda _, args, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True
+    )
+    mask = left_padding(prompt, 0, 90, 87, 60)
+    logits = generate(model, prompt, mask, new=1).logits[0]
+    assert fed_in_prefill == [(1, 32), (1, 32), (1, 32), (1, 1), (2, 10), (1, 32), (1, 5)] and masks == [None] * 7
+    assert_close(logits, decode_dense(model, prompt, 96, mask)[:, 0])
+
+
+@pytest.mark.parametrize("way", ["wrapped", "in place", "forward"])
+def test_a_model_that_is_already_compiled_keeps_its_options(way):
+    model, prompt, options = tiny_model(), random_tokens(1, 40), sfi_options(**SMALL)
+    expected = generate(model, prompt, options=SMALL)
+    if way == "wrapped":
+        model = torch.compile(model, backend="sfi", options=options)
+    elif way == "in place":
+        model.compile(backend="sfi", options=options)
+    else:
+        model.forward = torch.compile(model.forward, backend="sfi", options=options)
+    with sfi_compile.report() as report:
+        output = sfi_compile.generate(model, prompt, max_new_tokens=10, **FULL)
+    assert_close(torch.stack(output.logits), torch.stack(expected.logits))
+    assert report.kv_read_share < 0.9
+
+
+def test_two_threads_each_get_what_they_would_alone():
+    model, prompts = tiny_model(), [random_tokens(1, 40), random_tokens(1, 55)]
+
+    def run(prompt):
+        return torch.stack(generate(model, prompt, new=30, options=SMALL, do_sample=True, seed=3).logits)
+
+    alone = list(map(run, prompts))
+    with ThreadPoolExecutor(2) as pool:
+        assert all(map(torch.equal, pool.map(run, prompts), alone))
+
+
+def test_a_table_of_positions_bounds_the_length():
+    model, prompt = tiny_model("gpt2", max_position_embeddings=40), random_tokens(1, 36)
+    assert sfi_compile.generate(model, prompt, options=sfi_options()).shape == (1, 41)
+    with pytest.raises(ValueError, match="leave room for 5 new ones, not 6"):
+        generate(model, prompt, new=6)
+    with pytest.raises(ValueError, match="allows at most 40"):
+        generate(model, random_tokens(1, 41))
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_passing_the_last_position_of_a_rotary_model_warns(exact):
+    model, prompt = tiny_model(max_position_embeddings=40), random_tokens(1, 36)
+    assert sfi_compile.generate(model, prompt, options=sfi_options(), exact=exact).shape == (1, 41)
+    assert_as_transformers(model, prompt, new=5, exact=exact)
+    with pytest.warns(sfi_compile.SFIWarning, match="passed the 40 positions that the model is made for"):
+        assert_as_transformers(model, prompt, new=6, exact=exact)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"num_beams": 2}, "does not support the argument 'num_beams'"),
+        ({"stopping_criteria": [print]}, "does not support the argument 'stopping_criteria'"),
+        ({"inputs_embeds": torch.ones(1, 2, 64)}, "does not support the argument 'inputs_embeds'"),
+        ({"input_ids": None, "inputs_embeds": torch.ones(1, 2, 64)}, "does not support the argument 'inputs_embeds'"),
+        ({"input_ids": None}, "needs input_ids"),
+        ({"selected": 64}, "'selected' belongs in options"),
+        ({"guard": None}, "'guard' belongs in options"),
+        ({"options": {"exact": True}}, "'exact' is not an option. Pass it to sfi_compile.generate as a keyword"),
+        ({"options": {"temperature": 0.5}}, "'temperature' is not an option"),
+        ({"options": {"selector": lambda: 0}}, "selector must take one argument"),
+        ({"use_cache": False}, "does not support the argument 'use_cache'"),
+        ({"temprature": 0.5}, "Did you mean 'temperature'"),
+        ({"generation_config": transformers.GenerationConfig(no_repeat_ngram_size=3)}, "no_repeat_ngram_size=3"),
+        ({"do_sample": True, "temperature": 0}, "temperature must be above 0"),
+        ({"do_sample": True, "top_p": 1.5}, "top_p must be a number from 0 to 1"),
+        ({"max_new_tokens": 0}, "max_new_tokens must be an integer of at least 1"),
+        ({"max_length": 2}, "the prompt has 3 tokens"),
+        ({"options": {"selectd": 3}}, "Did you mean 'selected'"),
+        ({"options": {"dense_layers": [7]}}, "the last attention layer is 1"),
+        ({"input_ids": [[1, 2]]}, "must be a tensor of integers, not a list"),
+        ({"input_ids": torch.tensor([1, 2])}, r"must be \[rows, tokens\]"),
+        ({"input_ids": torch.tensor([[1, 96]])}, "holds 96, but the model's ids are 0 to 95"),
+        ({"attention_mask": torch.ones(1, 4)}, "must have the shape of input_ids"),
+        ({"attention_mask": torch.zeros(1, 3)}, "Row 0 of input_ids is all padding"),
+        ({"cache": transformers.DynamicCache()}, "not a DynamicCache"),
+        ({"streamer": print}, "must have put and end"),
+        ({"model": torch.nn.Linear(1, 1)}, "must be a transformers language model"),
+    ],
+)
+def test_bad_arguments_are_refused_by_name_and_end_the_streamer(arguments, message):
+    usual = {"model": tiny_model(), "input_ids": torch.tensor([[1, 2, 3]]), "streamer": Recorder()}
+    with pytest.raises(ValueError, match=message):
+        sfi_compile.generate(**usual | arguments)
+    assert "streamer" in arguments or usual["streamer"].calls[-1:] == ["end"]
+
+
+def test_autocast_is_named_as_the_cause():
+    model, prompt = tiny_model(), random_tokens(1, 20)
+    with torch.autocast(DEVICE.type, torch.bfloat16), pytest.raises(ValueError, match="under torch.autocast"):
+        generate(model, prompt)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "message"),
+    [
+        ("llama", {"attn_implementation": "eager"}, "attn_implementation is 'eager'"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "changes with the length"),
+        ("mistral", {"sliding_window": 25}, "window of 25 is shorter than the sequence"),
+        ("diffllama", {}, "not one causal SDPA call"),
+        ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 64}, "asks the cache for one length for all rows"),
+        ("llama4_text", LLAMA_4, "asks the cache for one length for all rows"),
+        ("olmo3", LONGROPE_BY_LAYER_TYPE, "changes with the length"),
+    ],
+)
+def test_a_model_that_the_loop_would_get_wrong_is_refused(family, overrides, message):
+    with pytest.raises(ValueError, match=f"{message}.*torch.compile"):
+        generate(tiny_model(family, **overrides), random_tokens(1, 20))
+
+
+def test_a_graph_break_is_refused_rather_than_run_in_pieces():
+    model = tiny_model()
+    model.model.layers[1].register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    with pytest.raises(ValueError, match="does not compile to one graph"):
+        generate(model, random_tokens(1, 20))

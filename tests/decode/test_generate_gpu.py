@@ -1,0 +1,102 @@
+"""What only a GPU can show about `sfi_compile.generate`."""
+
+import copy
+import gc
+
+import pytest
+import torch
+from decoding import FAMILIES, SMALL, assert_close, decode_naive, left_padding, random_tokens, tiny_model
+from generating import SAMPLED, Recorder, generate, read_back
+
+import sfi_compile
+from sfi_compile.decode import loop, prefill
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_on_inductor_the_loop_replays_one_graph_and_follows_the_method(family, replays):
+    model, prompt = tiny_model(family), random_tokens(2, 50)
+    output = generate(model, prompt, left_padding(prompt, 0, 7), 30, {**SMALL, "compiler": "auto"}, **SAMPLED)
+    assert len(replays) == 28
+    fed = output.sequences[:, :-1]
+    assert_close(torch.stack(output.logits[1:], 1), decode_naive(model, fed, 50, left_padding(fed, 0, 7), **SMALL)[0])
+
+
+@pytest.mark.parametrize("batches", [[1], [3, 5, 16], [20]], ids=str)
+def test_in_16_bits_the_error_is_no_larger_than_transformers_own(batches, monkeypatch):
+    """This runs the projection kernel (up to 16 rows, their number fixed or not), and prefill on flash and cuDNN."""
+    monkeypatch.setattr(prefill, "CHUNK", 256)
+    model = tiny_model(
+        "qwen3", torch.bfloat16, hidden_size=256, intermediate_size=512, head_dim=128, initializer_range=0.05
+    )
+    wide = copy.deepcopy(model).float()
+    for rows in batches:
+        output = generate(model, random_tokens(rows, 900), new=20, options={"compiler": "auto"})
+        fed = output.sequences[:, :-1]
+        theirs, exact = model(fed).logits[:, 899:].float(), wide(fed).logits[:, 899:]
+        errors = [(each - exact).square().mean((0, 2)).sqrt() for each in (torch.stack(output.logits, 1), theirs)]
+        assert errors[0].max() < 1.3 * errors[1].max()
+
+
+def test_replays_equal_the_uncaptured_loop_in_16_bits(monkeypatch):
+    model = tiny_model("qwen3", torch.bfloat16, num_hidden_layers=5, max_position_embeddings=32768)
+    prompt, options = random_tokens(3, 20000), {"compiler": "auto", "selected": 300}
+    with sfi_compile.report() as report:
+        replayed = generate(model, prompt, None, 60, options, **SAMPLED)
+    monkeypatch.setattr(loop.Loop, "_capture", lambda self: torch.cuda.synchronize())
+    assert torch.equal(
+        torch.stack(replayed.logits), torch.stack(generate(model, prompt, None, 60, options, **SAMPLED).logits)
+    )
+    assert report.slow_share < 0.9
+
+
+def test_the_host_waits_once_a_burst_and_only_while_later_steps_are_queued(replays, monkeypatch):
+    model, prompt, waits, wait = tiny_model(), random_tokens(2, 30), [], torch.cuda.Event.synchronize
+    generate(model, prompt, **SAMPLED)
+    replays.clear()
+
+    class Strict(Recorder):
+        def put(self, ids):
+            super().put(ids)
+            torch.cuda.set_sync_debug_mode("error" if 1 < len(self.calls) < 66 else "default")
+
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: (waits.append(len(replays)), wait(event))[1])
+    try:
+        generate(model, prompt, new=65, streamer=Strict(), eos_token_id=1000, **SAMPLED)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert waits == [0, *range(15, 64, 8), 63, 63]
+
+
+def test_a_sample_is_the_same_when_the_graph_is_captured_again_at_the_budget(replays, monkeypatch):
+    model, prompt = tiny_model(), random_tokens(2, 9)
+    captured = generate(model, prompt, None, 40, SMALL, **SAMPLED).sequences
+    assert len(replays) == 38
+    monkeypatch.setattr(loop.Loop, "_capture", lambda self: None)
+    assert torch.equal(generate(model, prompt, None, 40, SMALL, **SAMPLED).sequences, captured)
+
+
+def test_memory_levels_off_over_many_lengths():
+    model = tiny_model()
+
+    def memory_after(length):
+        generate(model, random_tokens(2, length), new=12, **SAMPLED)
+        return torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+
+    gc.collect()
+    for _ in range(2):
+        settled = memory_after(1500)
+    for length in range(100, 1500, 70):
+        allocated, reserved = memory_after(length)
+        assert allocated <= settled[0] and reserved <= settled[1] + 2**22
+
+
+def test_a_step_that_cannot_be_captured_runs_uncaptured_with_a_warning():
+    model, prompt = tiny_model(), random_tokens(1, 30)
+    expected = generate(model, prompt, **SAMPLED)
+    model.model.layers[1].mlp.register_forward_hook(lambda module, inputs, hidden: read_back(hidden, True))
+    torch.compiler.reset()
+    with pytest.warns(sfi_compile.SFIWarning, match="without CUDA graphs"):
+        assert torch.equal(generate(model, prompt, **SAMPLED).sequences, expected.sequences)
+    assert torch.equal(generate(tiny_model(), prompt, new=5).sequences[:, :30], prompt)

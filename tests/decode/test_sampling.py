@@ -1,0 +1,48 @@
+"""Sampled tokens follow the distribution that transformers' own logits processors give."""
+
+import pytest
+import torch
+from decoding import VOCABULARY, random_tokens, sfi_options, tiny_model
+from distributions import ALL, chances_in_transformers, p_value
+from kernel_rig import DEVICE
+from scipy import stats
+
+import sfi_compile
+from sfi_compile.decode.sampling import Sampler
+from sfi_compile.decode.settings import Settings
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, *({name: value} for name, value in ALL.items()), {"top_p": 0.0}, ALL], ids=str
+)
+def test_each_setting_gives_transformers_distribution(settings):
+    rows, logits = 20000, 2 * torch.randn(1, VOCABULARY).to(DEVICE)
+    ids = logits.topk(6).indices[:, ::2]
+    if settings == {"top_k": 12}:
+        logits = logits.round()  # ties at the cut
+    chosen = Settings(max_new_tokens=1, do_sample=True, seed=0, **settings)
+    sampler = Sampler(chosen, ids.cpu().expand(rows, -1), VOCABULARY, DEVICE)
+    tokens = sampler.choose(logits.expand(rows, -1), torch.zeros(1, device=DEVICE))
+
+    expected = rows * chances_in_transformers(ids, logits, settings)[0]
+    assert (tokens == logits.argmax()).all() if expected.max() == rows else p_value(tokens, expected) > 1e-3
+    if settings:
+        assert p_value(tokens, rows * logits[0].double().softmax(-1)) < 1e-6, "the test has power"
+
+
+def test_every_step_of_the_loop_draws_afresh_from_its_own_logits():
+    model, prompt = tiny_model(), random_tokens(1, 4).expand(64, -1)
+    keywords = {"do_sample": True, "seed": 0, "return_dict_in_generate": True, "output_logits": True}
+    options = sfi_options(dense_layers=[0], max_interval=1)
+    output = sfi_compile.generate(model, prompt, None, 25, options, **keywords, **ALL)
+    steps = enumerate(output.logits, start=4)
+    chances = torch.stack([chances_in_transformers(output.sequences[:, :at], each, ALL) for at, each in steps], 1)
+    tokens = output.sequences[:, 4:, None]
+    assert (chances.gather(2, tokens) > 0).all()
+
+    # Where each token falls within its own distribution is uniform, and independent from step to step.
+    ordered, order = chances.sort(descending=True)
+    before = (ordered.cumsum(2) - ordered).gather(2, order.argsort().gather(2, tokens))
+    places = (before + torch.rand_like(before) * chances.gather(2, tokens))[..., 0].cpu()
+    assert stats.kstest(places.flatten(), "uniform").pvalue > 1e-3
+    assert stats.pearsonr(places[:, 1:].flatten(), places[:, :-1].flatten()).pvalue > 1e-3

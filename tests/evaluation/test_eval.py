@@ -1,0 +1,105 @@
+"""`sfi eval` from the command line."""
+
+import json
+
+import pytest
+from decoding import SMOL, save_checkpoint
+
+from sfi_compile.cli import main
+from sfi_compile.evaluation.tasks import FORCED_TASKS, FREE_TASKS
+from sfi_compile.evaluation.texts import python_reference
+
+QUICK = ["--dtype", "float32", "--compiler", "eager", "--selected", "40", "--recent", "16", "--samples", "1"]
+PROSE = ["--tasks", "prose", "--context", "300", "--steps", "12"]
+TEXT = f"Café.\n{python_reference('with')[:310]}"
+POLICIES = ["dense", "default", "paper", "window", "paper, equal read", "window, equal read"]
+
+
+def evaluate(tmp_path, *arguments):
+    assert main(["eval", *map(str, arguments), "--json", str(tmp_path / "out.json")]) == 0
+    return json.loads((tmp_path / "out.json").read_text())
+
+
+def test_every_task_and_policy_is_reported(tmp_path, capsys):
+    model = save_checkpoint(tmp_path / "model", positions=4096)
+    size = ["--context", "2600", "--steps", "40", "--reasoning-tokens", "30", "--selected", "180"]
+    results = evaluate(tmp_path, model, *QUICK, *size, "--seed", "5", "--plots", tmp_path / "plots")
+    assert (results["version"], results["seeds"], results["context"]) == (1, [5], 2600)
+    rows = {(row["task"], row["policy"]): row for row in results["summary"]}
+    tasks = (*FORCED_TASKS, "reasoning", *FREE_TASKS, "all free-running")
+    assert list(rows) == [(task, policy) for task in tasks for policy in POLICIES]
+    assert rows["all free-running", "default"]["samples"] == 13
+
+    for task in (*FORCED_TASKS, "reasoning"):
+        dense, default, *others = (rows[task, policy] for policy in POLICIES)
+        assert (dense["kl"]["mean"], dense["top1"]["mean"], dense["kv_read_share"]) == (0, 1, 1)
+        assert default["kl"]["mean"] > 1e-5 and 0 < default["slow_share"] < 1
+        if task != "reasoning":
+            assert default["kv_read_share"] < 1
+            for equal in others[2:]:
+                assert equal["kv_read_share"] == pytest.approx(default["kv_read_share"], abs=0.01)
+
+    retention = results["retention"]
+    assert [len(series["mean"]) for series in retention["policies"].values()] == [len(retention["boundaries"])] * 2
+    for name in ("quality.png", "retention.png"):
+        assert (tmp_path / "plots" / name).read_bytes().startswith(b"\x89PNG")
+    printed = capsys.readouterr()
+    assert "Teacher-forced: sink 4, selected 180, recent 16" in printed.out and "100%|" in printed.err
+    assert f"{rows['quote', 'paper']['kl']['mean']:.3f}" in printed.out
+
+
+def test_another_budget_and_other_options(checkpoint, tmp_path):
+    options = ["--also", "8,4", "--samples", "2", "--selector", "examples.own_selector:attention_and_key_norm"]
+    results = evaluate(tmp_path, checkpoint, *QUICK, *PROSE, *options)
+    ours = [row for row in results["summary"] if row["policy"] == "custom"]
+    assert [(row["budget"]["selected"], row["samples"]) for row in ours] == [(40, 2), (8, 2)]
+    assert ours[0]["kl"]["interval"][1] > ours[0]["kl"]["mean"] > 0
+    assert results["options"]["selector"] == "attention_and_key_norm"
+
+
+def test_a_text_gives_the_same_result_however_it_was_saved(checkpoint, tmp_path):
+    def trials(data):
+        (tmp_path / "text").write_bytes(data)
+        return evaluate(tmp_path, checkpoint, *QUICK, *PROSE, "--text", tmp_path / "text")["trials"]
+
+    clean = trials(TEXT.encode())
+    assert trials(TEXT.replace("\n", "\r\n").encode("utf-8-sig")) == trials(TEXT.encode("utf-16")) == clean
+    assert trials(TEXT.upper().encode()) != clean
+
+
+@pytest.mark.parametrize(
+    ("arguments", "data", "message"),
+    [
+        ("--text FILE", b"", "text is empty"),
+        ("--text FILE", b"\x89PNG\r\n\x1a\n\0\0", "text is binary"),
+        ("--text FILE", b"Short.", "text is too short: it has 6 tokens, and the context and steps need 313"),
+        ("--code FILE --tasks code", b"x = 1", "text is too short"),
+        ("--tasks qoute", b"", "Did you mean 'quote'"),
+        ("--tasks needles", b"", "too short for the needles"),
+        ("--context 990", b"", "the model allows at most 1000"),
+        ("--selected 280", b"", "covers the context of 300"),
+        ("--also 2000,4", b"", "covers the context of 300"),
+        ("--tasks reasoning --selected 700", b"", "must outgrow the budget"),
+        ("--json nowhere/out.json", b"", "Cannot write nowhere/out.json"),
+        ("--dense-layers 0,1", b"", "SFI runs in none of this model's layers"),
+    ],
+)
+def test_bad_input_is_named(arguments, data, message, checkpoint, tmp_path, capsys):
+    (tmp_path / "text").write_bytes(data)
+    words = [str(tmp_path / "text") if word == "FILE" else word for word in arguments.split()]
+    assert main(["eval", checkpoint, *QUICK, *PROSE, *words]) == 2
+    line = capsys.readouterr().err.splitlines()[-1]
+    assert line.startswith("sfi: error: ") and message in line
+
+
+@pytest.mark.network
+def test_on_real_weights_the_default_quotes_far_better_than_the_paper_preset(tmp_path):
+    size = ["--context", "1024", "--steps", "64", "--selected", "96", "--recent", "32", "--samples", "1"]
+    results = evaluate(
+        tmp_path, SMOL, "--tasks", "quote,one-needle", "--dtype", "float32", "--compiler", "eager", *size
+    )
+    rows = {(row["task"], row["policy"]): row for row in results["summary"]}
+    kl = {policy: rows["quote", policy]["kl"]["mean"] for policy in POLICIES}
+    assert 0 < kl["default"] < min(kl["paper"], kl["window"]) / 10
+    assert rows["quote", "default"]["slow_share"] < 0.25
+    assert [rows["one needle", policy]["exact_match"]["mean"] for policy in ("dense", "default", "window")] == [1, 1, 0]

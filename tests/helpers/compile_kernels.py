@@ -1,0 +1,128 @@
+"""Compiles every kernel for a GPU that is not there: `python compile_kernels.py 90`, or `gfx942` for AMD's.
+
+It goes through the real launch code, so it compiles what a GPU would. It needs a process of its own, because Triton
+cannot both interpret and compile. Prints each kernel's name, and a program's shared memory and registers,
+with an empty line after each case.
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from sfi_compile import Config
+from sfi_compile.adapter.cache_state import CacheState
+from sfi_compile.kernels import load_kernels, overlap
+from sfi_compile.kernels.attention import Attention
+from sfi_compile.kernels.step import Batch, Shape
+from sfi_compile.kernels.view import KVView
+from sfi_compile.runtime import boundaries
+from sfi_compile.runtime.drafts import DraftState
+from sfi_compile.runtime.state import State
+
+# dtype, query heads per KV head, head size, mask dtype, options, and whether every variant of the logits is on
+CASES = [
+    (torch.bfloat16, 2, 128, torch.bool, {}),
+    (torch.bfloat16, 4, 128, torch.bool, {"selected": 4096}),
+    (torch.float16, 7, 80, torch.float16, {"preset": "paper"}),
+    (torch.float32, 1, 256, None, {"trigger": "interval", "guard": 0.5}),
+    (torch.bfloat16, 2, 512, torch.float32, {"guard": 0.5, "layout": "packed"}, True),
+]
+# dtype, query heads per KV head, head size, tokens a row, options, and the dtype of a paged cache
+OWN_CASES = [
+    (torch.bfloat16, 2, 128, 1, {}),
+    (torch.bfloat16, 4, 128, 1, {}),
+    (torch.bfloat16, 4, 128, 1, {}, torch.bfloat16),
+    (torch.bfloat16, 4, 128, 1, {"max_interval": 1}, torch.float8_e5m2),
+    (torch.bfloat16, 4, 128, 16, {}),
+    (torch.float32, 1, 256, 2, {"selector": "paper"}),
+]
+
+
+class AbsentDriver:
+    def get_current_target(self):
+        return GPUTarget("cuda", int(sys.argv[1]), 32) if sys.argv[1].isdigit() else GPUTarget("hip", sys.argv[1], 64)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_only(kernel, *args, grid, warmup, launch=triton.JITFunction.run, **kwargs):
+    compiled = launch(kernel, *args, grid=grid, warmup=True, **kwargs)
+    assert compiled.kernel
+    print(compiled.name, compiled.metadata.shared, registers_of(compiled) if "cubin" in compiled.asm else 0)
+
+
+def registers_of(compiled):
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(compiled.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    # A thread's are handed out in eights.
+    return triton.cdiv(int(re.search(r"REG:(\d+)", usage)[1]), 8) * 8 * 32 * compiled.metadata.num_warps
+
+
+def run_step(dtype, group, head_size, mask_dtype, options, is_varied=False):
+    device = torch.device("cpu")
+    table = None if options.get("trigger") == "interval" else boundaries.table_from_ids((1,), device)
+    state = CacheState(Config(**options), 2, table, torch.zeros(5, dtype=torch.int64))
+    state.restart_with(Config(**options), load_kernels("kernel"))
+    query, keys = (torch.zeros(2, *size, head_size, dtype=dtype) for size in ((2 * group, 1), (2, 4096)))
+    mask = mask_dtype and torch.zeros(2, 2 * group if is_varied else 1, 1, 4096, dtype=mask_dtype)
+    values, cap, sinks = (keys[..., :192], 50.0, query[..., :1]) if is_varied else (keys, None, None)
+    bias = None if mask_dtype == torch.bool else mask
+    state.trigger(query, mask, torch.zeros(2, 1, dtype=torch.int64), keys, values.shape[3])
+    state.attend(0, query, keys, values, None, bias, cap, sinks, torch.zeros(32, 64, dtype=dtype))
+    state.join([keys], [values])
+
+
+def run_own_step(dtype, group, head_size, width, options, stored=None):
+    """As the decode loop does, or with `stored` on a paged and scaled cache of that dtype."""
+    query, new = (torch.zeros(2, heads, width, head_size, dtype=dtype) for heads in (2 * group, 2))
+    keys, ones = torch.zeros(2, 2, 4096, head_size, dtype=stored or dtype), torch.ones(2, dtype=torch.int32)
+    view = KVView(keys, keys, addresses=ones.long())
+    if stored is not None:
+        pages = keys.view(-1, 2, 16, head_size)
+        view = KVView(
+            pages, pages, torch.zeros(2, 256, dtype=torch.int32), None if stored == dtype else torch.ones(2, 2)
+        )
+    shared = (
+        Config(**options),
+        Shape(2, 2, 2, group, head_size, head_size, 4096, 8192, dtype, ones.device),
+        load_kernels("kernel"),
+    )
+    state = DraftState(*shared) if width > 1 else State(*shared, None, torch.zeros(5, dtype=torch.int64))
+    state.open(Batch(ones, ones, None, ones, ones if width > 1 else None))
+    state.attend(0, Attention(query, view, 0.1, KVView(new, new), upcoming=new[0, 0]))
+    state.close()
+
+
+def run_projections():
+    hidden, weight, bias = (torch.zeros(size, dtype=torch.bfloat16) for size in ((4, 1, 512), (256, 512), 256))
+    for count, biased, gated in ((1, False, False), (3, True, False), (2, True, True)):
+        load_kernels("kernel").project(hidden, [weight] * count, [bias] * count * biased, gated, upcoming=weight)
+    norm = {"squares": torch.zeros(4, 1, 32), "residual": hidden[..., :256], "norm_weight": bias}
+    load_kernels("kernel").project(hidden, [weight], [], False, **norm)
+    load_kernels("kernel").project(hidden.expand(4, 16, 512), [weight], [], False)
+
+
+if __name__ == "__main__":
+    triton.runtime.driver.set_active(AbsentDriver())
+    triton.JITFunction.run = compile_only
+    is_hopper = sys.argv[1] == "90"
+    torch.version.hip = None if sys.argv[1].isdigit() else "7.0"
+    overlap.can_overlap = lambda device: is_hopper
+    for case in OWN_CASES:
+        run_own_step(*case)
+        print()
+    for case in CASES:
+        run_step(*case)
+        print()
+    if is_hopper:
+        run_projections()

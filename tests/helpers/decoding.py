@@ -1,0 +1,125 @@
+"""Tiny models, and a teacher-forced decode loop that returns every step's logits."""
+
+import tokenizers
+import torch
+import transformers
+from kernel_rig import DEVICE
+from naive_sfi import NaiveSFI
+
+import sfi_compile
+
+VOCABULARY, LAYERS, KV_HEADS = 96, 2, 2
+BOUNDARIES = (1, 2, 3, 4, 5, 6, 7, 8)
+FAMILIES = ["llama", "qwen3", "qwen3_moe", "gpt2"]
+CACHES = ["static", "dynamic"]
+# Random weights make every head miss, so at the default drift limit few steps would be fast.
+SMALL = {"sink": 2, "recent": 6, "selected": 12, "max_interval": 8, "min_interval": 2, "drift_limit": 0.35}
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def tiny_model(family="llama", dtype=torch.float32, **overrides):
+    sizes = {"hidden_size": 64, "num_hidden_layers": LAYERS, "num_attention_heads": 4, "max_position_embeddings": 4096}
+    if family != "gpt2":
+        sizes |= {"num_key_value_heads": KV_HEADS, "head_dim": 32, "intermediate_size": 64}
+    if family == "qwen3_moe":
+        sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    # Larger weights than usual make attention peaked, so that a wrong selection shows in the logits.
+    common = {"vocab_size": VOCABULARY, "initializer_range": 0.2, "bos_token_id": None, "eos_token_id": None}
+    config = transformers.AutoConfig.for_model(family, **{**common, **sizes, **overrides})
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(DEVICE).eval()
+
+
+def character_tokenizer():
+    characters = ["\n", *map(chr, range(32, 31 + VOCABULARY))]
+    model = tokenizers.models.BPE({char: index for index, char in enumerate(characters)}, [], unk_token="~")
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+
+
+def save_checkpoint(folder, positions, family="llama", **overrides):
+    character_tokenizer().save_pretrained(folder)
+    tiny_model(family, max_position_embeddings=positions, **overrides).save_pretrained(folder)
+    return str(folder)
+
+
+def compile_sfi(model, **options):
+    return torch.compile(model, backend="sfi", options=sfi_options(**options))
+
+
+def sfi_options(**options):
+    """Inductor is slow to compile, so only the tests that are about it ask for it."""
+    return {"boundary_ids": BOUNDARIES, "compiler": "eager", **options}
+
+
+def random_tokens(rows, length):
+    return torch.randint(VOCABULARY, (rows, length)).to(DEVICE)
+
+
+def left_padding(tokens, *pads):
+    return (torch.arange(tokens.shape[1]) >= torch.tensor(pads)[:, None]).long().to(DEVICE)
+
+
+def new_cache(model, kind, length=128):
+    if kind == "static":
+        return transformers.StaticCache(config=model.config, max_cache_len=length)
+    return transformers.DynamicCache(config=model.config)
+
+
+def feed(model, cache, tokens, start, stop, mask=None):
+    """The logits after `tokens[:, start:stop]`."""
+    padding = {}
+    if mask is not None:
+        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, start:stop].contiguous()
+        padding = {"attention_mask": mask[:, :stop].contiguous(), "position_ids": positions}
+    fed = tokens[:, start:stop].clone(memory_format=torch.contiguous_format)
+    return model(fed, past_key_values=cache, **padding).logits[:, -1]
+
+
+def decode(model, step_model, cache, tokens, prompt_length, mask=None):
+    """[rows, steps, vocabulary]. `model` does the prefill and `step_model` the steps."""
+    feed(model, cache, tokens, 0, prompt_length, mask)
+    steps = range(prompt_length, tokens.shape[1])
+    return torch.stack([feed(step_model, cache, tokens, step, step + 1, mask) for step in steps], 1)
+
+
+def decode_dense(model, tokens, prompt_length, mask=None):
+    return decode(model, model, new_cache(model, "dynamic"), tokens, prompt_length, mask)
+
+
+def decode_sfi(model, cache_kind, tokens, prompt_length, mask=None, **options):
+    cache = new_cache(model, cache_kind, tokens.shape[1] + 5)
+    with sfi_compile.report() as report:
+        logits = decode(model, compile_sfi(model, **options), cache, tokens, prompt_length, mask)
+    return logits, report
+
+
+def decode_naive(model, tokens, prompt_length, mask=None, boundary_ids=BOUNDARIES, **options):
+    naive = NaiveSFI(boundary_ids, **options)
+    transformers.AttentionInterface.register("naive", naive.attend)
+    transformers.AttentionMaskInterface.register("naive", transformers.masking_utils.sdpa_mask)
+
+    def step_model(ids, **keywords):
+        naive.fed.append(ids[:, 0])
+        own, model.config._attn_implementation = model.config._attn_implementation, "naive"
+        try:
+            return model(ids, **keywords)
+        finally:
+            model.config._attn_implementation = own
+
+    return decode(model, step_model, new_cache(model, "dynamic"), tokens, prompt_length, mask), naive
+
+
+def unique_graphs():
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=5e-4)
+
+
+def assert_differs(actual, expected):
+    assert (actual - expected).abs().max() > 0.05
+
+
+QUICK = ["--dtype", "float32", "--compiler", "eager", "--selected", "12", "--recent", "6"]

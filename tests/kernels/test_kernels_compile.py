@@ -1,0 +1,51 @@
+"""The interpreter misses compile errors, so the kernels are also compiled for real targets."""
+
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+HELPERS = Path(__file__).parents[1] / "helpers"
+SMALLEST_SHARED_MEMORY = 99 * 1024  # of sm_86 and sm_89
+HOPPER_SHARED_MEMORY = 227 * 1024
+AMD_SHARED_MEMORY = 64 * 1024
+REGISTERS_PER_SM = 65536
+KERNELS = {
+    *("_read_mask", "_save_probes", "_open_step", "_close_step", "_prepare", "_attend", "_verify", "_merge"),
+    *("_lookahead_mass", "_lookahead_spread", "_paper_normalisers", "_paper_terms", "_paper_fuse", "_paper_compete"),
+    *("_sum_squares", "_note_misses", "_bound", "_shortlist", "_choose", "_note_far", "_pack"),
+}
+
+
+@functools.cache
+def compile_for(capability):
+    """For each case, its launches as (name, shared memory, registers)."""
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": str(HELPERS.parents[1])}
+    command = [sys.executable, HELPERS / "compile_kernels.py", capability]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    cases = [map(str.split, case.splitlines()) for case in result.stdout.split("\n\n")]
+    return [[(name, int(shared), int(registers)) for name, shared, registers in case] for case in cases]
+
+
+@pytest.mark.parametrize("capability", ["80", "90", "gfx942"])
+def test_every_kernel_compiles(capability):
+    compiled = [launch for case in compile_for(capability) for launch in case]
+    assert {name for name, *_ in compiled} == KERNELS | ({"_project"} if capability == "90" else set())
+    larger = ("_project", "_verify") if capability == "90" else ()
+    smallest = AMD_SHARED_MEMORY if capability == "gfx942" else SMALLEST_SHARED_MEMORY
+    assert all(shared <= (HOPPER_SHARED_MEMORY if name in larger else smallest) for name, shared, _ in compiled)
+
+
+@pytest.mark.parametrize("case", [0, 6], ids=["own loop", "backend"])
+def test_the_default_selector_fits_beside_attention_of_small_groups_on_hopper(case):
+    from sfi_compile.kernels.attention.kernel import PROGRAMS_PER_SM
+
+    names, _, registers = zip(*compile_for("90")[case], strict=True)
+    selector = registers[names.index("_merge") + 1 : names.index("_close_step")]
+    assert PROGRAMS_PER_SM * registers[names.index("_attend")] + max(selector) <= REGISTERS_PER_SM

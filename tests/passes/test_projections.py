@@ -1,0 +1,160 @@
+"""The projection kernel against its twin, and the pass that calls it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from decoding import FAMILIES, decode, new_cache, random_tokens, tiny_model
+from kernel_rig import DEVICE, DTYPES, random
+
+import sfi_compile
+from sfi_compile.kernels import load_kernels, projects_faster_on
+from sfi_compile.passes.projections import fuse_projections
+from sfi_compile.runtime import ops
+from sfi_compile.torch_private.graphs import copy_graph_module
+
+pytestmark = pytest.mark.skipif(DEVICE.type == "cuda" and not projects_faster_on(DEVICE), reason="needs Hopper")
+
+
+def launches_of(gm):
+    """Each launch's number of weights, with a g if it is gated, a + if it starts a norm, and an n if it ends one."""
+    return [
+        f"{'n' * ('squares' in node.kwargs)}{len(node.args[1])}{'g' * node.args[3]}{'+' * ('residual' in node.kwargs)}"
+        for node in gm.graph.find_nodes(op="call_function", target=ops.project)
+    ]
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "size", "widths", "gated"),
+    [
+        (1, 1040, [48], False),
+        (3, 144, [80, 16, 208], False),
+        (16, 80, [112, 112], True),
+        (5, 528, [16] * 4, False),
+        (24, 272, [48], False),
+        (70, 48, [64, 64], True),
+    ],
+)
+def test_the_kernel_matches_its_twin(rows, size, widths, gated, biased, dtype):
+    pytest.importorskip("triton")
+    hidden = random(rows, 1, 2 * size, dtype=dtype)[..., ::2]
+    weights = [random(width, size, dtype=dtype) * size**-0.5 for width in widths]
+    biases = [random(width, dtype=dtype) for width in widths] if biased else []
+    outputs = load_kernels("kernel").project(hidden, weights, biases, gated, upcoming=weights[0])
+    wide = ([tensor.double() for tensor in tensors] for tensors in (weights, biases))
+    exact = load_kernels("twin").project(hidden.double(), *wide, gated)
+    torch.testing.assert_close([each.double() for each in outputs], exact, rtol=torch.finfo(dtype).eps, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("flavour", ["twin", "kernel"])
+@pytest.mark.parametrize(("rows", "size", "width"), [(3, 48, 144), (3, 160, 80), (70, 160, 80)])
+def test_a_norm_split_over_two_launches_is_an_rms_norm(rows, size, width, flavour, dtype):
+    pytest.importorskip("triton")
+    shapes = ((rows, 1, size), (rows, 1, width), (width,), (width, size), (32, width), (32, width), (32,))
+    hidden, residual, gain, first, gate, up, bias = tensors = [random(*shape, dtype=dtype) / 2 for shape in shapes]
+    project = load_kernels(flavour).project
+    total, weighted, squares = project(hidden, [first], [], False, residual=residual, norm_weight=gain)
+    (output,) = project(weighted, [gate, up], [bias, bias], True, squares, 0.7)
+
+    hidden, residual, gain, first, gate, up, bias = (tensor.double() for tensor in tensors)
+    exact_total = residual + F.linear(hidden, first)
+    normed = F.rms_norm(exact_total, [width], gain, 0.7)
+    for ours, exact in (
+        (total, exact_total),
+        (output, F.silu(F.linear(normed, gate, bias)) * F.linear(normed, up, bias)),
+    ):
+        assert (ours - exact).norm() / exact.norm() < 2 * torch.finfo(dtype).eps
+
+
+def gated(x, a, b, bias):
+    return F.silu(F.linear(x, a)) * F.linear(x, b)
+
+
+def gate_read_twice(x, a, b, bias):
+    gate = F.linear(x, a)
+    return F.silu(gate) * F.linear(x, b) + gate
+
+
+def input_changed_between(x, a, b, bias):
+    first = F.linear(x, a)
+    x.mul_(2)
+    return first + F.linear(x, b)
+
+
+def weight_changed_between(x, a, b, bias):
+    first = F.linear(x, a)
+    b.mul_(2)
+    return first + F.linear(x, b)
+
+
+def under_autocast(x, a, b, bias):
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        return F.linear(x, a)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (gated, ["2g"]),
+        (lambda x, a, b, bias: F.linear(x, b, bias) * F.silu(F.linear(x, a, bias)), ["2g"]),
+        (lambda x, a, b, bias: F.linear(gated(x, a, b, bias), a), ["2g", "1"]),
+        (lambda x, a, b, bias: F.gelu(F.linear(x, a)) * F.linear(x, b), ["2"]),
+        (lambda x, a, b, bias: F.linear(x, a, bias) + F.linear(x, b), ["1", "1"]),
+        (gate_read_twice, ["2"]),
+        (input_changed_between, []),
+        (weight_changed_between, ["1"]),
+        (under_autocast, []),
+        (lambda x, a, b, bias: F.linear(x, a + b), []),
+        (lambda x, a, b, bias: F.linear(x.repeat(6, 1, 1), a), []),
+    ],
+)
+def test_the_pass_fuses_only_what_it_can_keep_the_same(function, expected):
+    assert launches_in(function, torch.float16) == expected
+
+
+def launches_in(function, dtype):
+    seen = []
+
+    def backend(gm, example_inputs):
+        seen.append(copy_graph_module(gm)[0])
+        fuse_projections(seen[0])
+        return seen[0]
+
+    inputs = [random(*shape, dtype=dtype) / 4 for shape in ((3, 1, 32), (32, 32), (32, 32), (32,))]
+    exact = function(*(each.clone() for each in inputs))
+    fused = torch.compile(function, backend=backend, fullgraph=True)(*inputs)
+    torch.testing.assert_close(fused, exact, rtol=0, atol=3 * torch.finfo(dtype).eps)
+    return launches_of(seen[0])
+
+
+@pytest.mark.parametrize("change", ["none", "float16", "power", "axis", "offset gain", "read twice", "scaled sum"])
+def test_only_a_plain_rms_norm_between_projections_is_folded(change):
+    def block(x, a, b, gain):
+        total = torch.add(x, F.linear(x, a), alpha=2) if change == "scaled sum" else x + F.linear(x, a)
+        wide = total.to(torch.float32)
+        variance = wide.pow(4 if change == "power" else 2).mean(0 if change == "axis" else -1, keepdim=True)
+        normed = (1 + gain if change == "offset gain" else gain) * (wide * torch.rsqrt(variance + 0.1)).to(x.dtype)
+        return F.linear(normed, b) / 4 + (normed if change == "read twice" else total)
+
+    launches = launches_in(block, torch.float16 if change == "float16" else torch.bfloat16)
+    assert launches == (["1+", "n1"] if change == "none" else ["1", "1"])
+
+
+@pytest.mark.parametrize("family", FAMILIES[:2])
+def test_a_decoder_layer_needs_four_launches(family):
+    seen = []
+
+    def backend(gm, example_inputs):
+        seen.append(sfi_compile.passes.rewrite_attention(gm, {"trigger": "interval"}))
+        fuse_projections(seen[0].graph_module)
+        return seen[0].bind()
+
+    model, tokens = tiny_model(family, torch.bfloat16, initializer_range=0.05), random_tokens(2, 24)
+    fused, plain = (
+        decode(model, step, new_cache(model, "static"), tokens, 20)
+        for step in (torch.compile(model, backend=backend), model)
+    )
+    torch.testing.assert_close(fused, plain, rtol=0, atol=0.03)
+    assert launches_of(seen[0].graph_module) == ["3", "1+", "n2g", "1+", "n3", "1+", "n2g", "1", "1"]
