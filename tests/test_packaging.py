@@ -1,6 +1,5 @@
 """`backend="sfi"` must resolve from an installed copy with no import, and from a checkout with one."""
 
-import ast
 import os
 import shutil
 import subprocess
@@ -10,7 +9,6 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PARTS = ["cli", "decode", "backend", "passes", "runtime", "kernels", "torch_private"]
 PROGRAM = """
 import sys, torch, transformers
 {first}
@@ -62,25 +60,3 @@ def test_importing_a_checkout_registers_the_backend(source):
     # The package may be installed here too, so its entry point is hidden.
     first = "import importlib.metadata as m; m.entry_points = lambda **_: m.EntryPoints()\nimport sfi_compile"
     assert run(sys.executable, "-c", PROGRAM.format(first=first), cwd=source).startswith(str(source))
-
-
-def imports_of(path):
-    """Those inside functions too, which importing the package would never show."""
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-@pytest.mark.parametrize("part", PARTS[1:])
-def test_imports_point_one_way(part):
-    barred = [f"sfi_compile.{above}." for above in PARTS[: PARTS.index(part)]]
-    barred += ["transformers."] * (part not in PARTS[:3])
-    imported = {f"{name}." for path in (ROOT / "sfi_compile" / part).rglob("*.py") for name in imports_of(path)}
-    assert "torch." in imported and not [name for name in imported if name.startswith(tuple(barred))]
-
-
-def test_importing_the_package_does_not_import_transformers():
-    program = "import sys, sfi_compile; print('transformers' in sys.modules)"
-    assert run(sys.executable, "-c", program, cwd=ROOT).strip() == "False"

@@ -14,7 +14,7 @@ from sfi_compile.config import Config, check_dense_layers
 from sfi_compile.decode.cache import Cache
 from sfi_compile.decode.settings import Settings
 from sfi_compile.kernels.attention import Attention, scale_for
-from sfi_compile.kernels.step import Batch, Shape, capacity_for
+from sfi_compile.kernels.step import BLOCK, Batch, Shape, capacity_for, next_power_of_2, round_up
 from sfi_compile.kernels.view import KVView
 from sfi_compile.models.boundaries import table_for
 from sfi_compile.models.decoder import Decoder
@@ -37,9 +37,12 @@ class Kind(NamedTuple):
 def kinds_of(cache: Cache, config: Config, settings: Settings) -> list[Kind]:
     check_dense_layers(config, len(cache.keys) - 1)
     kinds, capacity = [], capacity_for(cache.capacity)
+    # Rounded up, so that calls of about one size share their state and graphs.
+    in_flight = next_power_of_2(sum(round_up(len(held) + settings.max_new_tokens, BLOCK) for held in cache.held))
+    scratch = min(in_flight, len(cache.held) * capacity)
     for layer, (keys, group) in enumerate(zip(cache.keys, cache.groups, strict=True)):
         rows, heads, _, size = keys.shape
-        shape = Shape(1, rows, heads, group, size, size, capacity, rows * capacity, keys.dtype, keys.device)
+        shape = Shape(1, rows, heads, group, size, size, capacity, scratch, keys.dtype, keys.device)
         window, unfit = settings.windows.get(layer), kernels.why_unfit(keys.dtype, size, keys.device)
         if unfit and settings.exact:
             raise Unsupported(unfit)

@@ -3,7 +3,8 @@
 A twin has the same signature as the launch. It is the specification, and what runs off the GPU.
 
 Kernels take their arguments in named groups. Triton 3.6 needs these to be flat NamedTuples, with no field called
-`values` or `type`, and no bool but a constexpr.
+`values` or `type`, and no bool but a constexpr. It cannot compare one with None either, so a group that a launch does
+without is passed as `absent(Group)`, and the kernel looks at a field.
 """
 
 import functools
@@ -11,6 +12,7 @@ import importlib
 import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -44,6 +46,10 @@ class Kernels:
     top_k: Callable[..., None]
     pack: Callable[..., None]
     project: Callable[..., list[torch.Tensor]]
+
+
+def absent(group: Any) -> Any:
+    return group._make([None] * len(group._fields))
 
 
 @functools.cache

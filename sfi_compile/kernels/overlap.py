@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sfi_compile.kernels import absent
+
 _PREFETCH_BYTES = 8 * 2**20  # about what the memory can deliver in the gap between two large kernels
 
 
@@ -52,9 +54,9 @@ class Upcoming(NamedTuple):
     lines: int
 
 
-def upcoming_of(weight: Tensor | None) -> Upcoming | None:
+def upcoming_of(weight: Tensor | None) -> Upcoming:
     if weight is None or not can_overlap(weight.device):
-        return None
+        return absent(Upcoming)
     rows, width = weight.shape
     return Upcoming(weight, rows, width, min(_PREFETCH_BYTES // rows, 2 * width) // 128)
 

@@ -32,7 +32,9 @@ from kernel_rig import DEVICE
 
 import sfi_compile
 from sfi_compile import SFIWarning
-from sfi_compile.runtime import handles, state, store
+from sfi_compile.adapter import store
+from sfi_compile.adapter.cache_state import CacheState
+from sfi_compile.runtime import ops
 
 BUDGET = SMALL["sink"] + SMALL["selected"] + SMALL["recent"]
 LOGITS = {"max_new_tokens": 8, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
@@ -72,7 +74,8 @@ def test_rows_of_5_and_300_tokens_and_a_padded_second_turn_are_as_if_alone(atten
 
     compiled = compile_sfi(model, **STEADY)
     together, kept = two_turns(tokens, mask, 300, 324)
-    assert kept.buffers.heads.kept[-1, :, 0, :2].tolist() == [[295, 296], [0, 1]]
+    sinks = [kept.buffers.batch.positions_of(row, kept.buffers.state.heads.kept[-1, row, 0, :2]) for row in range(2)]
+    assert [each.tolist() for each in sinks] == [[295, 296], [0, 1]]
     for row, (first, second) in enumerate([(5, 29), (300, 308)]):
         own = tokens[row, mask[row] == 1][None]
         assert_close(together[row], two_turns(own, torch.ones_like(own), first, second)[0][0])
@@ -253,7 +256,7 @@ def test_200_calls_level_off(cache, replays):
         assert report.steps == 3
         if call in (99, 199):
             gc.collect()
-            marks.append((unique_graphs() - graphs_before, len(handles._by_number), bytes_in_tensors()))
+            marks.append((unique_graphs() - graphs_before, len(ops._by_number), bytes_in_tensors()))
     (graphs, states, memory), last = marks
     assert 0 < last[0] == graphs < 10 and last[1] <= states
     assert memory > 0 and last[2] - memory < 100 * 1024, "the smallest cache takes 2 KiB"
@@ -285,7 +288,7 @@ def test_the_call_after_an_interrupted_step_is_right(error, cache, monkeypatch):
     model, tokens = tiny_model(), random_tokens(1, 70)
     compiled, kv = compile_sfi(model, layout="packed", **SMALL), new_cache(model, cache)
     decode(model, compiled, kv, tokens[:, :61], 60)
-    before, attend = copy.deepcopy(kv), state.CacheState.attend
+    before, attend = copy.deepcopy(kv), CacheState.attend
 
     def fail_in_the_second_layer(self, layer, *others):
         if layer == 1:
@@ -293,7 +296,7 @@ def test_the_call_after_an_interrupted_step_is_right(error, cache, monkeypatch):
         return attend(self, layer, *others)
 
     with monkeypatch.context() as patch, pytest.raises(error):
-        patch.setattr(state.CacheState, "attend", fail_in_the_second_layer)
+        patch.setattr(CacheState, "attend", fail_in_the_second_layer)
         feed(compiled, kv, tokens, 61, 62)
     if cache == "dynamic":  # a static one has counted the position already, as it would without SFI
         assert_close(feed(compiled, kv, tokens, 61, 62), feed(model, before, tokens, 61, 62))

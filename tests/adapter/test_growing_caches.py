@@ -20,7 +20,7 @@ from own_decoder import PROMPT, ROWS, STEPS, Decoder, run, sdpa
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sfi_compile
-from sfi_compile.runtime import growth
+from sfi_compile.adapter import growth
 
 
 class Allocations(TorchDispatchMode):

@@ -8,7 +8,7 @@ from decoding import SMALL, assert_close, assert_differs, random_tokens, sfi_opt
 from own_decoder import PROMPT, ROWS, STEPS, Decoder, buffers_by_index, run, sdpa, written
 
 import sfi_compile
-from sfi_compile.runtime import store
+from sfi_compile.adapter import store
 
 OPTIONS = {**SMALL, "guard": 0.9, "trigger": "interval", "compiler": "auto"}
 
@@ -45,7 +45,7 @@ def logits_and_packing(attend, tokens, edit=None, **options):
         logits = run(model, tokens, step)
     assert report.rewritten == 2 and report.slow_share < 0.6
     (state,) = store.states_of(model.layers[-1].keys)
-    return logits, state.buffers.heads.packed_values is not None
+    return logits, bool(state.buffers.state.packed)
 
 
 @pytest.mark.parametrize(

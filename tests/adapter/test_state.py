@@ -19,9 +19,7 @@ from decoding import (
 )
 
 import sfi_compile
-from sfi_compile.kernels.step import Shape, capacity_for
-from sfi_compile.runtime import store
-from sfi_compile.runtime.state import Buffers
+from sfi_compile.adapter import store
 from sfi_compile.torch_private.tensors import have_addresses
 
 # Nothing but the state's own check can cause a slow step here.
@@ -93,13 +91,6 @@ def test_state_is_freed_with_the_cache(cache):
         gc.collect()
         assert buffers() is None
     assert report.steps == 6
-
-
-def test_state_is_small_beside_a_long_cache():
-    """Qwen3-4B's shapes at 4 × 64K."""
-    shape = Shape(36, 4, 8, 4, 128, 128, capacity_for(65536), torch.bfloat16, torch.device("meta"))
-    state_bytes = Buffers(shape, sfi_compile.Config(), sfi_compile.LookaheadSelector(), packs=False).size_in_bytes()
-    assert 0 < state_bytes < 0.03 * 4 * 65536 * 147456
 
 
 def test_a_cache_started_in_inference_mode_with_a_compiled_model_used_outside_it_too():

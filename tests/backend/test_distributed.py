@@ -21,7 +21,7 @@ from decoding import (
 )
 
 import sfi_compile
-from sfi_compile.runtime import store
+from sfi_compile.adapter import store
 
 HELPERS = Path(__file__).parents[1] / "helpers"
 

@@ -15,6 +15,7 @@ from decoding import (
     compile_sfi,
     decode_dense,
     decode_naive,
+    decode_sfi,
     left_padding,
     random_tokens,
     sfi_options,
@@ -83,6 +84,25 @@ def test_rows_end_at_different_times_and_stream_as_in_transformers(dense_layers)
     generate(model, prompt, mask, 40, options, streamer=ours, **ends)
     model.generate(prompt, attention_mask=mask, max_new_tokens=40, streamer=theirs, **ends)
     assert ours.calls == theirs.calls
+
+
+@pytest.mark.parametrize("sliding", [0, 1])
+def test_a_sliding_layer_has_a_mask_of_its_own(sliding):
+    types = ["full_attention"] * 2
+    types[sliding] = "sliding_attention"
+    model = tiny_model("qwen3", layer_types=types, use_sliding_window=True, sliding_window=16)
+    prompt = random_tokens(2, 14)
+    with sfi_compile.report() as report:
+        assert_as_transformers(model, prompt, left_padding(prompt, 0, 9), 40)
+    assert report.rewritten == 1 and list(report.skipped) == [f"model.layers.{sliding}.self_attn"]
+
+    with sfi_compile.report() as report:
+        output = generate(model, prompt, None, 40, SMALL)
+    expected, _ = decode_sfi(model, "static", output.sequences[:, :-1], 14, **SMALL)
+    assert_close(torch.stack(output.logits[1:], 1), expected)
+    assert report.kv_read_share < 0.9
+    with pytest.raises(ValueError, match="window of 16 is shorter than the sequence"):
+        generate(model, random_tokens(1, 17))
 
 
 def test_the_generation_config_is_honoured_and_keywords_override_it():
@@ -157,8 +177,10 @@ def test_an_interrupted_call_ends_its_streamer_and_leaves_its_cache_usable():
 
 
 def test_other_lengths_options_settings_and_models_compile_nothing(monkeypatch):
-    compiles, lower = [], forward.lower
-    monkeypatch.setattr(forward, "lower", lambda *args, **kwargs: (compiles.append(1), lower(*args, **kwargs))[1])
+    compiles, lower = [], forward.lower_own_step
+    monkeypatch.setattr(
+        forward, "lower_own_step", lambda *args, **kwargs: (compiles.append(1), lower(*args, **kwargs))[1]
+    )
     model = tiny_model()
     generate(model, random_tokens(2, 30))
     for length in (1, 31, 700, 1500):

@@ -6,10 +6,10 @@ import gc
 import pytest
 import torch
 from decoding import FAMILIES, SMALL, assert_close, decode_naive, left_padding, random_tokens, tiny_model
-from generating import SAMPLED, Recorder, generate, read_back
+from generating import SAMPLED, Recorder, generate, read_back, run_uncaptured
 
 import sfi_compile
-from sfi_compile.decode import loop, prefill
+from sfi_compile.decode import prefill
 
 pytestmark = pytest.mark.gpu
 
@@ -44,7 +44,7 @@ def test_replays_equal_the_uncaptured_loop_in_16_bits(monkeypatch):
     prompt, options = random_tokens(3, 20000), {"compiler": "auto", "selected": 300}
     with sfi_compile.report() as report:
         replayed = generate(model, prompt, None, 60, options, **SAMPLED)
-    monkeypatch.setattr(loop.Loop, "_capture", lambda self: torch.cuda.synchronize())
+    run_uncaptured(monkeypatch)
     assert torch.equal(
         torch.stack(replayed.logits), torch.stack(generate(model, prompt, None, 60, options, **SAMPLED).logits)
     )
@@ -66,14 +66,14 @@ def test_the_host_waits_once_a_burst_and_only_while_later_steps_are_queued(repla
         generate(model, prompt, new=65, streamer=Strict(), eos_token_id=1000, **SAMPLED)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert waits == [0, *range(15, 64, 8), 63, 63]
+    assert waits == [*range(15, 64, 8), 63, 63]
 
 
 def test_a_sample_is_the_same_when_the_graph_is_captured_again_at_the_budget(replays, monkeypatch):
     model, prompt = tiny_model(), random_tokens(2, 9)
     captured = generate(model, prompt, None, 40, SMALL, **SAMPLED).sequences
-    assert len(replays) == 38
-    monkeypatch.setattr(loop.Loop, "_capture", lambda self: None)
+    assert len(replays) == 37
+    run_uncaptured(monkeypatch)
     assert torch.equal(generate(model, prompt, None, 40, SMALL, **SAMPLED).sequences, captured)
 
 

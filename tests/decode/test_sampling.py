@@ -3,13 +3,11 @@
 import pytest
 import torch
 from decoding import VOCABULARY, random_tokens, sfi_options, tiny_model
-from distributions import ALL, chances_in_transformers, p_value
+from distributions import ALL, chances_in_transformers, p_value, sampler_for
 from kernel_rig import DEVICE
 from scipy import stats
 
 import sfi_compile
-from sfi_compile.decode.sampling import Sampler
-from sfi_compile.decode.settings import Settings
 
 
 @pytest.mark.parametrize(
@@ -20,9 +18,8 @@ def test_each_setting_gives_transformers_distribution(settings):
     ids = logits.topk(6).indices[:, ::2]
     if settings == {"top_k": 12}:
         logits = logits.round()  # ties at the cut
-    chosen = Settings(max_new_tokens=1, do_sample=True, seed=0, **settings)
-    sampler = Sampler(chosen, ids.cpu().expand(rows, -1), VOCABULARY, DEVICE)
-    tokens = sampler.choose(logits.expand(rows, -1), torch.zeros(1, device=DEVICE))
+    sampler = sampler_for(ids.cpu().expand(rows, -1), VOCABULARY, DEVICE, **settings)
+    tokens = sampler.choose(logits.expand(rows, 1, -1), torch.zeros(1, 1, device=DEVICE))
 
     expected = rows * chances_in_transformers(ids, logits, settings)[0]
     assert (tokens == logits.argmax()).all() if expected.max() == rows else p_value(tokens, expected) > 1e-3

@@ -22,9 +22,10 @@ from decoding import (
     tiny_model,
 )
 from kernel_rig import DEVICE
+from scipy import stats
 
 from sfi_compile import Config
-from sfi_compile.evaluation import retention
+from sfi_compile.evaluation import retention, summary
 from sfi_compile.evaluation.readers import Readers
 from sfi_compile.evaluation.scoring import Scorer
 from sfi_compile.evaluation.summary import summarise
@@ -92,7 +93,7 @@ def test_the_window_reads_the_sink_and_the_newest_positions(family, on_course_fo
 def test_retention_is_the_attention_on_the_last_selection():
     model, tokens = tiny_model(), random_tokens(1, 80)
     config = Config(**sfi_options(**SMALL))
-    series = retention.trace(readers_after(model, tokens), config, tokens[0, 60:].tolist(), DEVICE)
+    series = retention.trace(readers_after(model, tokens), config, tokens[0, 60:].tolist())
     _, naive = decode_naive(model, tokens, 60, **SMALL)
     held = torch.stack(naive.held).view(19, -1)
     assert series["mean"] == pytest.approx(held.mean(1).tolist(), abs=1e-4)
@@ -185,3 +186,11 @@ def test_means_and_intervals():
     assert code["kl"]["interval"] == pytest.approx([6 - 2.484, 6 + 2.484], abs=1e-3)  # t = 4.303
     assert needle["exact_match"]["interval"] == pytest.approx([0.490, 0.943], abs=1e-3)  # Wilson's, for 8 of 10
     assert pooled == needle | {"task": "all free-running"}
+
+
+@pytest.mark.parametrize("count", [2, 3, 5, 30, 1000])
+def test_intervals_are_scipys(count):
+    assert summary.student_factor(count - 1) == pytest.approx(stats.t.ppf(0.975, count - 1), rel=1e-6)
+    for hits in (0, 1, count // 2, count):
+        expected = stats.binomtest(hits, count).proportion_ci(method="wilson")
+        assert summary.wilson_interval(hits, count) == pytest.approx(list(expected))

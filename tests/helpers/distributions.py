@@ -4,6 +4,9 @@ import torch
 import transformers
 from scipy import stats
 
+from sfi_compile.decode.sampling import Sampler, Stages
+from sfi_compile.decode.settings import Settings
+
 PROCESSORS = {
     "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,
     "temperature": transformers.TemperatureLogitsWarper,
@@ -30,3 +33,10 @@ def p_value(tokens, expected):
     rare = expected < 5
     counts, expected = (torch.cat([each[~rare], each[rare].sum()[None]]) for each in (counts, expected))
     return stats.chisquare(counts[expected > 0], expected[expected > 0]).pvalue
+
+
+def sampler_for(ids, vocabulary, device, **settings):
+    chosen = Settings(max_new_tokens=1, do_sample=True, seed=0, **settings)
+    sampler = Sampler(Stages.of(chosen, vocabulary, device), len(ids), vocabulary, device)
+    sampler.load(chosen, ids)
+    return sampler

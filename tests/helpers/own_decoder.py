@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from decoding import BOUNDARIES, SMALL, VOCABULARY, assert_close, assert_differs, random_tokens, sfi_options
 from kernel_rig import DEVICE
 from naive_sfi import NaiveSFI

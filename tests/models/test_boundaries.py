@@ -6,7 +6,8 @@ import transformers
 from decoding import SMOL
 
 from sfi_compile.evaluation.texts import python_reference, python_source
-from sfi_compile.runtime.boundaries import boundary_flags, is_boundary
+from sfi_compile.models.boundaries import boundary_flags
+from sfi_compile.runtime.boundaries import is_boundary
 
 
 @pytest.mark.parametrize("text", [".", ".\n\n", '?"', "!) ", ";", "\n  x", "。", "．", "！」", "।", "؟", "end.”", ".“"])

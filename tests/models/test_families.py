@@ -11,7 +11,7 @@ from families import FAMILIES, support_table
 from naive_weights import naive_weights
 
 import sfi_compile
-from sfi_compile.runtime import bound_graph
+from sfi_compile.adapter import bound_graph
 
 PROMPT, STEPS = 28, 8
 

@@ -3,19 +3,30 @@
 import base64
 import json
 import socket
+from functools import partial
 from unittest import mock
 
 import huggingface_hub
 import pytest
 import torch
 import transformers
-from decoding import SMALL, assert_close, character_tokenizer, decode_naive, random_tokens, tiny_model
+from decoding import (
+    SMALL,
+    assert_close,
+    character_tokenizer,
+    decode,
+    decode_naive,
+    new_cache,
+    random_tokens,
+    tiny_model,
+)
 from kernel_rig import DEVICE
 
 import sfi_compile
 from sfi_compile.cli import main
+from sfi_compile.models import boundaries
+from sfi_compile.models.boundaries import boundary_flags
 from sfi_compile.models.tokenizers import find_tokenizer, load_tokenizer
-from sfi_compile.runtime.boundaries import boundary_flags
 
 NAME, MAIN, OLDER = "tests/tiny", "a" * 40, "b" * 40
 
@@ -58,7 +69,7 @@ def load(name, **where):
 
 
 def mark_found_for(model):
-    tokenizer = find_tokenizer(model.get_input_embeddings().weight)
+    tokenizer = find_tokenizer(model.get_input_embeddings().weight, [model])
     return tokenizer and tokenizer.convert_ids_to_tokens(len(tokenizer) - 1)
 
 
@@ -83,7 +94,25 @@ def test_from_another_cache_dir_it_is_the_one_that_the_user_loaded_or_none(tmp_p
     assert mark_found_for(load(NAME, **where)) is None
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME, **where)
     model = load(NAME, **where)
-    assert find_tokenizer(model.get_input_embeddings().weight) is tokenizer
+    assert find_tokenizer(model.get_input_embeddings().weight, [model]) is tokenizer
+
+
+@pytest.mark.parametrize("way", ["generate", "wrapped", "forward", "function"])
+def test_each_way_in_finds_each_models_own(way, tmp_path, monkeypatch):
+    found, table = [], boundaries.table_from_tokenizer
+    monkeypatch.setattr(boundaries, "table_from_tokenizer", lambda *args: (found.append(args[0]), table(*args))[1])
+    options, tokens = {"compiler": "eager"}, random_tokens(1, 12)
+    function = torch.compile(lambda model, *args, **kwargs: model(*args, **kwargs), backend="sfi", options=options)
+    for mark in ("first", "second"):
+        save(tmp_path / mark, mark)
+        model = load(tmp_path / mark).to(DEVICE)
+        if way == "generate":
+            sfi_compile.generate(model, tokens, None, 3, options)
+        else:
+            compiled = torch.compile(model if way == "wrapped" else model.forward, backend="sfi", options=options)
+            step = partial(function, model) if way == "function" else compiled
+            decode(model, step, new_cache(model, "static"), tokens, 10)
+        assert found[-1].convert_ids_to_tokens(len(found[-1]) - 1) == mark
 
 
 @pytest.fixture

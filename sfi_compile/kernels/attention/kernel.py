@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sfi_compile.kernels import absent
 from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.attention.parts import (
     Parts,
@@ -82,7 +83,7 @@ def _attend(
     q = load_query(query, cache, share.index, members, 0, members < query.G)
     kept, kept_count = heads.kept + (slot * cache.H + head) * heads.width, tl.minimum(start, most_kept)
     kept_tiles, recent_tiles = tl.cdiv(kept_count, BLOCK_N), tl.cdiv(length - start, BLOCK_N)
-    if evidence is not None:
+    if evidence.logits is not None:
         offset = tl.load(offsets + row).to(tl.int64) * _BLOCK
     top, total, weighted = empty_softmax(BLOCK_G, cache.BLOCK_E)
     far = tl.zeros([BLOCK_G], tl.float32)
@@ -95,12 +96,12 @@ def _attend(
                 for tile in tl.range(
                     share.first_tile,
                     tl.minimum(share.end_tile, kept_tiles),
-                    num_stages=2 if packed is not None else 3 + HOLES + (cache.pages is not None),
+                    num_stages=2 if packed.k is not None else 3 + HOLES + (cache.pages is not None),
                 ):
                     places = tile * BLOCK_N + tl.arange(0, BLOCK_N)
                     live = places < kept_count
                     where = positions_of(batch, row, first, tl.load(kept + places, live, 0), live, HOLES)
-                    if packed is None:
+                    if packed.k is None:
                         k, v = read(cache, origin, where, live)
                     else:
                         k, v = read(packed, open_head(packed, slot, head), places, live)
@@ -119,7 +120,7 @@ def _attend(
                 where = positions_of(batch, row, first, start + places, live, HOLES)
                 k, v = read(cache, origin, where, live)
                 logits = tile_logits(query, q, k, origin, where, live)
-                if evidence is not None:
+                if evidence.logits is not None:
                     targets = evidence.logits + (head * query.G + members[:, None]) * evidence.size + offset
                     is_wanted = is_slow & (members[:, None] < query.G)
                     tl.store(targets + places[None, :], logits, is_wanted, eviction_policy="evict_last")
@@ -132,7 +133,7 @@ def _attend(
     store_part(parts, share, program * query.G + members, members < query.G, (top, total, weighted), cache.E)
     if parts.far is not None:
         tl.store(parts.far + program * query.G + members, far / tl.maximum(total, 1.0), members < query.G)
-    if upcoming is not None:
+    if upcoming.weight is not None:
         prefetch(upcoming, share.all_parts, program)
 
 
@@ -155,7 +156,7 @@ def _launch(
     leaves_room = evidence is not None and element_size == 2 and widening == 1 and attention.group <= 2
     limit = register_limit(device, _REGISTERS) if leaves_room and not query.BIAS_PER_HEAD else {}
     _attend[(len(parts.outputs),)](
-        query, cache, step.packed and cache_of(step.packed), step.batch, step.heads, parts, evidence,
+        query, cache, cache_of(step.packed), step.batch, step.heads, parts, evidence or absent(Evidence),
         upcoming=upcoming_of(None if only == 0 else attention.upcoming), slow=step.slow, offsets=step.offsets,
         head_count=len(parts.ranges), sink=policy.sink, most_kept=policy.most_kept,
         FAST=not policy.is_dense and only != 1, ONLY=only,

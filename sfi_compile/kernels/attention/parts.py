@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sfi_compile.kernels import absent
 from sfi_compile.kernels.attention import Attention, empty_output
 from sfi_compile.kernels.masks import MASKED_BIAS
 from sfi_compile.kernels.overlap import await_inputs, overlap_arguments
@@ -124,7 +125,7 @@ def _merge(
     top, total, far, weighted = float("-inf"), 0.0, 0.0, tl.zeros([BLOCK_E], tl.float32)
     if sinks is not None:
         top, total = tl.load(sinks + row * sink_strides[0] + query_head * sink_strides[1]).to(tl.float32), 1.0
-    if evidence is not None and evidence.sink_logits is not None:
+    if evidence.sink_logits is not None:
         tl.store(evidence.sink_logits + index * G + line, top, is_first)
     for start in range(first_part, end_part, BLOCK_PARTS):
         numbers = start + tl.arange(0, BLOCK_PARTS)
@@ -144,7 +145,7 @@ def _merge(
     if BIAS_PER_HEAD:
         weighted, far = tl.where(top <= _MASKED_BIAS, 0.0, weighted), tl.where(top <= _MASKED_BIAS, 0.0, far)
     tl.store(output + ((row * lines + line // G * G) * H + query_head) * E + dims, weighted / total, dims < E)
-    if evidence is not None:
+    if evidence.log_sums is not None:
         tl.store(evidence.log_sums + index * G + line, top + tl.log(total), is_first)
     if parts.far is not None:
         own = tl.load(batch.slots + row) * H + index % H
@@ -168,9 +169,9 @@ def merge(
     slices = triton.next_power_of_2(max(1, min(programs * 4 // 3, _PROGRAMS) // (head_count * lines)))
     block_e, warps = max(16, triton.next_power_of_2(value_size) // slices), 1 if slices == 1 else 4
     _merge[(head_count, lines, triton.cdiv(value_size, block_e))](
-        parts, step.batch, step.heads, evidence, output=output, slow=step.slow, far_limit=step.policy.far_limit,
-        sinks=sinks, sink_strides=(0, 0) if sinks is None else sinks.stride(), ONLY=only,
-        H=step.slow.shape[1], G=attention.group, E=value_size,
+        parts, step.batch, step.heads, evidence or absent(Evidence), output=output, slow=step.slow,
+        far_limit=step.policy.far_limit, sinks=sinks, sink_strides=(0, 0) if sinks is None else sinks.stride(),
+        ONLY=only, H=step.slow.shape[1], G=attention.group, E=value_size,
         BIAS_PER_HEAD=attention.bias is not None and attention.bias.shape[1] > 1,
         BLOCK_E=block_e, BLOCK_PARTS=max(1, _TILE_PER_WARP * warps // block_e), num_warps=warps,
         **overlap_arguments(output.device),

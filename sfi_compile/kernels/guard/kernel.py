@@ -36,7 +36,7 @@ def _prepare(
     index = tl.program_id(0).to(tl.int64)
     row, head = index // cache.H, index % cache.H
     length, own = tl.load(batch.lengths + row), tl.load(batch.slots + row) * cache.H + head
-    if new is not None:
+    if new.k is not None:
         tokens, count = tl.arange(0, BLOCK_W), 1 if batch.queries is None else tl.load(batch.queries + row)
         k, v = read(new, open_head(new, row, head), tokens, tokens < count)
         origin, is_fed = open_head(cache, row, head), (tokens < count) & (length > 0)
@@ -64,7 +64,7 @@ def _prepare(
         tl.store(heads.miss_count + entries, _PRIOR_WEIGHT, live & (steps == 0))
         tl.store(anchors, now, inside & (is_slow | (steps == 0)))
         tl.store(slow + index, 1, is_slow)
-    if new is not None:
+    if new.k is not None:
         write(cache, origin, where, is_fed, k, v)
 
 
@@ -141,7 +141,7 @@ def prepare(attention: Attention, step: Step) -> None:
         return
     _, _, width, head_size = attention.query.shape
     _prepare[(step.slow.numel(),)](
-        query_of(attention), cache_of(attention.view), attention.new and cache_of(attention.new), step.batch,
+        query_of(attention), cache_of(attention.view), cache_of(attention.new), step.batch,
         step.heads, slow=step.slow, most_kept=step.policy.most_kept, drift_limit=step.policy.drift_limit,
         BLOCK_W=triton.next_power_of_2(width), BLOCK_G=triton.next_power_of_2(attention.group),
         num_warps=1 if max(attention.group, width) * head_size <= 1024 else 4, **overlap_arguments(step.slow.device),

@@ -69,7 +69,7 @@ def _project(
         result = tl.dot(tl.load(weight + offsets, live, 0.0, eviction_policy="evict_first"), inputs.T, result)
         if GATED:
             second = tl.dot(tl.load(weights[1] + offsets, live, 0.0, eviction_policy="evict_first"), inputs.T, second)
-    if upcoming is not None:
+    if upcoming.weight is not None:
         prefetch(upcoming, tl.num_programs(0), tl.program_id(0))
 
     if squares is not None:

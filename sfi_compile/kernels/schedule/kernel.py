@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sfi_compile.kernels import absent
 from sfi_compile.kernels.guard import TRIGGER_MISS
 from sfi_compile.kernels.schedule import BoundaryTable
 from sfi_compile.kernels.step import BLOCK, Batch, Heads, Step
@@ -65,7 +66,7 @@ def _open_step(batch: Batch, heads: Heads, schedule: _Schedule, trigger: _Trigge
     ages = tl.load(heads.age + own, live, 0) + 1
     starts = tl.load(heads.recent_start + own, live & fits, 0)
     is_slow = (ages >= schedule.max_interval) | (continues == 0) | (tl.load(heads.forced + own, live, 0) != 0)
-    if trigger is not None:
+    if trigger.next_state is not None:
         before, token = (
             tl.load(heads.boundary + own, live & continues, 0),
             tl.load(batch.tokens + row * trigger.token_stride),
@@ -83,7 +84,7 @@ def _open_step(batch: Batch, heads: Heads, schedule: _Schedule, trigger: _Trigge
 
     # Every thread has read the old state before any thread replaces it.
     tl.debug_barrier()
-    if trigger is not None:
+    if trigger.next_state is not None:
         tl.store(heads.boundary + own, after, live)
     tl.store(heads.steps + own, steps, live)
     tl.store(heads.age + own, tl.where(fits, ages, schedule.max_interval), live)
@@ -121,7 +122,7 @@ def _schedule_of(step: Step, counters: Tensor) -> _Schedule:
 
 
 def open_step(step: Step, boundaries: BoundaryTable | None, scratch: int, counters: Tensor) -> None:
-    batch, policy, trigger = step.batch, step.policy, None
+    batch, policy, trigger = step.batch, step.policy, absent(_Trigger)
     if boundaries is not None and batch.tokens is not None:
         trigger = _Trigger(
             token_stride=batch.tokens.stride(0),

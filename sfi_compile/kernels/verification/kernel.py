@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sfi_compile.kernels import verification
+from sfi_compile.kernels import absent, verification
 from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
 from sfi_compile.kernels.attention.parts import Parts, allocate_parts, merge, resident_programs, share_out, store_part
 from sfi_compile.kernels.attention.softmax import Query, absorb, empty_softmax, load_query, norms_of, query_of
@@ -77,7 +77,7 @@ def _verify(
     is_query = (tokens < width) & (members < query.G)
     q = load_query(query, cache, share.index, members, tokens, is_query)
     newest = tl.minimum(length - count + tokens, length - 1)
-    if masses is not None:
+    if masses.data is not None:
         marks = tl.arange(0, _LANDMARKS)
         marks += tl.where(marks < _FIRST_LANDMARKS, 0, tl.maximum(length - _LANDMARKS, 0))
         landmarks = read(cache, origin, positions_of(batch, row, first, marks, marks < length), marks < length)[0]
@@ -92,7 +92,7 @@ def _verify(
         k, v = read(cache, origin, positions_of(batch, row, first, ranks, ranks < length), ranks < length)
         logits = _causal_logits(q, k, query.scale, ranks, newest)
         top, total, weighted, weights, _ = absorb(top, total, weighted, logits, v.to(q.dtype))
-        if masses is not None:
+        if masses.data is not None:
             factors = tl.where(is_query, 1 / tl.maximum(tl.exp(log_sums - top), _LEAST_ON_LANDMARKS), 0.0)
             mass = tl.sum(tl.reshape(weights * factors[:, None], [BLOCK_W, BLOCK_G, BLOCK_N]), 1)
             steps = (tl.log(tl.maximum(mass, 1e-30)) - _LEAST_LOG_MASS) * _STEPS_PER_NAT
@@ -101,7 +101,7 @@ def _verify(
                 tl.store(masses.key_norms + head * masses.size + offset + ranks, norms_of(k))
 
     store_part(parts, share, (program * width + tokens) * query.G + members, is_query, (top, total, weighted), cache.E)
-    if upcoming is not None:
+    if upcoming.weight is not None:
         prefetch(upcoming, share.all_parts, program)
 
 
@@ -112,7 +112,7 @@ def verify(attention: Attention, step: Step, masses: Masses | None) -> Tensor:
     blocks = triton.cdiv(query.shape[2], lines // block_g)
     parts = allocate_parts(attention, max(resident_programs(query.device, _PROGRAMS_PER_SM) // blocks, 1))
     _verify[(blocks, len(parts.outputs))](
-        query_of(attention), cache, step.batch, parts, masses, upcoming_of(attention.upcoming),
+        query_of(attention), cache, step.batch, parts, masses or absent(Masses), upcoming_of(attention.upcoming),
         offsets=step.offsets, head_count=len(parts.ranges), width=query.shape[2],
         BLOCK_W=lines // block_g, BLOCK_G=block_g,
         BLOCK_N=max(16, _TILE_POSITIONS // widening // max(1, lines // _MOST_LINES)),

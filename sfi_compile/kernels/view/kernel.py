@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sfi_compile.kernels import absent
 from sfi_compile.kernels.view import KVView
 
 
@@ -32,7 +33,9 @@ class Cache(NamedTuple):
     BLOCK_E: tl.constexpr
 
 
-def cache_of(view: KVView) -> Cache:
+def cache_of(view: KVView | None) -> Cache:
+    if view is None:
+        return absent(Cache)
     (_, heads, page, head_size), value_size = view.keys.shape, view.values.shape[3]
     pages_stride, page = (0, 0) if view.pages is None else (view.pages.stride(0), page)
     sizes = (page, heads, head_size, value_size, tile_side(head_size), tile_side(value_size))

@@ -22,7 +22,6 @@ from kernel_rig import DEVICE
 
 import sfi_compile
 from sfi_compile.decode import forward
-from sfi_compile.decode.exact import passes
 from sfi_compile.evaluation.texts import python_reference
 
 
@@ -151,10 +150,8 @@ def test_a_conversation_stays_exact_on_a_cache_that_fast_steps_wrote(rounds, fed
 
 @pytest.mark.parametrize("rows", [1, pytest.param(2, marks=pytest.mark.gpu)])
 def test_other_lengths_widths_and_modes_compile_nothing(rows, rounds, monkeypatch):
-    compiles = []
-    for module, name in ((forward, "rewrite_attention"), (passes, "rewrite_verification")):
-        rewrite = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *args, run=rewrite: (compiles.append(1), run(*args))[1])
+    compiles, lower = [], forward.lower_own_step
+    monkeypatch.setattr(forward, "lower_own_step", lambda *args: (compiles.append(1), lower(*args))[1])
     model = tiny_model()
     for length, most in ((30, 64), (700, 4), (1, 2), (40, 8), (50, 1)):
         generate(model, random_tokens(rows, length), None, 20, {**TINY, "max_interval": most}, exact=True)
@@ -222,17 +219,18 @@ def test_the_report_counts_each_rows_rounds(rounds):
 
 
 def test_a_draft_step_reads_sink_selected_and_recent(rounds, monkeypatch):
-    model, prompt, steps, step = tiny_model(), random_tokens(1, 50), [], passes.Passes.step
+    model, prompt, steps, step = tiny_model(), random_tokens(1, 50), [], forward.Forward.__call__
 
-    def record(self, tokens, lengths, running, is_draft):
-        logits = step(self, tokens, lengths, running, is_draft)
-        steps.extend([(len(rounds), int(tokens), int(lengths), logits[0].clone())] * is_draft)
+    def record(self, tokens, batch):
+        logits = step(self, tokens, batch)
+        if batch.queries is None and not batch.is_new:
+            steps.append((len(rounds), int(tokens), int(batch.lengths) - 1, logits[0, 0].clone()))
         return logits
 
     def oldest_first(step):
         return -torch.arange(step.key_norms.shape[-1], device=DEVICE).expand_as(step.key_norms)
 
-    monkeypatch.setattr(passes.Passes, "step", record)
+    monkeypatch.setattr(forward.Forward, "__call__", record)
     run_uncaptured(monkeypatch)
     options = {"sink": 2, "selected": 9, "recent": 5, "max_interval": 4, "selector": oldest_first}
     sequences = generate(model, prompt, None, 12, options, exact=True).sequences

@@ -3,15 +3,13 @@
 import pytest
 import torch
 from decoding import random_tokens, tiny_model
-from distributions import ALL, chances_in_transformers, p_value
+from distributions import ALL, chances_in_transformers, p_value, sampler_for
 from drafting import TINY, drafts_of, set_costs
 from generating import generate
 from kernel_rig import DEVICE
 from scipy import stats
 
-from sfi_compile.decode.exact import acceptance, costs, loop
-from sfi_compile.decode.sampling import Sampler
-from sfi_compile.decode.settings import Settings
+from sfi_compile.decode.exact import acceptance, costs, drafter
 
 ROWS, PROMPT, NEW = 128, 24, 24
 
@@ -44,25 +42,25 @@ def test_the_whole_loop_follows_the_dense_model_and_only_with_the_correction(rou
     prompt, options = random_tokens(ROWS, PROMPT) % 8, {**TINY, "recent": 4, "selected": 4, "max_interval": 4}
     # The newest chances that drafts were drawn with, in a tensor that replays write to as well.
     newest, offered = torch.zeros(ROWS, 15, 8, device=DEVICE), torch.zeros(ROWS, NEW + 15, 8, device=DEVICE)
-    accept, count = acceptance.accept_by_rejection, loop.ExactLoop.count
+    accept, count = acceptance.accept_by_rejection, drafter.Drafter.count
 
     def note_drafts(dense, drafted, *others):
         newest[:, : drafted.shape[1]] = drafted
         return accept(dense, drafted, *others)
 
-    def note_round(self, plan, results):
+    def note_round(self, plan, results, timings):
         for row, ((taken, *_), left) in enumerate(zip(results, self.transcript.left, strict=True)):
             judged = min(taken, plan.counts[row]) if plan else 0
             offered[row, NEW - left : NEW - left + judged] = newest[row, :judged]
-        count(self, plan, results)
+        count(self, plan, results, timings)
 
     def p_values(settings):
         offered.zero_()
         output = generate(model, prompt, None, NEW, options, exact=True, do_sample=True, seed=0, **settings)
         return p_values_of(model, output.sequences, offered[:, :NEW], settings)
 
-    monkeypatch.setattr("sfi_compile.decode.exact.rounds.accept_by_rejection", note_drafts)
-    monkeypatch.setattr(loop.ExactLoop, "count", note_round)
+    monkeypatch.setattr("sfi_compile.decode.exact.parts.accept_by_rejection", note_drafts)
+    monkeypatch.setattr(drafter.Drafter, "count", note_round)
     for draft_cost, by_model, settings in ((0.01, True, {**ALL, "top_k": 5}), (9, False, {})):
         set_costs(monkeypatch, draft_cost, verification=0.5)
         rounds.clear()
@@ -81,7 +79,7 @@ def test_each_place_of_a_draft_gives_the_dense_distribution(is_looked_up, monkey
     dense, drafted = (torch.randn(places, size).mul(1.5).softmax(1).to(DEVICE) for places in (3, 2))
     if is_looked_up:
         drafted = torch.eye(size, device=DEVICE)[dense[:2].argmax(1)]
-    sampler = Sampler(Settings(max_new_tokens=1, do_sample=True, seed=0), torch.zeros(rows, 1), size, DEVICE)
+    sampler = sampler_for(torch.zeros(rows, 1), size, DEVICE)
     drafts = torch.cat([sampler.draw(chances.expand(rows, -1)) for chances in drafted], 1)
     counts = torch.arange(rows, device=DEVICE) % 3
 
