@@ -57,10 +57,8 @@ class OwnLoop:
         """Take that cache's memory, and what it holds for the K and V of `ids`."""
         if not self._cache.keys:
             self.prefill(ids[:, :1], 1)  # which shows the layers
-        self._cache.keys, self._cache.values = (
-            [each.keys for each in filled.layers],
-            [each.values for each in filled.layers],
-        )
+        self._cache.keys = [each.keys for each in filled.layers]
+        self._cache.values = [each.values for each in filled.layers]
         self.ids, self._cache.held, self._cache.capacity = ids, list(ids), filled.capacity
 
     def decode(self, config: Config, settings: Settings, hooks: Hooks) -> Generator[Column, None, None]:

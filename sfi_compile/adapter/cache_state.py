@@ -149,10 +149,8 @@ class CacheState:
 
     def _make_room(self, query: Tensor, keys: Tensor, value_size: int) -> None:
         rows, heads, length, head_size = keys.shape
-        sizes, capacity = (
-            (self._layers, rows, heads, query.shape[1] // heads, head_size, value_size),
-            capacity_for(length),
-        )
+        sizes = (self._layers, rows, heads, query.shape[1] // heads, head_size, value_size)
+        capacity = capacity_for(length)
         shape = Shape(*sizes, capacity, rows * capacity, keys.dtype, keys.device)
         old = self.buffers.state.shape if hasattr(self, "buffers") else None
         if old is None or replace(old, capacity=capacity, scratch=shape.scratch) != shape:

@@ -29,12 +29,10 @@ class Bench:
         """The first of `configs` is timed. The others are budgets for exact mode's acceptance."""
         if request.slow_share is not None and not 0 <= request.slow_share <= 1:
             raise ValueError(f"--slow-share must be from 0 to 1, not {request.slow_share}.")
-        self._request, self._config, self._placement, on_gpu = (
-            request,
-            configs[0],
-            (device, dtype),
-            device.type == "cuda",
-        )
+        self._request = request
+        self._config = configs[0]
+        self._placement = (device, dtype)
+        on_gpu = device.type == "cuda"
         self._text = texts.read_text(request.text) if request.text else texts.python_reference()
         self._source = source = models.ModelSource.of(
             request.model or ("qwen3-4b" if on_gpu else "smollm2-135m"), request.layers

@@ -117,11 +117,9 @@ class Cache:
 
     def layer(self, index: int, query: Tensor, new_keys: Tensor, name: Callable[[], str]) -> tuple[Tensor, Tensor]:
         if index == len(self.keys):
-            keys, values, path = (
-                self._allocate(new_keys, self.capacity),
-                self._allocate(new_keys, self.capacity),
-                name(),
-            )
+            keys = self._allocate(new_keys, self.capacity)
+            values = self._allocate(new_keys, self.capacity)
+            path = name()
             self.names.append(f"{path}[{index}]" if path in self.names else path)
             self.groups.append(query.shape[1] // keys.shape[1])
             self.keys.append(keys)

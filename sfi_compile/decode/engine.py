@@ -42,11 +42,9 @@ def take_engine(
 ) -> Engine:
     """No other call gets it until it is given back."""
     kinds, stages = kinds_of(cache, config, settings), Stages.of(settings, vocabulary, decoder.device)
-    if all(kind.dense for kind in kinds):
-        for name, reason in [(name, kind.unfit) for name, kind in zip(cache.names, kinds, strict=True) if kind.unfit][
-            :1
-        ]:
-            notices_for(decoder.embedding).runs_dense(name, reason, config.strict)
+    unfit = [(name, kind.unfit) for name, kind in zip(cache.names, kinds, strict=True) if kind.unfit]
+    if unfit and all(kind.dense for kind in kinds):
+        notices_for(decoder.embedding).runs_dense(*unfit[0], config.strict)
     purpose = (tuple(cache.names), cache.capacity, kinds, config, settings.exact, stages, vocabulary, attend)
     with _lock:
         engine = _idle.pop(decoder.embedding, None)

@@ -34,11 +34,9 @@ def can_share_state(first: Site, later: Site) -> bool:
 
 def insert_ops(editor: Editor, sites: Sequence[Site], ids: fx.Node | None) -> None:
     state = append_input(editor.graph, "sfi_state", new_handle())
-    rows, query_heads, value_size = (
-        sites[0].keys.view.shape[0],
-        sites[0].query_heads,
-        int(sites[0].values.view.shape[3]),
-    )
+    rows = sites[0].keys.view.shape[0]
+    query_heads = sites[0].query_heads
+    value_size = int(sites[0].values.view.shape[3])
     grows = sites[0].keys.appended is not None
     all_keys, all_values = [], []
     for layer, site in enumerate(sites):

@@ -25,10 +25,8 @@ class DraftState:
         self._policy = replace(Policy.of(config), far_limit=None, drift_limit=None)
         self._heads = Heads.allocate(shape, self._policy)
         self._layers = [self._heads.layer(layer) for layer in range(shape.layers)]
-        self._slow, self._offsets = (
-            self._heads.age.new_zeros(shape.slots, shape.heads),
-            self._heads.age.new_zeros(shape.slots),
-        )
+        self._slow = self._heads.age.new_zeros(shape.slots, shape.heads)
+        self._offsets = self._heads.age.new_zeros(shape.slots)
         self._masses = self._key_norms = None
         if self._policy.is_dense:
             return

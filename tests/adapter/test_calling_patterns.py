@@ -217,10 +217,8 @@ def test_the_last_row_of_a_cache_of_more_than_two_to_the_31_elements():
         pytest.skip("needs 24 GiB of free GPU memory")
     sizes = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128, "num_hidden_layers": 1}
     model, tokens, length = tiny_model(dtype=torch.float16, **sizes), random_tokens(9, 4), 2**18
-    compiled, caches = (
-        compile_sfi(model, compiler="auto", guard=None),
-        [new_cache(model, "static", length) for _ in "ab"],
-    )
+    compiled = compile_sfi(model, compiler="auto", guard=None)
+    caches = [new_cache(model, "static", length) for _ in "ab"]
     for cache, rows in zip(caches, (tokens, tokens[-1:]), strict=True):
         feed(model, cache, rows, 0, 1)
         cache.layers[0].cumulative_length.fill_(length - 8)

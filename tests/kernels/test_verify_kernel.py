@@ -35,10 +35,8 @@ def verify(flavour, query, keys, values, queries, lengths):
     slots, policy = torch.arange(4, dtype=torch.int32, device=DEVICE), Policy.of(Config())
     heads = Heads.allocate(Shape(1, 4, HEADS, 1, 1, 1, CAPACITY, 0, keys.dtype, DEVICE), policy).layer(0)
     step = Step(Batch(slots, lengths, None, slots, queries), policy, heads, heads.age, slots * (CAPACITY // BLOCK))
-    masses, norms = (
-        torch.zeros(HEADS, 16, 4, CAPACITY, dtype=torch.uint8, device=DEVICE),
-        torch.zeros(HEADS, 4, CAPACITY, device=DEVICE),
-    )
+    masses = torch.zeros(HEADS, 16, 4, CAPACITY, dtype=torch.uint8, device=DEVICE)
+    norms = torch.zeros(HEADS, 4, CAPACITY, device=DEVICE)
     attention = Attention(query, KVView(keys, values), keys.shape[3] ** -0.5)
     output = load_kernels(flavour).verify(attention, step, Masses(masses.flatten(2), norms.flatten(1), 4 * CAPACITY))
     return output, masses.movedim(2, 0), norms

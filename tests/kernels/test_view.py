@@ -65,7 +65,7 @@ def assert_decodes_as_contiguous(flavour, view, keys, values, **options):
         (32, torch.float32, {"preset": "paper", "layout": "packed"}),
         (48, torch.float32, {"guard": 0.3}),
         (128, torch.float32, {"max_interval": 1}),
-        (256, torch.float32, {"selector": lambda step: step.key_norms}),
+        pytest.param(256, torch.float32, {"selector": lambda step: step.key_norms}, id="own selector"),
     ],
     ids=str,
 )

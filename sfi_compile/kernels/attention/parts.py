@@ -54,10 +54,8 @@ def allocate_parts(attention: Attention, resident: int, far: bool = False) -> Pa
     # A second wave of programs pays only where rounding up could take most of the first.
     size = resident if 2 * head_count <= resident else resident + head_count, query.shape[2] * attention.group
     log_sums = query.new_empty(size, dtype=torch.float32)
-    outputs, ranges = (
-        log_sums.new_empty(*size, attention.view.values.shape[3]),
-        query.new_empty(head_count, 2, dtype=torch.int32),
-    )
+    outputs = log_sums.new_empty(*size, attention.view.values.shape[3])
+    ranges = query.new_empty(head_count, 2, dtype=torch.int32)
     return Parts(outputs, log_sums, torch.empty_like(log_sums) if far else None, ranges)
 
 

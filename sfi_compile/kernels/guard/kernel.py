@@ -94,10 +94,8 @@ def _note_misses(work: Work, heads: Heads, evidence: Evidence) -> None:
     older = tl.load(heads.recent_start + head.own, head.is_slow, 0)
     if (older <= most_kept) | (tl.load(heads.steps + head.own, head.is_slow, 0) == 0):
         return
-    logits, log_sum = (
-        line(evidence.logits, work, head, member, work.G),
-        tl.load(evidence.log_sums + head.index * work.G + member),
-    )
+    logits = line(evidence.logits, work, head, member, work.G)
+    log_sum = tl.load(evidence.log_sums + head.index * work.G + member)
     whole, squares = tl.sum(load_totals(work, head, member, older, 0.0)), tl.zeros([work.CHUNK], tl.float32)
     for start in range(0, most_kept, work.CHUNK):
         places = start + tl.arange(0, work.CHUNK)
@@ -117,10 +115,8 @@ def _note_far(work: Work, heads: Heads, evidence: Evidence, BLOCK: tl.constexpr)
     head, member = head_at(work, tl.program_id(0)), tl.program_id(1)
     if head.is_slow == 0:
         return
-    logits, kept_count = (
-        line(evidence.logits, work, head, member, work.G),
-        head.start + tl.minimum(head.count, work.selected),
-    )
+    logits = line(evidence.logits, work, head, member, work.G)
+    kept_count = head.start + tl.minimum(head.count, work.selected)
     skipped = head.start + head.count - kept_count
     attended = tl.load(work.lengths + head.index // work.H) - skipped
     top, total, far = tl.load(evidence.sink_logits + head.index * work.G + member), 1.0, 0.0

@@ -21,12 +21,10 @@ def prepare(attention: Attention, step: Step) -> None:
 def _check_drift(attention: Attention, step: Step, row: int, limit: float) -> None:
     """Flag the heads at risk. Every slow head then takes this query as its anchor."""
     heads, slot = step.heads, int(step.batch.slots[row])
-    anchor, usual, miss, steps = (
-        heads.anchor[slot],
-        heads.usual_drift[slot],
-        heads.miss[slot],
-        heads.steps[slot, :, None],
-    )
+    anchor = heads.anchor[slot]
+    usual = heads.usual_drift[slot]
+    miss = heads.miss[slot]
+    steps = heads.steps[slot, :, None]
     query = attention.query[row].reshape(anchor.shape).float()
     miss.masked_fill_(steps == 0, guard.MISS_PRIOR)
     heads.miss_count[slot].masked_fill_(steps == 0, guard.MISS_PRIOR_WEIGHT)

@@ -25,11 +25,9 @@ def _load_valid(mask: tl.tensor, stride: tl.tensor, start: tl.tensor, end: tl.te
 
 @triton.jit
 def _scan_span(mask: tl.tensor, stride: tl.tensor, size: tl.tensor, MASKED: tl.constexpr) -> tl.tuple:
-    firsts, counts, ends = (
-        tl.zeros([_BLOCK], tl.int32) + size,
-        tl.zeros([_BLOCK], tl.int32),
-        tl.zeros([_BLOCK], tl.int32),
-    )
+    firsts = tl.zeros([_BLOCK], tl.int32) + size
+    counts = tl.zeros([_BLOCK], tl.int32)
+    ends = tl.zeros([_BLOCK], tl.int32)
     for start in range(0, size, _BLOCK):
         positions, valid = _load_valid(mask, stride, start, size, MASKED)
         firsts = tl.where(valid, tl.minimum(firsts, positions), firsts)
@@ -118,14 +116,7 @@ def read_mask(mask: Tensor | None, probed: KVView, batch: Batch, trail: Trail) -
     strides = (0, 0) if mask is None else mask.stride()
     masked = 0.0 if mask is None or mask.dtype == torch.bool else masked_from(mask.dtype)
     _read_mask[(len(batch.slots),)](
-        cache_of(probed),
-        batch,
-        trail,
-        mask=mask,
-        strides=strides,
-        size=probed.keys.shape[2],
-        MASKED=masked,
-        num_warps=16,
+        cache_of(probed), batch, trail, mask, strides=strides, size=probed.keys.shape[2], MASKED=masked, num_warps=16
     )
 
 

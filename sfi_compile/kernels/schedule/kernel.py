@@ -67,10 +67,8 @@ def _open_step(batch: Batch, heads: Heads, schedule: _Schedule, trigger: _Trigge
     starts = tl.load(heads.recent_start + own, live & fits, 0)
     is_slow = (ages >= schedule.max_interval) | (continues == 0) | (tl.load(heads.forced + own, live, 0) != 0)
     if trigger.next_state is not None:
-        before, token = (
-            tl.load(heads.boundary + own, live & continues, 0),
-            tl.load(batch.tokens + row * trigger.token_stride),
-        )
+        before = tl.load(heads.boundary + own, live & continues, 0)
+        token = tl.load(batch.tokens + row * trigger.token_stride)
         token_class = tl.load(trigger.token_class + token, (token >= 0) & (token < trigger.vocabulary), 0)
         after = tl.load(trigger.next_state + token_class * trigger.states + before)
         fired = after % 2 == 1 if trigger.ON_BOUNDARY else (before % 2 == 1) & (after % 2 == 0)

@@ -105,10 +105,8 @@ def _choose(work: Work, heads: Heads, BLOCK: tl.constexpr) -> None:
     surplus, targets = tl.maximum(reaching - work.selected, 0), heads.kept + head.own * heads.width + head.start
     for start in range(0, listed, work.CHUNK):
         offsets = start + tl.arange(0, work.CHUNK)
-        candidates, keys = (
-            tl.load(shortlist + work.size + offsets, offsets < listed),
-            _load_keys(shortlist, offsets, listed),
-        )
+        candidates = tl.load(shortlist + work.size + offsets, offsets < listed)
+        keys = _load_keys(shortlist, offsets, listed)
         taken = (keys >= cut) & (keys != 0)
         if surplus > 0:  # the oldest ties are dropped
             tied = (keys == cut).to(tl.int32)
