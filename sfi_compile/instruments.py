@@ -54,12 +54,13 @@ class OwnLoop:
         self.ids, self._logits = ids, feed_prompts(self.decoder, self._cache, list(ids))
 
     def adopt(self, ids: Tensor, filled: RewindableCache) -> None:
-        """Take that cache's memory, and what it holds for the K and V of `ids`."""
+        """Take that cache's memory, and what it holds for the K and V of `ids`. All first tokens are equally likely."""
         if not self._cache.keys:
             self.prefill(ids[:, :1], 1)  # which shows the layers
         self._cache.keys = [each.keys for each in filled.layers]
         self._cache.values = [each.values for each in filled.layers]
         self.ids, self._cache.held, self._cache.capacity = ids, list(ids), filled.capacity
+        self._logits = torch.zeros_like(self._logits)
 
     def decode(self, config: Config, settings: Settings, hooks: Hooks) -> Generator[Column, None, None]:
         loop = Loop(self.decoder, self._cache, config, settings, self._logits.shape[1], hooks)

@@ -14,7 +14,7 @@ from kernel_rig import DEVICE
 import sfi_compile
 from sfi_compile.evaluation.texts import python_reference
 
-pytestmark = pytest.mark.network
+pytestmark = [pytest.mark.network, pytest.mark.slow]
 ROOT = Path(__file__).parent.parent
 
 

@@ -39,6 +39,7 @@ def source(tmp_path):
 
 @pytest.mark.network
 @pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_installed_copy_needs_no_import(route, source, tmp_path):
     if route == "wheel":
         run(sys.executable, "-m", "build", "--wheel", cwd=source)

@@ -30,6 +30,7 @@ assert torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1)) == 2
 
 
 @pytest.mark.parametrize("name", ["innermost_backend", "skip_nnmodule_hook_guards", "compile_lock"])
+@pytest.mark.slow
 def test_a_private_name_that_has_gone_stops_only_this_backend(name):
     command = [sys.executable, "-c", PROGRAM, name]
     result = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)

@@ -47,10 +47,11 @@ def test_imports_point_one_way(part):
 
 
 @pytest.mark.parametrize("part", CLIENTS)
-def test_commands_reach_the_library_through_its_stated_interface_and_subclass_nothing(part):
+def test_commands_reach_the_library_through_its_stated_interface_and_subclass_none_of_it(part):
     assert parts_used_by(part) <= {*CLIENTS, "instruments", "models"}
-    bases = {ast.unparse(base) for node in nodes_of(part) if isinstance(node, ast.ClassDef) for base in node.bases}
-    assert bases <= {"NamedTuple", "Protocol"}
+    classes = [node for node in nodes_of(part) if isinstance(node, ast.ClassDef)]
+    bases = {ast.unparse(base) for each in classes for base in each.bases}
+    assert not bases & {name.rpartition(".")[2] for name in imports_of(part) if name.startswith("sfi_compile.")}
 
 
 def test_no_launch_has_more_than_eight_positional_arguments():

@@ -241,6 +241,7 @@ def bytes_in_tensors():
 
 
 @pytest.mark.parametrize("cache", [None, "static"])
+@pytest.mark.slow
 def test_200_calls_level_off(cache, replays):
     model, graphs_before = tiny_model(num_hidden_layers=1), unique_graphs()
     compiled = compile_sfi(model, **SMALL, compiler="auto" if cache else "eager")

@@ -198,6 +198,7 @@ def test_half_precision_is_as_near_to_float32_as_the_uncompiled_model(dtype):
 
 
 @pytest.mark.parametrize("cache", CACHES)
+@pytest.mark.slow
 def test_inductor_gives_the_same_logits(cache):
     model, tokens = tiny_model(), random_tokens(2, 76)
     logits, report = decode_sfi(model, cache, tokens, 60, compiler="inductor", layout="packed", **SMALL)

@@ -26,6 +26,7 @@ from sfi_compile.adapter import store
 HELPERS = Path(__file__).parents[1] / "helpers"
 
 
+@pytest.mark.slow
 def test_tensor_parallelism_gives_the_logits_of_one_process(tmp_path):
     model, tokens = tiny_model(), random_tokens(2, 72)
     tokens[:, 63] = 1

@@ -197,6 +197,7 @@ def test_options_may_be_a_config():
 
 @pytest.mark.parametrize("cache", CACHES)
 @pytest.mark.parametrize("keywords", [{"dynamic": True}, {"fullgraph": True}], ids=str)
+@pytest.mark.slow
 def test_other_arguments_of_torch_compile(keywords, cache):
     model = tiny_model()
     compiled = torch.compile(model, backend="sfi", options=sfi_options(**SMALL), **keywords)

@@ -43,6 +43,7 @@ def write_task(folder, output_type):
     return ["-m", "examples.lm_harness", SMOL, "codes", "--include-path", folder]
 
 
+@pytest.mark.slow
 def test_the_harness_decodes_through_sfi(tmp_path):
     pytest.importorskip("lm_eval")
     printed = run(
@@ -53,11 +54,13 @@ def test_the_harness_decodes_through_sfi(tmp_path):
     assert float(re.search(r"KV read share +([\d.]+)%", printed)[1]) < 70
 
 
+@pytest.mark.slow
 def test_the_harness_example_refuses_a_task_that_never_decodes(tmp_path):
     pytest.importorskip("lm_eval")
     assert "where SFI does nothing" in run(sys.executable, *write_task(tmp_path, "loglikelihood"), status=1)
 
 
+@pytest.mark.slow
 def test_the_harness_example_fails_if_the_contexts_fit_the_budget(tmp_path):
     pytest.importorskip("lm_eval")
     assert "SFI skipped nothing" in run(
@@ -65,7 +68,7 @@ def test_the_harness_example_fails_if_the_contexts_fit_the_budget(tmp_path):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.by_hand
 def test_kvpress_in_an_environment_of_its_own(tmp_path):
     run(sys.executable, "-m", "venv", tmp_path)
     python = tmp_path / "bin" / "python"

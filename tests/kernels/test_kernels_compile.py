@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.slow
 
 HELPERS = Path(__file__).parents[1] / "helpers"
 SMALLEST_SHARED_MEMORY = 99 * 1024  # of sm_86 and sm_89

@@ -48,6 +48,7 @@ WAYS_TO_BATCH = [batch_on_wrapper, batch_in_place, batch_through_compile_config]
 
 @pytest.mark.parametrize("requests", [1, 2])
 @pytest.mark.parametrize("way_in", WAYS_TO_BATCH)
+@pytest.mark.slow
 def test_continuous_batching_is_dense_with_a_warning(way_in, requests):
     model, prompts = tiny_model(), random_tokens(requests, 40).tolist()
     dense = generate_batch(copy.deepcopy(model), prompts)

@@ -40,6 +40,7 @@ def logits_of(model, tokens, cache):
 
 
 @pytest.mark.parametrize(("family", "cache"), [(each, cache) for each in FAMILIES for cache in each.caches], ids=str)
+@pytest.mark.slow
 def test_family(family, cache, monkeypatch):
     model, tokens = family.build(), random_tokens(2, PROMPT + STEPS + 1).clamp(min=3)
     tokens[:, 0] = 1

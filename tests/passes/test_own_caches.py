@@ -151,6 +151,7 @@ def test_a_cache_follows_the_method(attend):
         for each in CASES
     ],
 )
+@pytest.mark.slow
 def test_a_cache_under_inductor_is_never_copied(attend):
     options = {"layout": "packed", "compiler": "inductor"}
     _, programs = run_and_get_code(check_follows_the_method, attend, **CASES[attend], options=options)

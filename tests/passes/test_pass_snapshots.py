@@ -37,9 +37,8 @@ t0 = embedding(ids, table)
 t1 = view(t0, 2, 6, 1, 8)
 index_copy_(keys, 2, position, k)
 index_copy_(values, 2, position, v)
-sfi.trigger(t1, keys, mask, ids, keys, 8, sfi_state)
-t2 = sfi.attend(0, 8, t1, keys, values, None, 0.5, None, None, None, sfi_state)
-sfi.select(0, keys, values, sfi_state)
+sfi.trigger(t1, mask, ids, keys, 8, sfi_state)
+t2 = sfi.attend(0, t1, keys, values, 0.5, None, None, None, None, sfi_state)
 sfi.join([keys], [values], sfi_state)
 return [t2]""",
     )
@@ -68,13 +67,9 @@ return [t5, t0, t1, t3, t4]""",
     assert_expected_inline(
         outline(result.graph_module),
         """\
-sfi.trigger(q, None, None, None, None, 8, sfi_state)
-sfi.append(0, k, v, sfi_state)
-t0 = sfi.attend(0, 8, q, None, None, None, None, None, None, None, sfi_state)
-sfi.select(0, None, None, sfi_state)
-sfi.append(1, k, v, sfi_state)
-t1 = sfi.attend(1, 8, t0, None, None, None, None, None, None, None, sfi_state)
-sfi.select(1, None, None, sfi_state)
+sfi.trigger(q, None, None, None, 8, sfi_state)
+t0 = sfi.attend(0, q, k, v, None, None, None, None, None, sfi_state)
+t1 = sfi.attend(1, t0, k, v, None, None, None, None, None, sfi_state)
 sfi.join([], [], sfi_state)
 return [t1, None, None, None, None]""",
     )
@@ -92,9 +87,8 @@ def test_cross_attention_beside_self_attention_stays():
         """\
 index_copy_(keys, 2, position, k)
 index_copy_(values, 2, position, v)
-sfi.trigger(q, keys, bias, None, keys, 8, sfi_state)
-t0 = sfi.attend(0, 8, q, keys, values, bias, None, None, None, None, sfi_state)
-sfi.select(0, keys, values, sfi_state)
+sfi.trigger(q, bias, None, keys, 8, sfi_state)
+t0 = sfi.attend(0, q, keys, values, None, bias, None, None, None, sfi_state)
 t1 = scaled_dot_product_attention(t0, encoded, encoded, enable_gqa=True)
 sfi.join([keys], [values], sfi_state)
 return [t1]""",

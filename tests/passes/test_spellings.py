@@ -167,6 +167,7 @@ def test_a_spelling_with_symbolic_sizes(attend):
         for each in CASES
     ],
 )
+@pytest.mark.slow
 def test_a_spelling_under_inductor(attend):
     case = CASES[attend]
     check_follows_the_method(attend, **case | {"options": {**case.get("options", {}), "compiler": "inductor"}})

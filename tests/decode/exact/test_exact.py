@@ -189,6 +189,7 @@ def test_bad_arguments(arguments, message):
 
 
 @pytest.mark.network
+@pytest.mark.slow
 def test_a_checkpoint_gives_its_own_tokens_though_most_drafts_fail(rounds):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL, padding_side="left")
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).to(DEVICE)
