@@ -57,6 +57,7 @@ def test_an_installed_copy_needs_no_import(route, source, tmp_path):
     assert (site / "bin" / "sfi").exists()
 
 
+@pytest.mark.slow
 def test_importing_a_checkout_registers_the_backend(source):
     # The package may be installed here too, so its entry point is hidden.
     first = "import importlib.metadata as m; m.entry_points = lambda **_: m.EntryPoints()\nimport sfi_compile"

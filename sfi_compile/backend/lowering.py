@@ -9,6 +9,7 @@ from torch import fx
 from sfi_compile.kernels import projects_faster_on
 from sfi_compile.passes import RewriteResult
 from sfi_compile.passes.projections import fuse_projections
+from sfi_compile.passes.rotary import share_rotary_angles
 from sfi_compile.passes.view_writes import written_in_place
 from sfi_compile.runtime import ops
 from sfi_compile.runtime.garbage import has_compiled
@@ -27,6 +28,7 @@ def lower(
         graph_module = written_in_place(graph_module, result._plan.cache_inputs)
         if is_replayed and gpu is not None and projects_faster_on(gpu):
             fuse_projections(graph_module)
+            share_rotary_angles(graph_module)
     return _compile(graph_module, example_inputs, compiler, mode)
 
 
@@ -40,6 +42,7 @@ def lower_own_step(graph_module: fx.GraphModule, example_inputs: Sequence[Any], 
         # One graph serves verifying passes of all widths, so there it is the rows that decide.
         if tokens == 1 or rows <= _VERIFIED_ROWS:
             fuse_projections(graph_module, any_rows=bool(tokens > 1))
+        share_rotary_angles(graph_module)
     return _compile(graph_module, example_inputs, compiler, None)
 
 

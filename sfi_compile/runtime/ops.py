@@ -67,6 +67,10 @@ def _project(hidden: Tensor, *arguments: Any) -> list[Tensor]:
         return kernels_for(hidden.device).project(hidden, *arguments)
 
 
+def _apply(values: Tensor, method: str) -> Tensor:
+    return getattr(values, method)()
+
+
 # Where the server holds the cache, `keys` and `values` are only the step's own.
 attend = define_served(
     "attend",
@@ -81,3 +85,4 @@ project = define(
     _project,
     twin.project,
 )
+unfused = define("unfused(Tensor values, str method) -> Tensor", _apply, _apply)

@@ -111,6 +111,7 @@ def test_blocks_find_the_tokenizer_and_a_sliding_block_is_no_cause_for_alarm(tmp
     assert (report.rewritten, list(report.skipped)) == (1, ["model.layers.0.self_attn"])
 
 
+@pytest.mark.slow
 def test_a_sliding_layer_stays_exact_in_a_piece_that_does_not_show_its_cache():
     mixed = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 32}
     model, tokens = tiny_model("gemma3_text", **mixed), random_tokens(1, 44)
@@ -132,6 +133,7 @@ def test_blocks_that_are_all_dense_warn_once():
 
 
 @pytest.mark.parametrize("way_in", ["calls", "one-liner"])
+@pytest.mark.slow
 def test_attention_that_no_graph_shows_is_not_passed_over_in_silence(way_in):
     model, tokens = tiny_model(), random_tokens(1, 26)
     hidden = torch.compiler.disable(sdpa_attention_forward)

@@ -55,6 +55,7 @@ def halve_output(module, inputs, output):
 
 
 @pytest.mark.parametrize("way_in", [one_liner, own_loop, exact])
+@pytest.mark.slow
 def test_hooks_that_come_and_go_after_a_call(way_in, rounds, replays):
     model, prompt = tiny_model(), random_tokens(2, PROMPT)
     generate, mlp = way_in(model), model.model.layers[0].mlp
@@ -79,6 +80,7 @@ def test_hooks_that_come_and_go_after_a_call(way_in, rounds, replays):
 
 @pytest.mark.filterwarnings("ignore:Using `torch.compile.module.` when there are global hooks")
 @pytest.mark.parametrize("way_in", [one_liner, own_loop])
+@pytest.mark.slow
 def test_a_hook_on_all_modules(way_in):
     model, prompt = tiny_model(), random_tokens(1, PROMPT)
     generate, kind = way_in(model), type(model.model.layers[0].mlp)
@@ -88,6 +90,7 @@ def test_a_hook_on_all_modules(way_in):
 
 
 @pytest.mark.parametrize("way_in", [one_liner, own_loop])
+@pytest.mark.slow
 def test_a_module_or_its_forward_that_is_replaced(way_in):
     model, prompt = tiny_model(), random_tokens(1, PROMPT)
     generate, layers = way_in(model), model.model.layers
@@ -123,6 +126,7 @@ def test_a_hook_between_two_steps_on_one_cache(replays):
 
 # PEFT copies each adapter's rows from the host.
 @pytest.mark.filterwarnings("ignore:SFI runs this model without CUDA graphs")
+@pytest.mark.slow
 def test_adapter_names_after_a_plain_call():
     lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "down_proj"], init_lora_weights=False)
     model, prompt = peft.get_peft_model(tiny_model(), lora), random_tokens(2, PROMPT)

@@ -35,6 +35,7 @@ def test_a_position_in_a_python_int_on_the_module_takes_two_graphs():
     assert (unique_graphs() - before, report.steps) == (2, 23)
 
 
+@pytest.mark.slow
 def test_models_of_one_class_and_other_sizes_follow_the_method():
     """Their sizes are Python ints on modules too, so they become symbols."""
     for sizes in ({}, {"head_dim": 16, "num_key_value_heads": 1}, {"head_dim": 8, "num_attention_heads": 8}):

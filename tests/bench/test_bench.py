@@ -22,6 +22,7 @@ def tiny_shapes(monkeypatch):
 
 
 @pytest.mark.parametrize("random_weights", [True, False])
+@pytest.mark.slow
 def test_every_baseline_is_reported(random_weights, checkpoint, tmp_path, capsys):
     model = ["tiny", "--layers", "2", "--slow-share", "0.4"] if random_weights else [checkpoint]
     results = bench(tmp_path, *model, "--batch", "2", "--context", "512", "--steps", "16", "--new-tokens", "40")
@@ -45,6 +46,7 @@ def test_every_baseline_is_reported(random_weights, checkpoint, tmp_path, capsys
         assert row["by_slow_share"][-1]["slow_share"] == pytest.approx(0.5, abs=0.03)
 
 
+@pytest.mark.slow
 def test_a_sweep_survives_a_baseline_without_memory_and_a_plot_without_a_place(tmp_path, capsys, monkeypatch):
     time_plain = loops.time_plain_generate
 
@@ -64,6 +66,7 @@ def test_a_sweep_survives_a_baseline_without_memory_and_a_plot_without_a_place(t
     assert "no memory" in printed.out and "The plot is left out" in printed.err
 
 
+@pytest.mark.slow
 def test_exact_mode_is_projected_from_the_acceptance_at_the_same_kept_share(checkpoint, tmp_path, capsys):
     shared = ["--only", "exact", "--new-tokens", "16"]
     measured = bench(tmp_path, checkpoint, *shared, "--context", "200", "--also", "30,10")

@@ -102,6 +102,7 @@ def test_running_out_of_memory_while_the_cache_grows_leaves_it_as_it_was(failing
 
 @pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize("settings", [{}, {"top_k": 0}, {"top_p": 0.9, "min_p": 0.1}], ids=str)
+@pytest.mark.slow
 def test_a_sample_from_nan_is_an_error_and_poisons_no_later_call(settings, exact, rounds):
     model, sampled = tiny_model(), {"do_sample": True, "seed": 0, "exact": exact, **settings}
     first = generate(model, random_tokens(2, 20), exact=exact)

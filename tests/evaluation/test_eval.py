@@ -20,6 +20,7 @@ def evaluate(tmp_path, *arguments):
     return json.loads((tmp_path / "out.json").read_text())
 
 
+@pytest.mark.slow
 def test_every_task_and_policy_is_reported(tmp_path, capsys):
     model = save_checkpoint(tmp_path / "model", positions=4096)
     size = ["--context", "2600", "--steps", "40", "--reasoning-tokens", "30", "--selected", "180"]

@@ -69,6 +69,7 @@ def test_continuous_batching_raises_under_strict(way_in, requests):
 @pytest.mark.parametrize(
     ("keywords", "reason"), [({"use_cache": False}, "use_cache=False"), ({"prompt_lookup_num_tokens": 3}, "Assisted")]
 )
+@pytest.mark.slow
 def test_a_generate_without_one_token_steps_warns_or_raises(way_in, keywords, reason):
     model, prompt, keywords = tiny_model(), random_tokens(1, 10).repeat(1, 4), GREEDY | keywords | {"max_new_tokens": 4}
     dense = torch.stack(model.generate(prompt, **keywords).logits)

@@ -32,6 +32,7 @@ from sfi_compile.kernels.view.kernel import Cache, cache_of, first_position, ope
 PROGRAMS_PER_SM = 3
 _TILE_POSITIONS = 64
 _REGISTERS = 128  # leaves a quarter of a multiprocessor's to the Selector, which otherwise falls layers behind
+_PAGED_REGISTERS = 168  # the most with which all programs fit; look-ups would take a few more
 _BLOCK = tl.constexpr(BLOCK)
 
 
@@ -153,8 +154,10 @@ def _launch(
     # Wider heads and larger groups get fewer positions a tile.
     widening = max(1, max(cache.BLOCK_D.value, cache.BLOCK_E.value) * element_size // 256) * max(1, block_g // 32)
     # Wider elements or tiles would spill under the limit, and with a group of four it costs more than it saves.
-    leaves_room = evidence is not None and element_size == 2 and widening == 1 and attention.group <= 2
-    limit = register_limit(device, _REGISTERS) if leaves_room and not query.BIAS_PER_HEAD else {}
+    is_narrow = element_size == 2 and widening == 1 and not query.BIAS_PER_HEAD
+    limit = register_limit(device, _REGISTERS) if is_narrow and evidence is not None and attention.group <= 2 else {}
+    if is_narrow and attention.view.pages is not None:
+        limit = register_limit(device, _PAGED_REGISTERS)
     _attend[(len(parts.outputs),)](
         query, cache, cache_of(step.packed), step.batch, step.heads, parts, evidence or absent(Evidence),
         upcoming=upcoming_of(None if only == 0 else attention.upcoming), slow=step.slow, offsets=step.offsets,

@@ -39,7 +39,9 @@ def cache_of(view: KVView | None) -> Cache:
     (_, heads, page, head_size), value_size = view.keys.shape, view.values.shape[3]
     pages_stride, page = (0, 0) if view.pages is None else (view.pages.stride(0), page)
     sizes = (page, heads, head_size, value_size, tile_side(head_size), tile_side(value_size))
-    stored = (view.keys, *view.keys.stride(), view.values, *view.values.stride())
+    # A pool's strides never change, and as constants they make each position's address cheaper.
+    stride = int if view.pages is None else tl.constexpr
+    stored = (view.keys, *map(stride, view.keys.stride()), view.values, *map(stride, view.values.stride()))
     return Cache._make((*stored, view.pages, pages_stride, view.scales, view.addresses, *map(tl.constexpr, sizes)))
 
 
@@ -65,7 +67,9 @@ def address(cache: Cache, origin: tl.tuple, positions: tl.tensor, live: tl.tenso
     """Pointers to K [len(positions), BLOCK_D] and their mask, then the same for V."""
     k, v, row, _ = origin
     if cache.pages is not None:
-        blocks = tl.load(cache.pages + row * cache.pages_stride + positions // cache.PAGE, live, 0).to(tl.int64)
+        positions = positions.to(tl.uint32)  # unsigned, since dividing and widening then cost less
+        blocks = tl.load(cache.pages + row * cache.pages_stride + positions // cache.PAGE, live, 0)
+        blocks = blocks.to(tl.uint32).to(tl.int64)
         k, v, positions = k + blocks * cache.k_block, v + blocks * cache.v_block, positions % cache.PAGE
     k_dims, v_dims = tl.arange(0, cache.BLOCK_D)[None, :], tl.arange(0, cache.BLOCK_E)[None, :]
     k = (k + positions.to(tl.int64) * cache.k_position)[:, None] + k_dims.to(tl.int64) * cache.k_element
