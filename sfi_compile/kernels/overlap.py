@@ -34,7 +34,7 @@ def register_limit(device: torch.device, registers: int) -> dict[str, int]:
 
 @triton.jit
 def await_inputs(OVERLAP: tl.constexpr, RELEASE: tl.constexpr = False) -> None:
-    """Must come before any load, store or return.
+    """Must come before any store or return, and before any load but of a batch that an ordinary launch has opened.
 
     With `RELEASE`, the next kernel may be launched from here on. That pays only in a tiny kernel: beside a large one,
     the next one's programs are placed unevenly, and take the room of the second stream's.

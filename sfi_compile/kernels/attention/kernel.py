@@ -59,14 +59,15 @@ def _attend(
     OVERLAP: tl.constexpr,
 ) -> None:
     """A head's tiles are its kept ones, then its recent ones. A slow head keeps none, and takes all for recent."""
-    await_inputs(OVERLAP)
     every_head, program = tl.arange(0, BLOCK_HEADS), tl.program_id(0)
     exists = every_head < head_count
     lengths = tl.load(batch.lengths + every_head // cache.H, exists, 0)
     slots = tl.load(batch.slots + every_head // cache.H, exists, 0)
+    await_inputs(OVERLAP)
     flags, starts = tl.load(slow + every_head, exists, 0), tl.zeros([BLOCK_HEADS], tl.int32)
     if FAST:
-        starts = tl.load(heads.recent_start + slots * cache.H + every_head % cache.H, (lengths > 0) & (flags == 0), 0)
+        starts = tl.load(heads.recent_start + slots * cache.H + every_head % cache.H, lengths > 0, 0)
+        starts = tl.where(flags == 0, starts, 0)
         if parts.far is None:  # a head that leaves nothing out needs no look-ups
             starts = tl.where(starts > most_kept, starts, 0)
     if ONLY is not None:

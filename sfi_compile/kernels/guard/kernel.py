@@ -32,11 +32,13 @@ def _prepare(
     OVERLAP: tl.constexpr,
 ) -> None:
     """One program a head. Its two jobs share a launch, which costs more than either, and all loads come first."""
-    await_inputs(OVERLAP, RELEASE=True)
     index = tl.program_id(0).to(tl.int64)
     row, head = index // cache.H, index % cache.H
-    length, own = tl.load(batch.lengths + row), tl.load(batch.slots + row) * cache.H + head
+    if drift_limit is not None:
+        own, is_running = tl.load(batch.slots + row) * cache.H + head, tl.load(batch.lengths + row) > 0
+    await_inputs(OVERLAP, RELEASE=True)
     if new.k is not None:
+        length = tl.load(batch.lengths + row)
         tokens, count = tl.arange(0, BLOCK_W), 1 if batch.queries is None else tl.load(batch.queries + row)
         k, v = read(new, open_head(new, row, head), tokens, tokens < count)
         origin, is_fed = open_head(cache, row, head), (tokens < count) & (length > 0)
@@ -44,12 +46,12 @@ def _prepare(
 
     if drift_limit is not None:
         members, dims = tl.arange(0, BLOCK_G), tl.arange(0, cache.BLOCK_D)[None, :]
-        entries, live = own * query.G + members, (members < query.G) & (length > 0)
+        entries, live = own * query.G + members, (members < query.G) & is_running
         anchors, inside = heads.anchor + entries[:, None] * cache.D + dims, live[:, None] & (dims < cache.D)
         now = load_query(query, cache, index, members, 0, members < query.G).to(tl.float32)
-        then, steps = tl.load(anchors, inside, 0.0), tl.load(heads.steps + own, length > 0, 0)
+        then, steps = tl.load(anchors, inside, 0.0), tl.load(heads.steps + own, is_running, 0)
         usual, risks = tl.load(heads.usual_drift + entries, live, 0.0), tl.load(heads.miss + entries, live, 0.0)
-        is_slow, skips_some = tl.load(slow + index) != 0, tl.load(heads.recent_start + own, length > 0, 0) > most_kept
+        is_slow, skips_some = tl.load(slow + index) != 0, tl.load(heads.recent_start + own, is_running, 0) > most_kept
 
         moved = tl.sum((now - then) * (now - then), 1) / tl.maximum(tl.sum(now * now + then * then, 1), _FLOOR)
         usual += (moved - usual) / tl.minimum(tl.maximum(steps, 1), _DRIFT_MEMORY)
