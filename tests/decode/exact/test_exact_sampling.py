@@ -9,6 +9,7 @@ from generating import generate
 from kernel_rig import DEVICE
 from scipy import stats
 
+from sfi_compile.decode import engine
 from sfi_compile.decode.exact import acceptance, costs, drafter
 
 ROWS, PROMPT, NEW = 128, 24, 24
@@ -56,6 +57,7 @@ def test_the_whole_loop_follows_the_dense_model_and_only_with_the_correction(rou
 
     def p_values(settings):
         offered.zero_()
+        engine._idle.clear()  # a kept graph would not see a patch
         output = generate(model, prompt, None, NEW, options, exact=True, do_sample=True, seed=0, **settings)
         return p_values_of(model, output.sequences, offered[:, :NEW], settings)
 
