@@ -60,6 +60,7 @@ def test_lengths_from_one_token_to_just_past_the_budget(cache):
 
 
 @pytest.mark.parametrize(("attention", "cache"), [("sdpa", "dynamic"), ("eager", "static")])
+@pytest.mark.slow
 def test_rows_of_5_and_300_tokens_and_a_padded_second_turn_are_as_if_alone(attention, cache):
     model, tokens = tiny_model(attn_implementation=attention), random_tokens(2, 330)
     mask = left_padding(tokens, 295, 0)
@@ -82,6 +83,7 @@ def test_rows_of_5_and_300_tokens_and_a_padded_second_turn_are_as_if_alone(atten
 
 
 @pytest.mark.parametrize("cache", CACHES)
+@pytest.mark.slow
 def test_two_models_of_one_class_in_two_threads_at_once(cache):
     models, tokens = [tiny_model(), tiny_model()], [random_tokens(1, 80) for _ in range(2)]
     expected = [decode_naive(model, ids, 60, **SMALL)[0] for model, ids in zip(models, tokens, strict=True)]

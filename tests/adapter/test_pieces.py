@@ -66,6 +66,7 @@ def blocks_wrapped(model, **options):
         *((cut, "static") for cut in (break_in_the_mlp, blocks_wrapped)),
     ],
 )
+@pytest.mark.slow
 def test_pieces_follow_the_method_trigger_included(cut, cache):
     model, tokens = tiny_model(), random_tokens(2, 72)
     tokens[:, 63] = 1

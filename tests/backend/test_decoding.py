@@ -60,6 +60,7 @@ def test_family_follows_the_method(family, cache):
     ],
     ids=["paper", "paper with guard", "selector object", "packed", "far", "drift", "interval", "least budget"],
 )
+@pytest.mark.slow
 def test_options_follow_the_method(options, meaning):
     model, tokens = tiny_model(), random_tokens(2, 110)
     mask = left_padding(tokens, 0, 9)
@@ -124,6 +125,7 @@ def test_a_short_prompt_that_outgrows_the_budget_and_its_buffers(layout):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.slow
 def test_triton_kernels_follow_the_method_end_to_end(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(kernels, "kernels_for", lambda device: kernels.load_kernels("kernel"))
@@ -136,6 +138,7 @@ def test_triton_kernels_follow_the_method_end_to_end(monkeypatch):
 
 
 @pytest.mark.parametrize(("preset", "cache"), [("default", "static"), ("paper", "dynamic")])
+@pytest.mark.slow
 def test_each_row_of_a_padded_batch_matches_its_solo_run(preset, cache):
     model, tokens, pads = tiny_model(), random_tokens(3, 80), (0, 23, 57)
     together, report = decode_sfi(model, cache, tokens, 60, left_padding(tokens, *pads), preset=preset, **SMALL)

@@ -66,6 +66,7 @@ def under_transformers_own_compile(way_in):
         (under_transformers_own_compile(compiled_forward), "static"),
     ],
 )
+@pytest.mark.slow
 def test_generate_follows_the_method(way_in, cache):
     model, prompt = tiny_model(), random_tokens(2, 50)
     uncompiled = copy.deepcopy(model)
@@ -98,6 +99,7 @@ def test_no_options_at_all(way_in):
 
 @pytest.mark.parametrize("cache", CACHES)
 @pytest.mark.parametrize("prompt_length", [1, 40])
+@pytest.mark.slow
 def test_direct_calls_do_prefill_too(cache, prompt_length):
     model, tokens = tiny_model(), random_tokens(1, prompt_length + 8)
     compiled = compile_sfi(model, strict=True)

@@ -54,6 +54,7 @@ def test_another_cause_is_named_at_the_fifth_step():
     assert [each.category for each in told].count(sfi_compile.SFIWarning) == 1
 
 
+@pytest.mark.slow
 def test_the_loop_names_it_too():
     model = tiny_model()
     model.model.norm.calls = 0

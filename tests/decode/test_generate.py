@@ -87,6 +87,7 @@ def test_rows_end_at_different_times_and_stream_as_in_transformers(dense_layers)
 
 
 @pytest.mark.parametrize("sliding", [0, 1])
+@pytest.mark.slow
 def test_a_sliding_layer_has_a_mask_of_its_own(sliding):
     types = ["full_attention"] * 2
     types[sliding] = "sliding_attention"

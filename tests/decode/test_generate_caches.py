@@ -18,6 +18,7 @@ def next_turn(output, length=6):
 
 @pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize("fork", [copy.copy, copy.deepcopy])
+@pytest.mark.slow
 def test_a_copy_is_a_fork(fork, exact, fed_in_prefill):
     model = tiny_model()
     first = generate(model, random_tokens(2, 20), exact=exact)
@@ -34,6 +35,7 @@ def test_a_copy_is_a_fork(fork, exact, fed_in_prefill):
 
 
 @pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.slow
 def test_two_threads_on_one_cache_take_turns(exact):
     model = tiny_model()
     first = generate(model, random_tokens(1, 40), exact=exact)

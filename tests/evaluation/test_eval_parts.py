@@ -51,6 +51,7 @@ def read(reader, tokens):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.slow
 def test_policies_that_share_a_prefill_equal_their_own_fresh_runs(family):
     model, tokens = tiny_model(family), random_tokens(1, 80)
     readers = readers_after(model, tokens)

@@ -156,6 +156,7 @@ def test_a_spelling_follows_the_method(attend):
 
 
 @pytest.mark.parametrize("attend", [changed_in_place, einsum, batched_with_alibi, sink_logits, flex_with_cap_and_alibi])
+@pytest.mark.slow
 def test_a_spelling_with_symbolic_sizes(attend):
     check_follows_the_method(attend, **CASES[attend], compile=lambda *a, **k: torch.compile(*a, **k, dynamic=True))
 

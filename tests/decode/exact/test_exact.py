@@ -99,6 +99,7 @@ def test_selection_follows_the_last_accepted_token(rounds, monkeypatch):
     assert len({accepted for _, accepted, _ in drafts_of(rounds)}) > 2
 
 
+@pytest.mark.slow
 def test_every_option_leaves_the_output_alone(rounds):
     model, prompt = tiny_model(num_hidden_layers=7), random_tokens(2, 50)
     rates = {}
@@ -149,6 +150,7 @@ def test_a_conversation_stays_exact_on_a_cache_that_fast_steps_wrote(rounds, fed
 
 
 @pytest.mark.parametrize("rows", [1, pytest.param(2, marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_other_lengths_widths_and_modes_compile_nothing(rows, rounds, monkeypatch):
     compiles, lower = [], forward.lower_own_step
     monkeypatch.setattr(forward, "lower_own_step", lambda *args: (compiles.append(1), lower(*args))[1])
