@@ -86,7 +86,7 @@ class CompiledModel:
     @property
     def state_bytes(self) -> int:
         """0 if no layer runs SFI."""
-        return sum(state.buffers.state.size_in_bytes() for state in self._states)
+        return sum(state.buffers.size_in_bytes() for state in self._states)
 
     def restart(self, config: Config, attend: Callable[..., Tensor] | None = None) -> None:
         """Go on with other options, or with `attend` in place of that kernel, in the same compiled graph."""

@@ -47,6 +47,9 @@ class Buffers:
         for old, new in zip(earlier._lasting if earlier else (), self._lasting, strict=False):
             new[tuple(map(slice, old.shape))] = old
 
+    def size_in_bytes(self) -> int:
+        return self.state.size_in_bytes() + sum(tensor.nbytes for tensor in tensors_in(self.batch, self.trail))
+
 
 class CacheState:
     """For the layers of one graph that share a mask and a shape."""
