@@ -9,6 +9,7 @@ from decoding import SMALL, left_padding, random_tokens, tiny_model
 from drafting import ROOMY
 from generating import generate
 
+import sfi_compile
 from sfi_compile.decode import engine, replays
 
 FIRST = {"do_sample": True, "seed": 1, "temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.3, "eos_token_id": 5}
@@ -21,7 +22,10 @@ def idle_engine(model):
 
 
 def logits_of(model, prompt, options, **settings):
-    return torch.stack(generate(model, prompt, None, 30, options, **settings).logits)
+    with sfi_compile.report() as report:
+        output = generate(model, prompt, None, 30, options, **settings)
+    assert report.slow_share < 0.9
+    return torch.stack(output.logits)
 
 
 @pytest.fixture
@@ -50,7 +54,9 @@ def test_another_temperature_captures_no_graph(exact, options, rounds, captures,
     assert captures
     captures.clear(), replays.clear()
     warmer = {"exact": exact, "do_sample": True, "temperature": 1.5, "seed": 0}
-    output = generate(model, prompt, None, 200, options, **warmer)
+    with sfi_compile.report() as report:
+        output = generate(model, prompt, None, 200, options, **warmer)
+    assert report.slow_share < 0.9
     # Exact mode may meet a width of draft for the first time.
     assert len(replays) > 150 and len(captures) <= 2 * exact
     assert not torch.equal(output.sequences, held.sequences)

@@ -186,6 +186,7 @@ def test_other_lengths_options_settings_and_models_compile_nothing(monkeypatch):
     generate(model, random_tokens(2, 30))
     for length in (1, 31, 700, 1500):
         generate(model, random_tokens(2, length), new=3, options={"selected": length}, do_sample=length > 1)
+    generate(model, random_tokens(2, 30), new=3, options={"dense_layers": [0]})
     other = tiny_model()
     with torch.inference_mode():
         generate(other, random_tokens(2, 5), new=3)
