@@ -74,7 +74,7 @@ class Prompted:
         return times
 
     def _time(self, config: Config, settings: Settings, hooks: Hooks) -> float:
-        """Milliseconds a token from the prompt's logits to the last token, so warming up and capturing count."""
+        """Milliseconds a token from the prompt's logits to the last token, with any warming up and capturing."""
         seconds = wall_seconds(lambda: list(self.loop.decode(config, settings, hooks)), self.loop.decoder.device)
         return seconds / (settings.max_new_tokens - 1) * 1000
 
