@@ -3,17 +3,26 @@
 import inspect
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from sfi_compile.checks import check_choice, checked_integer, checked_number
 from sfi_compile.selectors import NAMED_SELECTORS, LookaheadSelector, PaperSelector, Selector
 
-_PRESETS: dict[str, dict[str, Any]] = {
-    "default": {"trigger": "sentence_start", "guard": "drift", "selector": "lookahead", "layout": "indexed"},
-    "paper": {"trigger": "boundary", "guard": None, "selector": "paper", "layout": "packed"},
+# What a slow step reads, how it selects, and whether fast steps follow it.
+_SAMPLED: dict[str, Any] = {"scan": "sketch", "sketch_bits": 2, "selection": "sample", "reuse": False}
+_CLASSIC: dict[str, Any] = {"scan": "keys", "sketch_bits": 2, "selection": "top_k", "reuse": True}
+_SCHEDULE = {"trigger": "sentence_start", "guard": "drift", "min_interval": 4, "drift_limit": 0.15}
+_SHARED = {**_SCHEDULE, "selected": 2048, "selector": "lookahead", "layout": "indexed"}
+PRESETS: dict[str, dict[str, Any]] = {
+    "default": _SHARED | _SAMPLED,
+    "fast": _SHARED | _SAMPLED | {"selected": 1024},
+    "classic": _SHARED | _CLASSIC,
+    "paper": _SHARED | _CLASSIC | {"trigger": "boundary", "guard": None, "selector": "paper", "layout": "packed"},
 }
 _CHOICES = {
+    "scan": ("sketch", "keys"),
+    "selection": ("sample", "top_k"),
     "trigger": ("sentence_start", "boundary", "interval"),
     "layout": ("indexed", "packed"),
     "compiler": ("auto", "inductor", "eager"),
@@ -34,12 +43,16 @@ class Config:
     preset: str = "default"
     sink: int = 4
     recent: int = 256
-    selected: int = 2048
+    selected: int = _FROM_PRESET
+    scan: str = _FROM_PRESET
+    sketch_bits: int = _FROM_PRESET
+    selection: str = _FROM_PRESET
+    reuse: bool = _FROM_PRESET
     max_interval: int = _FROM_PRESET
-    min_interval: int = 4
+    min_interval: int = _FROM_PRESET
     trigger: str = _FROM_PRESET
     guard: str | float | None = _FROM_PRESET
-    drift_limit: float = 0.15
+    drift_limit: float = _FROM_PRESET
     selector: str | Selector = _FROM_PRESET
     tokenizer: Any = None
     boundary_ids: Collection[int] | None = None
@@ -60,9 +73,9 @@ class Config:
         def settle(name: str, value: Any) -> None:
             object.__setattr__(self, name, value)
 
-        check_choice("preset", self.preset, _PRESETS)
-        for name, value in _PRESETS[self.preset].items():
-            if getattr(self, name) is _FROM_PRESET:
+        check_choice("preset", self.preset, PRESETS)
+        for name, value in (PRESETS[self.preset] | _method_of(self)).items():
+            if name in _SAMPLED or getattr(self, name) is _FROM_PRESET:
                 settle(name, value)
         for name, choices in _CHOICES.items():
             check_choice(name, getattr(self, name), choices)
@@ -72,8 +85,7 @@ class Config:
             settle("guard", checked_number("guard", self.guard, 0, 1))
         settle("drift_limit", checked_number("drift_limit", self.drift_limit, 0))
         if self.max_interval is _FROM_PRESET:
-            # Only the drift guard knows which heads can wait longer.
-            settle("max_interval", 64 if self.guard == "drift" else 32)
+            settle("max_interval", _usual_interval(self.guard))
         for name, least in _LEAST.items():
             settle(name, checked_integer(name, getattr(self, name), least))
         _check_selector(self.selector)
@@ -83,11 +95,69 @@ class Config:
         is_name = isinstance(self.tokenizer, str | os.PathLike)
         if not (self.tokenizer is None or is_name or hasattr(self.tokenizer, "convert_ids_to_tokens")):
             raise ValueError(f"tokenizer must be a transformers tokenizer or its name, not {self.tokenizer!r}.")
-        if not isinstance(self.strict, bool):
-            raise ValueError(f"strict must be True or False, not {self.strict!r}.")
+        for name in ("reuse", "strict"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        if self.sketch_bits not in (2, 4):
+            raise ValueError(f"sketch_bits must be 2 or 4, not {self.sketch_bits!r}.")
+        settle("sketch_bits", int(self.sketch_bits))
+        _check_method(self)
 
 
 OPTION_NAMES = tuple(field.name for field in fields(Config))
+
+
+def with_top_k(config: Config) -> Config:
+    """The same, but selecting by top-K in dense slow steps."""
+    return replace(config, **_CLASSIC)
+
+
+def _usual_interval(guard: Any) -> int:
+    """Only the drift guard knows which heads can wait longer."""
+    return 64 if guard == "drift" else 32
+
+
+def _named_options(config: Config) -> dict[str, Any]:
+    """Those that the caller chose. A copy, as `dataclasses.replace` makes, names only what differs from its preset."""
+    preset = PRESETS[config.preset] | {"max_interval": _usual_interval(PRESETS[config.preset]["guard"])}
+    given = {name: getattr(config, name) for name in preset if getattr(config, name) is not _FROM_PRESET}
+    if len(given) < len(preset):
+        return given
+    changed = {name for name in preset if given[name] != preset[name]}
+    return {name: given[name] for name in (changed if changed.isdisjoint(_SAMPLED) else {*changed, *_SAMPLED})}
+
+
+def _needs_top_k(options: Mapping[str, Any]) -> str | None:
+    """The first of these options that works only with top-K from dense slow steps."""
+    selector = options.get("selector", "lookahead")
+    if selector != "lookahead" and not isinstance(selector, LookaheadSelector):
+        return "A selector other than look-ahead"
+    if options.get("layout") == "packed":
+        return "The packed layout"
+    return None if isinstance(options.get("guard"), str | None) else "The far guard"
+
+
+def _method_of(config: Config) -> dict[str, Any]:
+    """Options about reuse mean the classic method, unless the caller also chose another."""
+    named = _named_options(config)
+    chosen = {name: value for name, value in named.items() if name in _SAMPLED}
+    about_reuse = [name for name in named if name in (*_SCHEDULE, "max_interval")]
+    is_classic = _needs_top_k(named) or (not chosen and (about_reuse or "selector" in named))
+    method = {name: (_CLASSIC if is_classic else PRESETS[config.preset])[name] for name in _SAMPLED} | chosen
+    if "reuse" not in chosen:
+        method["reuse"] |= method["scan"] == "keys" or bool(about_reuse)
+    elif method["reuse"] is False and about_reuse and config.max_interval != 1:
+        raise ValueError(f"{min(about_reuse)} says when a selection is made anew, so it needs reuse=True.")
+    return method
+
+
+def _check_method(config: Config) -> None:
+    if (option := _needs_top_k(vars(config))) and (config.scan, config.selection) != ("keys", "top_k"):
+        raise ValueError(f"{option} needs scan='keys' and selection='top_k'.")
+    if config.scan == "keys" and config.sketch_bits != 2:
+        raise ValueError("sketch_bits needs scan='sketch'.")
+    if config.scan == "keys" and not config.reuse:
+        raise ValueError("With scan='keys' and reuse=False every step would be dense. For that, pass max_interval=1.")
 
 
 def misplaced_option(name: str, taker: str) -> ValueError:

@@ -46,6 +46,11 @@ class Report:
         return self._share("positions_read", "dense_positions")
 
     @property
+    def bytes_read_share(self) -> float:
+        """Bytes of K, V and the sketch read ÷ what dense attention would read, in the same layers."""
+        return self.kv_read_share + (self._ratio("sketch_read", "dense_positions") or 0)
+
+    @property
     def acceptance_rate(self) -> float | None:
         """In exact mode, accepted ÷ drafted tokens; None if there were no drafts."""
         return self._ratio("accepted", "drafted")
@@ -71,6 +76,7 @@ class Report:
             "decode steps": self.steps,
             "slow share": f"{self.slow_share:.1%}",
             "KV read share": f"{self.kv_read_share:.1%}",
+            "bytes read share": f"{self.bytes_read_share:.1%}",
         }
         if self.tokens_per_round is not None:
             rate = self.acceptance_rate

@@ -42,13 +42,16 @@ class Buffers:
         self.batch = Batch(slots, lengths, None, is_new, firsts=firsts, positions=positions, width=shape.capacity)
         probes = slots.new_zeros(shape.slots, shape.heads, PROBES, shape.head_size, dtype=shape.dtype)
         self.trail = Trail(ends, closed, restarts, probes)
-        self._lasting: list[Tensor] = [*tensors_in(self.batch, self.trail), *state.lasting]
-        # Packed copies come last, and may have been given up.
+        self.sketches = [state.new_sketch(shape.slots, shape.capacity) for _ in range(shape.layers)]
+        self._sketched = [each for sketch in self.sketches if sketch for each in sketch.tensors]
+        self._lasting: list[Tensor] = [*tensors_in(self.batch, self.trail), *state.lasting, *self._sketched]
+        # Packed copies or sketches come last. The first may have been given up, and the second may be new.
         for old, new in zip(earlier._lasting if earlier else (), self._lasting, strict=False):
             new[tuple(map(slice, old.shape))] = old
 
     def size_in_bytes(self) -> int:
-        return self.state.size_in_bytes() + sum(tensor.nbytes for tensor in tensors_in(self.batch, self.trail))
+        own = *tensors_in(self.batch, self.trail), *self._sketched
+        return self.state.size_in_bytes() + sum(tensor.nbytes for tensor in own)
 
 
 class CacheState:
@@ -87,21 +90,27 @@ class CacheState:
             self._fed.fill_(-1) if token_ids is None else self._fed.copy_(token_ids.flatten())
 
     def check_copies(self, cache: Iterable[Tensor], only_appends: bool) -> None:
-        """Before a step: go on indexed, with the same selections, if packed copies of `cache` could be stale."""
-        if not self._packs:
+        """Before a step, if copies of `cache` could be stale: make the sketch anew, or go on indexed, not packed."""
+        if not self._has_copies:
             return
         marks = _marks(cache)
-        is_watched = only_appends and all(count is not None for _, count in marks)
-        if is_watched and (self._cache_marks in (None, marks) or is_capturing(self.device)):
-            return
-        self._packs = False
-        if hasattr(self, "buffers"):
-            self._allocate(self.buffers.state.shape, self.buffers)
+        is_unchanged = only_appends and (self._cache_marks in (None, marks) or is_capturing(self.device))
+        if not self._packs:
+            # An edit that cannot be seen only misleads the draw, which is no reason to sketch anew at every step.
+            if not is_unchanged:
+                self.buffers.state.heads.sketched.zero_()
+        elif not is_unchanged or any(count is None for _, count in marks):
+            self._packs = False
+            if hasattr(self, "buffers"):
+                self._allocate(self.buffers.state.shape, self.buffers)
 
     def note_cache(self, cache: Iterable[Tensor]) -> None:
         """After a step."""
-        if self._packs:
-            self._cache_marks = _marks(cache)
+        self._cache_marks = _marks(cache) if self._has_copies else None
+
+    @property
+    def _has_copies(self) -> bool:
+        return self._packs or (hasattr(self, "buffers") and self.buffers.sketches[0] is not None)
 
     def trigger(
         self, query: Tensor, mask: Tensor | None, token_ids: Tensor | None, deepest_keys: Tensor | None, value_size: int
@@ -116,7 +125,7 @@ class CacheState:
         if (mask := _mask_by_head(mask, keys)) is not None:  # a position is valid if any head may see it
             mask = mask[:, 0] if mask.shape[1] == 1 else mask.amax(1)
         state.kernels.read_mask(mask, KVView(keys, keys), batch, self.buffers.trail)
-        state.fits_budget = keys.shape[2] <= state.policy.budget
+        state.fits_budget = keys.shape[2] <= state.policy.most_read_whole
         state.open(batch._replace(tokens=None if token_ids is None else token_ids.flatten()))
 
     def attend(
@@ -134,6 +143,7 @@ class CacheState:
         view = self.grown[layer] if self.grown else KVView(keys, values)
         if self.grown:
             view.keys[:, :, -1:], view.values[:, :, -1:] = keys, values
+        view = replace(view, sketch=self.buffers.sketches[layer])
         sinks = None if sink_logits is None else sink_logits.expand(*query.shape[:3], 1)[:, :, 0, 0]
         attention = Attention(
             query, view, scale_for(query, scale), None, _mask_by_head(bias, view.keys), cap, sinks, upcoming

@@ -67,7 +67,8 @@ class Layers:
         self.device, self.handle, self._kinds = decoder.device, new_handle(self), kinds
         self.skipped = tuple((name, kind.dense) for name, kind in zip(names, kinds, strict=True) if kind.dense)
         self.rewritten = tuple(name for name, kind in zip(names, kinds, strict=True) if not kind.dense)
-        self._addresses = torch.zeros(len(kinds), 2, dtype=torch.int64, device=self.device)
+        # Of K, V and the sketch. The spare one aligns each layer's, or Triton would compile for each alignment.
+        self._addresses = torch.zeros(len(kinds), 6, dtype=torch.int64, device=self.device)
         self._views: list[KVView] = []
         members: dict[Kind, list[int]] = defaultdict(list)
         for layer, kind in enumerate(kinds):
@@ -89,9 +90,16 @@ class Layers:
             self.states[kind] = State(own, shape, kernel_set, table, tally)
 
     def bind(self, cache: Cache) -> None:
-        pairs = list(zip(cache.keys, cache.values, strict=True))
-        self._addresses.copy_(torch.tensor([[each.data_ptr() for each in pair] for pair in pairs], device="cpu"))
-        self._views = [KVView(*pair, addresses=own) for pair, own in zip(pairs, self._addresses, strict=True)]
+        """Sketches last for one call, whose first step makes them. So they follow whatever happens to the cache."""
+        addresses = []
+        for keys, values, kind, own in zip(cache.keys, cache.values, self._kinds, self._addresses, strict=True):
+            state = self.states[kind]
+            sketch = state.new_sketch(len(keys), keys.shape[2]) if isinstance(state, State) else None
+            addresses.append([each.data_ptr() for each in (keys, values, *(sketch.tensors if sketch else [keys] * 3))])
+            self._views.append(
+                KVView(keys, values, addresses=own[:2], sketch=sketch and replace(sketch, addresses=own[2:]))
+            )
+        self._addresses[:, :5].copy_(torch.tensor(addresses, device="cpu"))
 
     def release(self) -> None:
         self._views = []

@@ -67,8 +67,8 @@ class Loop:
 
     def columns(self, ids: Tensor, first_logits: Tensor) -> Generator[Column, None, None]:
         """Every new token, until all rows have ended. `ids` is what the repetition penalty covers."""
-        self._engine.layers.bind(self._cache)
         try:
+            self._engine.layers.bind(self._cache)
             with self._decoder.tuned_for_decoding():
                 yield from self._run(ids, first_logits)
         except GeneratorExit:
@@ -119,7 +119,7 @@ class Loop:
                 # Until a row outgrows the budget, a step can do without the Selector.
                 self._longest += 1
                 for state in self._states:
-                    state.fits_budget = self._longest <= state.policy.budget
+                    state.fits_budget = self._longest <= state.policy.most_read_whole
                 fits = any(state.fits_budget for state in self._states)
                 results, logits = self._replays.run("within the budget" if fits else DENSE, self._step)
                 all_results.append(results.clone())

@@ -1,14 +1,16 @@
 """The tasks, as token ids. Prefill is the costly part, so several tasks share each document."""
 
+import itertools
 import random
 import uuid
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from sfi_compile.models.boundaries import boundary_flags
 
-FORCED_TASKS = ("prose", "code", "quote", "needles")
+FORCED_TASKS = ("prose", "code", "quote", "needles", "table")
 FREE_TASKS = ("one needle", "several keys", "several queries", "UUID values", "variable tracking")
 REASONING = "reasoning"
 
@@ -93,11 +95,16 @@ class TaskWriter:
     def write(self, tasks: Collection[str], prose: Corpus, code: Corpus, seed: int) -> Iterator[Document]:
         """The documents that these tasks need. A trial does not depend on which other tasks are asked for."""
         in_prose = {"prose", "quote", "one needle"}
-        in_haystack = {*FORCED_TASKS, *FREE_TASKS} - in_prose - {"code"}
-        kinds = ((self._prose, prose, in_prose), (self._code, code, {"code"}), (self._haystack, prose, in_haystack))
-        for write, corpus, served in kinds:
+        in_haystack = {*FORCED_TASKS, *FREE_TASKS} - in_prose - {"code", "table"}
+        kinds: list[tuple[Callable[[int], Document], set[str]]] = [
+            (partial(self._prose, prose), in_prose),
+            (partial(self._code, code), {"code"}),
+            (partial(self._haystack, prose), in_haystack),
+            (self._table, {"table"}),
+        ]
+        for write, served in kinds:
             if not served.isdisjoint(tasks):
-                document = write(corpus, seed)
+                document = write(seed)
                 yield replace(document, trials=[trial for trial in document.trials if trial.task in tasks])
 
     def problem(self, seed: int) -> list[int]:
@@ -133,6 +140,19 @@ class TaskWriter:
         text = corpus.stretch(self._context + self._steps + 1, random.Random(f"code {seed}"))
         tokens = self._start + text[len(self._start) : self._context]
         return Document(seed, tokens, [Trial("code", [], text[self._context :])])
+
+    def _table(self, seed: int) -> Document:
+        """Random ids and nothing else, so that every position looks like the one to copy."""
+        rng = random.Random(f"table {seed}")
+        tokens, entries = list(self._start), []
+        while len(tokens) < self._context:
+            entry = self.encode(f"{rng.getrandbits(24):06x}: {rng.getrandbits(32):08x}\n")
+            entries += [entry] * (len(tokens) + len(entry) <= _DEPTHS[1] * self._context or not entries)
+            tokens += entry
+        asked = rng.sample(entries, len(entries))
+        reply = itertools.islice(itertools.chain.from_iterable(itertools.cycle(asked)), self._steps + 1)
+        request = self.encode("\n\nHere are some entries of the table above, copied exactly:\n\n")
+        return Document(seed, tokens[: self._context], [Trial("table", request, list(reply))])
 
     def _haystack(self, corpus: Corpus, seed: int) -> Document:
         """Another stretch of the text, with numbers, UUIDs and chains of assignments in it."""

@@ -20,6 +20,9 @@ _FUNCTIONS = {
     "masks": ("read_mask", "save_probes"),
     "schedule": ("open_step", "close_step"),
     "guard": ("prepare", "note_misses", "note_far"),
+    "sketch": ("aim",),
+    "scan": ("scan",),
+    "draw": ("draw",),
     "attention": ("attend",),
     "verification": ("verify",),
     "scores": ("lookahead_scores", "paper_scores"),
@@ -39,6 +42,9 @@ class Kernels:
     prepare: Callable[..., None]
     note_misses: Callable[..., None]
     note_far: Callable[..., None]
+    aim: Callable[..., None]
+    scan: Callable[..., None]
+    draw: Callable[..., None]
     attend: Callable[..., torch.Tensor]
     verify: Callable[..., torch.Tensor]
     lookahead_scores: Callable[..., None]

@@ -9,7 +9,7 @@ only to reach K and V. That way they never read a masked or unwritten position, 
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -21,7 +21,8 @@ from sfi_compile.kernels.view import KVView
 BLOCK = 128  # positions; a row's part of the scratch is a whole number of these
 CHUNK = 2048  # candidates that one of the Selector's programs covers
 PAPER_SUMS = 5  # of f, r, f·f, f·r and r·r
-_INT32_SAFE = 2**29
+_INT32_SAFE, _INT32_MOST = 2**29, 2**31 - 1
+_SCAN_PAYS = 3  # from this many candidates for each selected one
 
 
 class Batch(NamedTuple):
@@ -77,6 +78,10 @@ class Policy:
     far_limit: float | None  # at most one of the two guards is on
     drift_limit: float | None
     fire_on_boundary: bool  # otherwise on the first token after one
+    is_dense: bool
+    bits: int  # of the sketch that slow steps scan; 0 if they read the keys
+    samples: bool  # otherwise top-K
+    reuses: bool  # otherwise every step is slow
 
     @property
     def most_kept(self) -> int:
@@ -87,16 +92,41 @@ class Policy:
         return self.most_kept + self.recent
 
     @property
-    def is_dense(self) -> bool:
-        return self.max_interval == 1
+    def most_read_whole(self) -> int:
+        """A row up to this length leaves nothing out."""
+        return min(self.sink + self.recent + _SCAN_PAYS * self.selected, _INT32_MOST) if self.bits else self.budget
+
+    @property
+    def least_slow(self) -> int:
+        """A shorter row's heads are not flagged as slow: they read everything, since a scan would not pay."""
+        return min(self.most_read_whole + 1, _INT32_MOST) if self.bits else 1
+
+    @property
+    def draws_in_scan(self) -> bool:
+        """A sample for one step needs no evidence and no Selector."""
+        return self.samples and not self.reuses
 
     @classmethod
     def of(cls, config: Config) -> "Policy":
         counts = (config.sink, config.recent, config.selected, config.max_interval, config.min_interval)
         sink, recent, selected, max_interval, min_interval = (min(count, _INT32_SAFE) for count in counts)
-        guard = config.guard if max_interval > 1 else None
-        far, drift = (None, config.drift_limit) if isinstance(guard, str) else (guard, None)
-        return cls(sink, recent, selected, max_interval, min_interval, far, drift, config.trigger == "boundary")
+        is_dense = max_interval == 1
+        guard = config.guard if config.reuse and not is_dense else None
+        bits = config.sketch_bits if config.scan == "sketch" and not is_dense else 0
+        return cls(
+            sink=sink,
+            recent=max(recent, BLOCK) if bits else recent,  # only whole blocks are sketched
+            selected=selected,
+            max_interval=max_interval if config.reuse else 1,
+            min_interval=min_interval,
+            far_limit=None if isinstance(guard, str) else guard,
+            drift_limit=config.drift_limit if isinstance(guard, str) else None,
+            fire_on_boundary=config.trigger == "boundary",
+            is_dense=is_dense,
+            bits=bits,
+            samples=config.selection == "sample" and not is_dense,
+            reuses=config.reuse,
+        )
 
 
 class Heads(NamedTuple):
@@ -107,7 +137,9 @@ class Heads(NamedTuple):
     forced: Tensor  # [S, H]: a head goes slow wherever this is set
     age: Tensor  # [S, H]
     recent_start: Tensor  # [S, H]: the first recent rank. Up to `most_kept`, the head leaves nothing out.
-    kept: Tensor  # [S, H, width]: the ranks of sink, then those of selected, ascending
+    sketched: Tensor  # [S, H]: so many blocks of ranks have their sketch
+    kept: Tensor  # [S, H, width]: the ranks of sink, then those of selected
+    boosts: Tensor | None  # [S, H, width], for a sample: added to the logits of those
     far: Tensor  # [S, H, G]: the share of the softmax on selected, at the last slow step
     anchor: Tensor  # [S, H, G, D]: the query of the last slow step
     usual_drift: Tensor  # [S, H, G]
@@ -118,14 +150,17 @@ class Heads(NamedTuple):
     @classmethod
     def allocate(cls, shape: Shape, policy: Policy) -> "Heads":
         width = round_up(1 if policy.is_dense else min(max(policy.most_kept, 1), shape.capacity), 16)
-        steps, boundary, forced, age, recent_start = (shape.by_head() for _ in range(5))
-        kept = shape.by_head(width).copy_(torch.arange(width, device=shape.device))
-        far, usual_drift, miss, miss_count = (shape.by_head(shape.group, dtype=torch.float32) for _ in range(4))
-        anchor = shape.by_head(shape.group, shape.head_size, dtype=torch.float32)
-        return cls(steps, boundary, forced, age, recent_start, kept, far, anchor, usual_drift, miss, miss_count, width)
+        counts = [shape.by_head() for _ in range(6)]
+        # Layers share a selection's memory if it serves one step alone.
+        keeping = shape if policy.reuses else replace(shape, layers=1)
+        kept = keeping.by_head(width).copy_(torch.arange(width, device=shape.device))
+        boosts = keeping.by_head(width, dtype=torch.float32) if policy.samples else None
+        far, usual_drift, miss, miss_count = (keeping.by_head(shape.group, dtype=torch.float32) for _ in range(4))
+        anchor = keeping.by_head(shape.group, shape.head_size, dtype=torch.float32)
+        return cls._make((*counts, kept, boosts, far, anchor, usual_drift, miss, miss_count, width))
 
     def layer(self, index: int) -> "Heads":
-        return Heads._make(each[index] if isinstance(each, Tensor) else each for each in self)
+        return Heads._make(each[index % len(each)] if isinstance(each, Tensor) else each for each in self)
 
 
 class Evidence(NamedTuple):
@@ -174,7 +209,7 @@ class Step:
     batch: Batch
     policy: Policy
     heads: Heads
-    slow: Tensor  # [B, H]: this step reads everything
+    slow: Tensor  # [B, H]: this step reads all of K and V, or of the sketch
     offsets: Tensor  # [B]: the block at which a row's part of the scratch starts
     packed: KVView | None = None  # copies of the kept positions, with a row for each slot
 

@@ -17,7 +17,7 @@ _tables: weakref.WeakKeyDictionary[Any, dict[torch.device, BoundaryTable]] = wea
 
 
 def wants_trigger(config: Config) -> bool:
-    return config.trigger != "interval" and config.max_interval > 1
+    return config.reuse and config.trigger != "interval" and config.max_interval > 1
 
 
 def table_for(

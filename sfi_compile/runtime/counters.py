@@ -18,6 +18,7 @@ class Counts(NamedTuple):
     slow_head_steps: int
     positions_read: int
     dense_positions: int
+    sketch_read: int = 0  # its bytes, over those of a position's K and V
     # Exact mode's, which the host adds. A round counts once for each row that is still running.
     rounds: int = 0
     round_tokens: int = 0

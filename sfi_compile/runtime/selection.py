@@ -20,7 +20,7 @@ def select_anew(kernels: Kernels, selector: Selector, step: Step, evidence: Evid
     if not callable(selector):
         score = kernels.paper_scores if isinstance(selector, PaperSelector) else kernels.lookahead_scores
     score(selector, step, evidence, ranking)
-    kernels.top_k(step, ranking)
+    (kernels.draw if step.policy.samples else kernels.top_k)(step, ranking)
 
 
 def rows_of(blocks: Tensor, offsets: Tensor) -> Tensor:

@@ -9,8 +9,9 @@ from sfi_compile.config import Config
 from sfi_compile.kernels import Kernels
 from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.schedule import BoundaryTable
+from sfi_compile.kernels.sketch import Aim, empty_sketch
 from sfi_compile.kernels.step import Batch, Evidence, Heads, Policy, Ranking, Shape, Step
-from sfi_compile.kernels.view import KVView
+from sfi_compile.kernels.view import KVView, Sketch
 from sfi_compile.runtime.second_stream import SecondStream
 from sfi_compile.runtime.selection import select_anew, selector_of
 from sfi_compile.selectors import LookaheadSelector
@@ -28,7 +29,7 @@ class State:
         self, config: Config, shape: Shape, kernels: Kernels, boundaries: BoundaryTable | None, counters: Tensor
     ) -> None:
         self.shape, self.kernels, self.policy = shape, kernels, Policy.of(config)
-        self.fits_budget = False  # the caller's promise that no row is longer than the budget
+        self.fits_budget = False  # the caller's promise that no row is longer than `Policy.most_read_whole`
         self.second_stream = SecondStream(shape.device)
         self._boundaries, self._counters, self._selector = boundaries, counters, selector_of(config)
         self.heads = Heads.allocate(shape, self.policy)
@@ -36,11 +37,12 @@ class State:
         self._slow, self._offsets = shape.by_head(), self.heads.age.new_zeros(shape.slots)
         self.packed: list[KVView] = []
         self.evidence: list[Evidence] = []
-        if self.policy.is_dense:
+        self.ranking = None if self.policy.is_dense or self.policy.draws_in_scan else Ranking.allocate(shape)
+        self.aim = Aim.allocate(shape) if self.policy.bits else None
+        if self.ranking is None:
             return
         extras = not isinstance(self._selector, LookaheadSelector), self.policy.far_limit is not None
-        self.evidence = [Evidence.allocate(shape, *extras) for _ in range(min(shape.layers, _RING))]
-        self.ranking = Ranking.allocate(shape)
+        self.evidence = [Evidence.allocate(shape, *extras) for _ in range(1 if self.aim else min(shape.layers, _RING))]
         sizes = [(shape.slots, shape.heads, self.heads.width, size) for size in (shape.head_size, shape.value_size)]
         for _ in range(shape.layers if config.layout == "packed" else 0):
             keys, values = (torch.zeros(size, dtype=shape.dtype, device=shape.device) for size in sizes)
@@ -49,7 +51,7 @@ class State:
     def open(self, batch: Batch) -> None:
         rows = len(batch.slots)
         step = Step(batch, self.policy, self.heads, self._slow[:, :rows], self._offsets[:rows])
-        self.kernels.open_step(step, self._boundaries, self.shape.scratch, self._counters)
+        self.kernels.open_step(step, self.shape, self._boundaries, self._counters)
         # Or Triton would compile the other kernels anew for the tokens' dtype and alignment.
         self.step = replace(step, batch=batch._replace(tokens=None))
 
@@ -58,9 +60,15 @@ class State:
         return replace(self.step, heads=self._layers[layer], slow=self.step.slow[layer], packed=packed)
 
     def attend(self, layer: int, attention: Attention) -> Tensor:
-        step, evidence = self.layer_step(layer), self.evidence[layer % _RING] if self.evidence else None
+        """If the policy scans a sketch, the view needs one from `new_sketch`. The state keeps it up to date."""
+        step = self.layer_step(layer)
+        evidence = self.evidence[layer % len(self.evidence)] if self.evidence else None
         self.second_stream.reclaim(layer % _RING)
         self.kernels.prepare(attention, step)
+        if self.aim is not None:
+            if not self.fits_budget and self.shape.capacity > self.policy.most_read_whole:
+                self.select_from_sketch(attention, step, evidence)
+            return self.kernels.attend(attention, step, None)
         output = self.kernels.attend(attention, step, evidence)
         # While all is kept there is nothing to choose, but the far guard weighs it, and a user's selector may watch it.
         is_idle = self.fits_budget and self.policy.far_limit is None and not callable(self._selector)
@@ -69,7 +77,19 @@ class State:
                 self.select(attention.view, step, evidence)
         return output
 
+    def new_sketch(self, blocks: int, positions: int) -> Sketch | None:
+        """For one layer's view, which has so many blocks of so many positions; None if no step would read it."""
+        is_read = self.policy.bits and self.shape.capacity > self.policy.most_read_whole
+        return empty_sketch(self.shape, self.policy.bits, blocks, positions) if is_read else None
+
+    def select_from_sketch(self, attention: Attention, step: Step, evidence: Evidence | None) -> None:
+        self.kernels.aim(attention, step, self.aim)
+        self.kernels.scan(attention, step, self.aim, evidence, self.ranking)
+        if evidence is not None:
+            self.select(attention.view, step, evidence)
+
     def select(self, view: KVView, step: Step, evidence: Evidence) -> None:
+        assert self.ranking is not None
         if self.policy.drift_limit is not None:
             self.kernels.note_misses(step, evidence, self.ranking)
         select_anew(self.kernels, self._selector, step, evidence, self.ranking)
@@ -80,7 +100,7 @@ class State:
 
     def close(self) -> None:
         self.second_stream.join()
-        self.kernels.close_step(self.step, self._counters)
+        self.kernels.close_step(self.step, self.shape, self._counters)
 
     @property
     def forced(self) -> Tensor:
@@ -93,7 +113,7 @@ class State:
         return [*tensors_in(self.heads), *(each for view in self.packed for each in (view.keys, view.values))]
 
     def size_in_bytes(self) -> int:
-        scratch = tensors_in(*self.evidence, self.ranking) if self.evidence else []
+        scratch = tensors_in(*self.evidence, self.ranking or (), self.aim or ())
         return sum(tensor.nbytes for tensor in (*self.lasting, *scratch))
 
 

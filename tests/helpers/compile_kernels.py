@@ -71,7 +71,7 @@ def registers_of(compiled):
 def run_step(dtype, group, head_size, mask_dtype, options, is_varied=False):
     device = torch.device("cpu")
     table = None if options.get("trigger") == "interval" else boundaries.table_from_ids((1,), device)
-    state = CacheState(Config(**options), 2, table, torch.zeros(5, dtype=torch.int64))
+    state = CacheState(Config(**options), 2, table, torch.zeros(6, dtype=torch.int64))
     state.restart_with(Config(**options), load_kernels("kernel"))
     query, keys = (torch.zeros(2, *size, head_size, dtype=dtype) for size in ((2 * group, 1), (2, 4096)))
     mask = mask_dtype and torch.zeros(2, 2 * group if is_varied else 1, 1, 4096, dtype=mask_dtype)
@@ -97,7 +97,7 @@ def run_own_step(dtype, group, head_size, width, options, stored=None):
         Shape(2, 2, 2, group, head_size, head_size, 4096, 8192, dtype, ones.device),
         load_kernels("kernel"),
     )
-    state = DraftState(*shared) if width > 1 else State(*shared, None, torch.zeros(5, dtype=torch.int64))
+    state = DraftState(*shared) if width > 1 else State(*shared, None, torch.zeros(6, dtype=torch.int64))
     state.open(Batch(ones, ones, None, ones, ones if width > 1 else None))
     state.attend(0, Attention(query, view, 0.1, KVView(new, new), upcoming=new[0, 0]))
     state.close()

@@ -19,7 +19,7 @@ class Rig:
 
     def __init__(self, flavour, layers=2, **options):
         self.layers = layers
-        self.counters = torch.zeros(5, dtype=torch.int64, device=DEVICE)
+        self.counters = torch.zeros(6, dtype=torch.int64, device=DEVICE)
         self.adapter = CacheState(
             Config(**options), layers, boundaries.table_from_ids((BOUNDARY,), DEVICE), self.counters
         )
@@ -54,7 +54,9 @@ class Rig:
 
 def poison_scratch(state):
     """To expose stray reads."""
-    for tensor in tensors_in(*state.evidence, state.ranking) if state.evidence else ():
+    for tensor in tensors_in(*state.evidence, state.ranking or ()):
+        tensor.fill_(torch.nan)
+    for tensor in (state.aim.terms, state.aim.offsets) if state.aim else ():
         tensor.fill_(torch.nan)
 
 

@@ -28,7 +28,7 @@ def shape_of(slots, dtype=torch.float32, scratch=None):
 
 
 def state_of(flavour, shape, **options):
-    table, counters = boundaries.table_from_ids((BOUNDARY,), DEVICE), torch.zeros(5, dtype=torch.int64, device=DEVICE)
+    table, counters = boundaries.table_from_ids((BOUNDARY,), DEVICE), torch.zeros(6, dtype=torch.int64, device=DEVICE)
     state = State(Config(**OPTIONS | options), shape, load_kernels(flavour), table, counters)
     poison_scratch(state)
     return state

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from sfi_compile.config import Config
+from sfi_compile.config import Config, with_top_k
 from sfi_compile.decode.cache import Cache
 from sfi_compile.decode.exact.costs import DRAFT, SELECT, Costs, Part
 from sfi_compile.decode.exact.lookup import LookUp, Proposal
@@ -26,6 +26,7 @@ _WIDEST_WITH_EXPERTS = 4  # bounds the memory that their copies take
 
 def drafting_config(config: Config, cache: Cache, settings: Settings) -> Config:
     """With no fast steps where they would cost what dense ones do."""
+    config = with_top_k(config)
     outgrows = max(map(len, cache.held)) + settings.max_new_tokens > Policy.of(config).budget
     return config if outgrows and len(config.dense_layers) < len(cache.keys) else replace(config, max_interval=1)
 

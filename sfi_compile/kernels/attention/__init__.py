@@ -1,4 +1,4 @@
-"""One layer's attention: over sink + selected + recent for fast heads, and over everything for slow ones."""
+"""One layer's attention: over sink + selected + recent, or over everything for a slow head that does not scan."""
 
 from dataclasses import dataclass
 

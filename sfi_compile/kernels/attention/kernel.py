@@ -36,7 +36,7 @@ _PAGED_REGISTERS = 168  # the most with which all programs fit; look-ups would t
 _BLOCK = tl.constexpr(BLOCK)
 
 
-@triton.jit(do_not_specialize=["head_count", "sink", "most_kept"])
+@triton.jit(do_not_specialize=["head_count", "sink", "most_kept", "recent"])
 def _attend(
     query: Query,
     cache: Cache,
@@ -51,6 +51,7 @@ def _attend(
     head_count: tl.tensor,
     sink: tl.tensor,
     most_kept: tl.tensor,
+    recent: tl.tensor,
     FAST: tl.constexpr,
     ONLY: tl.constexpr,
     BLOCK_G: tl.constexpr,
@@ -58,7 +59,10 @@ def _attend(
     BLOCK_HEADS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A head's tiles are its kept ones, then its recent ones. A slow head keeps none, and takes all for recent."""
+    """A head's tiles are its kept ones, then its recent ones. A slow head keeps none, and takes all for recent.
+
+    But with `recent`, a slow head has just selected from the sketch, and only so many of its positions are recent.
+    """
     every_head, program = tl.arange(0, BLOCK_HEADS), tl.program_id(0)
     exists = every_head < head_count
     lengths = tl.load(batch.lengths + every_head // cache.H, exists, 0)
@@ -67,7 +71,7 @@ def _attend(
     flags, starts = tl.load(slow + every_head, exists, 0), tl.zeros([BLOCK_HEADS], tl.int32)
     if FAST:
         starts = tl.load(heads.recent_start + slots * cache.H + every_head % cache.H, lengths > 0, 0)
-        starts = tl.where(flags == 0, starts, 0)
+        starts = tl.where(flags == 0, starts, 0 if recent is None else lengths - recent)
         if parts.far is None:  # a head that leaves nothing out needs no look-ups
             starts = tl.where(starts > most_kept, starts, 0)
     if ONLY is not None:
@@ -83,7 +87,7 @@ def _attend(
     start = pick(starts, share.is_mine) if FAST else 0
     origin, first = open_head(cache, row, head), first_position(batch, row)
     q = load_query(query, cache, share.index, members, 0, members < query.G)
-    kept, kept_count = heads.kept + (slot * cache.H + head) * heads.width, tl.minimum(start, most_kept)
+    own, kept_count = (slot * cache.H + head) * heads.width, tl.minimum(start, most_kept)
     kept_tiles, recent_tiles = tl.cdiv(kept_count, BLOCK_N), tl.cdiv(length - start, BLOCK_N)
     if evidence.logits is not None:
         offset = tl.load(offsets + row).to(tl.int64) * _BLOCK
@@ -102,12 +106,14 @@ def _attend(
                 ):
                     places = tile * BLOCK_N + tl.arange(0, BLOCK_N)
                     live = places < kept_count
-                    where = positions_of(batch, row, first, tl.load(kept + places, live, 0), live, HOLES)
+                    where = positions_of(batch, row, first, tl.load(heads.kept + own + places, live, 0), live, HOLES)
                     if packed.k is None:
                         k, v = read(cache, origin, where, live)
                     else:
                         k, v = read(packed, open_head(packed, slot, head), places, live)
                     logits = tile_logits(query, q, k, origin, where, live)
+                    if heads.boosts is not None:
+                        logits += tl.load(heads.boosts + own + places, live, 0.0)[None, :]
                     top, total, weighted, weights, shrink = absorb(top, total, weighted, logits, v.to(q.dtype))
                     if parts.far is not None:
                         far = far * shrink + tl.sum(tl.where(places[None, :] >= sink, weights, 0.0), 1)
@@ -163,6 +169,7 @@ def _launch(
         query, cache, cache_of(step.packed), step.batch, step.heads, parts, evidence or absent(Evidence),
         upcoming=upcoming_of(None if only == 0 else attention.upcoming), slow=step.slow, offsets=step.offsets,
         head_count=len(parts.ranges), sink=policy.sink, most_kept=policy.most_kept,
+        recent=policy.recent if policy.bits else None,
         FAST=not policy.is_dense and only != 1, ONLY=only,
         BLOCK_G=block_g, BLOCK_N=max(16, _TILE_POSITIONS // widening),
         BLOCK_HEADS=max(32, triton.next_power_of_2(len(parts.ranges))),

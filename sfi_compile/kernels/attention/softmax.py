@@ -59,16 +59,31 @@ def tile_logits(
     query: Query, q: tl.tensor, k: tl.tensor, origin: tl.tuple, positions: tl.tensor, live: tl.tensor
 ) -> tl.tensor:
     logits = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee") * query.scale
+    return with_terms(
+        query, logits, origin[2], origin[3], tl.arange(0, q.shape[0])[:, None], positions[None, :], live[None, :]
+    )
+
+
+@triton.jit
+def with_terms(
+    query: Query,
+    logits: tl.tensor,
+    row: tl.tensor,
+    head: tl.tensor,
+    members: tl.tensor,
+    positions: tl.tensor,
+    live: tl.tensor,
+) -> tl.tensor:
+    """Capped and biased. The last three arguments broadcast to `logits`."""
     if query.cap is not None:
         logits = (2 * tl.sigmoid(2 * logits / query.cap) - 1) * query.cap
     if query.bias is not None:
-        sources = query.bias + origin[2] * query.bias_row + positions[None, :] * query.bias_position
+        sources = query.bias + row * query.bias_row + positions * query.bias_position
         if query.BIAS_PER_HEAD:
-            members = tl.minimum(tl.arange(0, q.shape[0]), query.G - 1)
-            sources += (origin[3] * query.G + members)[:, None] * query.bias_head
-        logits += tl.load(sources, live[None, :], 0.0).to(tl.float32)
+            sources += (head * query.G + tl.minimum(members, query.G - 1)) * query.bias_head
+        logits += tl.load(sources, live, 0.0).to(tl.float32)
         logits = tl.where(logits < _LOWEST_LOGIT, _LOWEST_LOGIT, logits)
-    return tl.where(live[None, :], logits, float("-inf"))
+    return tl.where(live, logits, float("-inf"))
 
 
 @triton.jit

@@ -22,16 +22,16 @@ def attend(attention: Attention, step: Step, evidence: Evidence | None) -> Tenso
             )[0]
             continue
         for head, members in enumerate(output[row, :, 0].split(attention.group)):
-            if not step.policy.is_dense and not step.slow[row, head]:
+            if not step.policy.is_dense and (step.policy.bits or not step.slow[row, head]):
                 members.copy_(_fast(attention, step, row, head))
-            if step.policy.is_dense or step.slow[row, head]:
+            if step.policy.is_dense or (step.slow[row, head] and not step.policy.bits):
                 members.copy_(_slow(attention, step, row, head, valid, evidence))
     return output
 
 
 def _fast(attention: Attention, step: Step, row: int, head: int) -> Tensor:
     batch, policy, slot = step.batch, step.policy, int(step.batch.slots[row])
-    start = int(step.heads.recent_start[slot, head])
+    start = step.candidates(row).stop if step.slow[row, head] else int(step.heads.recent_start[slot, head])
     # A head that leaves nothing out takes all for recent, and needs no list.
     start *= start > policy.most_kept or policy.far_limit is not None
     count = min(start, policy.most_kept)
@@ -41,7 +41,10 @@ def _fast(attention: Attention, step: Step, row: int, head: int) -> Tensor:
         read(attention.view, row, head, kept) if step.packed is None else read(step.packed, slot, head, slice(0, count))
     )
     keys, values = map(torch.cat, zip(older, read(attention.view, row, head, recent), strict=True))
-    weights, _ = _softmax(attention, row, head, _logits(attention, row, head, keys, kept, recent))
+    logits = logits_of(attention, row, head, keys, kept, recent)
+    if step.heads.boosts is not None:
+        logits[:, :count] += step.heads.boosts[slot, head, :count]
+    weights, _ = _softmax(attention, row, head, logits)
     if policy.far_limit is not None and start:
         far = weights[:, policy.sink : count].sum(-1)
         step.slow[row, head] = ((far - step.heads.far[slot, head]).abs() > policy.far_limit).any()
@@ -52,7 +55,7 @@ def _slow(
     attention: Attention, step: Step, row: int, head: int, valid: slice | Tensor, evidence: Evidence | None
 ) -> Tensor:
     keys, values = read(attention.view, row, head, valid)
-    logits = _logits(attention, row, head, keys, valid)
+    logits = logits_of(attention, row, head, keys, valid)
     weights, log_sums = _softmax(attention, row, head, logits)
     if evidence is not None:
         step.part_of(evidence.logits[head], row).copy_(logits)
@@ -69,21 +72,29 @@ def _members(attention: Attention, head: int) -> slice:
     return slice(head * attention.group, (head + 1) * attention.group)
 
 
-def _logits(attention: Attention, row: int, head: int, keys: Tensor, *positions: slice | Tensor) -> Tensor:
-    members = _members(attention, head)
-    logits = attention.query[row, members, 0].float() @ keys.T * attention.scale
+def logits_of(attention: Attention, row: int, head: int, keys: Tensor, *positions: slice | Tensor) -> Tensor:
+    logits = attention.query[row, _members(attention, head), 0].float() @ keys.T * attention.scale
+    return with_terms(attention, row, head, logits, *positions)
+
+
+def with_terms(attention: Attention, row: int, head: int, logits: Tensor, *positions: slice | Tensor) -> Tensor:
+    """Capped and biased."""
     if attention.cap is not None:
         logits = attention.cap * torch.tanh(logits / attention.cap)
     if attention.bias is None:
         return logits
-    bias = attention.bias[row, members] if attention.bias.shape[1] > 1 else attention.bias[row]
+    bias = attention.bias[row, _members(attention, head)] if attention.bias.shape[1] > 1 else attention.bias[row]
     return (logits + torch.cat([bias[:, part] for part in positions], -1)).clamp(min=LOWEST_LOGIT)
+
+
+def with_sink_logits(attention: Attention, row: int, head: int, logits: Tensor) -> Tensor:
+    if attention.sink_logits is None:
+        return logits
+    return torch.cat([logits, attention.sink_logits[row, _members(attention, head), None].float()], -1)
 
 
 def _softmax(attention: Attention, row: int, head: int, logits: Tensor) -> tuple[Tensor, Tensor]:
     """The weights and the log-sums. A query head that may see no position gets weights of 0."""
-    count = logits.shape[-1]
-    if attention.sink_logits is not None:
-        logits = torch.cat([logits, attention.sink_logits[row, _members(attention, head), None].float()], -1)
+    count, logits = logits.shape[-1], with_sink_logits(attention, row, head, logits)
     weights, log_sums = logits.softmax(-1)[:, :count], logits.logsumexp(-1)
     return weights if attention.bias is None else weights * ~(log_sums <= MASKED_BIAS)[:, None], log_sums

@@ -101,8 +101,10 @@ def _note_misses(work: Work, heads: Heads, evidence: Evidence) -> None:
     whole, squares = tl.sum(load_totals(work, head, member, older, 0.0)), tl.zeros([work.CHUNK], tl.float32)
     for start in range(0, most_kept, work.CHUNK):
         places = start + tl.arange(0, work.CHUNK)
-        ranks = tl.load(heads.kept + head.own * heads.width + places, places < most_kept, 0)
-        squares += tl.exp((tl.load(logits + ranks, places < most_kept, float("-inf")) - log_sum) * 2)
+        live = places < most_kept
+        ranks = tl.load(heads.kept + head.own * heads.width + places, live, 0)
+        live &= (places == 0) | (ranks != 0)  # a sample's unfilled places hold 0
+        squares += tl.exp((tl.load(logits + ranks, live, float("-inf")) - log_sum) * 2)
 
     entry, missed = head.own * work.G + member, tl.maximum(whole - tl.sum(squares), 0.0)
     before, noted = tl.load(heads.miss + entry), tl.minimum(tl.load(heads.miss_count + entry) + 1, _MISS_MEMORY)

@@ -9,7 +9,8 @@ from torch import Tensor
 from sfi_compile.kernels import absent
 from sfi_compile.kernels.guard import TRIGGER_MISS
 from sfi_compile.kernels.schedule import BoundaryTable
-from sfi_compile.kernels.step import BLOCK, Batch, Heads, Step
+from sfi_compile.kernels.sketch import position_bytes
+from sfi_compile.kernels.step import BLOCK, Batch, Heads, Shape, Step
 
 _TRIGGER_MISS = tl.constexpr(TRIGGER_MISS)
 _BLOCK = tl.constexpr(BLOCK)
@@ -23,6 +24,9 @@ class _Schedule(NamedTuple):
     recent: int
     most_kept: int
     max_interval: int
+    least_slow: int
+    SKETCH_BYTES: tl.constexpr  # of a position, or 0
+    KV_BYTES: tl.constexpr
     FAR_GUARD: tl.constexpr
     L: tl.constexpr
     H: tl.constexpr
@@ -62,6 +66,7 @@ def _open_step(batch: Batch, heads: Heads, schedule: _Schedule, trigger: _Trigge
     length, offset, flags, own, exists = _my_row(batch, schedule)
     row, live = tl.program_id(0), exists & (length > 0)
     continues, fits = tl.load(batch.is_new + row) == 0, offset + tl.cdiv(length, _BLOCK) <= scratch_blocks
+    fits &= length >= schedule.least_slow
     steps = tl.load(heads.steps + own, live & continues, -1) + 1
     ages = tl.load(heads.age + own, live, 0) + 1
     starts = tl.load(heads.recent_start + own, live & fits, 0)
@@ -85,6 +90,7 @@ def _open_step(batch: Batch, heads: Heads, schedule: _Schedule, trigger: _Trigge
     if trigger.next_state is not None:
         tl.store(heads.boundary + own, after, live)
     tl.store(heads.steps + own, steps, live)
+    tl.store(heads.sketched + own, 0, live & (continues == 0))
     tl.store(heads.age + own, tl.where(fits, ages, schedule.max_interval), live)
     tl.store(heads.recent_start + own, starts, live)
     tl.store(flags, is_slow.to(tl.int32), exists)
@@ -98,28 +104,39 @@ def _close_step(batch: Batch, heads: Heads, schedule: _Schedule) -> None:
     length, blocks_before, flags, own, exists = _my_row(batch, schedule)
     if length == 0:
         return
-    is_slow = tl.load(flags, exists, 0) != 0
-    is_fast = exists & (is_slow == 0)
+    is_slow, stop = tl.load(flags, exists, 0) != 0, tl.maximum(length - schedule.recent, 0)
+    starts = tl.where(is_slow, stop, tl.load(heads.recent_start + own, exists & (is_slow == 0), 0))
     tl.store(heads.age + own, 0, is_slow)
-    tl.store(heads.recent_start + own, tl.maximum(length - schedule.recent, 0), is_slow)
+    tl.store(heads.recent_start + own, stop, is_slow)
 
     all_heads, slow_heads = tl.sum(exists.to(tl.int64)), tl.sum(is_slow.to(tl.int64))
-    counts = ((blocks_before == 0).to(tl.int64), all_heads, slow_heads, slow_heads * length, all_heads * length)
-    for which in tl.static_range(5):
+    if schedule.SKETCH_BYTES > 0:
+        tl.store(heads.sketched + own, tl.cdiv(stop, _BLOCK), is_slow)
+        reads, scanned, is_subset = (
+            slow_heads * 0,
+            slow_heads * stop * schedule.SKETCH_BYTES // schedule.KV_BYTES,
+            exists,
+        )
+        slow_heads = tl.where(length < schedule.least_slow, all_heads, slow_heads)
+    else:
+        reads, scanned, is_subset = slow_heads * length, slow_heads * 0, exists & (is_slow == 0)
+    counts = ((blocks_before == 0).to(tl.int64), all_heads, slow_heads, reads, all_heads * length, scanned)
+    for which in tl.static_range(6):
         tl.atomic_add(schedule.counters + which, counts[which], sem="relaxed")
     if not schedule.FAR_GUARD:
-        _count_fast_reads(schedule, tl.load(heads.recent_start + own, is_fast, 0), is_fast, length)
+        _count_fast_reads(schedule, starts, is_subset, length)
 
 
-def _schedule_of(step: Step, counters: Tensor) -> _Schedule:
+def _schedule_of(step: Step, shape: Shape, counters: Tensor) -> _Schedule:
     (layers, rows, heads), policy = step.slow.shape, step.policy
     blocks = triton.next_power_of_2(layers * heads), max(32, triton.next_power_of_2(rows))
-    constants = map(tl.constexpr, (policy.far_limit is not None, layers, heads, *blocks))
-    limits = policy.recent, policy.most_kept, policy.max_interval
+    sizes = position_bytes(shape, policy.bits)
+    constants = map(tl.constexpr, (*sizes, policy.far_limit is not None, layers, heads, *blocks))
+    limits = policy.recent, policy.most_kept, policy.max_interval, policy.least_slow
     return _Schedule._make((step.slow, step.offsets, counters, step.slow.stride(0), *limits, *constants))
 
 
-def open_step(step: Step, boundaries: BoundaryTable | None, scratch: int, counters: Tensor) -> None:
+def open_step(step: Step, shape: Shape, boundaries: BoundaryTable | None, counters: Tensor) -> None:
     batch, policy, trigger = step.batch, step.policy, absent(_Trigger)
     if boundaries is not None and batch.tokens is not None:
         trigger = _Trigger(
@@ -132,9 +149,11 @@ def open_step(step: Step, boundaries: BoundaryTable | None, scratch: int, counte
             ON_BOUNDARY=tl.constexpr(policy.fire_on_boundary),
             MISSES=tl.constexpr(0 if policy.drift_limit is None else step.heads.miss.shape[-1]),
         )
-    schedule = _schedule_of(step, counters)
-    _open_step[(len(batch.slots),)](batch, step.heads, schedule, trigger, scratch_blocks=scratch // BLOCK, num_warps=8)
+    schedule = _schedule_of(step, shape, counters)
+    _open_step[(len(batch.slots),)](
+        batch, step.heads, schedule, trigger, scratch_blocks=shape.scratch // BLOCK, num_warps=8
+    )
 
 
-def close_step(step: Step, counters: Tensor) -> None:
-    _close_step[(len(step.batch.slots),)](step.batch, step.heads, _schedule_of(step, counters), num_warps=8)
+def close_step(step: Step, shape: Shape, counters: Tensor) -> None:
+    _close_step[(len(step.batch.slots),)](step.batch, step.heads, _schedule_of(step, shape, counters), num_warps=8)

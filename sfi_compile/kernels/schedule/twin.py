@@ -2,13 +2,15 @@ from torch import Tensor
 
 from sfi_compile.kernels.guard import TRIGGER_MISS
 from sfi_compile.kernels.schedule import BoundaryTable
-from sfi_compile.kernels.step import BLOCK, Step, round_up
+from sfi_compile.kernels.sketch import position_bytes
+from sfi_compile.kernels.step import BLOCK, Shape, Step, round_up
 
 
-def open_step(step: Step, boundaries: BoundaryTable | None, scratch: int, counters: Tensor) -> None:
-    """Give each row its part of `scratch` positions, and flag its slow heads.
+def open_step(step: Step, shape: Shape, boundaries: BoundaryTable | None, counters: Tensor) -> None:
+    """Give each row its part of the scratch, and flag its slow heads.
 
-    A row whose part would not fit cannot select. It drops its selections, reads everything, and stays due.
+    A row whose part would not fit cannot select, and one that is too short to scan does not. Either drops its
+    selections, reads everything, and stays due.
     """
     batch, heads, policy, used = step.batch, step.heads, step.policy, 0
     step.slow.zero_()
@@ -19,6 +21,7 @@ def open_step(step: Step, boundaries: BoundaryTable | None, scratch: int, counte
             continue
         is_new = bool(batch.is_new[row])
         heads.steps[:, slot] = 0 if is_new else heads.steps[:, slot] + 1
+        heads.sketched[:, slot] *= not is_new
         age = heads.age[:, slot].add_(1)
         slow = (age >= policy.max_interval) | (heads.forced[:, slot] != 0) | is_new
         if boundaries is not None and batch.tokens is not None:
@@ -30,33 +33,35 @@ def open_step(step: Step, boundaries: BoundaryTable | None, scratch: int, counte
             if policy.drift_limit is not None:
                 triggered &= heads.miss[:, slot].mean(-1) >= TRIGGER_MISS
             slow |= triggered
-        if used <= scratch:
+        if used <= shape.scratch and length >= policy.least_slow:
             step.slow[:, row] = slow
         else:
             heads.recent_start[:, slot], heads.age[:, slot] = 0, policy.max_interval
         # A head that the far guard stops has already read its subset.
         if policy.far_limit is not None:
-            counters[3] += _fast_reads(step, row, slot, length)
+            counters[3] += _subset_reads(step, slot, length, step.slow[:, row] == 0)
 
 
-def close_step(step: Step, counters: Tensor) -> None:
-    """Restart the slow heads' ages and recent positions, and count.
-
-    `counters` holds steps, head-steps, slow head-steps, positions read, and positions that dense would read.
-    """
+def close_step(step: Step, shape: Shape, counters: Tensor) -> None:
+    """Restart the slow heads' ages and recent positions, and add to the first six of `runtime.counters.Counts`."""
+    policy, heads, (sketch_bytes, kv_bytes) = step.policy, step.heads, position_bytes(shape, step.policy.bits)
     counters[0] += step.batch.lengths.any()
     for row, (slot, length) in enumerate(zip(step.batch.slots.tolist(), step.batch.lengths.tolist(), strict=True)):
         if not length:
             continue
-        is_slow = step.slow[:, row] != 0
-        step.heads.age[:, slot].masked_fill_(is_slow, 0)
-        step.heads.recent_start[:, slot].masked_fill_(is_slow, step.candidates(row).stop)
+        is_slow, stop = step.slow[:, row] != 0, step.candidates(row).stop
+        heads.age[:, slot].masked_fill_(is_slow, 0)
+        heads.recent_start[:, slot].masked_fill_(is_slow, stop)
+        if policy.bits:
+            heads.sketched[:, slot].masked_fill_(is_slow, round_up(stop, BLOCK) // BLOCK)
         total, slow = is_slow.numel(), int(is_slow.sum())
-        counters[1:5] += counters.new_tensor([total, slow, slow * length, total * length])
-        if step.policy.far_limit is None:
-            counters[3] += _fast_reads(step, row, slot, length)
+        reads, scanned = 0 if policy.bits else slow * length, slow * stop * sketch_bytes // kv_bytes
+        slow = total if length < policy.least_slow else slow
+        counters[1:6] += counters.new_tensor([total, slow, reads, total * length, scanned])
+        if policy.far_limit is None:
+            counters[3] += _subset_reads(step, slot, length, ~is_slow | bool(policy.bits))
 
 
-def _fast_reads(step: Step, row: int, slot: int, length: int) -> Tensor:
-    recent_start = step.heads.recent_start[:, slot][step.slow[:, row] == 0]
+def _subset_reads(step: Step, slot: int, length: int, which: Tensor) -> Tensor:
+    recent_start = step.heads.recent_start[:, slot][which]
     return (recent_start.clamp(max=step.policy.most_kept) + length - recent_start).sum()

@@ -6,6 +6,23 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
+class Sketch:
+    """A low-bit copy of K, in blocks as K is. It is indexed by rank, so a paged row that has one holds no padding.
+
+    A page holds a multiple of 16 positions. `kernels/sketch/` says what the tensors hold.
+    """
+
+    codes: Tensor  # [blocks, H, P, bytes a key], int8
+    scales: Tensor  # [blocks, H, P, 1], float16
+    centres: Tensor  # [blocks, H, P, elements a position], float16
+    addresses: Tensor | None = None  # [3]: of those three, as in `KVView`
+
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.codes, self.scales, self.centres
+
+
+@dataclass(frozen=True)
 class KVView:
     """K and V in blocks of P positions, with any strides. Without `pages`, block b holds all of the batch's row b."""
 
@@ -16,3 +33,4 @@ class KVView:
     # [2], int64: where the data of `keys` and `values` is, aligned to 16 bytes. Kernels read this in place of the
     # tensors' own addresses, so one CUDA graph serves any cache of the same shape.
     addresses: Tensor | None = None
+    sketch: Sketch | None = None

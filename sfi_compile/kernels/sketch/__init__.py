@@ -1,0 +1,68 @@
+"""The sketch of K, and a step's queries in the form that scans it. docs/method.md has the formulas.
+
+Keys are sketched a block of `BLOCK` ranks at a time, less a *centre*: the mean of the block before. So a block's
+sketch depends on no later key, and rows that share a prefix agree on it. Each position stores its share of the centre.
+
+A key is padded to `padded_size` and rotated. Byte i of its codes holds elements i, i + W, ..., from the low bits up.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sfi_compile.kernels.step import BLOCK, Shape, next_power_of_2, round_up
+from sfi_compile.kernels.view import Sketch
+
+# By bits: the width of a level, in root mean squares, that is best for normal values.
+LEVEL_WIDTHS = {2: 0.996, 4: 0.335}
+QUERY_LEVELS = 32  # a root mean square, so that int8 holds all but 4 of them
+ANCHORS, MOST_SINK_ANCHORS = 32, 4  # positions whose exact logits tell how much the candidates matter to a query
+LARGEST_HALF = torch.finfo(torch.float16).max
+SPREAD_FLOOR = 1e-15
+
+
+class Aim(NamedTuple):
+    """Scratch, for one layer at a time. An estimated logit is scale · (unit · codes·query + shift) + offset."""
+
+    query: Tensor  # [B, H, G, padded size], int8, rotated
+    terms: Tensor  # [B, H, 3, G]: unit, shift, and the log-sum of the anchors and the sink logit
+    offsets: Tensor  # [H, N / BLOCK, G]: the logit of each block's centre
+    rotation: Tensor  # [padded size, padded size], of ±1
+    blocks: int  # N / BLOCK
+    capacity: int
+
+    @classmethod
+    def allocate(cls, shape: Shape) -> "Aim":
+        size, blocks = padded_size(shape.head_size), shape.scratch // BLOCK
+        query = torch.zeros(shape.slots, shape.heads, shape.group, size, dtype=torch.int8, device=shape.device)
+        terms, offsets = (
+            shape.empty(shape.slots, shape.heads, 3, shape.group),
+            shape.empty(shape.heads, blocks, shape.group),
+        )
+        return cls(query, terms, offsets, _rotation(size).to(shape.device), blocks, shape.capacity)
+
+
+def padded_size(head_size: int) -> int:
+    return max(64, next_power_of_2(head_size))
+
+
+def empty_sketch(shape: Shape, bits: int, blocks: int, positions: int) -> Sketch:
+    """For one layer."""
+    size, layout = padded_size(shape.head_size), (blocks, shape.heads, round_up(positions, 16))
+    parts = (size * bits // 8, torch.int8), (1, torch.float16), (max(1, size // BLOCK), torch.float16)
+    codes, scales, centres = (torch.empty(*layout, count, dtype=dtype, device=shape.device) for count, dtype in parts)
+    return Sketch(codes, scales, centres)
+
+
+def position_bytes(shape: Shape, bits: int) -> tuple[int, int]:
+    """A position's bytes that a scan reads, and its bytes of K and V."""
+    size = padded_size(shape.head_size)
+    scanned = size * bits // 8 + 2 + 2 * size // BLOCK if bits else 0
+    return scanned, (shape.head_size + shape.value_size) * shape.dtype.itemsize
+
+
+def _rotation(size: int) -> Tensor:
+    """A Hadamard matrix whose rows have signs that look random, and are the same in every process."""
+    rows = [[(-1) ** ((row & column).bit_count() + pow(7, row, 1009)) for column in range(size)] for row in range(size)]
+    return torch.tensor(rows, dtype=torch.float16, device="cpu")

@@ -1,0 +1,205 @@
+"""A head's last program prepares its queries. Each of the others has a run of blocks, to sketch and to weigh."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sfi_compile.kernels import sketch
+from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
+from sfi_compile.kernels.attention.parts import resident_programs
+from sfi_compile.kernels.attention.softmax import Query, load_query, query_of, tile_logits
+from sfi_compile.kernels.overlap import await_inputs, overlap_arguments
+from sfi_compile.kernels.sketch import Aim
+from sfi_compile.kernels.step import BLOCK, Batch, Step
+from sfi_compile.kernels.view.kernel import Cache, cache_of, first_position, open_head, positions_of, read, tile_side
+from sfi_compile.kernels.view.sketch import Stored, locate, open_stored, sketch_of
+
+_BLOCK = tl.constexpr(BLOCK)
+_QUERY_LEVELS = tl.constexpr(sketch.QUERY_LEVELS)
+_ANCHORS = tl.constexpr(sketch.ANCHORS)
+_LARGEST_HALF = tl.constexpr(sketch.LARGEST_HALF)
+_SPREAD_FLOOR = tl.constexpr(sketch.SPREAD_FLOOR)
+_LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
+_TILE_ELEMENTS = 8192
+_PROGRAMS_PER_SM = 3
+
+
+class _Plan(NamedTuple):
+    slow: Tensor
+    offsets: Tensor
+    sketched: Tensor
+    sink_logits: Tensor | None
+    sink_row: int
+    sink_head: int
+    sink_anchors: int
+    recent: int
+    BITS: tl.constexpr
+    LEVEL_WIDTH: tl.constexpr
+    SIZE: tl.constexpr  # of a padded key
+    ROOT: tl.constexpr  # of that
+    TILE: tl.constexpr  # keys, or columns of the rotation
+    RUN: tl.constexpr  # blocks
+    BLOCK_G: tl.constexpr
+
+
+@triton.jit
+def _in_spreads(lines: tl.tensor, plan: _Plan) -> tl.tuple:
+    spread = tl.maximum(tl.sqrt(tl.sum(lines * lines, 1) / plan.SIZE), _SPREAD_FLOOR)
+    return (lines / spread[:, None]).to(tl.float16), spread
+
+
+@triton.jit
+def _as_half(values: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(values, -_LARGEST_HALF), _LARGEST_HALF).to(tl.float16)
+
+
+@triton.jit
+def _rotated(lines: tl.tensor, aim: Aim, plan: _Plan, columns: tl.tensor) -> tl.tensor:
+    """Those columns, times `ROOT`. The rows past the lines' own size would meet only padding."""
+    return tl.dot(lines, tl.load(aim.rotation + tl.arange(0, lines.shape[1])[:, None] * plan.SIZE + columns[None, :]))
+
+
+@triton.jit
+def _keys(cache: Cache, batch: Batch, origin: tl.tuple, ranks: tl.tensor) -> tl.tuple:
+    """And their positions. Those of negative ranks are 0."""
+    where = positions_of(batch, origin[2], first_position(batch, origin[2]), ranks, ranks >= 0)
+    return read(cache, origin, where, ranks >= 0)[0], where
+
+
+@triton.jit
+def _locate_centres(centres: Stored, cache: Cache, origin: tl.tuple, blocks: tl.tensor, live: tl.tensor) -> tl.tensor:
+    dims, start = tl.arange(0, cache.BLOCK_D)[None, :], open_stored(centres, cache, origin[2], origin[3])
+    if cache.pages is None and centres.POSITION == centres.WIDTH:  # in one piece, which makes the loads wide
+        targets = locate(centres, start, cache, origin[2], blocks * _BLOCK, live) + dims
+    else:
+        targets = locate(centres, start, cache, origin[2], blocks * _BLOCK + dims // centres.WIDTH, live)
+        targets += dims % centres.WIDTH
+    return targets
+
+
+@triton.jit
+def _sketch_blocks(
+    cache: Cache, stored: tl.tuple, batch: Batch, aim: Aim, plan: _Plan, origin: tl.tuple, blocks: tl.tuple
+) -> None:
+    codes, scales, centres = stored
+    row, head, places = origin[2], origin[3], tl.arange(0, plan.TILE)
+    code_start, scale_start = open_stored(codes, cache, row, head), open_stored(scales, cache, row, head)
+    COLUMNS: tl.constexpr = min(codes.WIDTH, 32)
+    MIDDLE: tl.constexpr = 2 ** (plan.BITS - 1)
+    for block in range(blocks[0], blocks[1]):
+        total = tl.zeros([cache.BLOCK_D], tl.float32)
+        for start in range(block * _BLOCK - _BLOCK, block * _BLOCK, plan.TILE):
+            total += tl.sum(_keys(cache, batch, origin, start + places)[0].to(tl.float32), 0)
+        centre, alone = _as_half(total / _BLOCK)[None, :], tl.zeros([1, 1], tl.int32) + block
+        tl.store(_locate_centres(centres, cache, origin, alone, alone >= 0), centre)
+        for start in range(block * _BLOCK, block * _BLOCK + _BLOCK, plan.TILE):
+            ranks = start + places
+            centred, spread = _in_spreads(_keys(cache, batch, origin, ranks)[0].to(tl.float32) - centre, plan)
+            products = tl.zeros([plan.TILE, COLUMNS], tl.float32)
+            for first in range(0, codes.WIDTH, COLUMNS):
+                columns, packed = first + tl.arange(0, COLUMNS), tl.zeros([plan.TILE, COLUMNS], tl.int32)
+                for plane in range(8 // plan.BITS):
+                    rotated = _rotated(centred, aim, plan, columns + plane * codes.WIDTH) / plan.ROOT
+                    levels = tl.minimum(tl.maximum(tl.floor(rotated / plan.LEVEL_WIDTH), -MIDDLE), MIDDLE - 1)
+                    products += (levels + 0.5) * rotated
+                    packed |= (levels.to(tl.int32) + MIDDLE) << (plane * plan.BITS)
+                targets = locate(codes, code_start, cache, row, ranks, ranks >= 0)[:, None] + columns[None, :]
+                tl.store(targets, packed.to(tl.int8))
+            scale = spread * plan.SIZE / tl.maximum(tl.sum(products, 1), 1.0)
+            tl.store(locate(scales, scale_start, cache, row, ranks, ranks >= 0), _as_half(scale))
+    tl.debug_barrier()
+
+
+@triton.jit
+def _prepare_queries(
+    query: Query, cache: Cache, batch: Batch, aim: Aim, plan: _Plan, origin: tl.tuple, q: tl.tensor
+) -> None:
+    row, head, members = origin[2], origin[3], tl.arange(0, plan.BLOCK_G)
+    index, exists, places = row * cache.H + head, members < query.G, tl.arange(0, _ANCHORS)
+    ranks = tl.where(places < plan.sink_anchors, places, places + tl.load(batch.lengths + row) - 1 - _ANCHORS)
+    keys, where = _keys(cache, batch, origin, ranks)
+
+    lines, spread = _in_spreads(q.to(tl.float32), plan)
+    sums = tl.zeros([plan.BLOCK_G, plan.TILE], tl.float32)
+    for first in tl.range(0, plan.SIZE, plan.TILE, loop_unroll_factor=2):
+        columns = first + tl.arange(0, plan.TILE)
+        levels = tl.floor(_rotated(lines, aim, plan, columns) * (_QUERY_LEVELS / plan.ROOT) + 0.5)
+        levels = tl.minimum(tl.maximum(levels, -127.0), 127.0)
+        targets = aim.query + (index * query.G + members[:, None]) * plan.SIZE + columns[None, :]
+        tl.store(targets, levels.to(tl.int8), exists[:, None])
+        sums += levels
+    unit, terms = spread * query.scale / _QUERY_LEVELS, aim.terms + index * 3 * query.G + members
+    tl.store(terms, unit, exists)
+    tl.store(terms + query.G, -unit * tl.sum(sums, 1) * ((2**plan.BITS - 1) / 2), exists)
+
+    logits = tile_logits(query, q, keys, origin, where, ranks >= 0)
+    top = tl.maximum(tl.max(logits, 1), _LOWEST_LOGIT)
+    extra = tl.full([plan.BLOCK_G], float("-inf"), tl.float32)
+    if plan.sink_logits is not None:
+        sources = plan.sink_logits + row * plan.sink_row + (head * query.G + members) * plan.sink_head
+        extra = tl.load(sources, exists, 0.0).to(tl.float32)
+        top = tl.maximum(top, extra)
+    total = tl.sum(tl.exp(logits - top[:, None]), 1) + tl.exp(extra - top)
+    tl.store(terms + 2 * query.G, top + tl.log(tl.maximum(total, 1.0)), exists)
+
+
+@triton.jit
+def _aim(
+    query: Query,
+    cache: Cache,
+    codes: Stored,
+    scales: Stored,
+    centres: Stored,
+    batch: Batch,
+    aim: Aim,
+    plan: _Plan,
+    BESIDE_WRITE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """With `BESIDE_WRITE`, the kernel before it has waited for the inputs, and changes nothing that this one reads."""
+    run, index = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    row, head, members = index // cache.H, index % cache.H, tl.arange(0, plan.BLOCK_G)
+    if not BESIDE_WRITE:
+        await_inputs(OVERLAP)
+    length, offset = tl.load(batch.lengths + row), tl.load(plan.offsets + row)
+    sketched = tl.load(plan.sketched + tl.load(batch.slots + row) * cache.H + head, length > 0, 0)
+    origin, needed = open_head(cache, row, head), tl.cdiv(length - plan.recent, _BLOCK)
+    q = load_query(query, cache, index, members, 0, members < query.G)
+    if tl.load(plan.slow + index) != 0:
+        first, stop = run * plan.RUN, tl.minimum(run * plan.RUN + plan.RUN, needed)
+        if run == tl.num_programs(0) - 1:
+            _prepare_queries(query, cache, batch, aim, plan, origin, q)
+        elif first < stop:
+            if sketched < stop:
+                _sketch_blocks(
+                    cache, (codes, scales, centres), batch, aim, plan, origin, (tl.maximum(first, sketched), stop)
+                )
+            blocks = first + tl.arange(0, plan.RUN)[:, None]
+            stored = tl.load(_locate_centres(centres, cache, origin, blocks, blocks < stop), blocks < stop, 0.0)
+            lines, spread = _in_spreads(q.to(tl.float32), plan)
+            targets = aim.offsets + (head * aim.blocks + offset + blocks) * query.G + members[None, :]
+            logits = tl.dot(stored, tl.trans(lines)) * (spread * query.scale)[None, :]
+            tl.store(targets, logits, (blocks < stop) & (members[None, :] < query.G))
+    if BESIDE_WRITE:
+        await_inputs(OVERLAP)
+
+
+def aim(attention: Attention, step: Step, scratch: Aim) -> None:
+    policy, sinks, size, device = step.policy, attention.sink_logits, len(scratch.rotation), step.slow.device
+    head_count, blocks, tile = step.slow.numel(), triton.cdiv(scratch.capacity, BLOCK), min(64, _TILE_ELEMENTS // size)
+    # Short runs share out the sketching of a few rows, and long ones keep the other steps to one wave of programs.
+    run = 16
+    while run * size < 2 * _TILE_ELEMENTS and head_count * blocks > run * resident_programs(device, _PROGRAMS_PER_SM):
+        run *= 2
+    terms = sinks, *((0, 0) if sinks is None else sinks.stride()), min(policy.sink, sketch.MOST_SINK_ANCHORS)
+    constants = policy.bits, sketch.LEVEL_WIDTHS[policy.bits], size, size**0.5, tile, run, tile_side(attention.group)
+    plan = _Plan._make(
+        (step.slow, step.offsets, step.heads.sketched, *terms, policy.recent, *map(tl.constexpr, constants))
+    )
+    _aim[(triton.cdiv(blocks, run) + 1, head_count)](
+        query_of(attention), cache_of(attention.view), *sketch_of(attention.view), step.batch, scratch, plan,
+        BESIDE_WRITE=attention.new is not None and policy.drift_limit is None,
+        num_warps=4, num_stages=1, **overlap_arguments(device),
+    )  # fmt: skip
