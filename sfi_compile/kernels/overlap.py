@@ -67,4 +67,10 @@ def prefetch(upcoming: Upcoming, programs: tl.tensor, program: tl.tensor) -> Non
     for start in range(program * 128, upcoming.rows * upcoming.lines, programs * 128):
         line = tl.minimum(start + tl.arange(0, 128), upcoming.rows * upcoming.lines - 1)
         targets = upcoming.weight + line // upcoming.lines * upcoming.stride + line % upcoming.lines * 64
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [targets], tl.int32, False, 1)
+        ask_for(targets)
+
+
+@triton.jit
+def ask_for(targets: tl.tensor) -> None:
+    """Start to bring their cache lines into L2."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [targets], tl.int32, False, 1)

@@ -10,13 +10,16 @@ only to reach K and V. That way they never read a masked or unwritten position, 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sfi_compile.config import Config
 from sfi_compile.kernels.view import KVView
+
+if TYPE_CHECKING:
+    from sfi_compile.kernels.sketch import Aim
 
 BLOCK = 128  # positions; a row's part of the scratch is a whole number of these
 CHUNK = 2048  # candidates that one of the Selector's programs covers
@@ -212,6 +215,7 @@ class Step:
     slow: Tensor  # [B, H]: this step reads all of K and V, or of the sketch
     offsets: Tensor  # [B]: the block at which a row's part of the scratch starts
     packed: KVView | None = None  # copies of the kept positions, with a row for each slot
+    weighed: "Aim | None" = None  # a scan has left weights there, and attention is to draw by them
 
     def slow_heads(self) -> Iterator[tuple[int, int, int]]:
         """For the twins, like the methods below: each one's row, slot and head."""

@@ -68,6 +68,7 @@ class State:
         if self.aim is not None:
             if not self.fits_budget and self.shape.capacity > self.policy.most_read_whole:
                 self.select_from_sketch(attention, step, evidence)
+                step = replace(step, weighed=self.aim if evidence is None else None)
             return self.kernels.attend(attention, step, None)
         output = self.kernels.attend(attention, step, evidence)
         # While all is kept there is nothing to choose, but the far guard weighs it, and a user's selector may watch it.
@@ -84,7 +85,7 @@ class State:
 
     def select_from_sketch(self, attention: Attention, step: Step, evidence: Evidence | None) -> None:
         self.kernels.aim(attention, step, self.aim)
-        self.kernels.scan(attention, step, self.aim, evidence, self.ranking)
+        self.kernels.scan(attention, step, self.aim, evidence)
         if evidence is not None:
             self.select(attention.view, step, evidence)
 

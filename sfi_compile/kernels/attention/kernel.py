@@ -11,11 +11,14 @@ from sfi_compile.kernels.attention.parts import (
     allocate_parts,
     merge,
     pick,
+    programs_for,
     resident_programs,
     share_out,
     store_part,
 )
+from sfi_compile.kernels.attention.sampled import attend_sampled
 from sfi_compile.kernels.attention.softmax import (
+    TILE_POSITIONS,
     Query,
     absorb,
     empty_softmax,
@@ -23,6 +26,7 @@ from sfi_compile.kernels.attention.softmax import (
     norms_of,
     query_of,
     tile_logits,
+    tile_positions,
 )
 from sfi_compile.kernels.overlap import Upcoming, await_inputs, overlap_arguments, prefetch, register_limit, upcoming_of
 from sfi_compile.kernels.step import BLOCK, Batch, Evidence, Heads, Step
@@ -30,7 +34,6 @@ from sfi_compile.kernels.view.kernel import Cache, cache_of, first_position, ope
 
 # As timed on an H100 for heads of 128 16-bit elements, with the Selector running beside.
 PROGRAMS_PER_SM = 3
-_TILE_POSITIONS = 64
 _REGISTERS = 128  # leaves a quarter of a multiprocessor's to the Selector, which otherwise falls layers behind
 _PAGED_REGISTERS = 168  # the most with which all programs fit; look-ups would take a few more
 _BLOCK = tl.constexpr(BLOCK)
@@ -146,6 +149,8 @@ def _attend(
 
 
 def attend(attention: Attention, step: Step, evidence: Evidence | None) -> Tensor:
+    if step.weighed is not None:
+        return attend_sampled(attention, step, step.weighed)
     if step.policy.far_limit is None:
         return _launch(attention, step, evidence)
     # The far guard judges by the fast result, so the slow heads are known only after it.
@@ -156,12 +161,12 @@ def _launch(
     attention: Attention, step: Step, evidence: Evidence | None, only: int | None = None, output: Tensor | None = None
 ) -> Tensor:
     query, cache, policy, device = query_of(attention), cache_of(attention.view), step.policy, attention.query.device
-    parts = allocate_parts(attention, resident_programs(device, PROGRAMS_PER_SM), far=only == 0)
-    block_g, element_size = tile_side(attention.group), attention.query.element_size()
-    # Wider heads and larger groups get fewer positions a tile.
-    widening = max(1, max(cache.BLOCK_D.value, cache.BLOCK_E.value) * element_size // 256) * max(1, block_g // 32)
+    parts = allocate_parts(
+        attention, programs_for(step.slow.numel(), resident_programs(device, PROGRAMS_PER_SM)), far=only == 0
+    )
+    block_g, block_n = tile_side(attention.group), tile_positions(attention)
     # Wider elements or tiles would spill under the limit, and with a group of four it costs more than it saves.
-    is_narrow = element_size == 2 and widening == 1 and not query.BIAS_PER_HEAD
+    is_narrow = attention.query.element_size() == 2 and block_n == TILE_POSITIONS and not query.BIAS_PER_HEAD
     limit = register_limit(device, _REGISTERS) if is_narrow and evidence is not None and attention.group <= 2 else {}
     if is_narrow and attention.view.pages is not None:
         limit = register_limit(device, _PAGED_REGISTERS)
@@ -171,7 +176,7 @@ def _launch(
         head_count=len(parts.ranges), sink=policy.sink, most_kept=policy.most_kept,
         recent=policy.recent if policy.bits else None,
         FAST=not policy.is_dense and only != 1, ONLY=only,
-        BLOCK_G=block_g, BLOCK_N=max(16, _TILE_POSITIONS // widening),
+        BLOCK_G=block_g, BLOCK_N=block_n,
         BLOCK_HEADS=max(32, triton.next_power_of_2(len(parts.ranges))),
         num_warps=4, num_stages=2, **limit, **overlap_arguments(device),
     )  # fmt: skip

@@ -48,11 +48,15 @@ def resident_programs(device: torch.device, per_multiprocessor: int) -> int:
     return per_multiprocessor * count
 
 
-def allocate_parts(attention: Attention, resident: int, far: bool = False) -> Parts:
-    """One for each program. `resident` is how many can run at once."""
+def programs_for(head_count: int, resident: int) -> int:
+    """`resident` is how many can run at once. A second wave pays only where rounding up could take most of the first."""
+    return resident if 2 * head_count <= resident else resident + head_count
+
+
+def allocate_parts(attention: Attention, programs: int, far: bool = False) -> Parts:
+    """One for each program."""
     query, head_count = attention.query, len(attention.query) * attention.view.keys.shape[1]
-    # A second wave of programs pays only where rounding up could take most of the first.
-    size = resident if 2 * head_count <= resident else resident + head_count, query.shape[2] * attention.group
+    size = programs, query.shape[2] * attention.group
     log_sums = query.new_empty(size, dtype=torch.float32)
     outputs = log_sums.new_empty(*size, attention.view.values.shape[3])
     ranges = query.new_empty(head_count, 2, dtype=torch.int32)

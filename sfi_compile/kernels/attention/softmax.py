@@ -7,8 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
-from sfi_compile.kernels.view.kernel import Cache
+from sfi_compile.kernels.view.kernel import Cache, tile_side
 
+TILE_POSITIONS = 64  # as timed on an H100 for heads of 128 16-bit elements
 _LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
 
 
@@ -35,6 +36,12 @@ def query_of(attention: Attention) -> Query:
     terms = (bias, *((0, 0, 0) if bias is None else bias.stride()), float(attention.scale), cap and float(cap))
     constants = map(tl.constexpr, (attention.group, bias is not None and bias.shape[1] > 1))
     return Query._make((query, *query.stride(), *terms, *constants))
+
+
+def tile_positions(attention: Attention) -> int:
+    """Wider heads and larger groups get fewer."""
+    widest = tile_side(max(attention.query.shape[3], attention.view.values.shape[3])) * attention.query.element_size()
+    return max(16, TILE_POSITIONS // max(1, widest // 256) // max(1, tile_side(attention.group) // 32))
 
 
 @triton.jit

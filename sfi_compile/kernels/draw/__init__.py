@@ -3,10 +3,17 @@
 Ranks are dealt out to *strata* in groups of `GRANULE`. Each stratum draws its own share, in one program.
 """
 
-STRATUM = 2048  # ranks, at most
+STRATUM, MOST_DRAWS = 2048, 64  # the most ranks and draws of one
 GRANULE = 16
+PIECE = 8  # ranks whose weights one thread loads and sums
 LEVELLING_ROUNDS = 3
-WEIGHT_FLOOR = 1e-30
+LEVELLING_UNITS = 2**17  # of a draw, in which a round sums the uncertain chances
+WEIGHT_FLOOR = 2.0**-100
 CERTAIN = 2**19  # chances are whole numbers over this, so that their running sum is exact
 SLACK = 1 / 64  # draws that a stratum leaves for the rounding of its chances
 MIXERS = (0x2C1B3C6D, 0x297A2D39)  # odd multipliers of the hash
+
+
+def strata_for(stop: int, selected: int) -> int:
+    """How many there are, if the candidates end at this rank."""
+    return max(-(-stop // STRATUM), -(-min(selected, stop) // MOST_DRAWS))

@@ -1,3 +1,4 @@
+import math
 from typing import NamedTuple
 
 import triton
@@ -6,11 +7,16 @@ import triton.language as tl
 from sfi_compile.kernels import draw as constants
 from sfi_compile.kernels.attention import LOWEST_LOGIT
 from sfi_compile.kernels.chunks import Work, head_at, line, work_of
+from sfi_compile.kernels.ptx import LN_2, has_ptx, log2, scatter
 from sfi_compile.kernels.step import Heads, Ranking, Step
 
 _STRATUM = tl.constexpr(constants.STRATUM)
+_DRAWS = tl.constexpr(constants.MOST_DRAWS)
 _GRANULE = tl.constexpr(constants.GRANULE)
+_PIECE = tl.constexpr(constants.PIECE)
 _ROUNDS = tl.constexpr(constants.LEVELLING_ROUNDS)
+_UNITS = tl.constexpr(constants.LEVELLING_UNITS)
+_LN_CERTAIN = tl.constexpr(math.log(constants.CERTAIN))
 _FLOOR = tl.constexpr(constants.WEIGHT_FLOOR)
 _CERTAIN = tl.constexpr(constants.CERTAIN)
 _SLACK = tl.constexpr(constants.SLACK)
@@ -21,23 +27,9 @@ _LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
 class Stratum(NamedTuple):
     number: tl.tensor
     count: tl.tensor  # of its head's strata
-    start: tl.tensor  # the rank of the head's first candidate
-    stop: tl.tensor
-
-
-@triton.jit
-def stratum_of(number: tl.tensor, start: tl.tensor, stop: tl.tensor) -> Stratum:
-    return Stratum(number, tl.cdiv(stop, _STRATUM), start, stop)
-
-
-@triton.jit
-def ranks_at(stratum: Stratum, places: tl.tensor) -> tl.tensor:
-    return (places // _GRANULE * stratum.count + stratum.number) * _GRANULE + places % _GRANULE
-
-
-@triton.jit
-def is_candidate(stratum: Stratum, ranks: tl.tensor) -> tl.tensor:
-    return (ranks >= stratum.start) & (ranks < stratum.stop)
+    first: tl.tensor  # of its places in `Heads.kept`
+    draws: tl.tensor
+    start: tl.tensor  # of its running sum of chances
 
 
 @triton.jit
@@ -48,50 +40,65 @@ def _mixed(bits: tl.tensor, part: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def draw_stratum(
-    stratum: Stratum, log_weights: tl.tensor, heads: Heads, own: tl.tensor, selected: tl.tensor, seed: tl.tuple
-) -> tl.tuple:
-    """`seed` is the row's length and the head's number. Returns where in `kept` its places start, and their count."""
-    first = stratum.number.to(tl.int64) * selected // stratum.count
-    draws = ((stratum.number + 1).to(tl.int64) * selected // stratum.count - first).to(tl.int32)
-    first += own * heads.width + stratum.start
-    ranks = ranks_at(stratum, tl.arange(0, _STRATUM))
-    live, weights = is_candidate(stratum, ranks), tl.exp(log_weights)
-    weights = tl.where(live, tl.where(weights > _FLOOR, weights, _FLOOR), 0.0)
-
-    budget = tl.maximum(draws - _SLACK, 0.0)
-    factor = budget / tl.maximum(tl.sum(weights), _FLOOR)
-    for _ in tl.static_range(_ROUNDS):
-        is_certain = weights * factor >= 1
-        rest, certain = tl.split(tl.sum(tl.join(tl.where(is_certain, 0.0, weights), is_certain.to(tl.float32)), 0))
-        factor = (budget - certain) / tl.maximum(rest, _FLOOR)
-    chances = tl.where(live, tl.minimum(tl.maximum(weights * factor * _CERTAIN, 1.0), _CERTAIN), 0.0).to(tl.int32)
-
-    start = (_mixed(_mixed(_mixed(tl.zeros([], tl.uint32), seed[0]), seed[1]), stratum.number) % _CERTAIN).to(tl.int32)
-    ends = (tl.cumsum(chances, 0) + start).to(tl.uint32)
-    places = (ends // _CERTAIN).to(tl.int32) - 1
-    is_drawn = ((ends % _CERTAIN).to(tl.int32) < chances) & (places < draws)
-    tl.store(heads.kept + first + places, ranks, is_drawn)
-    tl.store(heads.boosts + first + places, -tl.log(chances.to(tl.float32) / _CERTAIN), is_drawn)
-    for filled in range((tl.sum(chances) + start) // _CERTAIN, draws, 128):
-        spare = filled + tl.arange(0, 128)
-        tl.store(heads.kept + first + spare, 0, spare < draws)
-        tl.store(heads.boosts + first + spare, _LOWEST_LOGIT, spare < draws)
-    return first, draws
+def stratum_of(number: tl.tensor, first: tl.tensor, stop: tl.tensor, selected: tl.tensor, seed: tl.tuple) -> Stratum:
+    """`first` is the head's first place after sink, and `seed` its row's length and its own number."""
+    count = tl.maximum(tl.maximum(tl.cdiv(stop, _STRATUM), tl.cdiv(selected, _DRAWS)), 1)
+    share, extra = selected // count, selected % count
+    start = (_mixed(_mixed(_mixed(tl.zeros([], tl.uint32), seed[0]), seed[1]), number) % _CERTAIN).to(tl.int32)
+    return Stratum(number, count, first + number * share + tl.minimum(number, extra), share + (number < extra), start)
 
 
 @triton.jit
-def _draw(work: Work, heads: Heads) -> None:
+def ranks_of(stratum: Stratum) -> tl.tensor:
+    """A line for each piece."""
+    pieces = tl.arange(0, _STRATUM // _PIECE)[:, None] * _PIECE
+    firsts = (pieces // _GRANULE * stratum.count + stratum.number) * _GRANULE + pieces % _GRANULE
+    return tl.multiple_of(firsts, [_PIECE, _PIECE]) + tl.arange(0, _PIECE)[None, :]
+
+
+@triton.jit
+def draw_stratum(stratum: Stratum, weights: tl.tensor, heads: Heads, PTX: tl.constexpr) -> None:
+    """Fill its places in `kept` and `boosts`. `weights` are those of `ranks_of`."""
+    budget = tl.maximum(stratum.draws - _SLACK, 0.0)
+    factor = budget / tl.maximum(tl.sum(tl.sum(weights, 1), 0), _FLOOR)
+    for _ in tl.range(_ROUNDS):
+        chances = weights * factor
+        rest = tl.ceil(tl.sum(tl.where(chances >= 1, 0.0, chances), 1) * _UNITS).to(tl.int32)
+        both = tl.sum(tl.sum(tl.where(chances >= 1, 1 << 24, 0), 1) + rest, 0)  # two counts share a sum
+        factor *= tl.maximum(budget - (both >> 24), 0.0) * _UNITS / tl.maximum(both & 0xFFFFFF, 1)
+        factor = tl.minimum(factor, 1 / _FLOOR)
+    units = tl.ceil(tl.minimum(weights * factor, 1.0) * _CERTAIN)
+    shares = units.to(tl.int32)
+    by_piece = tl.sum(shares, 1)
+    ends = tl.cumsum(shares, 1) + (tl.cumsum(by_piece, 0) - by_piece + stratum.start)[:, None]
+    places = ends.to(tl.uint32) // _CERTAIN  # from 1
+    is_drawn = ((ends & (_CERTAIN - 1)) < shares) & (places <= stratum.draws.to(tl.uint32))
+    kept, boosts = heads.kept + (stratum.first - 1), heads.boosts + (stratum.first - 1)
+    scatter(kept + places, ranks_of(stratum), is_drawn, PTX)
+    scatter(boosts + places, log2(units, PTX) * -LN_2 + _LN_CERTAIN, is_drawn, PTX)
+    spare = tl.arange(0, _DRAWS) + 1
+    is_spare = (spare > (tl.sum(by_piece, 0) + stratum.start) // _CERTAIN) & (spare <= stratum.draws)
+    tl.store(kept + spare, 0, is_spare)
+    tl.store(boosts + spare, _LOWEST_LOGIT, is_spare)
+
+
+@triton.jit
+def _draw(work: Work, heads: Heads, PTX: tl.constexpr) -> None:
     head = head_at(work, tl.program_id(0))
-    stratum = stratum_of(tl.program_id(1), head.start, head.start + head.count)
+    seed, stop = (tl.load(work.lengths + head.index // work.H), head.index % work.H), head.start + head.count
+    stratum = stratum_of(tl.program_id(1), head.own * heads.width + head.start, stop, work.selected, seed)
     if (head.is_slow == 0) | (head.count <= work.selected) | (stratum.number >= stratum.count):
         return
-    ranks = ranks_at(stratum, tl.arange(0, _STRATUM))
-    scores = tl.load(line(work.scores, work, head) + ranks - head.start, is_candidate(stratum, ranks), float("-inf"))
-    seed = tl.load(work.lengths + head.index // work.H), head.index % work.H
-    draw_stratum(stratum, scores - tl.max(scores), heads, head.own, work.selected, seed)
+    ranks = ranks_of(stratum)
+    live = (ranks >= head.start) & (ranks < stop)
+    scores = tl.load(line(work.scores, work, head) + ranks - head.start, live, float("-inf"))
+    weights = tl.exp(scores - tl.max(scores))
+    weights = tl.where(weights > _FLOOR, weights, _FLOOR)  # NaN too
+    draw_stratum(stratum, tl.where(live, weights, 0.0), heads, PTX)
 
 
 def draw(step: Step, ranking: Ranking) -> None:
     work, (head_count, _) = work_of(step, ranking)
-    _draw[(head_count, triton.cdiv(ranking.capacity, constants.STRATUM))](work, step.heads)
+    _draw[(head_count, constants.strata_for(ranking.capacity, step.policy.selected))](
+        work, step.heads, PTX=has_ptx(step.slow.device)
+    )

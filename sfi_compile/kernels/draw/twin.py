@@ -6,7 +6,8 @@ from torch import Tensor
 
 from sfi_compile.kernels import draw as constants
 from sfi_compile.kernels.attention import LOWEST_LOGIT
-from sfi_compile.kernels.draw import CERTAIN, GRANULE, STRATUM
+from sfi_compile.kernels.draw import CERTAIN, GRANULE, strata_for
+from sfi_compile.kernels.sketch import Aim
 from sfi_compile.kernels.step import Ranking, Step
 
 
@@ -15,29 +16,35 @@ def draw(step: Step, ranking: Ranking) -> None:
     for row, slot, head in step.slow_heads():
         candidates = step.candidates(row)
         if (count := candidates.stop - candidates.start) > step.policy.selected:
-            scores = by_stratum(step.part_of(ranking.scores[head], row)[:count], candidates)
-            draw_strata(step, row, slot, head, scores - scores.amax(-1, keepdim=True))
+            scores = _by_stratum(step, row, step.part_of(ranking.scores[head], row)[:count], -math.inf)
+            weights = (scores - scores.amax(-1, keepdim=True)).exp().nan_to_num().clamp(min=constants.WEIGHT_FLOOR)
+            _draw_strata(step, row, slot, head, weights)
 
 
-def by_stratum(by_candidate: Tensor, candidates: slice, other: float = -math.inf) -> Tensor:
-    """[..., strata, STRATUM], with `other` where there is no candidate."""
-    strata = math.ceil(candidates.stop / STRATUM)
-    by_rank = F.pad(by_candidate, (candidates.start, strata * STRATUM - candidates.stop), value=other)
-    return by_rank.unflatten(-1, (-1, strata, GRANULE)).transpose(-3, -2).flatten(-2)
+def draw_weighed(step: Step, aim: Aim) -> None:
+    """The same by the weights that a scan left."""
+    for row, slot, head in step.slow_heads():
+        halves = step.part_of(aim.weights[head], row)[step.candidates(row)]
+        _draw_strata(step, row, slot, head, _by_stratum(step, row, (halves.int() << 16).view(torch.float32), 0))
 
 
-def draw_strata(step: Step, row: int, slot: int, head: int, log_weights: Tensor) -> None:
-    """Fill the head's `kept` and `boosts` from `log_weights` [strata, STRATUM], which are at most 0.
+def _by_stratum(step: Step, row: int, by_candidate: Tensor, other: float) -> Tensor:
+    """A line for each, with `other` where there is no candidate."""
+    candidates = step.candidates(row)
+    strata = strata_for(candidates.stop, step.policy.selected)
+    by_rank = F.pad(by_candidate, (candidates.start, -candidates.stop % (strata * GRANULE)), value=other)
+    return by_rank.view(-1, strata, GRANULE).transpose(0, 1).flatten(1)
 
-    A place that no draw fills gets a boost that leaves it no weight.
-    """
+
+def _draw_strata(step: Step, row: int, slot: int, head: int, weights: Tensor) -> None:
+    """Fill the head's `kept` and `boosts`. A place that no draw fills gets rank 0, and a boost that leaves no weight."""
     assert step.heads.boosts is not None
-    candidates, selected, device = step.candidates(row), step.policy.selected, log_weights.device
-    ranks = by_stratum(torch.arange(candidates.start, candidates.stop, device=device), candidates, -1)
+    candidates, selected, device = step.candidates(row), step.policy.selected, weights.device
+    ranks = _by_stratum(step, row, torch.arange(candidates.start, candidates.stop, device=device), -1)
     strata = torch.arange(len(ranks) + 1, device=device)[:, None]
-    firsts = strata * selected // len(ranks)
+    firsts = strata * (selected // len(ranks)) + strata.clamp(max=selected % len(ranks))
     draws = firsts.diff(dim=0)
-    chances = _chances(log_weights.exp().nan_to_num().clamp(min=constants.WEIGHT_FLOOR) * (ranks >= 0), draws)
+    chances = _chances(weights * (ranks >= 0), draws)
     ends = chances.cumsum(1) + _start(int(step.batch.lengths[row]), head, strata[:-1])
     places = ends // CERTAIN - 1
     is_drawn = (ends % CERTAIN < chances) & (places < draws)
@@ -52,10 +59,11 @@ def _chances(weights: Tensor, draws: Tensor) -> Tensor:
     budget = (draws - constants.SLACK).clamp(min=0)
     factor = budget / weights.sum(1, keepdim=True).clamp(min=constants.WEIGHT_FLOOR)
     for _ in range(constants.LEVELLING_ROUNDS):
-        is_certain = weights * factor >= 1
-        rest = weights.masked_fill(is_certain, 0).sum(1, keepdim=True).clamp(min=constants.WEIGHT_FLOOR)
-        factor = (budget - is_certain.sum(1, keepdim=True)) / rest
-    return (weights * factor * CERTAIN).clamp(1, CERTAIN).long() * (weights > 0)
+        chances = (weights * factor).unflatten(1, (-1, constants.PIECE))
+        rest = (chances.masked_fill(chances >= 1, 0).sum(2) * constants.LEVELLING_UNITS).ceil().sum(1, keepdim=True)
+        left = (budget - (chances >= 1).sum((1, 2))[:, None]).clamp(min=0)
+        factor = (factor * (left * constants.LEVELLING_UNITS / rest.clamp(min=1))).clamp(max=1 / constants.WEIGHT_FLOOR)
+    return ((weights * factor).clamp(max=1) * CERTAIN).ceil().long()
 
 
 def _start(length: int, head: int, strata: Tensor) -> Tensor:

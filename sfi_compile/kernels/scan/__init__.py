@@ -1,4 +1,6 @@
-"""Estimates every candidate's logits from the sketch, and either draws from them at once or leaves them as evidence."""
+"""Estimates every candidate's logits from the sketch, and leaves them as weights for a draw, or as evidence."""
 
-# The power of a candidate's estimated attention that its chance follows. It is below 1 because estimates err.
+# The power of a candidate's estimated attention that its weight is. It is below 1 because estimates err.
 TEMPERING = 0.8
+LOG2_WEIGHTS = (-100, 8)  # the least and the most
+TUNE = {}

@@ -4,6 +4,7 @@ Keys are sketched a block of `BLOCK` ranks at a time, less a *centre*: the mean 
 sketch depends on no later key, and rows that share a prefix agree on it. Each position stores its share of the centre.
 
 A key is padded to `padded_size` and rotated. Byte i of its codes holds elements i, i + W, ..., from the low bits up.
+Their levels count from 0, but for the highest, which is signed. So a mask alone gives any of them, times a power of 2.
 """
 
 from typing import NamedTuple
@@ -17,7 +18,8 @@ from sfi_compile.kernels.view import Sketch
 # By bits: the width of a level, in root mean squares, that is best for normal values.
 LEVEL_WIDTHS = {2: 0.996, 4: 0.335}
 QUERY_LEVELS = 32  # a root mean square, so that int8 holds all but 4 of them
-ANCHORS, MOST_SINK_ANCHORS = 32, 4  # positions whose exact logits tell how much the candidates matter to a query
+# Exact logits that estimate a softmax's denominator, in parts of one size: anchors, then evenly spread candidates.
+PROBE_PARTS, PROBES_A_PART, MOST_SINK_PROBES = 4, 64, 4
 LARGEST_HALF = torch.finfo(torch.float16).max
 SPREAD_FLOOR = 1e-15
 
@@ -26,21 +28,25 @@ class Aim(NamedTuple):
     """Scratch, for one layer at a time. An estimated logit is scale · (unit · codes·query + shift) + offset."""
 
     query: Tensor  # [B, H, G, padded size], int8, rotated
-    terms: Tensor  # [B, H, 3, G]: unit, shift, and the log-sum of the anchors and the sink logit
+    terms: Tensor  # [B, H, 2 + PROBE_PARTS, G]: unit, shift, and each part's log-sum
     offsets: Tensor  # [H, N / BLOCK, G]: the logit of each block's centre
+    weights: Tensor  # [H, N], by rank: what the scan leaves for the draw, as the upper halves of float32 values
     rotation: Tensor  # [padded size, padded size], of ±1
     blocks: int  # N / BLOCK
     capacity: int
 
     @classmethod
     def allocate(cls, shape: Shape) -> "Aim":
-        size, blocks = padded_size(shape.head_size), shape.scratch // BLOCK
-        query = torch.zeros(shape.slots, shape.heads, shape.group, size, dtype=torch.int8, device=shape.device)
-        terms, offsets = (
-            shape.empty(shape.slots, shape.heads, 3, shape.group),
-            shape.empty(shape.heads, blocks, shape.group),
+        size, blocks, by_head = padded_size(shape.head_size), shape.scratch // BLOCK, (shape.slots, shape.heads)
+        return cls(
+            query=torch.zeros(*by_head, shape.group, size, dtype=torch.int8, device=shape.device),
+            terms=shape.empty(*by_head, 2 + PROBE_PARTS, shape.group),
+            offsets=shape.empty(shape.heads, blocks, shape.group),
+            weights=torch.zeros(shape.heads, shape.scratch, dtype=torch.int16, device=shape.device),
+            rotation=_rotation(size).to(shape.device),
+            blocks=blocks,
+            capacity=shape.capacity,
         )
-        return cls(query, terms, offsets, _rotation(size).to(shape.device), blocks, shape.capacity)
 
 
 def padded_size(head_size: int) -> int:

@@ -1,4 +1,4 @@
-"""A head's last program prepares its queries. Each of the others has a run of blocks, to sketch and to weigh."""
+"""A head's first programs probe, and the next rotates its queries. Each other has a run of blocks to sketch and weigh."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from sfi_compile.kernels import sketch
 from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
 from sfi_compile.kernels.attention.parts import resident_programs
 from sfi_compile.kernels.attention.softmax import Query, load_query, query_of, tile_logits
-from sfi_compile.kernels.overlap import await_inputs, overlap_arguments
+from sfi_compile.kernels.overlap import ask_for, await_inputs, overlap_arguments
 from sfi_compile.kernels.sketch import Aim
 from sfi_compile.kernels.step import BLOCK, Batch, Step
 from sfi_compile.kernels.view.kernel import Cache, cache_of, first_position, open_head, positions_of, read, tile_side
@@ -18,12 +18,13 @@ from sfi_compile.kernels.view.sketch import Stored, locate, open_stored, sketch_
 
 _BLOCK = tl.constexpr(BLOCK)
 _QUERY_LEVELS = tl.constexpr(sketch.QUERY_LEVELS)
-_ANCHORS = tl.constexpr(sketch.ANCHORS)
+_PARTS, _PROBES, _SINK_PROBES = map(tl.constexpr, (sketch.PROBE_PARTS, sketch.PROBES_A_PART, sketch.MOST_SINK_PROBES))
 _LARGEST_HALF = tl.constexpr(sketch.LARGEST_HALF)
 _SPREAD_FLOOR = tl.constexpr(sketch.SPREAD_FLOOR)
 _LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
 _TILE_ELEMENTS = 8192
 _PROGRAMS_PER_SM = 3
+from sfi_compile.kernels.scan import TUNE
 
 
 class _Plan(NamedTuple):
@@ -33,7 +34,7 @@ class _Plan(NamedTuple):
     sink_logits: Tensor | None
     sink_row: int
     sink_head: int
-    sink_anchors: int
+    sink: int
     recent: int
     BITS: tl.constexpr
     LEVEL_WIDTH: tl.constexpr
@@ -81,9 +82,16 @@ def _locate_centres(centres: Stored, cache: Cache, origin: tl.tuple, blocks: tl.
 
 @triton.jit
 def _sketch_blocks(
-    cache: Cache, stored: tl.tuple, batch: Batch, aim: Aim, plan: _Plan, origin: tl.tuple, blocks: tl.tuple
+    cache: Cache,
+    codes: Stored,
+    scales: Stored,
+    centres: Stored,
+    batch: Batch,
+    aim: Aim,
+    plan: _Plan,
+    origin: tl.tuple,
+    blocks: tl.tuple,
 ) -> None:
-    codes, scales, centres = stored
     row, head, places = origin[2], origin[3], tl.arange(0, plan.TILE)
     code_start, scale_start = open_stored(codes, cache, row, head), open_stored(scales, cache, row, head)
     COLUMNS: tl.constexpr = min(codes.WIDTH, 32)
@@ -106,43 +114,52 @@ def _sketch_blocks(
                     products += (levels + 0.5) * rotated
                     packed |= (levels.to(tl.int32) + MIDDLE) << (plane * plan.BITS)
                 targets = locate(codes, code_start, cache, row, ranks, ranks >= 0)[:, None] + columns[None, :]
-                tl.store(targets, packed.to(tl.int8))
+                tl.store(targets, (packed - 128).to(tl.int8))
             scale = spread * plan.SIZE / tl.maximum(tl.sum(products, 1), 1.0)
             tl.store(locate(scales, scale_start, cache, row, ranks, ranks >= 0), _as_half(scale))
     tl.debug_barrier()
 
 
 @triton.jit
-def _prepare_queries(
-    query: Query, cache: Cache, batch: Batch, aim: Aim, plan: _Plan, origin: tl.tuple, q: tl.tensor
-) -> None:
-    row, head, members = origin[2], origin[3], tl.arange(0, plan.BLOCK_G)
-    index, exists, places = row * cache.H + head, members < query.G, tl.arange(0, _ANCHORS)
-    ranks = tl.where(places < plan.sink_anchors, places, places + tl.load(batch.lengths + row) - 1 - _ANCHORS)
-    keys, where = _keys(cache, batch, origin, ranks)
-
+def _rotate_queries(query: Query, aim: Aim, plan: _Plan, index: tl.tensor, q: tl.tensor) -> None:
+    members = tl.arange(0, plan.BLOCK_G)
     lines, spread = _in_spreads(q.to(tl.float32), plan)
-    sums = tl.zeros([plan.BLOCK_G, plan.TILE], tl.float32)
+    exists, sums = members < query.G, tl.zeros([plan.BLOCK_G, plan.TILE], tl.float32)
     for first in tl.range(0, plan.SIZE, plan.TILE, loop_unroll_factor=2):
         columns = first + tl.arange(0, plan.TILE)
         levels = tl.floor(_rotated(lines, aim, plan, columns) * (_QUERY_LEVELS / plan.ROOT) + 0.5)
         levels = tl.minimum(tl.maximum(levels, -127.0), 127.0)
         targets = aim.query + (index * query.G + members[:, None]) * plan.SIZE + columns[None, :]
         tl.store(targets, levels.to(tl.int8), exists[:, None])
-        sums += levels
-    unit, terms = spread * query.scale / _QUERY_LEVELS, aim.terms + index * 3 * query.G + members
+        is_unsigned = columns < plan.SIZE - plan.SIZE * plan.BITS // 8
+        sums += levels * tl.where(is_unsigned, 0.5 - 2 ** (plan.BITS - 1), 0.5)[None, :]
+    unit, terms = spread * query.scale / _QUERY_LEVELS, aim.terms + index * (2 + _PARTS) * query.G + members
     tl.store(terms, unit, exists)
-    tl.store(terms + query.G, -unit * tl.sum(sums, 1) * ((2**plan.BITS - 1) / 2), exists)
+    tl.store(terms + query.G, unit * tl.sum(sums, 1), exists)
 
-    logits = tile_logits(query, q, keys, origin, where, ranks >= 0)
-    top = tl.maximum(tl.max(logits, 1), _LOWEST_LOGIT)
-    extra = tl.full([plan.BLOCK_G], float("-inf"), tl.float32)
+
+@triton.jit
+def _probe(
+    query: Query, cache: Cache, batch: Batch, aim: Aim, plan: _Plan, origin: tl.tuple, q: tl.tensor, length: tl.tensor
+) -> None:
+    SPREAD: tl.constexpr = (_PARTS - 1) * _PROBES
+    part, row, head, members = tl.program_id(0), origin[2], origin[3], tl.arange(0, plan.BLOCK_G)
+    count, total = length - plan.recent - plan.sink, tl.full([plan.BLOCK_G], 1.0, tl.float32)
+    top = tl.full([plan.BLOCK_G], _LOWEST_LOGIT, tl.float32)
     if plan.sink_logits is not None:
         sources = plan.sink_logits + row * plan.sink_row + (head * query.G + members) * plan.sink_head
-        extra = tl.load(sources, exists, 0.0).to(tl.float32)
-        top = tl.maximum(top, extra)
-    total = tl.sum(tl.exp(logits - top[:, None]), 1) + tl.exp(extra - top)
-    tl.store(terms + 2 * query.G, top + tl.log(tl.maximum(total, 1.0)), exists)
+        top = tl.maximum(top, tl.load(sources, (members < query.G) & (part == 0), float("-inf")).to(tl.float32))
+    for start in range(0, _PROBES, plan.TILE):
+        places = start + tl.arange(0, plan.TILE)
+        anchors = tl.where(places < tl.minimum(plan.sink, _SINK_PROBES), places, places + length - 1 - _PROBES)
+        numbers = places + (part - 1) * _PROBES
+        spread = plan.sink + numbers * (count // SPREAD) + numbers * (count % SPREAD) // SPREAD
+        keys, where = _keys(cache, batch, origin, tl.where(part == 0, anchors, spread))
+        logits = tile_logits(query, q, keys, origin, where, places >= 0)
+        new_top = tl.maximum(top, tl.max(logits, 1))
+        top, total = new_top, total * tl.exp(top - new_top) + tl.sum(tl.exp(logits - new_top[:, None]), 1)
+    targets = aim.terms + ((row * cache.H + head) * (2 + _PARTS) + 2 + part) * query.G + members
+    tl.store(targets, top + tl.log(total * tl.where(part == 0, 1.0, count / SPREAD)), members < query.G)
 
 
 @triton.jit
@@ -156,28 +173,40 @@ def _aim(
     aim: Aim,
     plan: _Plan,
     BESIDE_WRITE: tl.constexpr,
+    RELEASE: tl.constexpr,
+    EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """With `BESIDE_WRITE`, the kernel before it has waited for the inputs, and changes nothing that this one reads."""
-    run, index = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    run, index = tl.program_id(0) - _PARTS - 1, tl.program_id(1).to(tl.int64)
     row, head, members = index // cache.H, index % cache.H, tl.arange(0, plan.BLOCK_G)
     if not BESIDE_WRITE:
         await_inputs(OVERLAP)
+    if RELEASE:
+        tl.extra.cuda.gdc_launch_dependents()
     length, offset = tl.load(batch.lengths + row), tl.load(plan.offsets + row)
     sketched = tl.load(plan.sketched + tl.load(batch.slots + row) * cache.H + head, length > 0, 0)
     origin, needed = open_head(cache, row, head), tl.cdiv(length - plan.recent, _BLOCK)
     q = load_query(query, cache, index, members, 0, members < query.G)
     if tl.load(plan.slow + index) != 0:
         first, stop = run * plan.RUN, tl.minimum(run * plan.RUN + plan.RUN, needed)
-        if run == tl.num_programs(0) - 1:
-            _prepare_queries(query, cache, batch, aim, plan, origin, q)
+        if run < -1:
+            _probe(query, cache, batch, aim, plan, origin, q, length)
+        elif run == -1:
+            _rotate_queries(query, aim, plan, index, q)
         elif first < stop:
             if sketched < stop:
                 _sketch_blocks(
-                    cache, (codes, scales, centres), batch, aim, plan, origin, (tl.maximum(first, sketched), stop)
+                    cache, codes, scales, centres, batch, aim, plan, origin, (tl.maximum(first, sketched), stop)
                 )
             blocks = first + tl.arange(0, plan.RUN)[:, None]
             stored = tl.load(_locate_centres(centres, cache, origin, blocks, blocks < stop), blocks < stop, 0.0)
+            if EARLY > 0:
+                spot = tl.arange(0, plan.RUN // 16 * EARLY * 64)
+                spot = tl.minimum(
+                    first * _BLOCK + spot // (EARLY * 64) * 2048 + spot % (EARLY * 64) * 4, stop * _BLOCK - 4
+                )
+                ask_for(locate(codes, open_stored(codes, cache, row, head), cache, row, spot, spot >= 0))
             lines, spread = _in_spreads(q.to(tl.float32), plan)
             targets = aim.offsets + (head * aim.blocks + offset + blocks) * query.G + members[None, :]
             logits = tl.dot(stored, tl.trans(lines)) * (spread * query.scale)[None, :]
@@ -191,15 +220,18 @@ def aim(attention: Attention, step: Step, scratch: Aim) -> None:
     head_count, blocks, tile = step.slow.numel(), triton.cdiv(scratch.capacity, BLOCK), min(64, _TILE_ELEMENTS // size)
     # Short runs share out the sketching of a few rows, and long ones keep the other steps to one wave of programs.
     run = 16
-    while run * size < 2 * _TILE_ELEMENTS and head_count * blocks > run * resident_programs(device, _PROGRAMS_PER_SM):
+    while run * size < 2 * _TILE_ELEMENTS and head_count * (blocks // run + sketch.PROBE_PARTS + 1) > resident_programs(
+        device, _PROGRAMS_PER_SM
+    ):
         run *= 2
-    terms = sinks, *((0, 0) if sinks is None else sinks.stride()), min(policy.sink, sketch.MOST_SINK_ANCHORS)
+    run = TUNE.get("run", run)
+    terms = sinks, *((0, 0) if sinks is None else sinks.stride()), policy.sink
     constants = policy.bits, sketch.LEVEL_WIDTHS[policy.bits], size, size**0.5, tile, run, tile_side(attention.group)
     plan = _Plan._make(
         (step.slow, step.offsets, step.heads.sketched, *terms, policy.recent, *map(tl.constexpr, constants))
     )
-    _aim[(triton.cdiv(blocks, run) + 1, head_count)](
+    _aim[(triton.cdiv(blocks, run) + sketch.PROBE_PARTS + 1, head_count)](
         query_of(attention), cache_of(attention.view), *sketch_of(attention.view), step.batch, scratch, plan,
-        BESIDE_WRITE=attention.new is not None and policy.drift_limit is None,
+        EARLY=TUNE.get("aimearly", 0), RELEASE=TUNE.get("release", False), BESIDE_WRITE=TUNE.get("beside", True) and attention.new is not None and policy.drift_limit is None,
         num_warps=4, num_stages=1, **overlap_arguments(device),
     )  # fmt: skip

@@ -1,9 +1,11 @@
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from sfi_compile.kernels import sketch
-from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
+from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.attention.twin import logits_of, with_sink_logits
 from sfi_compile.kernels.sketch import Aim
 from sfi_compile.kernels.step import BLOCK, Step, round_up
@@ -22,9 +24,10 @@ def aim(attention: Attention, step: Step, scratch: Aim) -> None:
         query, spread = _in_spreads(F.pad(query, (0, size - query.shape[1])))
         rotated = (query @ scratch.rotation.float() * (sketch.QUERY_LEVELS / size**0.5) + 0.5).floor().clamp(-127, 127)
         unit = spread[:, 0] * attention.scale / sketch.QUERY_LEVELS
-        shift = -unit * rotated.sum(1) * (2**step.policy.bits - 1) / 2
+        unsigned = rotated[:, : size - size * step.policy.bits // 8]
+        shift = unit * (rotated.sum(1) / 2 - unsigned.sum(1) * 2 ** (step.policy.bits - 1))
         scratch.query[row, head] = rotated
-        scratch.terms[row, head] = torch.stack([unit, shift, _anchors_log_sum(attention, step, row, head)])
+        scratch.terms[row, head] = torch.stack([unit, shift, *_probe(attention, step, row, head)])
         centres = stored(view, row, head, slice(0, ranks.stop))[2].reshape(ranks.stop // BLOCK, -1)[:, :size]
         offsets = scratch.offsets[head, int(step.offsets[row]) :][: len(centres)]
         offsets.copy_(centres.float() @ query.T * spread.T * attention.scale)
@@ -47,7 +50,7 @@ def _sketch(view: KVView, step: Step, row: int, head: int, ranks: slice, rotatio
     levels = ((rotated / sketch.LEVEL_WIDTHS[bits]).floor() + middle).nan_to_num().clamp(0, 2 * middle - 1)
     scales = spread * size / ((levels - middle + 0.5) * rotated).sum(1, keepdim=True).clamp(min=1)
     shifts = torch.arange(0, 8, bits, device=keys.device)[:, None]
-    codes = (levels.long().unflatten(1, (len(shifts), -1)) << shifts).sum(1).to(torch.int8)
+    codes = (levels.long().unflatten(1, (len(shifts), -1)) << shifts).sum(1).sub(128).to(torch.int8)
     shares = F.pad(centres, (0, max(BLOCK - size, 0))).view(len(codes), -1)
     for target, new in zip(view.sketch.tensors, (codes, _as_half(scales), shares), strict=True):
         target.transpose(0, 1)[address(view, row, head, ranks)] = new
@@ -63,10 +66,20 @@ def _as_half(values: Tensor) -> Tensor:
     return values.clamp(-sketch.LARGEST_HALF, sketch.LARGEST_HALF).half()
 
 
-def _anchors_log_sum(attention: Attention, step: Step, row: int, head: int) -> Tensor:
-    """Of the first few positions, and the newest but for the step's own."""
-    sinks, newest = min(step.policy.sink, sketch.MOST_SINK_ANCHORS), int(step.batch.lengths[row]) - 1
-    places = torch.arange(sketch.ANCHORS, device=step.slow.device)
-    positions = step.batch.positions_of(row, places.where(places < sinks, places + newest - sketch.ANCHORS))
+def _probe(attention: Attention, step: Step, row: int, head: int) -> list[Tensor]:
+    """Each part's log-sum. The anchors are the first few positions, and the newest but for the step's own."""
+    candidates, size, device = step.candidates(row), sketch.PROBES_A_PART, step.slow.device
+    places, count = torch.arange(size, device=device), candidates.stop - candidates.start
+    newest = int(step.batch.lengths[row]) - 1 - size + places
+    anchors, spread = (
+        places.where(places < min(step.policy.sink, sketch.MOST_SINK_PROBES), newest),
+        (sketch.PROBE_PARTS - 1) * size,
+    )
+    ranks = torch.cat([anchors, candidates.start + torch.arange(spread, device=device) * count // spread])
+    positions = step.batch.positions_of(row, ranks)
     logits = logits_of(attention, row, head, read(attention.view, row, head, positions)[0], positions)
-    return with_sink_logits(attention, row, head, logits).logsumexp(-1).clamp(min=LOWEST_LOGIT)
+    first, *others = logits.split(size, 1)
+    return [
+        with_sink_logits(attention, row, head, first).logsumexp(1),
+        *(each.logsumexp(1) + math.log(count / spread) for each in others),
+    ]

@@ -7,7 +7,15 @@ from torch import Tensor
 
 from sfi_compile.kernels import absent, verification
 from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
-from sfi_compile.kernels.attention.parts import Parts, allocate_parts, merge, resident_programs, share_out, store_part
+from sfi_compile.kernels.attention.parts import (
+    Parts,
+    allocate_parts,
+    merge,
+    programs_for,
+    resident_programs,
+    share_out,
+    store_part,
+)
 from sfi_compile.kernels.attention.softmax import Query, absorb, empty_softmax, load_query, norms_of, query_of
 from sfi_compile.kernels.overlap import Upcoming, await_inputs, overlap_arguments, prefetch, upcoming_of
 from sfi_compile.kernels.step import BLOCK, Batch, Step
@@ -110,7 +118,9 @@ def verify(attention: Attention, step: Step, masses: Masses | None) -> Tensor:
     widening = max(1, max(cache.BLOCK_D.value, cache.BLOCK_E.value) * query.element_size() // 256)
     lines = max(min(triton.next_power_of_2(query.shape[2]) * block_g, _MOST_LINES // widening), _LEAST_LINES, block_g)
     blocks = triton.cdiv(query.shape[2], lines // block_g)
-    parts = allocate_parts(attention, max(resident_programs(query.device, _PROGRAMS_PER_SM) // blocks, 1))
+    parts = allocate_parts(
+        attention, programs_for(step.slow.numel(), max(resident_programs(query.device, _PROGRAMS_PER_SM) // blocks, 1))
+    )
     _verify[(blocks, len(parts.outputs))](
         query_of(attention), cache, step.batch, parts, masses or absent(Masses), upcoming_of(attention.upcoming),
         offsets=step.offsets, head_count=len(parts.ranges), width=query.shape[2],

@@ -1,0 +1,147 @@
+"""Draws and attends in one launch. A head's first programs read its sink and recent, and each other has a stratum.
+
+A head that is not slow has no strata, and all its programs share its whole row.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sfi_compile.kernels.attention import Attention
+from sfi_compile.kernels.attention.parts import Parts, Share, allocate_parts, merge, store_part
+from sfi_compile.kernels.attention.softmax import (
+    Query,
+    absorb,
+    empty_softmax,
+    load_query,
+    query_of,
+    tile_logits,
+    tile_positions,
+)
+from sfi_compile.kernels.draw import GRANULE, strata_for
+from sfi_compile.kernels.draw.kernel import draw_stratum, ranks_of, stratum_of
+from sfi_compile.kernels.overlap import Upcoming, await_inputs, overlap_arguments, prefetch, upcoming_of
+from sfi_compile.kernels.ptx import has_ptx
+from sfi_compile.kernels.scan import TUNE
+from sfi_compile.kernels.sketch import Aim
+from sfi_compile.kernels.step import BLOCK, Batch, Heads, Step
+from sfi_compile.kernels.view.kernel import Cache, cache_of, first_position, open_head, positions_of, read, tile_side
+
+_BLOCK = tl.constexpr(BLOCK)
+_GRANULE = tl.constexpr(GRANULE)
+_MOST_EXACT_PROGRAMS = 32
+
+
+class _Plan(NamedTuple):
+    slow: Tensor
+    offsets: Tensor
+    sink: int
+    recent: int
+    selected: int
+    exact_programs: int
+    BLOCK_G: tl.constexpr
+    BLOCK_N: tl.constexpr
+    PTX: tl.constexpr
+    MODE: tl.constexpr
+    RELEASE: tl.constexpr
+
+
+@triton.jit
+def _attend_sampled(
+    query: Query,
+    cache: Cache,
+    batch: Batch,
+    heads: Heads,
+    aim: Aim,
+    plan: _Plan,
+    parts: Parts,
+    upcoming: Upcoming,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Earlier kernels have waited for all but the scan's weights, so the rest can be loaded early."""
+    index, program, members = tl.program_id(1).to(tl.int64), tl.program_id(0), tl.arange(0, plan.BLOCK_G)
+    row, head = index // cache.H, index % cache.H
+    length, is_slow = tl.load(batch.lengths + row), tl.load(plan.slow + index) != 0
+    own, offset = tl.load(batch.slots + row).to(tl.int64) * cache.H + head, tl.load(plan.offsets + row)
+    origin, first = open_head(cache, row, head), first_position(batch, row)
+    q = load_query(query, cache, index, members, 0, members < query.G)
+    stop = tl.maximum(length - plan.recent, 0)
+    stratum = stratum_of(
+        program - plan.exact_programs, own * heads.width + plan.sink, stop, plan.selected, (length, head)
+    )
+    exact, count = (
+        tl.where(is_slow, plan.exact_programs, tl.num_programs(0)),
+        tl.where(is_slow, plan.sink + plan.recent, length),
+    )
+    used = tl.where(is_slow, exact + stratum.count, exact)
+    await_inputs(OVERLAP, plan.RELEASE)
+    if program >= used:
+        return
+
+    begin, stride, is_stratum = program * plan.BLOCK_N, exact * plan.BLOCK_N, program >= exact
+    if is_stratum:
+        begin, stride, count = 0, plan.BLOCK_N, stratum.draws
+        if plan.MODE != 2:
+            granules = ranks_of(stratum)
+            sources = aim.weights + (head * aim.blocks + offset) * _BLOCK + granules
+            halves = tl.load(sources, granules < tl.cdiv(stop, _GRANULE) * _GRANULE, 0)
+            draw_stratum(stratum, (halves.to(tl.int32) << 16).to(tl.float32, bitcast=True), heads, plan.PTX)
+            tl.debug_barrier()
+    if plan.MODE == 1:
+        return
+
+    top, total, weighted = empty_softmax(plan.BLOCK_G, cache.BLOCK_E)
+    for start in tl.range(begin, count, stride, num_stages=1):
+        places = start + tl.arange(0, plan.BLOCK_N)
+        live = places < count
+        ranks = tl.where(places < plan.sink, places, places + length - count)
+        ranks = tl.load(heads.kept + stratum.first + places, live & is_stratum, ranks)
+        boosts = tl.load(heads.boosts + stratum.first + places, live & is_stratum, 0.0)
+        where = positions_of(batch, row, first, ranks, live)
+        k, v = read(cache, origin, where, live)
+        logits = tile_logits(query, q, k, origin, where, live) + boosts[None, :]
+        top, total, weighted, _, _ = absorb(top, total, weighted, logits, v.to(q.dtype))
+
+    first_part = index * tl.num_programs(0)
+    share = Share(index, is_slow, program, program, first_part, first_part + used, used)
+    store_part(
+        parts, share, (first_part + program) * query.G + members, members < query.G, (top, total, weighted), cache.E
+    )
+    if upcoming.weight is not None:
+        # Those of the last heads, since earlier ones end long before the weight is read.
+        programs = tl.minimum(tl.num_programs(1), 8) * used
+        if index >= tl.num_programs(1) - 8:
+            prefetch(upcoming, programs, (tl.num_programs(1) - 1 - tl.program_id(1)) * used + program)
+
+
+def attend_sampled(attention: Attention, step: Step, aim: Aim) -> Tensor:
+    policy, tile, head_count = step.policy, TUNE.get("tile", tile_positions(attention)), step.slow.numel()
+    exact = min(triton.cdiv(policy.sink + policy.recent, tile), _MOST_EXACT_PROGRAMS)
+    programs = exact + strata_for(aim.capacity, policy.selected)
+    parts = allocate_parts(attention, head_count * programs)
+    limits = policy.sink, policy.recent, policy.selected, exact
+    for mode in (1, 2) if TUNE.get("split") else (0,):
+        plan = _Plan._make(
+            (
+                step.slow,
+                step.offsets,
+                *limits,
+                *map(
+                    tl.constexpr,
+                    (
+                        tile_side(attention.group),
+                        tile,
+                        has_ptx(step.slow.device),
+                        mode,
+                        TUNE.get("rel3", False) and mode < 2,
+                    ),
+                ),
+            )
+        )
+        _attend_sampled[(programs, head_count)](
+            query_of(attention), cache_of(attention.view), step.batch, step.heads, aim, plan, parts, upcoming_of(attention.upcoming),
+            num_warps=TUNE.get("warps1", 4) if mode == 1 else TUNE.get("warps2", 4), **TUNE.get("launch2", {}), **overlap_arguments(step.slow.device),
+        )  # fmt: skip
+    return None if TUNE.get("nomerge") else merge(attention, step, parts)

@@ -1,0 +1,50 @@
+"""Instructions that Triton does not choose by itself, each with a plain equal for other cards and the interpreter."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+LN_2, LOG2_E = tl.constexpr(math.log(2)), tl.constexpr(1 / math.log(2))
+_STORE_IF = tl.constexpr("{.reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.b32 [$1], $2;} // $0")
+
+
+def has_ptx(device: torch.device) -> bool:
+    """What the functions below take as `PTX`."""
+    return device.type == "cuda" and not torch.version.hip
+
+
+@triton.jit
+def masked_bytes(values: tl.tensor, MASK: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """Of int8, four an instruction."""
+    if PTX:
+        result = tl.inline_asm_elementwise(_and_each_byte(MASK), "=r,r", [values], tl.int8, True, 4)
+    else:
+        result = (values.to(tl.int32) & MASK).to(tl.int8)
+    return result
+
+
+@triton.constexpr_function
+def _and_each_byte(mask: int) -> str:
+    return f"and.b32 $0, $1, {mask * 0x01010101};"
+
+
+@triton.jit
+def log2(values: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """In one instruction, where Triton's takes some twenty."""
+    if PTX:
+        result = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [values], tl.float32, True, 1)
+    else:
+        result = tl.log2(values)
+    return result
+
+
+@triton.jit
+def scatter(targets: tl.tensor, values: tl.tensor, live: tl.tensor, PTX: tl.constexpr) -> None:
+    """Of 32-bit values, by the threads that hold them. For `tl.store`, Triton would first deal them out anew."""
+    if PTX:
+        operands = [targets, values.to(tl.int32, bitcast=True), live.to(tl.int32)]
+        tl.inline_asm_elementwise(_STORE_IF, "=r,l,r,r", operands, tl.int32, False, 1)
+    else:
+        tl.store(targets, values, live)
