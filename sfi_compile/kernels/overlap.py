@@ -71,6 +71,15 @@ def prefetch(upcoming: Upcoming, programs: tl.tensor, program: tl.tensor) -> Non
 
 
 @triton.jit
+def ask_for_run(start: tl.tensor, size: tl.tensor) -> None:
+    """The same for so many bytes. Both are multiples of 16."""
+    tl.inline_asm_elementwise(
+        "{.reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;} // $0",
+        "=r,l,r", [start, size], tl.int32, False, 1,
+    )  # fmt: skip
+
+
+@triton.jit
 def ask_for(targets: tl.tensor) -> None:
     """Start to bring their cache lines into L2."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [targets], tl.int32, False, 1)

@@ -41,6 +41,16 @@ def log2(values: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def ceiling(values: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """As int32, in one instruction."""
+    if PTX:
+        result = tl.inline_asm_elementwise("cvt.rpi.s32.f32 $0, $1;", "=r,f", [values], tl.int32, True, 1)
+    else:
+        result = tl.ceil(values).to(tl.int32)
+    return result
+
+
+@triton.jit
 def scatter(targets: tl.tensor, values: tl.tensor, live: tl.tensor, PTX: tl.constexpr) -> None:
     """Of 32-bit values, by the threads that hold them. For `tl.store`, Triton would first deal them out anew."""
     if PTX:

@@ -20,8 +20,8 @@ from sfi_compile.kernels.attention.softmax import (
     tile_logits,
     tile_positions,
 )
-from sfi_compile.kernels.draw import GRANULE, strata_for
-from sfi_compile.kernels.draw.kernel import draw_stratum, ranks_of, stratum_of
+from sfi_compile.kernels.draw import GRANULE, STRATUM, strata_for
+from sfi_compile.kernels.draw.kernel import draw_stratum, pieces_of, stratum_of
 from sfi_compile.kernels.overlap import Upcoming, await_inputs, overlap_arguments, prefetch, upcoming_of
 from sfi_compile.kernels.ptx import has_ptx
 from sfi_compile.kernels.scan import TUNE
@@ -44,8 +44,9 @@ class _Plan(NamedTuple):
     BLOCK_G: tl.constexpr
     BLOCK_N: tl.constexpr
     PTX: tl.constexpr
-    MODE: tl.constexpr
-    RELEASE: tl.constexpr
+    SPIN: tl.constexpr
+    ENTRIES: tl.constexpr
+    UP: tl.constexpr
 
 
 @triton.jit
@@ -76,32 +77,42 @@ def _attend_sampled(
         tl.where(is_slow, plan.sink + plan.recent, length),
     )
     used = tl.where(is_slow, exact + stratum.count, exact)
-    await_inputs(OVERLAP, plan.RELEASE)
+    if not plan.SPIN:
+        await_inputs(OVERLAP)
     if program >= used:
         return
+    if plan.UP == 1 and upcoming.weight is not None:
+        if program < plan.exact_programs:
+            prefetch(
+                upcoming, tl.num_programs(1) * plan.exact_programs, tl.program_id(1) * plan.exact_programs + program
+            )
 
     begin, stride, is_stratum = program * plan.BLOCK_N, exact * plan.BLOCK_N, program >= exact
     if is_stratum:
+        if plan.SPIN:
+            while tl.atomic_add(aim.scanned + index, 0, sem="acquire") < stop:
+                pass
+        firsts, entries = pieces_of(stratum, plan.ENTRIES)
+        sources = aim.weights + (head * aim.blocks + offset) * _BLOCK + entries
+        halves = tl.load(sources, firsts < stop, 0, cache_modifier=".cg")
+        draw_stratum(stratum, (halves.to(tl.int32) << 16).to(tl.float32, bitcast=True), heads, plan.PTX)
         begin, stride, count = 0, plan.BLOCK_N, stratum.draws
-        if plan.MODE != 2:
-            granules = ranks_of(stratum)
-            sources = aim.weights + (head * aim.blocks + offset) * _BLOCK + granules
-            halves = tl.load(sources, granules < tl.cdiv(stop, _GRANULE) * _GRANULE, 0)
-            draw_stratum(stratum, (halves.to(tl.int32) << 16).to(tl.float32, bitcast=True), heads, plan.PTX)
-            tl.debug_barrier()
-    if plan.MODE == 1:
-        return
+        tl.debug_barrier()
 
     top, total, weighted = empty_softmax(plan.BLOCK_G, cache.BLOCK_E)
     for start in tl.range(begin, count, stride, num_stages=1):
-        places = start + tl.arange(0, plan.BLOCK_N)
-        live = places < count
-        ranks = tl.where(places < plan.sink, places, places + length - count)
-        ranks = tl.load(heads.kept + stratum.first + places, live & is_stratum, ranks)
-        boosts = tl.load(heads.boosts + stratum.first + places, live & is_stratum, 0.0)
-        where = positions_of(batch, row, first, ranks, live)
-        k, v = read(cache, origin, where, live)
-        logits = tile_logits(query, q, k, origin, where, live) + boosts[None, :]
+        # Places past the end repeat the last, which costs less than masking the loads.
+        places = tl.minimum(start + tl.arange(0, plan.BLOCK_N), count - 1)
+        ranks = tl.load(
+            heads.kept + stratum.first + places,
+            is_stratum,
+            tl.where(places < plan.sink, places, places + length - count),
+        )
+        boosts = tl.load(heads.boosts + stratum.first + places, is_stratum, 0.0)
+        every = tl.full([plan.BLOCK_N], True, tl.int1)
+        where = positions_of(batch, row, first, ranks, every)
+        k, v = read(cache, origin, where, every)
+        logits = tile_logits(query, q, k, origin, where, start + tl.arange(0, plan.BLOCK_N) < count) + boosts[None, :]
         top, total, weighted, _, _ = absorb(top, total, weighted, logits, v.to(q.dtype))
 
     first_part = index * tl.num_programs(0)
@@ -112,36 +123,39 @@ def _attend_sampled(
     if upcoming.weight is not None:
         # Those of the last heads, since earlier ones end long before the weight is read.
         programs = tl.minimum(tl.num_programs(1), 8) * used
-        if index >= tl.num_programs(1) - 8:
+        if (index >= tl.num_programs(1) - 8) & (plan.UP != 1):
             prefetch(upcoming, programs, (tl.num_programs(1) - 1 - tl.program_id(1)) * used + program)
 
 
 def attend_sampled(attention: Attention, step: Step, aim: Aim) -> Tensor:
     policy, tile, head_count = step.policy, TUNE.get("tile", tile_positions(attention)), step.slow.numel()
-    exact = min(triton.cdiv(policy.sink + policy.recent, tile), _MOST_EXACT_PROGRAMS)
+    exact = min(triton.cdiv(policy.sink + policy.recent, TUNE.get("exact", 192)), _MOST_EXACT_PROGRAMS)
     programs = exact + strata_for(aim.capacity, policy.selected)
     parts = allocate_parts(attention, head_count * programs)
     limits = policy.sink, policy.recent, policy.selected, exact
-    for mode in (1, 2) if TUNE.get("split") else (0,):
-        plan = _Plan._make(
-            (
-                step.slow,
-                step.offsets,
-                *limits,
-                *map(
-                    tl.constexpr,
-                    (
-                        tile_side(attention.group),
-                        tile,
-                        has_ptx(step.slow.device),
-                        mode,
-                        TUNE.get("rel3", False) and mode < 2,
-                    ),
+    entries = (
+        triton.next_power_of_2(triton.cdiv(aim.capacity, GRANULE * max(1, triton.cdiv(policy.selected, 64)))) * GRANULE
+    )
+    plan = _Plan._make(
+        (
+            step.slow,
+            step.offsets,
+            *limits,
+            *map(
+                tl.constexpr,
+                (
+                    tile_side(attention.group),
+                    tile,
+                    has_ptx(step.slow.device),
+                    TUNE.get("spin", False),
+                    min(max(entries, 1024), STRATUM),
+                    TUNE.get("up", 0),
                 ),
-            )
+            ),
         )
-        _attend_sampled[(programs, head_count)](
-            query_of(attention), cache_of(attention.view), step.batch, step.heads, aim, plan, parts, upcoming_of(attention.upcoming),
-            num_warps=TUNE.get("warps1", 4) if mode == 1 else TUNE.get("warps2", 4), **TUNE.get("launch2", {}), **overlap_arguments(step.slow.device),
-        )  # fmt: skip
+    )
+    _attend_sampled[(programs, head_count)](
+        query_of(attention), cache_of(attention.view), step.batch, step.heads, aim, plan, parts, upcoming_of(attention.upcoming),
+        num_warps=TUNE.get("warps2", 4), maxnreg=TUNE.get("regs", 128), **overlap_arguments(step.slow.device),
+    )  # fmt: skip
     return None if TUNE.get("nomerge") else merge(attention, step, parts)

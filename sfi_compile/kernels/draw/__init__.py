@@ -6,7 +6,7 @@ Ranks are dealt out to *strata* in groups of `GRANULE`. Each stratum draws its o
 STRATUM, MOST_DRAWS = 2048, 64  # the most ranks and draws of one
 GRANULE = 16
 PIECE = 8  # ranks whose weights one thread loads and sums
-LEVELLING_ROUNDS = 3
+LEVELLING_ROUNDS = 2
 LEVELLING_UNITS = 2**17  # of a draw, in which a round sums the uncertain chances
 WEIGHT_FLOOR = 2.0**-100
 CERTAIN = 2**19  # chances are whole numbers over this, so that their running sum is exact

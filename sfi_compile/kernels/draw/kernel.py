@@ -7,7 +7,7 @@ import triton.language as tl
 from sfi_compile.kernels import draw as constants
 from sfi_compile.kernels.attention import LOWEST_LOGIT
 from sfi_compile.kernels.chunks import Work, head_at, line, work_of
-from sfi_compile.kernels.ptx import LN_2, has_ptx, log2, scatter
+from sfi_compile.kernels.ptx import LN_2, ceiling, has_ptx, log2, scatter
 from sfi_compile.kernels.step import Heads, Ranking, Step
 
 _STRATUM = tl.constexpr(constants.STRATUM)
@@ -43,39 +43,49 @@ def _mixed(bits: tl.tensor, part: tl.tensor) -> tl.tensor:
 def stratum_of(number: tl.tensor, first: tl.tensor, stop: tl.tensor, selected: tl.tensor, seed: tl.tuple) -> Stratum:
     """`first` is the head's first place after sink, and `seed` its row's length and its own number."""
     count = tl.maximum(tl.maximum(tl.cdiv(stop, _STRATUM), tl.cdiv(selected, _DRAWS)), 1)
-    share, extra = selected // count, selected % count
+    share = selected // count
+    extra = selected - share * count
     start = (_mixed(_mixed(_mixed(tl.zeros([], tl.uint32), seed[0]), seed[1]), number) % _CERTAIN).to(tl.int32)
-    return Stratum(number, count, first + number * share + tl.minimum(number, extra), share + (number < extra), start)
+    return Stratum(number, count, first + (number * share + tl.minimum(number, extra)), share + (number < extra), start)
 
 
 @triton.jit
-def ranks_of(stratum: Stratum) -> tl.tensor:
-    """A line for each piece."""
-    pieces = tl.arange(0, _STRATUM // _PIECE)[:, None] * _PIECE
-    firsts = (pieces // _GRANULE * stratum.count + stratum.number) * _GRANULE + pieces % _GRANULE
-    return tl.multiple_of(firsts, [_PIECE, _PIECE]) + tl.arange(0, _PIECE)[None, :]
+def _ranks_at(stratum: Stratum, entries: tl.tensor) -> tl.tensor:
+    return (entries // _GRANULE * stratum.count + stratum.number) * _GRANULE + entries % _GRANULE
+
+
+@triton.jit
+def pieces_of(stratum: Stratum, ENTRIES: tl.constexpr) -> tl.tuple:
+    """Each one's first rank, and a line of its ranks. The first is a product, so that Triton sees its alignment."""
+    firsts = _ranks_at(stratum, tl.arange(0, ENTRIES // _PIECE)[:, None] * _PIECE) // _PIECE * _PIECE
+    return firsts, firsts + tl.arange(0, _PIECE)[None, :]
 
 
 @triton.jit
 def draw_stratum(stratum: Stratum, weights: tl.tensor, heads: Heads, PTX: tl.constexpr) -> None:
-    """Fill its places in `kept` and `boosts`. `weights` are those of `ranks_of`."""
+    """Fill its places in `kept` and `boosts`. `weights` are those of `pieces_of`."""
     budget = tl.maximum(stratum.draws - _SLACK, 0.0)
     factor = budget / tl.maximum(tl.sum(tl.sum(weights, 1), 0), _FLOOR)
     for _ in tl.range(_ROUNDS):
+        # A certain one counts for more than all others together, so one sum gives both their number and the rest.
         chances = weights * factor
-        rest = tl.ceil(tl.sum(tl.where(chances >= 1, 0.0, chances), 1) * _UNITS).to(tl.int32)
-        both = tl.sum(tl.sum(tl.where(chances >= 1, 1 << 24, 0), 1) + rest, 0)  # two counts share a sum
-        factor *= tl.maximum(budget - (both >> 24), 0.0) * _UNITS / tl.maximum(both & 0xFFFFFF, 1)
-        factor = tl.minimum(factor, 1 / _FLOOR)
-    units = tl.ceil(tl.minimum(weights * factor, 1.0) * _CERTAIN)
-    shares = units.to(tl.int32)
+        both = tl.sum(ceiling(tl.sum(tl.where(chances >= 1, 2.0 * _DRAWS, chances), 1) * _UNITS, PTX), 0).to(tl.uint32)
+        certain, rest = both // (2 * _DRAWS * _UNITS), both % (2 * _DRAWS * _UNITS)
+        factor = tl.minimum(factor * (tl.maximum(budget - certain, 0.0) * _UNITS / tl.maximum(rest, 1)), 1 / _FLOOR)
+    shares = ceiling(tl.minimum(weights * (factor * _CERTAIN), _CERTAIN), PTX)
     by_piece = tl.sum(shares, 1)
     ends = tl.cumsum(shares, 1) + (tl.cumsum(by_piece, 0) - by_piece + stratum.start)[:, None]
-    places = ends.to(tl.uint32) // _CERTAIN  # from 1
-    is_drawn = ((ends & (_CERTAIN - 1)) < shares) & (places <= stratum.draws.to(tl.uint32))
-    kept, boosts = heads.kept + (stratum.first - 1), heads.boosts + (stratum.first - 1)
-    scatter(kept + places, ranks_of(stratum), is_drawn, PTX)
-    scatter(boosts + places, log2(units, PTX) * -LN_2 + _LN_CERTAIN, is_drawn, PTX)
+
+    # Places count from 1 here.
+    kept, boosts, places = (
+        heads.kept + (stratum.first - 1),
+        heads.boosts + (stratum.first - 1),
+        ends.to(tl.uint32) // _CERTAIN,
+    )
+    is_drawn = ((ends & (_CERTAIN - 1)) < shares) & (ends < (stratum.draws + 1) * _CERTAIN)
+    _, ranks = pieces_of(stratum, weights.shape[0] * _PIECE)
+    scatter(kept + places, ranks, is_drawn, PTX)
+    scatter(boosts + places, log2(shares.to(tl.float32), PTX) * -LN_2 + _LN_CERTAIN, is_drawn, PTX)
     spare = tl.arange(0, _DRAWS) + 1
     is_spare = (spare > (tl.sum(by_piece, 0) + stratum.start) // _CERTAIN) & (spare <= stratum.draws)
     tl.store(kept + spare, 0, is_spare)
@@ -89,7 +99,7 @@ def _draw(work: Work, heads: Heads, PTX: tl.constexpr) -> None:
     stratum = stratum_of(tl.program_id(1), head.own * heads.width + head.start, stop, work.selected, seed)
     if (head.is_slow == 0) | (head.count <= work.selected) | (stratum.number >= stratum.count):
         return
-    ranks = ranks_of(stratum)
+    _, ranks = pieces_of(stratum, _STRATUM)
     live = (ranks >= head.start) & (ranks < stop)
     scores = tl.load(line(work.scores, work, head) + ranks - head.start, live, float("-inf"))
     weights = tl.exp(scores - tl.max(scores))

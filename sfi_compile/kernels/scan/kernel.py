@@ -157,6 +157,9 @@ def _scan(
                 tl.store(targets + ranks[:, None], logits, exists[None, :] & is_sketched[:, None])
         if query.G > plan.MEMBERS:
             tl.debug_barrier()
+    if plan.RELEASE:
+        tl.debug_barrier()
+        tl.atomic_add(aim.scanned + index, end - begin, sem="release")
 
 
 @triton.jit
@@ -181,7 +184,7 @@ def _sum_estimates(
 def scan(attention: Attention, step: Step, aim: Aim, evidence: Evidence | None) -> None:
     (codes, scales, _), policy, device = sketch_of(attention.view), step.policy, step.slow.device
     members = 4 if attention.group <= 4 else 8
-    tile, chunk = TUNE.get("stile", 1024 // members), TUNE.get("chunk", 2048)
+    tile, chunk = TUNE.get("stile", 1024 // members), TUNE.get("chunk", 1024)
     stages = TUNE.get("stages", min(max(_STAGE_BYTES // (tile * codes.WIDTH.value), 1), 3))
     persist = TUNE.get("persist", 0)
     constants = (
@@ -193,7 +196,7 @@ def scan(attention: Attention, step: Step, aim: Aim, evidence: Evidence | None) 
         has_ptx(device),
         TUNE.get("early", 0),
         TUNE.get("evict", "evict_first"),
-        TUNE.get("rel2", False),
+        TUNE.get("spin", False),
         persist > 0,
     )
     plan = _Plan._make((step.slow, step.offsets, policy.sink, policy.recent, *map(tl.constexpr, constants)))

@@ -19,7 +19,7 @@ from sfi_compile.kernels.view import Sketch
 LEVEL_WIDTHS = {2: 0.996, 4: 0.335}
 QUERY_LEVELS = 32  # a root mean square, so that int8 holds all but 4 of them
 # Exact logits that estimate a softmax's denominator, in parts of one size: anchors, then evenly spread candidates.
-PROBE_PARTS, PROBES_A_PART, MOST_SINK_PROBES = 4, 64, 4
+PROBE_PARTS, PROBES_A_PART, MOST_SINK_PROBES = 2, 64, 4
 LARGEST_HALF = torch.finfo(torch.float16).max
 SPREAD_FLOOR = 1e-15
 
@@ -31,6 +31,7 @@ class Aim(NamedTuple):
     terms: Tensor  # [B, H, 2 + PROBE_PARTS, G]: unit, shift, and each part's log-sum
     offsets: Tensor  # [H, N / BLOCK, G]: the logit of each block's centre
     weights: Tensor  # [H, N], by rank: what the scan leaves for the draw, as the upper halves of float32 values
+    scanned: Tensor  # [B, H]: how many of those are ready, where launches overlap
     rotation: Tensor  # [padded size, padded size], of ±1
     blocks: int  # N / BLOCK
     capacity: int
@@ -43,6 +44,7 @@ class Aim(NamedTuple):
             terms=shape.empty(*by_head, 2 + PROBE_PARTS, shape.group),
             offsets=shape.empty(shape.heads, blocks, shape.group),
             weights=torch.zeros(shape.heads, shape.scratch, dtype=torch.int16, device=shape.device),
+            scanned=torch.zeros(by_head, dtype=torch.int32, device=shape.device),
             rotation=_rotation(size).to(shape.device),
             blocks=blocks,
             capacity=shape.capacity,

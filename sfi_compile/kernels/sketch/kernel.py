@@ -10,7 +10,7 @@ from sfi_compile.kernels import sketch
 from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
 from sfi_compile.kernels.attention.parts import resident_programs
 from sfi_compile.kernels.attention.softmax import Query, load_query, query_of, tile_logits
-from sfi_compile.kernels.overlap import ask_for, await_inputs, overlap_arguments
+from sfi_compile.kernels.overlap import ask_for_run, await_inputs, overlap_arguments
 from sfi_compile.kernels.sketch import Aim
 from sfi_compile.kernels.step import BLOCK, Batch, Step
 from sfi_compile.kernels.view.kernel import Cache, cache_of, first_position, open_head, positions_of, read, tile_side
@@ -135,6 +135,7 @@ def _rotate_queries(query: Query, aim: Aim, plan: _Plan, index: tl.tensor, q: tl
         sums += levels * tl.where(is_unsigned, 0.5 - 2 ** (plan.BITS - 1), 0.5)[None, :]
     unit, terms = spread * query.scale / _QUERY_LEVELS, aim.terms + index * (2 + _PARTS) * query.G + members
     tl.store(terms, unit, exists)
+    tl.store(aim.scanned + index, 0)
     tl.store(terms + query.G, unit * tl.sum(sums, 1), exists)
 
 
@@ -202,11 +203,10 @@ def _aim(
             blocks = first + tl.arange(0, plan.RUN)[:, None]
             stored = tl.load(_locate_centres(centres, cache, origin, blocks, blocks < stop), blocks < stop, 0.0)
             if EARLY > 0:
-                spot = tl.arange(0, plan.RUN // 16 * EARLY * 64)
-                spot = tl.minimum(
-                    first * _BLOCK + spot // (EARLY * 64) * 2048 + spot % (EARLY * 64) * 4, stop * _BLOCK - 4
+                ask_for_run(
+                    open_stored(codes, cache, row, head) + first * _BLOCK * codes.POSITION,
+                    tl.minimum(stop - first, EARLY) * _BLOCK * codes.POSITION,
                 )
-                ask_for(locate(codes, open_stored(codes, cache, row, head), cache, row, spot, spot >= 0))
             lines, spread = _in_spreads(q.to(tl.float32), plan)
             targets = aim.offsets + (head * aim.blocks + offset + blocks) * query.G + members[None, :]
             logits = tl.dot(stored, tl.trans(lines)) * (spread * query.scale)[None, :]
@@ -232,6 +232,6 @@ def aim(attention: Attention, step: Step, scratch: Aim) -> None:
     )
     _aim[(triton.cdiv(blocks, run) + sketch.PROBE_PARTS + 1, head_count)](
         query_of(attention), cache_of(attention.view), *sketch_of(attention.view), step.batch, scratch, plan,
-        EARLY=TUNE.get("aimearly", 0), RELEASE=TUNE.get("release", False), BESIDE_WRITE=TUNE.get("beside", True) and attention.new is not None and policy.drift_limit is None,
+        EARLY=min(run, int(TUNE.get("aimearly", 0) * 2**20 * run / (head_count * blocks * 4096))), RELEASE=TUNE.get("release", False), BESIDE_WRITE=TUNE.get("beside", True) and attention.new is not None and policy.drift_limit is None,
         num_warps=4, num_stages=1, **overlap_arguments(device),
     )  # fmt: skip

@@ -39,9 +39,16 @@ def cache_of(view: KVView | None) -> Cache:
     (_, heads, page, head_size), value_size = view.keys.shape, view.values.shape[3]
     pages_stride, page = (0, 0) if view.pages is None else (view.pages.stride(0), page)
     sizes = (page, heads, head_size, value_size, tile_side(head_size), tile_side(value_size))
-    # A pool's strides never change, and as constants they make each position's address cheaper.
-    stride = int if view.pages is None else tl.constexpr
-    stored = (view.keys, *map(stride, view.keys.stride()), view.values, *map(stride, view.values.stride()))
+    # Constants make each position's address cheaper. A pool's strides never change, nor does that of positions.
+    constant = [view.pages is not None or axis == 2 for axis in range(4)]
+    k, v = (
+        [
+            tl.constexpr(stride) if is_constant else stride
+            for stride, is_constant in zip(each.stride(), constant, strict=True)
+        ]
+        for each in (view.keys, view.values)
+    )
+    stored = (view.keys, *k, view.values, *v)
     return Cache._make((*stored, view.pages, pages_stride, view.scales, view.addresses, *map(tl.constexpr, sizes)))
 
 
@@ -66,8 +73,8 @@ def open_head(cache: Cache, row: tl.tensor, head: tl.tensor) -> tl.tuple:
 def address(cache: Cache, origin: tl.tuple, positions: tl.tensor, live: tl.tensor) -> tl.tuple:
     """Pointers to K [len(positions), BLOCK_D] and their mask, then the same for V."""
     k, v, row, _ = origin
+    positions = positions.to(tl.uint32)  # unsigned, since dividing and widening then cost less
     if cache.pages is not None:
-        positions = positions.to(tl.uint32)  # unsigned, since dividing and widening then cost less
         blocks = tl.load(cache.pages + row * cache.pages_stride + positions // cache.PAGE, live, 0)
         blocks = blocks.to(tl.uint32).to(tl.int64)
         k, v, positions = k + blocks * cache.k_block, v + blocks * cache.v_block, positions % cache.PAGE
