@@ -71,14 +71,20 @@ class PressedPrompt:
         steps = self.cache.get_seq_length() - start
         added = len(question) + (steps + 1) / 2
         read_share = (self.kept * self.width + added) / (self.length + added)
-        return {"task": trial.task, "steps": steps, "kv_read_share": read_share, **scores}
+        return {
+            "task": trial.task,
+            "steps": steps,
+            "kv_read_share": read_share,
+            "bytes_read_share": read_share,
+            **scores,
+        }
 
 
 @torch.no_grad()
 def main(arguments: argparse.Namespace) -> None:
     config, (device, dtype) = flags.config_of(arguments), flags.placement_of(arguments)
     model_config, tokenizer = load_config(arguments.model), AutoTokenizer.from_pretrained(arguments.model)
-    plan = Plan(flags.fields_of(Request, arguments), model_config, tokenizer, budget_of(config), device)
+    plan = Plan(flags.fields_of(Request, arguments), model_config, tokenizer, [config], device)
     if not plan.documents:
         raise ValueError("These presses compress the prompt alone, so the reasoning task would show nothing.")
     model, records = load_model(arguments.model, model_config, device, dtype), []

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from sfi_compile.adapter import store
-from sfi_compile.config import Config
+from sfi_compile.config import PRESETS, Config, with_top_k
 from sfi_compile.decode.cache import Cache
 from sfi_compile.decode.exact.costs import DRAFT, SELECT
 from sfi_compile.decode.exact.planner import WIDTHS
@@ -32,26 +33,36 @@ __all__ = [
     "OwnLoop", "Hooks", "Settings", "DRAFT", "SELECT", "WIDTHS", "MOST_QUERIES",
     "CompiledModel", "forced_flags",
     "lone_state", "State", "Step", "Batch", "Attention", "KVView", "kernels_for",
-    "budget_of", "check_memory", "is_boundary",
+    "PRESETS", "budget_of", "most_read_whole", "with_top_k", "check_memory", "is_boundary",
 ]  # fmt: skip
 
 
 def budget_of(config: Config) -> int:
-    return Policy.of(config).budget
+    return config.sink + config.selected + config.recent
+
+
+def most_read_whole(config: Config) -> int:
+    """The longest context of which SFI leaves nothing out."""
+    return Policy.of(config).most_read_whole
 
 
 class OwnLoop:
     """The loop of `sfi_compile.generate`, on prompts that can be decoded from again and again."""
 
+    state_share: float  # of the last run's state, scratch and sketches, over the cache's bytes
+
     def __init__(self, model: Any, rows: int) -> None:
         self.decoder = Decoder(model)
         self._cache = Cache(self.decoder, rows)
 
-    def prefill(self, ids: Tensor, room: int) -> None:
-        """`ids` is [B, T] on the CPU, and up to `room` tokens may follow."""
-        self.decoder.windows(ids.shape[1], ids.shape[1] + room, exact=True)
+    def prefill(self, ids: Tensor | list[Tensor], room: int) -> None:
+        """`ids` has each row's, on the CPU, and up to `room` tokens may follow."""
+        longest = max(map(len, ids))
+        self.decoder.windows(longest, longest + room, exact=True)
+        self._cache.keep([0] * len(ids))
         self._cache.make_room(list(ids), room)
-        self.ids, self._logits = ids, feed_prompts(self.decoder, self._cache, list(ids))
+        self._logits = feed_prompts(self.decoder, self._cache, list(ids))
+        self.ids = pad_sequence(list(ids), batch_first=True)
 
     def adopt(self, ids: Tensor, filled: RewindableCache) -> None:
         """Take that cache's memory, and what it holds for the K and V of `ids`. All first tokens are equally likely."""
@@ -64,7 +75,8 @@ class OwnLoop:
 
     def decode(self, config: Config, settings: Settings, hooks: Hooks) -> Generator[Column, None, None]:
         loop = Loop(self.decoder, self._cache, config, settings, self._logits.shape[1], hooks)
-        return loop.columns(self.ids, self._logits)
+        yield from loop.columns(self.ids, self._logits)
+        self.state_share = loop.state_bytes / sum(each.nbytes for each in (*self._cache.keys, *self._cache.values))
 
 
 class CompiledModel:

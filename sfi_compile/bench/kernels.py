@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -55,7 +56,13 @@ class Layers:
 
     def state_after_slow_step(self, **options: Any) -> State:
         """A state that has selected on all but the last position, and has opened the next step with every head fast."""
-        state = lone_state(Config(**options), CACHES, self.query, self.contiguous[0].keys.shape[1], self.context)
+        state = lone_state(
+            Config(**{"preset": "classic"} | options),
+            CACHES,
+            self.query,
+            self.contiguous[0].keys.shape[1],
+            self.context,
+        )
         slots = torch.arange(len(self.query), dtype=torch.int32, device=self.device)
         state.open(Batch(slots, torch.full_like(slots, self.context - 1), None, torch.ones_like(slots)))
         for layer, view in enumerate(self.contiguous):
@@ -88,7 +95,7 @@ def measure(
     for layout in ("packed", "indexed"):
         for name, share in _KEPT_SHARES.items():
             times[f"fast, {layout}, {name} kept"] = time_fast(layers, share, layout)
-    times |= time_selectors(layers)
+    times |= time_selectors(layers) | time_sampled(layers, "default") | time_sampled(layers, "fast")
     return {
         "batch": batch,
         "context": context,
@@ -138,6 +145,22 @@ def time_slow(layers: Layers) -> dict[str, float]:
     )
 
 
+def time_sampled(layers: Layers, preset: str) -> dict[str, float]:
+    rows, heads = layers.contiguous[0].keys.shape[:2]
+    state = lone_state(Config(preset=preset), CACHES, layers.query, heads, layers.context)
+    sketches, times = [state.new_sketch(rows, layers.context) for _ in range(CACHES)], {}
+    slots = torch.arange(rows, dtype=torch.int32, device=layers.device)
+
+    def attend(layer: int, view: KVView) -> None:
+        state.attend(layer, layers.attention(replace(view, sketch=sketches[layer])))
+
+    for name, is_new in ((f"first step, {preset} preset", 1), (f"sampled, {preset} preset", 0)):
+        state.open(Batch(slots, torch.full_like(slots, layers.context), None, torch.full_like(slots, is_new)))
+        times[name] = layers.microseconds(attend)
+        state.close()
+    return times
+
+
 def time_selectors(layers: Layers) -> dict[str, float]:
     def time_preset(preset: str) -> dict[str, float]:
         state = layers.state_after_slow_step(preset=preset)
@@ -148,7 +171,7 @@ def time_selectors(layers: Layers) -> dict[str, float]:
 
         return _by_slow_heads(f"Selector, {preset} preset", state, lambda: layers.microseconds(select))
 
-    return time_preset("default") | time_preset("paper")
+    return time_preset("classic") | time_preset("paper")
 
 
 def _by_slow_heads(name: str, state: State, time: Callable[[], float]) -> dict[str, float]:
@@ -163,7 +186,7 @@ def table(result: dict[str, Any]) -> str:
     times = {row["name"]: row["microseconds"] for row in result["rows"]}
     rows = [("", "µs", "speed-up")]
     for name, time in times.items():
-        does_a_layer = name.startswith(("dense", "fast")) or (
+        does_a_layer = name.startswith(("dense", "fast", "sampled")) or (
             name.endswith("all heads") and not name.startswith("Selector")
         )
         rows.append((name, f"{time:.1f}", f"{times[result['baseline']] / time:.2f}×" if does_a_layer else ""))
@@ -171,5 +194,6 @@ def table(result: dict[str, Any]) -> str:
     notes = [
         f"Speed-ups are over the fastest dense backend ({result['baseline']}).",
         "Fast and slow rows include the guard. In a slow row, the other heads take a fast step.",
+        "A sampled row is a whole step: scan, draw and attention. A first step also makes the sketch.",
     ]
     return "\n".join([title.format(**result), format_table(rows), *notes])

@@ -20,6 +20,7 @@ class Timing:
     milliseconds: float  # a step
     slow_share: float
     kv_read_share: float
+    bytes_read_share: float
     trip_rate: float
 
 
@@ -27,6 +28,7 @@ class Pacer:
     """The loop calls `before_step` `calls` times. The last call only stops the clock."""
 
     timing: Timing
+    first_step_seconds: float  # it runs uncaptured, and makes any sketch
 
     def __init__(self, steps: int, device: torch.device, trip_rate: float = 0) -> None:
         self.calls = WARM_UP_STEPS + steps + 1
@@ -38,7 +40,10 @@ class Pacer:
     def before_step(self, forced: Sequence[Tensor] = ()) -> None:
         """`forced` holds each state's flags, which make a head go slow."""
         self.step += 1
+        if self.step == 0:
+            self._start = idle_time(self._device)
         if self.step == 1:  # the first step has made the states
+            self.first_step_seconds = idle_time(self._device) - self._start
             generator = torch.Generator().manual_seed(0)
             for flags in forced:
                 flags.zero_()
@@ -53,7 +58,8 @@ class Pacer:
         if self.step == self.calls - 1:
             milliseconds = (idle_time(self._device) - self._start) / self._steps * 1000
             self._counting.close()
-            self.timing = Timing(milliseconds, self._counts.slow_share, self._counts.kv_read_share, self._trip_rate)
+            shares = self._counts.slow_share, self._counts.kv_read_share, self._counts.bytes_read_share
+            self.timing = Timing(milliseconds, *shares, self._trip_rate)
 
 
 def at_slow_share(run: Callable[[float], Timing], share: float, unseeded: Timing) -> Timing:

@@ -23,3 +23,5 @@ class Request:
     code: str | None
     samples: int
     acceptance: str | None
+    policies: list[str] | None
+    tasks: str

@@ -8,6 +8,8 @@ import torch
 from sfi_compile import Config
 from sfi_compile.bench import kernels, loops, models, steps, sweep_output, totals
 from sfi_compile.bench.exact.run import Exact
+from sfi_compile.bench.presets.output import presets_table
+from sfi_compile.bench.presets.run import Presets
 from sfi_compile.bench.request import CPU_SIZES, GPU_SIZES, Request
 from sfi_compile.bench.sizes import Size, parse_sizes
 from sfi_compile.bench.sweep import Sweep, positions_for
@@ -52,7 +54,8 @@ class Bench:
         if "steps" in parts:
             source.check_length(context + WARM_UP_STEPS + self._steps)
         self._exact = Exact(request, source, configs, self._text, chosen, on_gpu) if "exact" in parts else None
-        if self._exact is None and (request.sizes or request.only == "sweep"):
+        self._presets = Presets(request, source, configs[0], self._text, chosen, device) if "presets" in parts else None
+        if "sweep" in parts and (request.sizes or request.only == "sweep"):
             self._check_sweep()
         # A default size that does not fit fails in its turn, so that the parts before it still run.
         if chosen or request.steps or request.new_tokens:
@@ -60,7 +63,7 @@ class Bench:
                 source.check_cache(*self._kernels_size, device, dtype, kernels.CACHES)
             if "steps" in parts and (request.batch or request.context or request.steps):
                 source.check_cache(batch, context + self._steps, device, dtype)
-            if "sweep" in parts or ("exact" in parts and source.is_random):
+            if "sweep" in parts or "presets" in parts or ("exact" in parts and source.is_random):
                 for each in chosen or self._sizes[:1]:
                     source.check_cache(each.batch, each.length(max(self._steps, self._new_tokens)), device, dtype)
         subject = {"model": source.name, "random_weights": source.is_random}
@@ -78,6 +81,10 @@ class Bench:
             for results["exact"] in self._exact.measure(model):
                 yield ""
             yield self._exact.table(results["exact"])
+        if self._presets is not None:
+            for results["presets"] in self._presets.measure(model):
+                yield ""
+            yield presets_table(results)
         if "steps" in self._parts:
             workload = Workload(
                 source, model, self._text, *self._steps_size, self._steps_size[1] + WARM_UP_STEPS + self._steps

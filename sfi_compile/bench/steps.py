@@ -70,6 +70,7 @@ def _time_sfi(workload: Workload, steps: int, config: Config, slow_share: float)
         "slow_share": timing.slow_share,
         "slow_share_without_seeded_trips": unseeded.slow_share,
         "kv_read_share": timing.kv_read_share,
+        "bytes_read_share": timing.bytes_read_share,
         "state_bytes": compiled.state_bytes,
     }
 
@@ -97,7 +98,7 @@ def table(result: dict[str, Any], source: ModelSource) -> str:
         speed_ups = (f"{times[baseline] / time:.2f}×" for baseline in (result["baseline"], _TRANSFORMERS))
         rows.append([name, f"{time:.2f}", *speed_ups])
     weights = "random weights and cache" if source.is_random else "real weights"
-    shares = "Slow share {slow_share:.1%}, KV read share {kv_read_share:.1%}."
+    shares = "Slow share {slow_share:.1%}, KV read share {kv_read_share:.1%}, bytes read share {bytes_read_share:.1%}."
     if result["slow_share"] > result["slow_share_without_seeded_trips"]:
         shares += (
             " The schedule and the guard give {slow_share_without_seeded_trips:.1%}; the rest is seeded guard trips."
@@ -109,6 +110,6 @@ def table(result: dict[str, Any], source: ModelSource) -> str:
             format_table(rows),
             f"Tuned dense is the faster dense row ({result['baseline']}).",
             shares.format(**result),
-            f"State and scratch: {result['state_bytes'] / 1e6:.0f} MB, {state_share:.2%} of the KV cache.",
+            f"State, scratch and sketch: {result['state_bytes'] / 1e6:.0f} MB, {state_share:.2%} of the KV cache.",
         ]
     )

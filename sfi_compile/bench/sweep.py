@@ -18,7 +18,7 @@ from sfi_compile.bench.pacing import Pacer, Timing, at_slow_share
 from sfi_compile.bench.sizes import Size
 from sfi_compile.bench.timing import kernel_seconds, progress
 from sfi_compile.bench.workload import WARM_UP_STEPS, Workload
-from sfi_compile.instruments import OwnLoop, budget_of
+from sfi_compile.instruments import OwnLoop, most_read_whole
 from sfi_compile.models.decoder import Decoder
 
 PLAIN, STATIC, TUNED_DENSE = "plain generate()", "static cache, Inductor", "tuned dense"
@@ -56,8 +56,15 @@ class Sweep:
             extras["one_liner"] = _shown(at_slow_share(run, self._share_at(size.starts[-1]), run(0)))
         times = {name: statistics.mean(timing.milliseconds for timing in each) for name, each in timings.items()}
         times[TUNED_DENSE] = min(times[OWN_KERNEL], times[UNMASKED_SDPA])
-        reads = [timing.kv_read_share * start for timing, start in zip(timings[SFI], size.starts[::-1], strict=True)]
-        read_bytes = Decoder(self.model).weight_bytes + position_bytes * statistics.mean(reads)
+        starts = size.starts[::-1]
+        reads = {
+            name: sum(getattr(timing, name) * start for timing, start in zip(timings[SFI], starts, strict=True))
+            / sum(starts)
+            for name in ("kv_read_share", "bytes_read_share")
+        }
+        read_bytes = (
+            Decoder(self.model).weight_bytes + position_bytes * statistics.mean(starts) * reads["bytes_read_share"]
+        )
         times[FLOOR] = read_bytes / read_rate * 1000
 
         steps = min(self.steps, _TRANSFORMERS_STEPS)
@@ -71,7 +78,7 @@ class Sweep:
             **asdict(size),
             "milliseconds": {PLAIN: plain, STATIC: static, **times},
             "slow_share": {name: statistics.mean(each.slow_share for each in timings[name]) for name in (PAPER, SFI)},
-            "kv_read_share": sum(reads) / sum(size.starts),
+            **reads,
             **extras,
         }
 
@@ -112,7 +119,7 @@ class Sweep:
         return self.slow_share if self._skips_at(context) else 0
 
     def _skips_at(self, context: int) -> bool:
-        return context > budget_of(self.config)
+        return context > most_read_whole(self.config)
 
 
 def positions_for(steps: int) -> int:

@@ -8,6 +8,8 @@ from typing import Any
 
 from sfi_compile.bench import sweep_output
 from sfi_compile.bench.models import SHAPES
+from sfi_compile.bench.presets.output import plot_presets
+from sfi_compile.bench.presets.run import POLICIES
 from sfi_compile.bench.request import CPU_SIZES, GPU_SIZES, Request
 from sfi_compile.bench.run import Bench
 from sfi_compile.bench.sizes import Size, parse_sizes
@@ -23,7 +25,7 @@ def add_command(commands: Any) -> None:
     add = parser.add_argument
     built_in = ", ".join(SHAPES) + " (default: the first; the last on a CPU)"
     add("model", nargs="?", help=f"a checkpoint, or shapes with random weights: {built_in}")
-    add("--only", choices=["kernels", "steps", "sweep", "exact"], help="default: the first three")
+    add("--only", choices=["kernels", "steps", "sweep", "exact", "presets"], help="default: the first three")
     add("--sizes", type=_sizes, help=f"the sweep's rows (default: {GPU_SIZES}; {CPU_SIZES} on a CPU)")
     add("--new-tokens", type=flags.count, help="of the sweep's whole generation (default: 2048; --steps on a CPU)")
     add("--batch", type=flags.positive, help="default: 16 for kernels and 4 for steps; 1 on a CPU")
@@ -32,12 +34,18 @@ def add_command(commands: Any) -> None:
     add("--steps", type=flags.positive, help="timed steps (default: 256; 32 on a CPU)")
     add("--slow-share", type=float, help="add seeded guard trips up to this share (default: 0.12 on random weights)")
     add("--text", metavar="FILE", help="the text to decode along (default: Python's language reference)")
-    add("--code", metavar="FILE", help="exact: the code to continue (default: modules of Python's standard library)")
-    add("--samples", type=flags.positive, default=1, help="exact: documents for each task, on a checkpoint")
+    add(
+        "--code",
+        metavar="FILE",
+        help="exact, presets: code to continue (default: modules of Python's standard library)",
+    )
+    add("--samples", type=flags.positive, default=1, help="exact, presets: documents for each task")
     flags.add_also_flag(parser, "exact: another budget")
     add("--acceptance", metavar="FILE", help="exact: a checkpoint's JSON, to project from")
+    add("--policies", type=flags.names, help=f"presets: those to run (default: {','.join(POLICIES)})")
+    add("--tasks", default="forced", help="presets: teacher-forced tasks of sfi eval (default: all)")
     add("--json", metavar="FILE", type=Path, help="also write the results here")
-    add("--plot", metavar="FILE", type=Path, help=f"the sweep's PNG (default: {_PLOT_NAME}, beside the JSON or here)")
+    add("--plot", metavar="FILE", type=Path, help=f"the PNG (default: {_PLOT_NAME}, beside the JSON or here)")
     flags.add_shared_flags(parser)
 
 
@@ -59,11 +67,12 @@ def _bench(arguments: argparse.Namespace) -> None:
         outputs.write_json(arguments.json, bench.results)
         if table:
             print(f"\n{table}", flush=True)
-    if "sweep" not in bench.results:
+    has_fidelity = "presets" in bench.results and not bench.results["random_weights"]
+    if "sweep" not in bench.results and not has_fidelity:
         return
     path = arguments.plot or (arguments.json.parent if arguments.json else Path()) / _PLOT_NAME
     try:
-        sweep_output.plot(bench.results, path)
+        (plot_presets if has_fidelity else sweep_output.plot)(bench.results, path)
     except OSError as error:
         print(f"The plot is left out, since {path} cannot be written: {error.strerror}. Use --plot.", file=sys.stderr)
     else:

@@ -1,11 +1,13 @@
 """`sfi eval`."""
 
 import argparse
+import sys
 from pathlib import Path
 from typing import Any
 
 from sfi_compile.cli import flags, outputs
 from sfi_compile.evaluation import plots, summary
+from sfi_compile.evaluation.comparison import BASELINES
 from sfi_compile.evaluation.plan import CONTEXT, TASKS, Request
 from sfi_compile.evaluation.run import Evaluation
 
@@ -16,6 +18,7 @@ def add_command(commands: Any) -> None:
     add_task_flags(parser)
     add = parser.add_argument
     flags.add_also_flag(parser, "another budget to run")
+    add("--baselines", type=flags.names, default=list(BASELINES), help=f"beside dense; default: {','.join(BASELINES)}")
     add("--json", metavar="FILE", type=Path, help="also write the results here")
     add("--plots", metavar="FOLDER", type=Path, help="write quality.png and retention.png here")
     flags.add_shared_flags(parser)
@@ -28,8 +31,12 @@ def add_task_flags(parser: argparse.ArgumentParser) -> None:
     add("--code", metavar="FILE", help="long source code (default: modules of Python's standard library)")
     add("--tasks", default="forced,free,reasoning", help=f"default: %(default)s. Any of {', '.join(TASKS)}")
     add("--context", type=flags.positive, help=f"tokens in a document (default: {CONTEXT}, or what the model allows)")
-    add("--steps", type=flags.positive, default=256, help="for prose, code and the quote (default: %(default)s)")
-    add("--reasoning-tokens", type=flags.positive, help="default: three times the budget, and at most the context")
+    add("--steps", type=flags.positive, default=256, help="for prose, code, quote and table (default: %(default)s)")
+    add(
+        "--reasoning-tokens",
+        type=flags.positive,
+        help="default: three times what SFI reads whole, and at most the context",
+    )
     add("--samples", type=flags.positive, help="documents of each kind (default: 8; 2 on a CPU)")
     add("--seed", type=int, default=0, help="of the first sample (default: %(default)s)")
 
@@ -38,7 +45,10 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     evaluation = Evaluation(
-        flags.fields_of(Request, arguments), flags.configs_of(arguments), *flags.placement_of(arguments)
+        flags.fields_of(Request, arguments),
+        flags.configs_of(arguments),
+        arguments.baselines,
+        *flags.placement_of(arguments),
     )
     if arguments.plots:
         arguments.plots.mkdir(parents=True, exist_ok=True)
@@ -47,6 +57,8 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     results = evaluation.results
     subject = f"{arguments.model}, context {results['context']}, seeds {', '.join(map(str, results['seeds']))}"
     print(f"{subject}; {outputs.describe_setting(results)}", flush=True)
+    if evaluation.remark:
+        print(evaluation.remark, file=sys.stderr)
     with tqdm(total=evaluation.steps, unit="step", smoothing=0) as bar:
         for _ in evaluation.run(bar, traces_retention=bool(arguments.plots)):
             outputs.write_json(arguments.json, results)

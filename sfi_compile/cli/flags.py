@@ -18,6 +18,16 @@ def _guard(text: str) -> str | float | None:
     return text if text.isalpha() else float(text)
 
 
+def _switch(text: str) -> bool:
+    if text not in ("on", "off"):
+        raise argparse.ArgumentTypeError(f"must be on or off, not {text!r}")
+    return text == "on"
+
+
+def names(text: str) -> list[str]:
+    return [] if text == "none" else text.split(",")
+
+
 def _layer_list(text: str) -> list[int]:
     return [int(number) for number in text.split(",")]
 
@@ -30,10 +40,14 @@ def _selector(text: str) -> Any:
 
 
 _OPTIONS: dict[str, tuple[Any, str]] = {
-    "preset": (str, "default or paper"),
+    "preset": (str, "default, fast, classic or paper"),
     "sink": (int, "first positions that are always read"),
     "recent": (int, "last positions that are always read"),
     "selected": (int, "positions that each head selects"),
+    "scan": (str, "what a slow step reads: sketch or keys"),
+    "sketch_bits": (int, "2 or 4"),
+    "selection": (str, "sample or top_k"),
+    "reuse": (_switch, "on keeps a selection for fast steps; off selects at every step"),
     "max_interval": (int, "most steps between a head's slow steps"),
     "min_interval": (int, "fewest steps before the trigger counts"),
     "trigger": (str, "sentence_start, boundary or interval"),

@@ -10,7 +10,7 @@ import torch
 from sfi_compile import Report, generate, report
 from sfi_compile.cli import flags
 from sfi_compile.evaluation import texts
-from sfi_compile.instruments import budget_of
+from sfi_compile.instruments import budget_of, most_read_whole, with_top_k
 from sfi_compile.models.config import check_prompt_length, position_limit, room_after
 from sfi_compile.models.loading import load_config, load_model
 from sfi_compile.models.refusals import Unsupported
@@ -19,13 +19,14 @@ from sfi_compile.models.tokenizers import load_tokenizer
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DEMO_TOPICS = ("assignment", "try", "with", "for", "while")
 _DEMO_QUESTION = 'Using the text above, explain in a few sentences what the "while" statement does.'
+_DEMO_SELECTED = 512  # at the default budget, a text that a CPU soon prefills would be read whole
 _SLOW_MARK = "•"
 
 
 def add_commands(commands: Any) -> None:
     demo = commands.add_parser("demo", help="watch a small model answer a question about a long text")
     demo.set_defaults(run=_demo, model=DEMO_MODEL, raw=False)
-    answer = commands.add_parser("generate", help="answer a prompt file, with slow steps marked")
+    answer = commands.add_parser("generate", help="answer a prompt file")
     answer.set_defaults(run=lambda arguments: _answer(arguments, texts.read_text(arguments.prompt_file)))
     answer.add_argument("model", help="a Hugging Face name or a local folder")
     answer.add_argument("prompt_file", help="a text file, or - for standard input")
@@ -34,6 +35,7 @@ def add_commands(commands: Any) -> None:
         parser.add_argument("--max-new-tokens", type=flags.positive, default=default, help="default: %(default)s")
         parser.add_argument("--exact", action="store_true", help="give the dense model's answer, by drafting with SFI")
         flags.add_shared_flags(parser)
+    demo.set_defaults(selected=_DEMO_SELECTED)
 
 
 def _demo(arguments: argparse.Namespace) -> None:
@@ -60,10 +62,11 @@ def _answer(arguments: argparse.Namespace, prompt: str) -> None:
 
     model = load_model(arguments.model, model_config, device, dtype)
     config = replace(config, tokenizer=tokenizer)
-    budget = budget_of(config)
-    _tell(f"{arguments.model} on {device}: {length} prompt tokens, of which a fast step reads {min(budget, length)}.")
+    read = length if length <= most_read_whole(with_top_k(config) if arguments.exact else config) else budget_of(config)
+    step, mark = ("a fast step", _SLOW_MARK) if config.reuse or arguments.exact else ("a step", "")
+    _tell(f"{arguments.model} on {device}: {length} prompt tokens, of which {step} reads {read}.")
     marked = "that was not drafted" if arguments.exact else "whose step was slow for most heads"
-    _tell(f"{_SLOW_MARK} marks a token {marked}.\n")
+    _tell(f"{mark} marks a token {marked}.\n" if mark else "")
     settings = {
         "attention_mask": torch.ones_like(ids, device=device),
         "max_new_tokens": new_tokens,
@@ -73,12 +76,17 @@ def _answer(arguments: argparse.Namespace, prompt: str) -> None:
     with report() as summary:
         try:
             generate(
-                model, ids, options=config, exact=arguments.exact, streamer=_MarkingStreamer(tokenizer), **settings
+                model,
+                ids,
+                options=config,
+                exact=arguments.exact,
+                streamer=_MarkingStreamer(tokenizer, mark),
+                **settings,
             )
         except Unsupported as refusal:
             _tell(f"Using transformers' slower loop: {refusal.reason}.\n")
             compiled: Any = torch.compile(model, backend="sfi", options=vars(config))
-            compiled.generate(ids.to(device), streamer=_CountingStreamer(tokenizer), **settings)
+            compiled.generate(ids.to(device), streamer=_CountingStreamer(tokenizer, mark), **settings)
     print(f"\n{summary}")
 
 
@@ -89,8 +97,8 @@ def _tell(message: str) -> None:
 class _MarkingStreamer:
     """A transformers streamer that prints each token as it comes, after a mark if its step was slow."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, mark: str) -> None:
+        self._tokenizer, self._mark = tokenizer, mark
         self._ids: list[int] | None = None
         self._printed = 0
         self._is_slow = False
@@ -102,7 +110,7 @@ class _MarkingStreamer:
         if self._ids is None:  # the prompt
             self._ids = []
             return
-        print(_SLOW_MARK if self._is_slow else "", end="")
+        print(self._mark if self._is_slow else "", end="")
         self._ids += ids.flatten().tolist()
         # A character split over tokens decodes as U+FFFD until its last byte.
         self._print_new(self._text().rstrip("\ufffd"))

@@ -70,6 +70,7 @@ class Layers:
         # Of K, V and the sketch. The spare one aligns each layer's, or Triton would compile for each alignment.
         self._addresses = torch.zeros(len(kinds), 6, dtype=torch.int64, device=self.device)
         self._views: list[KVView] = []
+        self.sketch_bytes = 0  # of the last call
         members: dict[Kind, list[int]] = defaultdict(list)
         for layer, kind in enumerate(kinds):
             members[kind].append(layer)
@@ -100,6 +101,7 @@ class Layers:
                 KVView(keys, values, addresses=own[:2], sketch=sketch and replace(sketch, addresses=own[2:]))
             )
         self._addresses[:, :5].copy_(torch.tensor(addresses, device="cpu"))
+        self.sketch_bytes = sum(each.nbytes for view in self._views if view.sketch for each in view.sketch.tensors)
 
     def release(self) -> None:
         self._views = []

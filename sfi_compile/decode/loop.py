@@ -80,6 +80,11 @@ class Loop:
         if not self._replays.has_failed and not callable(self._config.selector) and self._hooks.attend is None:
             give_back(self._decoder, self._engine)
 
+    @property
+    def state_bytes(self) -> int:
+        """Of a call that is not in exact mode, once it has begun."""
+        return self._engine.layers.sketch_bytes + sum(state.size_in_bytes() for state in self._states)
+
     def _run(self, ids: Tensor, first_logits: Tensor) -> Iterator[Column]:
         transcript, drafter = self._transcript, self._drafter
         for state in self._states:

@@ -1,7 +1,7 @@
-"""Runs every policy on a trial, at an equal budget and at an equal KV read share."""
+"""Runs every policy on a trial, at an equal budget and at an equal share of bytes read."""
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -9,13 +9,15 @@ from typing import Any
 from torch import Tensor
 
 from sfi_compile import Config
+from sfi_compile.evaluation.fp8 import FP8
 from sfi_compile.evaluation.readers import Readers, Reading, window_share
 from sfi_compile.evaluation.scoring import Scorer
 from sfi_compile.evaluation.tasks import Trial
 from sfi_compile.instruments import budget_of
 
 DENSE = "dense"
-POLICIES_PER_BUDGET = 5
+SHARES = ("slow_share", "kv_read_share", "bytes_read_share")
+BASELINES = ("fp8", "paper", "window")
 
 
 def sizes_of(config: Config) -> dict[str, int]:
@@ -23,7 +25,12 @@ def sizes_of(config: Config) -> dict[str, int]:
 
 
 def name_of(config: Config) -> str:
-    return "default" if config == with_preset(config, "default") else "custom"
+    """The paper preset is always a baseline, so as the subject it is "custom"."""
+    return config.preset if config.preset != "paper" and config == with_preset(config, config.preset) else "custom"
+
+
+def runs_per_trial(budgets: int, baselines: Collection[str]) -> int:
+    return 1 + ("fp8" in baselines) + budgets * (1 + 2 * ("paper" in baselines) + 2 * ("window" in baselines))
 
 
 def with_preset(config: Config, preset: str) -> Config:
@@ -33,9 +40,14 @@ def with_preset(config: Config, preset: str) -> Config:
 
 
 def compare(
-    readers: Readers, trial: Trial, configs: Sequence[Config], tokenizer: Any, advance: Callable[[int], object]
+    readers: Readers,
+    trial: Trial,
+    configs: Sequence[Config],
+    baselines: Collection[str],
+    tokenizer: Any,
+    advance: Callable[[int], object],
 ) -> list[dict[str, Any]]:
-    """One record for dense, and one for each policy at the budget of each config. `advance` is told of steps."""
+    """A record for dense and for FP8, and one for each other policy at each budget. `advance` is told of steps."""
     readers.ask(trial.question)
     scorer, records = Scorer(trial, tokenizer), []
     expected = trial.reply[:-1]
@@ -53,24 +65,27 @@ def compare(
             scores = scorer.score(step)
         advance(max(len(expected) - steps, 0))
         budget = config and sizes_of(config)
-        shares = {"slow_share": reading.slow_share, "kv_read_share": reading.kv_read_share}
+        shares = {name: getattr(reading, name) for name in SHARES}
         records.append({"task": trial.task, "policy": policy, "budget": budget, "steps": steps, **shares, **scores})
         return records[-1]
 
     run(DENSE, None, readers.uncompiled(expected))
+    if "fp8" in baselines:
+        run(FP8, None, readers.rounded())
     for config in configs:
         paper_config, budget = with_preset(config, "paper"), budget_of(config)
         ours = run(name_of(config), config, readers.sfi(config))
-        paper = run("paper", config, readers.sfi(paper_config))
-        run("window", config, readers.uncompiled(expected, config.sink, budget))
-
-        # The paper's schedule does not depend on its budget, so its fast steps alone make up the difference.
-        span = (readers.prompt_length, paper["steps"])
-        extra = (ours["kv_read_share"] - paper["kv_read_share"]) / max(1 - paper["slow_share"], 1e-9)
-        selected = max(config.selected + _width_for(window_share(budget, *span) + extra, *span) - budget, 0)
-        run("paper, equal read", config, readers.sfi(replace(paper_config, selected=selected)))
-        width = max(_width_for(ours["kv_read_share"], readers.prompt_length, ours["steps"]), config.sink + 1)
-        run("window, equal read", config, readers.uncompiled(expected, config.sink, width))
+        if "paper" in baselines:
+            paper = run("paper", config, readers.sfi(paper_config))
+            # The paper's schedule does not depend on its budget, so its fast steps alone make up the difference.
+            span = (readers.prompt_length, paper["steps"])
+            extra = (ours["bytes_read_share"] - paper["bytes_read_share"]) / max(1 - paper["slow_share"], 1e-9)
+            selected = max(config.selected + _width_for(window_share(budget, *span) + extra, *span) - budget, 0)
+            run("paper, equal read", config, readers.sfi(replace(paper_config, selected=selected)))
+        if "window" in baselines:
+            run("window", config, readers.uncompiled(expected, config.sink, budget))
+            width = max(_width_for(ours["bytes_read_share"], readers.prompt_length, ours["steps"]), config.sink + 1)
+            run("window, equal read", config, readers.uncompiled(expected, config.sink, width))
     return records
 
 

@@ -1,15 +1,17 @@
 """From a request to the documents that a run goes through."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from sfi_compile import Config
 from sfi_compile.checks import check_choice
 from sfi_compile.evaluation import texts
 from sfi_compile.evaluation.tasks import FORCED_TASKS, FREE_TASKS, REASONING, Corpus, Document, TaskWriter, Trial
+from sfi_compile.instruments import budget_of, most_read_whole
 from sfi_compile.models.config import position_limit
 
 TASKS: dict[str, tuple[str, ...]] = {
@@ -41,7 +43,10 @@ class Request:
 class Plan:
     """Checks all input before any weights are loaded."""
 
-    def __init__(self, request: Request, model_config: Any, tokenizer: Any, budget: int, device: torch.device) -> None:
+    def __init__(
+        self, request: Request, model_config: Any, tokenizer: Any, configs: Sequence[Config], device: torch.device
+    ) -> None:
+        budget, whole = max(map(budget_of, configs)), max(map(most_read_whole, configs))
         for name in (names := request.tasks.split(",")):
             check_choice("task", name, TASKS)
         tasks = {task for name in names for task in TASKS[name]}
@@ -72,9 +77,15 @@ class Plan:
                 "Pass a smaller --selected or a longer --context."
             )
 
-        self._budget = budget
+        self.remark = ""
+        if self.documents and whole >= self.context:
+            self.remark = (
+                f"Up to {whole} positions SFI reads everything. Pass a longer --context or a smaller --selected."
+            )
+
         self._problems = {seed: writer.problem(seed) for seed in self.seeds if REASONING in tasks}
-        self._new_tokens = request.reasoning_tokens or min(_REASONING_BUDGETS * budget, self.context)
+        self._new_tokens = request.reasoning_tokens or min(_REASONING_BUDGETS * whole, self.context)
+        self._unscored = whole if self._new_tokens > whole else budget  # positions
         for problem in self._problems.values():
             if not budget + 1 < len(problem) + self._new_tokens <= limit:
                 raise ValueError(
@@ -97,7 +108,7 @@ class Plan:
                 yield self._reasoning(model, seed)
 
     def _reasoning(self, model: Any, seed: int) -> Document:
-        """The dense model's own sampled answer, kept from ending. Steps count once it has outgrown the budget."""
+        """The dense model's own sampled answer, kept from ending. Steps count once SFI leaves some out."""
         problem = self._problems[seed]
         ids = torch.tensor([problem], device=model.device)
         torch.manual_seed(seed)
@@ -107,5 +118,5 @@ class Plan:
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
             tokens = model.generate(ids, attention_mask=torch.ones_like(ids), **length, **sampling)[0].tolist()
         start = len(problem) - 1
-        trial = Trial(REASONING, [], tokens[start:], unscored_steps=max(self._budget - start, 0))
+        trial = Trial(REASONING, [], tokens[start:], unscored_steps=max(self._unscored - start, 0))
         return Document(seed, tokens[:start], [trial])

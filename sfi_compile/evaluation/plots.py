@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from sfi_compile.evaluation.comparison import DENSE
+from sfi_compile.evaluation.fp8 import FP8
 from sfi_compile.evaluation.summary import ALL_FREE
 
-_STYLES = {"paper": ("C1", "s"), "window": ("C7", "^"), DENSE: ("black", "*")}
+_STYLES = {"paper": ("C1", "s"), "window": ("C7", "^"), FP8: ("C3", "D"), DENSE: ("black", "*")}
 _OUR_STYLE = ("C0", "o")
-_LEAST_KL = 0.01  # the axis is linear below this, so that it can show 0
+_LEAST_KL = 0.001  # the axis is linear below this, so that it can show 0
 _DPI = 110
 
 
@@ -29,14 +30,14 @@ def plot_quality(results: dict[str, Any], path: Path) -> None:
     for index, (task, policies) in enumerate(panels.items()):
         axes = figure.add_subplot(math.ceil(len(panels) / columns), columns, index + 1)
         for policy, rows in policies.items():
-            rows.sort(key=lambda row: row["kv_read_share"])
+            rows.sort(key=lambda row: row["bytes_read_share"])
             scores = [row.get("kl") or row["exact_match"] for row in rows]
-            shares, (colour, marker) = [row["kv_read_share"] for row in rows], _STYLES.get(policy, _OUR_STYLE)
+            shares, (colour, marker) = [row["bytes_read_share"] for row in rows], _STYLES.get(policy, _OUR_STYLE)
             axes.plot(shares, [score["mean"] for score in scores], color=colour, marker=marker, label=policy)
             for share, score in zip(shares, scores, strict=True):
                 if score["interval"]:
                     axes.vlines(share, *score["interval"], color=colour, alpha=0.35)
-        axes.set(title=task, xlabel="KV read share")
+        axes.set(title=task, xlabel="share of bytes read")
         axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         if task == ALL_FREE:
             axes.set(ylabel="exact match (higher is better)", ylim=(-0.03, 1.03))

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from sfi_compile import Config, report
-from sfi_compile.instruments import CompiledModel
+from sfi_compile.evaluation import fp8
+from sfi_compile.instruments import CompiledModel, with_top_k
 from sfi_compile.models.static_cache import RewindableCache
 
 _CHUNK = 256
@@ -23,6 +24,7 @@ class Reading:
     step: Callable[[int], Tensor]
     slow_share: float = 1.0
     kv_read_share: float = 1.0
+    bytes_read_share: float = 1.0
 
 
 def window_share(width: int, start: int, steps: int) -> float:
@@ -63,6 +65,14 @@ class Readers:
         rewritten = 1 - len(counts.skipped) / len(self._cache.layers)
         reading.slow_share = 1 - rewritten * (1 - counts.slow_share)
         reading.kv_read_share = 1 - rewritten * (1 - counts.kv_read_share)
+        reading.bytes_read_share = 1 - rewritten * (1 - counts.bytes_read_share)
+
+    @contextmanager
+    def rounded(self) -> Iterator[Reading]:
+        """Dense on an FP8 cache, but for the layers that are left dense."""
+        with self.sfi(replace(self._config, max_interval=1), fp8.RoundedAttention(in_place=False)) as reading:
+            yield reading
+        reading.bytes_read_share = fp8.BYTES / self._model.dtype.itemsize
 
     @contextmanager
     def uncompiled(self, expected: Sequence[int], sink: int = 0, width: int | None = None) -> Iterator[Reading]:
@@ -86,12 +96,15 @@ class Readers:
         yield reading
         if width is not None:
             reading.slow_share, reading.kv_read_share = 0, window_share(width, self.prompt_length, len(fed))
+            reading.bytes_read_share = reading.kv_read_share
 
     @cached_property
     def _compiled(self) -> CompiledModel:
         """One graph serves all options. Its states would get no boundary table without a trigger that needs one."""
         self._cache.rewind(self.prompt_length)
-        compiled = CompiledModel(self._cache, replace(self._config, trigger="boundary", max_interval=2), self._ids([0]))
+        compiled = CompiledModel(
+            self._cache, replace(with_top_k(self._config), trigger="boundary", max_interval=2), self._ids([0])
+        )
         if not compiled.state_bytes:
             raise ValueError("SFI runs in none of this model's layers, so there is nothing to evaluate.")
         return compiled

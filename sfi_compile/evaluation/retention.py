@@ -24,21 +24,25 @@ def held_attention(attention: Attention, step: Step) -> Tensor:
         logits += attention.bias[0].expand(attention.query.shape[1], -1).reshape_as(logits)
     weights = logits.where(positions < step.batch.lengths[0], -torch.inf).softmax(-1)
 
-    recent_start, kept = heads.recent_start[0, :, None, None], heads.kept[0, :, None].long()
+    recent_start, kept = heads.recent_start[0, :, None], heads.kept[0].long()
+    if step.policy.bits:
+        recent_start = recent_start.where(step.slow[0, :, None] == 0, step.batch.lengths[0] - step.policy.recent)
     recent_start = recent_start * (recent_start > most_kept)  # all is read, and none is listed
     in_use = torch.arange(kept.shape[-1], device=keys.device) < recent_start.clamp(max=most_kept)
-    on_kept = weights.gather(-1, kept.expand(-1, weights.shape[1], -1)) * in_use
-    return on_kept.sum(-1) + (weights * (positions >= recent_start)).sum(-1)
+    # A sample may list a position more than once.
+    listed = torch.zeros_like(weights[:, 0]).scatter_add_(-1, kept.clamp(max=len(positions) - 1), in_use.float())
+    return (weights * ((listed > 0) | (positions >= recent_start))[:, None]).sum(-1)
 
 
 def trace(readers: Readers, config: Config, tokens: list[int]) -> dict[str, list[float]]:
-    """One value a step, taken before that step selects again. The first step has no selection, and is left out."""
+    """One value a step, but for the first. A dense slow step's is that of the selection before it."""
     by_layer: dict[int, tuple[Tensor, Tensor]] = {}
 
     def attend(attention: Attention, step: Step, *others: Any) -> Tensor:
-        held = held_attention(attention, step)
+        # A sample is drawn in this call, and a dense slow step's selection only after it.
+        output, held = kernels_for(step.slow.device).attend(attention, step, *others), held_attention(attention, step)
         by_layer.setdefault(step.slow.data_ptr(), (torch.empty_like(held), step.slow))[0].copy_(held)
-        return kernels_for(held.device).attend(attention, step, *others)
+        return output
 
     series: dict[str, Any] = {"mean": [], "worst_tenth": [], "slow_share": []}
     with readers.sfi(config, attend) as reading:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from sfi_compile import Config
+from sfi_compile.checks import check_choice
 from sfi_compile.evaluation import comparison, retention, summary
 from sfi_compile.evaluation.plan import Plan, Request
 from sfi_compile.evaluation.readers import Readers
 from sfi_compile.evaluation.results import options_of, setting_of
-from sfi_compile.instruments import budget_of
 from sfi_compile.models.boundaries import boundary_flags
 from sfi_compile.models.loading import load_config, load_model
 from sfi_compile.models.tokenizers import load_tokenizer
@@ -22,11 +22,17 @@ FORMAT_VERSION = 1
 class Evaluation:
     """Checks all input. Call `load`, and then `run`."""
 
-    def __init__(self, request: Request, configs: list[Config], device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, request: Request, configs: list[Config], baselines: list[str], device: torch.device, dtype: torch.dtype
+    ) -> None:
+        for name in baselines:
+            check_choice("baseline", name, comparison.BASELINES)
+        self._baselines = baselines
         self._model_config, self._tokenizer = load_config(request.model), load_tokenizer(request.model)
         self._configs, self._placement = [replace(each, tokenizer=self._tokenizer) for each in configs], (device, dtype)
-        self._plan = plan = Plan(request, self._model_config, self._tokenizer, max(map(budget_of, configs)), device)
-        self.steps = plan.steps * (1 + comparison.POLICIES_PER_BUDGET * len(configs))
+        self._plan = plan = Plan(request, self._model_config, self._tokenizer, configs, device)
+        self.steps = plan.steps * comparison.runs_per_trial(len(configs), baselines)
+        self.remark = plan.remark
         self.results: dict[str, Any] = {
             "version": FORMAT_VERSION,
             **setting_of(device, dtype),
@@ -53,7 +59,9 @@ class Evaluation:
             self._readers.load(document.tokens)
             for trial in document.trials:
                 bar.set_description(f"seed {document.seed}, {trial.task}")
-                records = comparison.compare(self._readers, trial, self._configs, self._tokenizer, bar.update)
+                records = comparison.compare(
+                    self._readers, trial, self._configs, self._baselines, self._tokenizer, bar.update
+                )
                 results["trials"] += [{"seed": document.seed, **record} for record in records]
                 if traces_retention and trial.task == "prose" and "retention" not in results:
                     results["retention"] = self._retention(trial.reply[:-1][: retention.STEPS + 1])

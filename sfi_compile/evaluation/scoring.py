@@ -9,6 +9,14 @@ from torch import Tensor
 from sfi_compile.evaluation.tasks import Blank, Trial
 
 Step = Callable[[int], Tensor]
+SCORES = ("kl", "top1", "nll")
+
+
+def scores_of(logits: Tensor, dense_logits: Tensor, following: Tensor) -> Tensor:
+    """[..., 3], in the order of `SCORES`. The last is the loss on the tokens that follow."""
+    ours, dense = (each.double().log_softmax(-1) for each in (logits, dense_logits))
+    kl = (dense.exp() * (dense - ours)).where(dense > -torch.inf, 0).sum(-1)
+    return torch.stack([kl, ours.argmax(-1) == dense.argmax(-1), -ours.gather(-1, following[..., None])[..., 0]], -1)
 
 
 class Scorer:
@@ -30,13 +38,11 @@ class Scorer:
             logits = step(token)
             if index == len(self._dense):
                 self._dense.append(logits)
-            ours, dense = (each.double().log_softmax(-1) for each in (logits, self._dense[index]))
-            kl = (dense.exp() * (dense - ours)).where(dense > -torch.inf, 0).sum()
-            by_step.append(torch.stack([kl, ours.argmax() == dense.argmax(), -ours[following]]))
+            by_step.append(scores_of(logits, self._dense[index], torch.tensor(following, device=logits.device)))
         means = torch.stack(by_step).mean(0)
         if not means.isfinite().all():
             raise ValueError(f"The model's logits on {self._trial.task} are not finite. Try a wider --dtype.")
-        return dict(zip(("kl", "top1", "nll"), means.tolist(), strict=True))
+        return dict(zip(SCORES, means.tolist(), strict=True))
 
     def _free_running(self, step: Step) -> dict[str, Any]:
         """Lead-ins are fed, and values are decoded greedily. It stops at the first slip, which settles the score."""
@@ -58,6 +64,11 @@ class Scorer:
         while True:
             tokens.append(int(logits.argmax()))
             text = self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False).lstrip()
-            if text == blank.value or not blank.value.startswith(text) or len(tokens) == blank.most_tokens:
+            # A character split over tokens decodes as U+FFFD until its last byte.
+            if (
+                text == blank.value
+                or not blank.value.startswith(text.rstrip("\ufffd"))
+                or len(tokens) == blank.most_tokens
+            ):
                 return text, tokens[-1]
             logits = step(tokens[-1])

@@ -9,6 +9,7 @@ from typing import Any
 import numpy
 import torch
 
+from sfi_compile.evaluation.comparison import SHARES
 from sfi_compile.evaluation.results import format_table
 from sfi_compile.evaluation.tasks import FORCED_TASKS, FREE_TASKS, REASONING
 
@@ -29,7 +30,7 @@ def summarise(records: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
 def _summary_row(task: str, group: list[dict[str, Any]]) -> dict[str, Any]:
     steps = [record["steps"] for record in group]
     row = {"task": task, "policy": group[0]["policy"], "budget": group[0]["budget"], "samples": len(group)}
-    for share in ("slow_share", "kv_read_share"):
+    for share in SHARES:
         row[share] = sum(record[share] * record["steps"] for record in group) / sum(steps)
     if "correct" in group[0]:
         correct = sum(record["correct"] for record in group)
@@ -69,7 +70,7 @@ def tables(rows: Sequence[dict[str, Any]]) -> str:
     kinds = (
         (
             "Teacher-forced",
-            {"kl": ("KL from dense", ".3f"), "top1": ("top-1", ".1%"), "perplexity": ("perplexity", ".2f")},
+            {"kl": ("KL from dense", ".4f"), "top1": ("same top token", ".1%"), "perplexity": ("perplexity", ".2f")},
         ),
         ("Free-running", {"exact_match": ("exact match", ".0%")}),
     )
@@ -88,9 +89,9 @@ def _table(rows: Sequence[dict[str, Any]], columns: dict[str, tuple[str, str]]) 
         interval = " [{:{form}}, {:{form}}]".format(*estimate["interval"], form=form) if estimate["interval"] else ""
         return f"{estimate['mean']:{form}}{interval}"
 
-    lines = [["task", "policy", *(heading for heading, _ in columns.values()), "slow", "KV read", "n"]]
+    lines = [["task", "policy", *(heading for heading, _ in columns.values()), "slow", "KV read", "bytes read", "n"]]
     for row in rows:
         scores = [cell(row[name], form) for name, (_, form) in columns.items()]
-        shares = [f"{row[name]:.1%}" for name in ("slow_share", "kv_read_share")]
+        shares = [f"{row[name]:.1%}" for name in SHARES]
         lines.append([row["task"], row["policy"], *scores, *shares, str(row["samples"])])
     return format_table(lines, name_columns=2)

@@ -11,12 +11,14 @@ from typing import Any
 from sfi_compile.models.boundaries import boundary_flags
 
 FORCED_TASKS = ("prose", "code", "quote", "needles", "table")
-FREE_TASKS = ("one needle", "several keys", "several queries", "UUID values", "variable tracking")
+FREE_TASKS = ("one needle", "several keys", "several queries", "UUID values", "variable tracking", "quotation")
 REASONING = "reasoning"
 
 _NEEDLES, _UUIDS, _CHAINS, _CHAIN_LENGTH = 12, 3, 3, 3
 _SINGLE_QUERIES, _KEYS_PER_QUERY = 4, 3
 _QUOTE_OPENING = 16  # tokens of the passage that the question gives away
+_QUOTATIONS, _QUOTED_TOKENS = 4, 24
+_QUOTE_REQUEST = "\n\nHere is a passage from the text above, word for word:\n\n"
 _DEPTHS = (0.03, 0.8)  # of the document: past the sink, and before the recent positions
 _SENTENCE_SEARCH = 64  # tokens
 _ADJECTIVES = "amber brisk calm dusty eager frosty gentle hollow ivory jolly lunar misty noble polar rusty silent"
@@ -94,7 +96,7 @@ class TaskWriter:
 
     def write(self, tasks: Collection[str], prose: Corpus, code: Corpus, seed: int) -> Iterator[Document]:
         """The documents that these tasks need. A trial does not depend on which other tasks are asked for."""
-        in_prose = {"prose", "quote", "one needle"}
+        in_prose = {"prose", "quote", "one needle", "quotation"}
         in_haystack = {*FORCED_TASKS, *FREE_TASKS} - in_prose - {"code", "table"}
         kinds: list[tuple[Callable[[int], Document], set[str]]] = [
             (partial(self._prose, prose), in_prose),
@@ -128,13 +130,22 @@ class TaskWriter:
         starts = [start for start in range(latest + 1) if not start - length < last_needle < start + length]
         start = rng.choice(starts or [0])
         passage = tokens[start : start + length]
-        request = self.encode("\n\nHere is a passage from the text above, word for word:\n\n")
+        request = self.encode(_QUOTE_REQUEST)
         trials = [
             Trial("prose", [], text[self._context :]),
             Trial("quote", request + passage[:_QUOTE_OPENING], passage[_QUOTE_OPENING:]),
             self._look_up("one needle", "special number", {key: number}),
+            *(self._quotation(tokens, rng) for _ in range(_QUOTATIONS)),
         ]
         return Document(seed, tokens, trials)
+
+    def _quotation(self, document: list[int], rng: random.Random) -> Trial:
+        """The opening of a passage is fed through decode steps, and the model has to write what follows."""
+        start = int(rng.uniform(*_DEPTHS) * max(len(document) - _QUOTE_OPENING - _QUOTED_TOKENS, 0))
+        reply = document[start : start + _QUOTE_OPENING + _QUOTED_TOKENS]
+        value = self._tokenizer.decode(reply[_QUOTE_OPENING:], clean_up_tokenization_spaces=False)
+        blank = Blank(value.rstrip("\ufffd").strip(), _QUOTE_OPENING, len(reply))
+        return Trial("quotation", self.encode(_QUOTE_REQUEST), reply, (blank,))
 
     def _code(self, corpus: Corpus, seed: int) -> Document:
         text = corpus.stretch(self._context + self._steps + 1, random.Random(f"code {seed}"))
@@ -144,10 +155,12 @@ class TaskWriter:
     def _table(self, seed: int) -> Document:
         """Random ids and nothing else, so that every position looks like the one to copy."""
         rng = random.Random(f"table {seed}")
-        tokens, entries = list(self._start), []
+        tokens = list(self._start)
+        entries: list[list[int]] = []  # those that may be asked for
         while len(tokens) < self._context:
             entry = self.encode(f"{rng.getrandbits(24):06x}: {rng.getrandbits(32):08x}\n")
-            entries += [entry] * (len(tokens) + len(entry) <= _DEPTHS[1] * self._context or not entries)
+            if len(tokens) <= _DEPTHS[1] * self._context or not entries:
+                entries.append(entry)
             tokens += entry
         asked = rng.sample(entries, len(entries))
         reply = itertools.islice(itertools.chain.from_iterable(itertools.cycle(asked)), self._steps + 1)

@@ -48,7 +48,8 @@ CHANGES = {
     "layout": {"layout": "packed"},
     "dense_layers": {"dense_layers": [0]},
 }
-PRESETS = {"default": {}, "paper": {"preset": "paper"}}
+# That release's default is now called "classic".
+PRESETS = {"default": {"preset": "classic"}, "paper": {"preset": "paper"}}
 
 _QUICK = "--device cpu --dtype float32 --compiler eager --selected 12 --recent 6"
 COMMANDS = {

@@ -12,7 +12,7 @@ from sfi_compile.bench.request import Request
 from sfi_compile.bench.sizes import Size, parse_sizes
 from sfi_compile.evaluation import texts
 from sfi_compile.evaluation.results import options_of
-from sfi_compile.instruments import MOST_QUERIES
+from sfi_compile.instruments import MOST_QUERIES, with_top_k
 
 _GPU_SIZES, _CPU_SIZES = "3x128K,4x64K,4x2K", "1x4K"
 _CONTEXT, _TASK_TOKENS, _GPU_TOKENS, _CPU_TOKENS = 7680, 256, 512, 32
@@ -24,6 +24,7 @@ class Exact:
     def __init__(
         self, request: Request, source: ModelSource, configs: list[Config], text: str, sizes: list[Size], on_gpu: bool
     ) -> None:
+        configs = list(map(with_top_k, configs))
         self._source, self._configs, self._config, self._text = source, configs, configs[0], text
         usual_tokens = (_GPU_TOKENS if on_gpu else _CPU_TOKENS) if source.is_random else _TASK_TOKENS
         self._new_tokens = request.new_tokens or usual_tokens
