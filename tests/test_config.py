@@ -21,6 +21,46 @@ def test_presets_and_overrides():
         assert config.min_interval == 4
 
 
+SAMPLED, CLASSIC = ("sketch", "sample", False), ("keys", "top_k", True)
+
+
+def choices_of(config):
+    return config.scan, config.selection, config.reuse
+
+
+@pytest.mark.parametrize(
+    ("options", "choices"),
+    [
+        *(({"preset": preset}, SAMPLED) for preset in ("default", "fast")),
+        *(({"preset": preset}, CLASSIC) for preset in ("classic", "paper")),
+        ({"selected": 9, "recent": 9, "sink": 0, "layout": "indexed", "dense_layers": [0], "sketch_bits": 4}, SAMPLED),
+        *(({"selector": each}, CLASSIC) for each in ("paper", LookaheadSelector(decay=1), len)),
+        *(
+            ({name: value}, CLASSIC)
+            for name, value in {"layout": "packed", "guard": 0.3, "trigger": "interval"}.items()
+        ),
+        *(({name: 8}, CLASSIC) for name in ("max_interval", "min_interval", "drift_limit")),
+        ({"guard": None}, CLASSIC),
+        ({"scan": "keys"}, ("keys", "sample", True)),
+        ({"selection": "top_k"}, ("sketch", "top_k", False)),
+        ({"reuse": True, "drift_limit": 0.02}, ("sketch", "sample", True)),
+        ({"sketch_bits": 4, "max_interval": 4}, ("sketch", "sample", True)),
+    ],
+    ids=str,
+)
+def test_options_choose_the_method_alike_in_a_new_config_and_in_a_copy(options, choices):
+    config = Config(**options)
+    assert choices_of(config) == choices
+    assert dataclasses.replace(config) == Config(**vars(config)) == config
+    assert choices_of(dataclasses.replace(config, selected=5, max_interval=1 if config.reuse else 64)) == choices
+    if options.keys().isdisjoint({"preset", "sketch_bits", "scan", "reuse"}):
+        assert choices_of(dataclasses.replace(Config(), **options)) == choices
+
+
+def test_naming_a_released_option_at_its_usual_value_still_gets_the_classic_method():
+    assert choices_of(Config(selector="lookahead")) == choices_of(Config(guard="drift")) == CLASSIC
+
+
 def test_only_the_drift_guard_lengthens_the_default_interval():
     options = ({}, {"guard": 0.5}, {"guard": None}, {"preset": "paper"}, {"max_interval": 7})
     assert [Config(**each).max_interval for each in options] == [64, 32, 32, 32, 7]
@@ -55,6 +95,15 @@ def test_a_config_is_a_frozen_value():
         ({"dense_layers": 0}, "dense_layers must be a list of integers"),
         ({"boundary_ids": [-1]}, "Each of boundary_ids must be an integer of at least 0"),
         ({"tokenizer": 3}, "tokenizer must be"),
+        ({"scan": "skech"}, "Did you mean 'sketch'"),
+        ({"sketch_bits": 3}, "sketch_bits must be 2 or 4"),
+        ({"reuse": "no"}, "reuse must be True or False"),
+        ({"scan": "keys", "sketch_bits": 4}, "sketch_bits needs scan='sketch'"),
+        ({"scan": "keys", "reuse": False}, "pass max_interval=1"),
+        ({"reuse": False, "guard": "drift"}, "guard says when .* needs reuse=True"),
+        ({"scan": "sketch", "selector": "paper"}, "selector other than look-ahead needs scan='keys'"),
+        ({"selection": "sample", "guard": 0.3}, "far guard needs scan='keys' and selection='top_k'"),
+        ({"preset": "paper", "selection": "sample", "selector": "lookahead"}, "packed layout needs"),
         ({"strict": "yes"}, "strict must be True or False"),
     ],
 )

@@ -18,6 +18,8 @@ from sfi_compile.runtime.ops import new_handle
 from sfi_compile.runtime.state import State, tensors_in
 from sfi_compile.torch_private.tensors import times_written
 
+_STEPS_BETWEEN_SKETCHES = 64
+
 
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
@@ -74,6 +76,7 @@ class CacheState:
         self._packs = config.layout == "packed" and self._layers > 1
         self._cache_marks: list[tuple[int, int | None]] | None = None  # as the last step left K and V
         self._captured: set[Buffers] = set()  # a CUDA graph may point into these, so they outlive their use here
+        self._is_stale, self._steps_to_wait = False, 0
         vars(self).pop("buffers", None)
 
     @property
@@ -96,9 +99,11 @@ class CacheState:
         marks = _marks(cache)
         is_unchanged = only_appends and (self._cache_marks in (None, marks) or is_capturing(self.device))
         if not self._packs:
-            # An edit that cannot be seen only misleads the draw, which is no reason to sketch anew at every step.
-            if not is_unchanged:
+            # A stale sketch only misleads the draw, so a cache that changes at each step is not sketched each time.
+            self._is_stale, self._steps_to_wait = self._is_stale or not is_unchanged, self._steps_to_wait - 1
+            if self._is_stale and self._steps_to_wait <= 0 and not is_capturing(self.device):
                 self.buffers.state.heads.sketched.zero_()
+                self._is_stale, self._steps_to_wait = False, _STEPS_BETWEEN_SKETCHES
         elif not is_unchanged or any(count is None for _, count in marks):
             self._packs = False
             if hasattr(self, "buffers"):

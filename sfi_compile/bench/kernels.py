@@ -154,9 +154,11 @@ def time_sampled(layers: Layers, preset: str) -> dict[str, float]:
     def attend(layer: int, view: KVView) -> None:
         state.attend(layer, layers.attention(replace(view, sketch=sketches[layer])))
 
-    for name, is_new in ((f"first step, {preset} preset", 1), (f"sampled, {preset} preset", 0)):
+    # A row's first step reads everything, and its second makes the sketch.
+    for is_new, name in ((1, None), (0, f"making the sketch, {preset} preset"), (0, f"sampled, {preset} preset")):
         state.open(Batch(slots, torch.full_like(slots, layers.context), None, torch.full_like(slots, is_new)))
-        times[name] = layers.microseconds(attend)
+        if name is not None:
+            times[name] = layers.microseconds(attend)
         state.close()
     return times
 
@@ -194,6 +196,6 @@ def table(result: dict[str, Any]) -> str:
     notes = [
         f"Speed-ups are over the fastest dense backend ({result['baseline']}).",
         "Fast and slow rows include the guard. In a slow row, the other heads take a fast step.",
-        "A sampled row is a whole step: scan, draw and attention. A first step also makes the sketch.",
+        "A sampled row is a whole step: scan, draw and attention. Making the sketch includes one.",
     ]
     return "\n".join([title.format(**result), format_table(rows), *notes])

@@ -28,7 +28,7 @@ class Pacer:
     """The loop calls `before_step` `calls` times. The last call only stops the clock."""
 
     timing: Timing
-    first_step_seconds: float  # it runs uncaptured, and makes any sketch
+    first_steps_seconds: float  # of two: one reads everything, and the next makes any sketch
 
     def __init__(self, steps: int, device: torch.device, trip_rate: float = 0) -> None:
         self.calls = WARM_UP_STEPS + steps + 1
@@ -43,7 +43,6 @@ class Pacer:
         if self.step == 0:
             self._start = idle_time(self._device)
         if self.step == 1:  # the first step has made the states
-            self.first_step_seconds = idle_time(self._device) - self._start
             generator = torch.Generator().manual_seed(0)
             for flags in forced:
                 flags.zero_()
@@ -52,6 +51,8 @@ class Pacer:
                     self._trips.append((flags, (draws < self._trip_rate).to(flags)))
         for flags, trips in self._trips:
             flags.copy_(trips[self.step])
+        if self.step == 2:
+            self.first_steps_seconds = idle_time(self._device) - self._start
         if self.step == WARM_UP_STEPS:
             self._counts = self._counting.enter_context(report())
             self._start = idle_time(self._device)

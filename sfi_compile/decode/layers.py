@@ -91,7 +91,7 @@ class Layers:
             self.states[kind] = State(own, shape, kernel_set, table, tally)
 
     def bind(self, cache: Cache) -> None:
-        """Sketches last for one call, whose first step makes them. So they follow whatever happens to the cache."""
+        """Sketches last for one call, whose second step makes them. So they follow whatever happens to the cache."""
         addresses = []
         for keys, values, kind, own in zip(cache.keys, cache.values, self._kinds, self._addresses, strict=True):
             state = self.states[kind]

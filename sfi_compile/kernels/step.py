@@ -100,11 +100,6 @@ class Policy:
         return min(self.sink + self.recent + _SCAN_PAYS * self.selected, _INT32_MOST) if self.bits else self.budget
 
     @property
-    def least_slow(self) -> int:
-        """A shorter row's heads are not flagged as slow: they read everything, since a scan would not pay."""
-        return min(self.most_read_whole + 1, _INT32_MOST) if self.bits else 1
-
-    @property
     def draws_in_scan(self) -> bool:
         """A sample for one step needs no evidence and no Selector."""
         return self.samples and not self.reuses

@@ -8,6 +8,7 @@ from decoding import QUICK
 
 from sfi_compile.bench import loops, models, sweep
 from sfi_compile.bench.exact import projection
+from sfi_compile.bench.presets import fidelity
 from sfi_compile.cli import main
 
 
@@ -90,6 +91,68 @@ def test_exact_mode_is_projected_from_the_acceptance_at_the_same_kept_share(chec
     prose, code, _ = projection.project(matching, projection.read_acceptance(str(tmp_path / "acceptance.json")))
     assert (prose["draft_steps"], prose["tokens_per_round"], prose["milliseconds"]) == (7, 6.25, 4)
     assert (code["draft_steps"], code["milliseconds"]) == (0, 12)
+
+
+def test_the_presets_speed_and_fidelity_come_from_one_run(checkpoint, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(fidelity, "WINDOW", 4)
+    arguments = ["--only", "presets", "--sizes", "2x600", "--steps", "6", "--tasks", "prose,quote,table"]
+    (row,) = bench(tmp_path, checkpoint, *arguments)["presets"]["rows"]
+    policies = row["policies"]
+    assert (
+        list(policies) == ["default", "fast", "classic", "paper", "FP8 cache"] and row["tuned_dense_milliseconds"] > 0
+    )
+    for name, policy in policies.items():
+        assert [(each["task"], len(each["kl_by_window"])) for each in policy["trials"]] == [
+            ("prose", 2),
+            ("quote", 2),
+            ("table", 2),
+        ]
+        assert all(each["kl"] > 1e-6 for each in policy["tasks"].values())
+        assert name == "FP8 cache" or (policy["milliseconds"] > 0 and policy["kv_read_share"] < 0.9)
+    assert policies["default"]["bytes_read_share"] > policies["default"]["kv_read_share"]
+    assert policies["FP8 cache"]["tasks"]["table"]["kl"] < policies["paper"]["tasks"]["table"]["kl"] / 10
+    assert (tmp_path / "sfi-bench.png").read_bytes().startswith(b"\x89PNG")
+    assert f"{policies['classic']['tasks']['quote']['kl']:.4f}" in capsys.readouterr().out
+
+    # Another way in, another dense model and another loop give the same figures.
+    flags = ["--tasks", "table", "--context", "600", "--steps", "6", "--samples", "1", "--baselines", "fp8", *QUICK]
+    assert main(["eval", checkpoint, *flags, "--json", str(tmp_path / "eval.json")]) == 0
+    _, fp8, default = json.loads((tmp_path / "eval.json").read_text())["trials"]
+    assert default["kl"] == pytest.approx(policies["default"]["tasks"]["table"]["kl"], rel=0.01)
+    assert fp8["kl"] == pytest.approx(policies["FP8 cache"]["tasks"]["table"]["kl"], rel=0.7)
+
+
+def test_on_shapes_the_presets_get_only_their_speed(tmp_path):
+    arguments = [
+        "--only",
+        "presets",
+        "--sizes",
+        "2x400,2x40",
+        "--steps",
+        "2",
+        "--policies",
+        "default",
+        "--sketch-bits",
+        "4",
+    ]
+    long, short = bench(tmp_path, "tiny", "--layers", "1", *arguments)["presets"]["rows"]
+    assert list(long["policies"]) == ["default", "custom"] and "tasks" not in long["policies"]["default"]
+    assert long["policies"]["default"]["bytes_read_share"] < long["policies"]["custom"]["bytes_read_share"] < 1
+    assert short["policies"]["default"]["bytes_read_share"] == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--policies fats", "Did you mean 'fast'"),
+        ("--policies fp8", "must name a preset"),
+        ("--tasks free", "Unknown task"),
+        ("--sizes 1x990", "at most 1000"),
+    ],
+)
+def test_bad_input_for_the_presets_is_named(arguments, message, checkpoint, capsys):
+    assert main(["bench", checkpoint, "--only", "presets", "--tasks", "prose", *QUICK, *arguments.split()]) == 2
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("sizes", ["4", "0x1K", "4x1M", "4x1K,", "4x1K+"])

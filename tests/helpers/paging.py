@@ -27,9 +27,9 @@ def shape_of(slots, dtype=torch.float32, scratch=None):
     return Shape(1, slots, HEADS, GROUP, SIZE, SIZE, CAPACITY, scratch or slots * CAPACITY, dtype, DEVICE)
 
 
-def state_of(flavour, shape, **options):
+def state_of(flavour, shape, base=OPTIONS, **options):
     table, counters = boundaries.table_from_ids((BOUNDARY,), DEVICE), torch.zeros(6, dtype=torch.int64, device=DEVICE)
-    state = State(Config(**OPTIONS | options), shape, load_kernels(flavour), table, counters)
+    state = State(Config(**base | options), shape, load_kernels(flavour), table, counters)
     poison_scratch(state)
     return state
 

@@ -87,3 +87,11 @@ def test_state_is_small_beside_the_tokens_in_flight(slots, length, in_flight):
     shape = Shape(36, slots, 8, 4, 128, 128, capacity_for(length), in_flight, torch.bfloat16, torch.device("meta"))
     state = state_of("twin", shape, selected=2048)
     assert 0 < state.size_in_bytes() < 0.015 * in_flight * 147456
+
+
+@pytest.mark.parametrize(("layers", "heads", "head_size", "length"), [(36, 8, 128, 2**16), (28, 4, 64, 2**15)])
+def test_the_sketch_and_the_state_take_at_most_8_percent_of_the_cache(layers, heads, head_size, length):
+    shape = Shape(layers, 4, heads, 4, head_size, head_size, length, 4 * length, torch.bfloat16, torch.device("meta"))
+    state = state_of("twin", shape, {})
+    sketch = sum(each.nbytes for each in state.new_sketch(4, length).tensors)
+    assert 0.066 < (state.size_in_bytes() + layers * sketch) / (layers * 4 * heads * length * head_size * 4) <= 0.08

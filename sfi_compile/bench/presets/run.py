@@ -106,11 +106,11 @@ class Presets:
 
     def _time(self, loop: OwnLoop, text: Tensor) -> dict[str, dict[str, float]]:
         def run(config: Config, steps: int, sdpa: bool = False) -> dict[str, float]:
-            if not sdpa:  # so that the first step compiles nothing
+            if not sdpa:  # so that the first steps compile nothing
                 loops.time_own_loop(loop, text, config, Pacer(1, text.device))
             timing = loops.time_own_loop(loop, text, config, pacer := Pacer(steps, text.device), sdpa)
             shares = {name: getattr(timing, name) for name in SHARES} | {"state_share": loop.state_share}
-            return {"milliseconds": timing.milliseconds, "first_step_seconds": pacer.first_step_seconds, **shares}
+            return {"milliseconds": timing.milliseconds, "first_steps_seconds": pacer.first_steps_seconds, **shares}
 
         # Where little is skipped, the difference is small enough for the number of steps to matter.
         is_brief = loop.ids.shape[1] > 2 * max(map(most_read_whole, self._configs.values()))

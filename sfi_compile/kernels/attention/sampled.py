@@ -69,9 +69,7 @@ def _attend_sampled(
     origin, first = open_head(cache, row, head), first_position(batch, row)
     q = load_query(query, cache, index, members, 0, members < query.G)
     stop = tl.maximum(length - plan.recent, 0)
-    stratum = stratum_of(
-        program - plan.exact_programs, own * heads.width + plan.sink, stop, plan.selected, (length, head)
-    )
+    stratum = stratum_of(program - plan.exact_programs, own * heads.width + plan.sink, stop, plan.selected, length)
     exact, count = (
         tl.where(is_slow, plan.exact_programs, tl.num_programs(0)),
         tl.where(is_slow, plan.sink + plan.recent, length),

@@ -40,12 +40,12 @@ def _mixed(bits: tl.tensor, part: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def stratum_of(number: tl.tensor, first: tl.tensor, stop: tl.tensor, selected: tl.tensor, seed: tl.tuple) -> Stratum:
-    """`first` is the head's first place after sink, and `seed` its row's length and its own number."""
+def stratum_of(number: tl.tensor, first: tl.tensor, stop: tl.tensor, selected: tl.tensor, length: tl.tensor) -> Stratum:
+    """`first` is the head's first place after sink."""
     count = tl.maximum(tl.maximum(tl.cdiv(stop, _STRATUM), tl.cdiv(selected, _DRAWS)), 1)
     share = selected // count
     extra = selected - share * count
-    start = (_mixed(_mixed(_mixed(tl.zeros([], tl.uint32), seed[0]), seed[1]), number) % _CERTAIN).to(tl.int32)
+    start = (_mixed(_mixed(tl.zeros([], tl.uint32), length), number) % _CERTAIN).to(tl.int32)
     return Stratum(number, count, first + (number * share + tl.minimum(number, extra)), share + (number < extra), start)
 
 
@@ -95,8 +95,8 @@ def draw_stratum(stratum: Stratum, weights: tl.tensor, heads: Heads, PTX: tl.con
 @triton.jit
 def _draw(work: Work, heads: Heads, PTX: tl.constexpr) -> None:
     head = head_at(work, tl.program_id(0))
-    seed, stop = (tl.load(work.lengths + head.index // work.H), head.index % work.H), head.start + head.count
-    stratum = stratum_of(tl.program_id(1), head.own * heads.width + head.start, stop, work.selected, seed)
+    length, stop = tl.load(work.lengths + head.index // work.H), head.start + head.count
+    stratum = stratum_of(tl.program_id(1), head.own * heads.width + head.start, stop, work.selected, length)
     if (head.is_slow == 0) | (head.count <= work.selected) | (stratum.number >= stratum.count):
         return
     _, ranks = pieces_of(stratum, _STRATUM)

@@ -45,7 +45,7 @@ def _draw_strata(step: Step, row: int, slot: int, head: int, weights: Tensor) ->
     firsts = strata * (selected // len(ranks)) + strata.clamp(max=selected % len(ranks))
     draws = firsts.diff(dim=0)
     chances = _chances(weights * (ranks >= 0), draws)
-    ends = chances.cumsum(1) + _start(int(step.batch.lengths[row]), head, strata[:-1])
+    ends = chances.cumsum(1) + _start(int(step.batch.lengths[row]), strata[:-1])
     places = ends // CERTAIN - 1
     is_drawn = (ends % CERTAIN < chances) & (places < draws)
     kept, boosts = (each[slot, head, candidates.start :][:selected] for each in (step.heads.kept, step.heads.boosts))
@@ -71,10 +71,10 @@ def _chances(weights: Tensor, draws: Tensor) -> Tensor:
     return ((weights * factor).clamp(max=1) * CERTAIN).ceil().long()
 
 
-def _start(length: int, head: int, strata: Tensor) -> Tensor:
-    """A hash, uniform below CERTAIN."""
+def _start(length: int, strata: Tensor) -> Tensor:
+    """A hash, uniform below CERTAIN. Heads share it, since their numbers depend on how a model is split up."""
     mixed = torch.zeros_like(strata)
-    for part in (length, head, strata):
+    for part in (length, strata):
         mixed = mixed ^ part
         for mixer in constants.MIXERS:
             mixed = mixed * mixer % 2**32

@@ -24,7 +24,7 @@ class _Schedule(NamedTuple):
     recent: int
     most_kept: int
     max_interval: int
-    least_slow: int
+    most_read_whole: int
     SKETCH_BYTES: tl.constexpr  # of a position, or 0
     KV_BYTES: tl.constexpr
     FAR_GUARD: tl.constexpr
@@ -66,7 +66,8 @@ def _open_step(batch: Batch, heads: Heads, schedule: _Schedule, trigger: _Trigge
     length, offset, flags, own, exists = _my_row(batch, schedule)
     row, live = tl.program_id(0), exists & (length > 0)
     continues, fits = tl.load(batch.is_new + row) == 0, offset + tl.cdiv(length, _BLOCK) <= scratch_blocks
-    fits &= length >= schedule.least_slow
+    if schedule.SKETCH_BYTES > 0:
+        fits &= continues & (length > schedule.most_read_whole)
     steps = tl.load(heads.steps + own, live & continues, -1) + 1
     ages = tl.load(heads.age + own, live, 0) + 1
     starts = tl.load(heads.recent_start + own, live & fits, 0)
@@ -117,7 +118,7 @@ def _close_step(batch: Batch, heads: Heads, schedule: _Schedule) -> None:
             slow_heads * stop * schedule.SKETCH_BYTES // schedule.KV_BYTES,
             exists,
         )
-        slow_heads = tl.where(length < schedule.least_slow, all_heads, slow_heads)
+        slow_heads = tl.sum((exists & (is_slow | (starts == 0))).to(tl.int64))
     else:
         reads, scanned, is_subset = slow_heads * length, slow_heads * 0, exists & (is_slow == 0)
     counts = ((blocks_before == 0).to(tl.int64), all_heads, slow_heads, reads, all_heads * length, scanned)
@@ -132,7 +133,7 @@ def _schedule_of(step: Step, shape: Shape, counters: Tensor) -> _Schedule:
     blocks = triton.next_power_of_2(layers * heads), max(32, triton.next_power_of_2(rows))
     sizes = position_bytes(shape, policy.bits)
     constants = map(tl.constexpr, (*sizes, policy.far_limit is not None, layers, heads, *blocks))
-    limits = policy.recent, policy.most_kept, policy.max_interval, policy.least_slow
+    limits = policy.recent, policy.most_kept, policy.max_interval, policy.most_read_whole
     return _Schedule._make((step.slow, step.offsets, counters, step.slow.stride(0), *limits, *constants))
 
 

@@ -9,8 +9,8 @@ from sfi_compile.kernels.step import BLOCK, Shape, Step, round_up
 def open_step(step: Step, shape: Shape, boundaries: BoundaryTable | None, counters: Tensor) -> None:
     """Give each row its part of the scratch, and flag its slow heads.
 
-    A row whose part would not fit cannot select, and one that is too short to scan does not. Either drops its
-    selections, reads everything, and stays due.
+    A row whose part would not fit cannot select. It drops its selections, reads everything, and stays due. So does a
+    row that is too short for a scan to pay, or a new one, since a row that is new at every step would sketch in vain.
     """
     batch, heads, policy, used = step.batch, step.heads, step.policy, 0
     step.slow.zero_()
@@ -33,7 +33,7 @@ def open_step(step: Step, shape: Shape, boundaries: BoundaryTable | None, counte
             if policy.drift_limit is not None:
                 triggered &= heads.miss[:, slot].mean(-1) >= TRIGGER_MISS
             slow |= triggered
-        if used <= shape.scratch and length >= policy.least_slow:
+        if used <= shape.scratch and not (policy.bits and (is_new or length <= policy.most_read_whole)):
             step.slow[:, row] = slow
         else:
             heads.recent_start[:, slot], heads.age[:, slot] = 0, policy.max_interval
@@ -56,7 +56,8 @@ def close_step(step: Step, shape: Shape, counters: Tensor) -> None:
             heads.sketched[:, slot].masked_fill_(is_slow, round_up(stop, BLOCK) // BLOCK)
         total, slow = is_slow.numel(), int(is_slow.sum())
         reads, scanned = 0 if policy.bits else slow * length, slow * stop * sketch_bytes // kv_bytes
-        slow = total if length < policy.least_slow else slow
+        if policy.bits:  # a head that reads everything counts as slow too
+            slow = int((is_slow | (heads.recent_start[:, slot] == 0)).sum())
         counters[1:6] += counters.new_tensor([total, slow, reads, total * length, scanned])
         if policy.far_limit is None:
             counters[3] += _subset_reads(step, slot, length, ~is_slow | bool(policy.bits))

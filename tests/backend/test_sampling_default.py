@@ -1,0 +1,164 @@
+"""The default, which samples from a sketch at every step, on each way in."""
+
+import copy
+
+import pytest
+import torch
+import ways_in
+from decoding import (
+    assert_close,
+    assert_differs,
+    compile_sfi,
+    decode,
+    decode_dense,
+    decode_sfi,
+    feed,
+    left_padding,
+    new_cache,
+    random_tokens,
+    sfi_options,
+    tiny_model,
+)
+from generating import generate, run_uncaptured
+
+import sfi_compile
+from sfi_compile.adapter import store
+
+SAMPLED = {"selected": 96, "recent": 128}
+WHOLE = 4 + 128 + 3 * 96  # positions up to which a row reads everything
+PROMPT, STEPS = 636, 8  # the steps cross the edge of a block of the sketch
+
+
+def assert_sampled(report, steps=STEPS):
+    assert (report.rewritten, report.steps, report.slow_share) == (2, steps, 1)
+    assert report.kv_read_share < report.bytes_read_share < 0.7
+
+
+def test_every_way_in_gives_the_same_logits_with_no_tokenizer_and_no_random_state():
+    model, prompt, options = tiny_model(), random_tokens(2, PROMPT), {**SAMPLED, "boundary_ids": None}
+    mask, state = left_padding(prompt, 0, 37), torch.get_rng_state()
+    with sfi_compile.report() as report:
+        own = generate(model, prompt, mask, STEPS + 1, options)
+    assert_sampled(report)
+    fed, expected = own.sequences[:, :-1], torch.stack(own.logits[1:], 1)
+    assert_differs(expected, decode_dense(model, fed, PROMPT, left_padding(fed, 0, 37)))
+    for cache in ("static", "dynamic"):
+        logits, report = decode_sfi(model, cache, fed, PROMPT, left_padding(fed, 0, 37), **options)
+        assert_close(logits, expected)
+        assert_sampled(report)
+    settings = ways_in.GREEDY | {"max_new_tokens": STEPS + 1, "pad_token_id": 0}
+    one_liner = ways_in.wrapper(model, sfi_options(**options))(prompt, attention_mask=mask, **settings)
+    assert_close(torch.stack(one_liner.logits[1:], 1), expected)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_row_gives_the_same_logits_alone_and_in_any_batch_with_any_padding():
+    model, prompt = tiny_model(), random_tokens(3, PROMPT + 2500)
+    mask = left_padding(prompt, 0, 2500, PROMPT + 2500 - 20)
+    together = torch.stack(generate(model, prompt, mask, STEPS, SAMPLED).logits, 1)
+    for row, length in ((1, PROMPT), (2, 20)):
+        assert_close(
+            torch.stack(generate(model, prompt[row : row + 1, -length:], None, STEPS, SAMPLED).logits, 1)[0],
+            together[row],
+        )
+
+
+def test_it_equals_dense_until_a_scan_pays_and_then_reads_less():
+    model = tiny_model()
+    with sfi_compile.report() as report:
+        output = generate(model, random_tokens(1, WHOLE - 5), None, 11, SAMPLED)
+    logits, dense = torch.stack(output.logits[1:], 1), decode_dense(model, output.sequences[:, :-1], WHOLE - 5)
+    assert_close(logits[:, :5], dense[:, :5])
+    assert_differs(logits[:, 5], dense[:, 5])
+    lengths = torch.arange(WHOLE - 4, WHOLE + 6)
+    assert report.kv_read_share == pytest.approx((lengths[:5].sum() + 5 * (4 + 96 + 128)) / lengths.sum())
+    # Heads of 32 are padded to 64, which takes 16 bytes of codes, 2 of scale and 1 of centre.
+    sketch_share = 19 / (2 * 32 * 4) * (lengths[5:] - 128).sum() / lengths.sum()
+    assert report.bytes_read_share - report.kv_read_share == pytest.approx(sketch_share, rel=0.02)
+
+
+def test_a_sample_is_nearer_to_dense_than_top_k_is_where_attention_is_spread_out():
+    model, tokens = tiny_model(initializer_range=0.1), random_tokens(2, 2024)
+    for layer in model.model.layers:  # so that heads differ in what they read, and not only by noise
+        layer.self_attn.o_proj.weight *= 4
+    dense = decode_dense(model, tokens, 2000).log_softmax(-1)
+
+    def kl(**options):
+        logits, report = decode_sfi(model, "static", tokens, 2000, **SAMPLED, **options)
+        assert report.kv_read_share < 0.7
+        return (dense.exp() * (dense - logits.log_softmax(-1))).sum(-1).mean()
+
+    assert 0 < kl() < kl(selection="top_k") / 2
+
+
+@pytest.mark.parametrize("kind", ["static", "dynamic"])
+def test_the_sketch_follows_a_new_turn_a_fork_a_crop_and_a_reset(kind):
+    model, tokens, other = tiny_model(), random_tokens(1, 800), random_tokens(1, 800)
+    compiled, cache = compile_sfi(model, **SAMPLED), new_cache(model, kind, 800)
+
+    def assert_as_fresh(cache, tokens, start):
+        """A copy of the cache has no state."""
+        fresh = copy.deepcopy(cache)
+        with sfi_compile.report() as report:
+            logits = [feed(compiled, cache, tokens, step, step + 1) for step in range(start, start + 4)]
+        assert_sampled(report, 4)
+        assert_close(logits, [feed(compiled, fresh, tokens, step, step + 1) for step in range(start, start + 4)])
+
+    decode(model, compiled, cache, tokens[:, :604], 600)
+    feed(model, cache, tokens, 604, 780)
+    assert_as_fresh(cache, tokens, 780)
+    if kind == "static":
+        cache.reset()
+    else:
+        cache.crop(-684)
+    feed(model, cache, other, int(cache.get_seq_length()), 784)
+    assert_as_fresh(cache, other, 784)
+
+
+def test_a_cache_that_outgrows_its_state_keeps_its_sketch():
+    model, tokens = tiny_model(), random_tokens(1, 516)
+    (static, _), (dynamic, report) = (decode_sfi(model, kind, tokens, 508, **SAMPLED) for kind in ("static", "dynamic"))
+    assert_close(dynamic, static)
+    assert_sampled(report)
+
+
+def test_a_conversation_in_generate_never_meets_an_earlier_sketch():
+    model, prompt = tiny_model(), random_tokens(1, PROMPT)
+    first = generate(model, prompt, None, 4, SAMPLED)
+    edited = torch.cat([prompt[:, :400], random_tokens(1, PROMPT - 400)], 1)
+    second = generate(model, edited, None, STEPS, SAMPLED, cache=first.cache)
+    assert_close(second.logits, generate(copy.deepcopy(model), edited, None, STEPS, SAMPLED).logits)
+
+
+def test_keys_that_are_edited_between_steps_are_sketched_anew():
+    model, tokens = tiny_model(), random_tokens(1, PROMPT + 4)
+    compiled, cache = compile_sfi(model, **SAMPLED), new_cache(model, "static", 700)
+    decode(model, compiled, cache, tokens[:, :-1], PROMPT)
+    (state,) = store.states_of(cache.layers[-1].keys)
+    scales = state.buffers.sketches[0].scales[:, :, 128:256]
+    before = scales.clone()
+    cache.layers[0].keys[:, :, :256] *= 2
+    feed(compiled, cache, tokens, PROMPT + 3, PROMPT + 4)
+    torch.testing.assert_close(scales, 2 * before, rtol=0.01, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "options", [{}, {"preset": "fast"}, {"sketch_bits": 4, "reuse": True}, {"scan": "keys"}], ids=str
+)
+def test_replays_equal_the_uncaptured_loop(options, replays, monkeypatch):
+    """Enough rows and layers for a race between overlapping launches to show."""
+    model = tiny_model(
+        "qwen3",
+        torch.bfloat16,
+        num_hidden_layers=5,
+        max_position_embeddings=32768,
+        head_dim=128,
+        initializer_range=0.05,
+    )
+    prompt = random_tokens(12, 30000)
+    with sfi_compile.report() as report:
+        replayed = generate(model, prompt, None, 40, options)
+    assert len(replays) == 38 and report.kv_read_share < 0.9
+    run_uncaptured(monkeypatch)
+    assert torch.equal(torch.stack(replayed.logits), torch.stack(generate(model, prompt, None, 40, options).logits))

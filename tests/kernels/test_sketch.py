@@ -1,0 +1,170 @@
+"""Sketching, scanning, drawing and attending: the Triton kernels against their twins, and both against float64."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from kernel_rig import DEVICE, DTYPES, Rig, random, row_masks
+from paging import GROUP, HEADS, SIZE, batch_of, paged, run_step, shape_of, state_of
+
+from sfi_compile.kernels.attention import Attention
+from sfi_compile.kernels.view import KVView
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on masked-out lanes
+
+FLAVOURS = ("kernel", "twin")
+SINK, RECENT, SELECTED = 3, 128, 70
+BUDGET = {"sink": SINK, "recent": RECENT, "selected": SELECTED}
+TOLERANCE = {torch.float32: 5e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+
+
+def exact_logits(query, keys, bias=None, cap=None, **_):
+    """[B, H, G, T]."""
+    logits = query.double().view(*keys.shape[:2], -1, keys.shape[3]) @ keys.double().mT * keys.shape[3] ** -0.5
+    logits = logits if cap is None else cap * torch.tanh(logits / cap)
+    return logits if bias is None else logits + bias.double().expand(*query.shape[:3], -1).reshape(logits.shape)
+
+
+def attention_over_the_selection(heads, logits, values, mask, sink_logits=None):
+    """Over what the state lists, with its boosts."""
+    output = []
+    for row, valid in enumerate(mask[:, 0, 0]):
+        positions = valid.nonzero()[:, 0]
+        for head, kept in enumerate(heads.kept[0, row, :, : SINK + SELECTED].long()):
+            where = torch.cat([positions[kept], positions[heads.recent_start[0, row, head] :]])
+            read = logits[row, head][:, where]
+            read[:, : len(kept)] += 0 if heads.boosts is None else heads.boosts[0, row, head, : len(kept)]
+            extra = read[:, :1] - math.inf if sink_logits is None else sink_logits.view(-1, len(read), 1)[head]
+            output.append(torch.cat([read, extra], 1).softmax(1)[:, :-1] @ values[row, head, where].double())
+    return torch.stack(output).view(len(values), -1, 1, values.shape[3])
+
+
+def agreement(one, other):
+    return (one == other).float().mean()
+
+
+def on_gpu(*case):
+    return pytest.param(*case, marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize(
+    ("group", "head_size", "dtype", "terms", "options"),
+    [
+        (4, 128, DTYPES[-1], "", {}),
+        (1, 24, torch.float32, "bias", {"sketch_bits": 4}),
+        (7, 80, torch.float32, "cap, sinks", {}),
+        (11, 64, torch.float32, "bias a head", {}),
+        (2, 32, torch.float32, "sinks", {"selection": "top_k"}),
+        (3, 32, torch.float32, "cap", {"sketch_bits": 4, "reuse": True}),
+        (2, 32, torch.float32, "bias", {"scan": "keys", "max_interval": 2}),
+        on_gpu(8, 96, torch.bfloat16, "bias a head, cap, sinks", {}),
+        on_gpu(2, 256, torch.float16, "", {"sketch_bits": 4}),
+        on_gpu(2, 512, torch.bfloat16, "", {}),
+        on_gpu(71, 64, torch.bfloat16, "", {}),
+    ],
+    ids=str,
+)
+def test_steps_match_the_twin_and_attend_exactly_over_what_they_drew(group, head_size, dtype, terms, options):
+    """Rows are whole, padded and with holes. The last step needs one more block of the first row's sketch."""
+    keys, values = (random(3, 600, 1, size, dtype=dtype).transpose(1, 2) for size in (head_size, 40))
+    keys += random(1, 1, 1, head_size, dtype=dtype)
+    bias = random(3, group if "a head" in terms else 1, 1, 600, dtype=dtype) if "bias" in terms else None
+    more = {
+        "cap": 3.0 if "cap" in terms else None,
+        "sink_logits": random(group, 1, 1) + 4 if "sinks" in terms else None,
+    }
+    rig, twin = (Rig(flavour, layers=1, **BUDGET, **options) for flavour in FLAVOURS)
+    for end in (511, 512, 513):
+        query, valid = 1.5 * random(3, group, 1, head_size, dtype=dtype), row_masks(600, end)
+        inputs = (
+            *(each.where(valid.mT, torch.nan) for each in (keys, values)),
+            valid if bias is None else bias.where(valid, -torch.inf),
+        )
+        output, _ = (each.step(query, *inputs, **more) for each in (rig, twin))
+        assert torch.equal(rig.slow, twin.slow) and rig.counters.tolist() == twin.counters.tolist()
+        # A key or a weight on the edge between two levels may fall either way, and move a few draws.
+        assert agreement(rig.heads.kept[0, :3], twin.heads.kept[0, :3]) > 0.9
+        if end == 511 or (rig.slow.any() and not rig.state.policy.bits):
+            continue
+        logits = exact_logits(query, keys, bias, **more)
+        expected = attention_over_the_selection(rig.heads, logits, values, valid, more["sink_logits"])
+        torch.testing.assert_close(output.double(), expected, rtol=0, atol=TOLERANCE[dtype])
+    assert rig.counters[3] < 0.9 * rig.counters[4]
+
+    if rig.state.policy.bits:
+        (codes, scales, _), (twin_codes, twin_scales, _) = (
+            each.adapter.buffers.sketches[0].tensors for each in (rig, twin)
+        )
+        assert agreement(codes[:, :, :384], twin_codes[:, :, :384]) > 0.999
+        torch.testing.assert_close(scales[:, :, :384], twin_scales[:, :, :384], rtol=0.03, atol=0)
+        torch.testing.assert_close(rig.state.aim.terms, twin.state.aim.terms, rtol=0.02, atol=0.02)
+
+
+@pytest.mark.parametrize("flavour", FLAVOURS)
+@pytest.mark.parametrize(("bits", "most_error"), [(2, 0.42), (4, 0.14)])
+def test_estimates_err_as_little_as_their_bits_allow_whatever_the_keys_offset_and_outliers(flavour, bits, most_error):
+    keys, query = random(1, 1, 900, 128), random(1, 4, 1, 128)
+    keys[..., :3] *= 8
+    spread = keys.square().mean().sqrt()
+    keys += 20 * random(128)
+    rig = Rig(flavour, layers=1, **BUDGET, sketch_bits=bits, selection="top_k")
+    for end in (899, 900):
+        rig.step(query, keys[:, :, :end], keys[:, :, :end], None)
+    # The first block has no centre.
+    errors = (rig.state.evidence[0].logits[0, :, :900] - exact_logits(query, keys)[0, 0])[:, 128 : 900 - RECENT]
+    assert 0.5 * most_error < errors.square().mean().sqrt() / spread < most_error
+
+
+@pytest.mark.parametrize("flavour", FLAVOURS)
+@pytest.mark.parametrize("page", [16, 48])
+def test_a_sketch_in_shuffled_and_shared_pages_gives_what_a_contiguous_one_does(flavour, page):
+    """The rows part in the middle of a block of the sketch, and the pool is full of another's leavings."""
+    keys, values = (random(2, HEADS, 640, SIZE) for _ in "kv")
+    keys[1, :, :336], values[1, :, :336] = keys[0, :, :336], values[0, :, :336]
+    shape = replace(shape_of(2), capacity=1024, scratch=2048)
+    states = [state_of(flavour, shape, {}, **BUDGET) for _ in "ab"]
+    views = [paged(keys, values, [640, 640], page, shared=336), KVView(keys, values)]
+    views = [replace(view, sketch=states[0].new_sketch(len(view.keys), view.keys.shape[2])) for view in views]
+    for tensor in views[0].sketch.tensors:
+        tensor.fill_(torch.nan if tensor.is_floating_point() else 99)
+    for step in range(3):
+        query, batch = (
+            random(2, HEADS * GROUP, 1, SIZE),
+            batch_of([0, 1], [639 - 2 + step, 511 + step], [step == 0] * 2),
+        )
+        outputs = [
+            run_step(state, batch, Attention(query, view, 0.2)) for state, view in zip(states, views, strict=True)
+        ]
+        assert torch.equal(*outputs) and states[0].step.slow.all() == (step > 0)
+
+
+@pytest.mark.parametrize("flavour", FLAVOURS)
+def test_a_row_that_is_new_or_too_short_for_a_scan_reads_everything_beside_one_that_scans(flavour):
+    keys, whole = random(3, 1, 500, 32), SINK + RECENT + 3 * SELECTED
+    rig = Rig(flavour, layers=1, **BUDGET)
+    for step in range(2):
+        ends = torch.tensor([whole - 1 + step, whole + step, 400 + 50 * step], device=DEVICE)
+        query, mask = random(3, 2, 1, 32), (torch.arange(500, device=DEVICE) < ends[:, None])[:, None, None]
+        dense = exact_logits(query, keys).where(mask, -torch.inf).softmax(-1) @ keys.double()
+        errors = (rig.step(query, keys, keys, mask)[:, :, 0] - dense[:, 0]).abs().amax((1, 2))
+        assert (errors < 2e-5).tolist() == [True, step == 0, True]
+
+
+@pytest.mark.parametrize("flavour", FLAVOURS)
+@pytest.mark.parametrize("value", [math.nan, math.inf, 1e30, 0.0])
+def test_keys_and_queries_of_any_value_spoil_no_other_row(flavour, value):
+    keys, query = random(3, 1, 500, 32), random(3, 2, 1, 32)
+
+    def outputs():
+        rig = Rig(flavour, layers=1, **BUDGET)
+        # The self-check's probes are kept clean, or the row would count as new.
+        output = [rig.step(query, keys[:, :, :end], keys[:, :, :end], None) for end in (499, 500)][-1]
+        assert rig.slow.all() and 0 <= rig.heads.kept.min() <= rig.heads.kept.max() < 500
+        return output
+
+    clean = outputs()
+    keys[0, :, 130:180], query[1] = value, value
+    spoilt = outputs()
+    assert torch.equal(spoilt[2], clean[2]) and (value != 0 or spoilt.isfinite().all())
