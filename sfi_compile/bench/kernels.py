@@ -54,15 +54,10 @@ class Layers:
     def attention(self, view: KVView) -> Attention:
         return Attention(self.query, view, self.query.shape[3] ** -0.5)
 
-    def state_after_slow_step(self, **options: Any) -> State:
+    def state_after_slow_step(self, preset: str = "classic", **options: Any) -> State:
         """A state that has selected on all but the last position, and has opened the next step with every head fast."""
-        state = lone_state(
-            Config(**{"preset": "classic"} | options),
-            CACHES,
-            self.query,
-            self.contiguous[0].keys.shape[1],
-            self.context,
-        )
+        config = Config(preset=preset, **options)
+        state = lone_state(config, CACHES, self.query, self.contiguous[0].keys.shape[1], self.context)
         slots = torch.arange(len(self.query), dtype=torch.int32, device=self.device)
         state.open(Batch(slots, torch.full_like(slots, self.context - 1), None, torch.ones_like(slots)))
         for layer, view in enumerate(self.contiguous):

@@ -37,7 +37,8 @@ def await_inputs(OVERLAP: tl.constexpr, RELEASE: tl.constexpr = False) -> None:
     """Must come before any store or return, and before any load but of a batch that an ordinary launch has opened.
 
     With `RELEASE`, the next kernel may be launched from here on. That pays only in a tiny kernel: beside a large one,
-    the next one's programs are placed unevenly, and take the room of the second stream's.
+    the next one's programs are placed unevenly, and take the room of the second stream's. The sketch's scan is the
+    exception, since it has no second stream beside it.
     """
     if OVERLAP:
         tl.extra.cuda.gdc_wait()
@@ -67,19 +68,4 @@ def prefetch(upcoming: Upcoming, programs: tl.tensor, program: tl.tensor) -> Non
     for start in range(program * 128, upcoming.rows * upcoming.lines, programs * 128):
         line = tl.minimum(start + tl.arange(0, 128), upcoming.rows * upcoming.lines - 1)
         targets = upcoming.weight + line // upcoming.lines * upcoming.stride + line % upcoming.lines * 64
-        ask_for(targets)
-
-
-@triton.jit
-def ask_for_run(start: tl.tensor, size: tl.tensor) -> None:
-    """The same for so many bytes. Both are multiples of 16."""
-    tl.inline_asm_elementwise(
-        "{.reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;} // $0",
-        "=r,l,r", [start, size], tl.int32, False, 1,
-    )  # fmt: skip
-
-
-@triton.jit
-def ask_for(targets: tl.tensor) -> None:
-    """Start to bring their cache lines into L2."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [targets], tl.int32, False, 1)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [targets], tl.int32, False, 1)

@@ -70,10 +70,10 @@ def test_it_equals_dense_until_a_scan_pays_and_then_reads_less():
     logits, dense = torch.stack(output.logits[1:], 1), decode_dense(model, output.sequences[:, :-1], WHOLE - 5)
     assert_close(logits[:, :5], dense[:, :5])
     assert_differs(logits[:, 5], dense[:, 5])
-    lengths = torch.arange(WHOLE - 4, WHOLE + 6)
-    assert report.kv_read_share == pytest.approx((lengths[:5].sum() + 5 * (4 + 96 + 128)) / lengths.sum())
+    lengths = range(WHOLE - 4, WHOLE + 6)
+    assert report.kv_read_share == pytest.approx((sum(lengths[:5]) + 5 * (4 + 96 + 128)) / sum(lengths))
     # Heads of 32 are padded to 64, which takes 16 bytes of codes, 2 of scale and 1 of centre.
-    sketch_share = 19 / (2 * 32 * 4) * (lengths[5:] - 128).sum() / lengths.sum()
+    sketch_share = 19 / (2 * 32 * 4) * (sum(lengths[5:]) - 5 * 128) / sum(lengths)
     assert report.bytes_read_share - report.kv_read_share == pytest.approx(sketch_share, rel=0.02)
 
 
@@ -84,7 +84,7 @@ def test_a_sample_is_nearer_to_dense_than_top_k_is_where_attention_is_spread_out
     dense = decode_dense(model, tokens, 2000).log_softmax(-1)
 
     def kl(**options):
-        logits, report = decode_sfi(model, "static", tokens, 2000, **SAMPLED, **options)
+        logits, report = decode_sfi(model, "static", tokens, 2000, selected=400, recent=128, **options)
         assert report.kv_read_share < 0.7
         return (dense.exp() * (dense - logits.log_softmax(-1))).sum(-1).mean()
 

@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 
 import torch
 import triton
@@ -16,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from sfi_compile import Config
 from sfi_compile.adapter.cache_state import CacheState
-from sfi_compile.kernels import load_kernels, overlap
+from sfi_compile.kernels import load_kernels, overlap, ptx
 from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.step import Batch, Shape
 from sfi_compile.kernels.view import KVView
@@ -24,21 +25,25 @@ from sfi_compile.runtime import boundaries
 from sfi_compile.runtime.drafts import DraftState
 from sfi_compile.runtime.state import State
 
+CLASSIC = {"preset": "classic"}
+SMALL = {"selected": 512}  # so that a scan pays
 # dtype, query heads per KV head, head size, mask dtype, options, and whether every variant of the logits is on
 CASES = [
-    (torch.bfloat16, 2, 128, torch.bool, {}),
-    (torch.bfloat16, 4, 128, torch.bool, {"selected": 4096}),
+    (torch.bfloat16, 2, 128, torch.bool, CLASSIC),
+    (torch.bfloat16, 4, 128, torch.bool, CLASSIC | {"selected": 4096}),
     (torch.float16, 7, 80, torch.float16, {"preset": "paper"}),
     (torch.float32, 1, 256, None, {"trigger": "interval", "guard": 0.5}),
     (torch.bfloat16, 2, 512, torch.float32, {"guard": 0.5, "layout": "packed"}, True),
+    (torch.float16, 7, 80, torch.float16, SMALL | {"sketch_bits": 4, "reuse": True}),
+    (torch.bfloat16, 2, 512, torch.float32, SMALL, True),
 ]
 # dtype, query heads per KV head, head size, tokens a row, options, and the dtype of a paged cache
 OWN_CASES = [
-    (torch.bfloat16, 2, 128, 1, {}),
-    (torch.bfloat16, 4, 128, 1, {}),
-    (torch.bfloat16, 4, 128, 1, {}, torch.bfloat16),
+    (torch.bfloat16, 2, 128, 1, CLASSIC),
+    (torch.bfloat16, 4, 128, 1, SMALL),
+    (torch.bfloat16, 4, 128, 1, SMALL, torch.bfloat16),
     (torch.bfloat16, 4, 128, 1, {"max_interval": 1}, torch.float8_e5m2),
-    (torch.bfloat16, 4, 128, 16, {}),
+    (torch.bfloat16, 4, 128, 16, CLASSIC),
     (torch.float32, 1, 256, 2, {"selector": "paper"}),
 ]
 
@@ -98,6 +103,8 @@ def run_own_step(dtype, group, head_size, width, options, stored=None):
         load_kernels("kernel"),
     )
     state = DraftState(*shared) if width > 1 else State(*shared, None, torch.zeros(6, dtype=torch.int64))
+    if width == 1:
+        view = replace(view, sketch=state.new_sketch(len(view.keys), view.keys.shape[2]))
     state.open(Batch(ones, ones, None, ones, ones if width > 1 else None))
     state.attend(0, Attention(query, view, 0.1, KVView(new, new), upcoming=new[0, 0]))
     state.close()
@@ -118,6 +125,7 @@ if __name__ == "__main__":
     is_hopper = sys.argv[1] == "90"
     torch.version.hip = None if sys.argv[1].isdigit() else "7.0"
     overlap.can_overlap = lambda device: is_hopper
+    ptx.has_ptx = lambda device: not torch.version.hip
     for case in OWN_CASES:
         run_own_step(*case)
         print()

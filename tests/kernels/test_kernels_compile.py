@@ -20,6 +20,7 @@ KERNELS = {
     *("_read_mask", "_save_probes", "_open_step", "_close_step", "_prepare", "_attend", "_verify", "_merge"),
     *("_lookahead_mass", "_lookahead_spread", "_paper_normalisers", "_paper_terms", "_paper_fuse", "_paper_compete"),
     *("_sum_squares", "_note_misses", "_bound", "_shortlist", "_choose", "_note_far", "_pack"),
+    *("_aim", "_scan", "_sum_estimates", "_draw", "_attend_sampled"),
 }
 
 
@@ -44,7 +45,7 @@ def test_every_kernel_compiles(capability):
 
 
 @pytest.mark.parametrize("case", [0, 6], ids=["own loop", "backend"])
-def test_the_default_selector_fits_beside_attention_of_small_groups_on_hopper(case):
+def test_the_classic_selector_fits_beside_attention_of_small_groups_on_hopper(case):
     from sfi_compile.kernels.attention.kernel import PROGRAMS_PER_SM
 
     names, _, registers = zip(*compile_for("90")[case], strict=True)

@@ -49,7 +49,7 @@ def resident_programs(device: torch.device, per_multiprocessor: int) -> int:
 
 
 def programs_for(head_count: int, resident: int) -> int:
-    """`resident` is how many can run at once. A second wave pays only where rounding up could take most of the first."""
+    """`resident` can run at once. A second wave pays only where rounding up could take most of the first."""
     return resident if 2 * head_count <= resident else resident + head_count
 
 

@@ -20,18 +20,19 @@ from sfi_compile.kernels.attention.softmax import (
     tile_logits,
     tile_positions,
 )
-from sfi_compile.kernels.draw import GRANULE, STRATUM, strata_for
+from sfi_compile.kernels.draw import GRANULE, MOST_DRAWS, STRATUM, strata_for
 from sfi_compile.kernels.draw.kernel import draw_stratum, pieces_of, stratum_of
-from sfi_compile.kernels.overlap import Upcoming, await_inputs, overlap_arguments, prefetch, upcoming_of
+from sfi_compile.kernels.overlap import Upcoming, overlap_arguments, prefetch, register_limit, upcoming_of
 from sfi_compile.kernels.ptx import has_ptx
-from sfi_compile.kernels.scan import TUNE
 from sfi_compile.kernels.sketch import Aim
 from sfi_compile.kernels.step import BLOCK, Batch, Heads, Step
 from sfi_compile.kernels.view.kernel import Cache, cache_of, first_position, open_head, positions_of, read, tile_side
 
 _BLOCK = tl.constexpr(BLOCK)
-_GRANULE = tl.constexpr(GRANULE)
-_MOST_EXACT_PROGRAMS = 32
+# As timed on an H100.
+_EXACT_POSITIONS, _MOST_EXACT_PROGRAMS = 64, 32
+_REGISTERS = 128
+_PREFETCHING_HEADS = tl.constexpr(8)
 
 
 class _Plan(NamedTuple):
@@ -44,9 +45,7 @@ class _Plan(NamedTuple):
     BLOCK_G: tl.constexpr
     BLOCK_N: tl.constexpr
     PTX: tl.constexpr
-    SPIN: tl.constexpr
-    ENTRIES: tl.constexpr
-    UP: tl.constexpr
+    ENTRIES: tl.constexpr  # the most ranks of a stratum
 
 
 @triton.jit
@@ -61,7 +60,7 @@ def _attend_sampled(
     upcoming: Upcoming,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Earlier kernels have waited for all but the scan's weights, so the rest can be loaded early."""
+    """Earlier kernels have waited for all but the scan's weights, and it waits for those a head at a time."""
     index, program, members = tl.program_id(1).to(tl.int64), tl.program_id(0), tl.arange(0, plan.BLOCK_G)
     row, head = index // cache.H, index % cache.H
     length, is_slow = tl.load(batch.lengths + row), tl.load(plan.slow + index) != 0
@@ -70,25 +69,16 @@ def _attend_sampled(
     q = load_query(query, cache, index, members, 0, members < query.G)
     stop = tl.maximum(length - plan.recent, 0)
     stratum = stratum_of(program - plan.exact_programs, own * heads.width + plan.sink, stop, plan.selected, length)
-    exact, count = (
-        tl.where(is_slow, plan.exact_programs, tl.num_programs(0)),
-        tl.where(is_slow, plan.sink + plan.recent, length),
-    )
+    exact = tl.where(is_slow, plan.exact_programs, tl.num_programs(0))
+    count = tl.where(is_slow, plan.sink + plan.recent, length)
     used = tl.where(is_slow, exact + stratum.count, exact)
-    if not plan.SPIN:
-        await_inputs(OVERLAP)
     if program >= used:
         return
-    if plan.UP == 1 and upcoming.weight is not None:
-        if program < plan.exact_programs:
-            prefetch(
-                upcoming, tl.num_programs(1) * plan.exact_programs, tl.program_id(1) * plan.exact_programs + program
-            )
 
     begin, stride, is_stratum = program * plan.BLOCK_N, exact * plan.BLOCK_N, program >= exact
     if is_stratum:
-        if plan.SPIN:
-            while tl.atomic_add(aim.scanned + index, 0, sem="acquire") < stop:
+        if OVERLAP:
+            while tl.atomic_add(aim.scanned + index, 0, sem="acquire") < tl.minimum(stop, aim.capacity):
                 pass
         firsts, entries = pieces_of(stratum, plan.ENTRIES)
         sources = aim.weights + (head * aim.blocks + offset) * _BLOCK + entries
@@ -119,41 +109,23 @@ def _attend_sampled(
         parts, share, (first_part + program) * query.G + members, members < query.G, (top, total, weighted), cache.E
     )
     if upcoming.weight is not None:
-        # Those of the last heads, since earlier ones end long before the weight is read.
-        programs = tl.minimum(tl.num_programs(1), 8) * used
-        if (index >= tl.num_programs(1) - 8) & (plan.UP != 1):
-            prefetch(upcoming, programs, (tl.num_programs(1) - 1 - tl.program_id(1)) * used + program)
+        # Only the last heads ask, since earlier ones end long before the weight is read.
+        later_heads = tl.num_programs(1) - 1 - tl.program_id(1)
+        if later_heads < _PREFETCHING_HEADS:
+            prefetch(upcoming, tl.minimum(tl.num_programs(1), _PREFETCHING_HEADS) * used, later_heads * used + program)
 
 
 def attend_sampled(attention: Attention, step: Step, aim: Aim) -> Tensor:
-    policy, tile, head_count = step.policy, TUNE.get("tile", tile_positions(attention)), step.slow.numel()
-    exact = min(triton.cdiv(policy.sink + policy.recent, TUNE.get("exact", 192)), _MOST_EXACT_PROGRAMS)
+    policy, device, head_count = step.policy, step.slow.device, step.slow.numel()
+    exact = min(triton.cdiv(policy.sink + policy.recent, _EXACT_POSITIONS), _MOST_EXACT_PROGRAMS)
     programs = exact + strata_for(aim.capacity, policy.selected)
-    parts = allocate_parts(attention, head_count * programs)
+    parts, fewest_strata = allocate_parts(attention, head_count * programs), triton.cdiv(policy.selected, MOST_DRAWS)
+    is_narrow = triton.cdiv(aim.capacity, GRANULE * max(fewest_strata, 1)) * GRANULE <= STRATUM // 2
+    constants = tile_side(attention.group), tile_positions(attention), has_ptx(device), STRATUM // (1 + is_narrow)
     limits = policy.sink, policy.recent, policy.selected, exact
-    entries = (
-        triton.next_power_of_2(triton.cdiv(aim.capacity, GRANULE * max(1, triton.cdiv(policy.selected, 64)))) * GRANULE
-    )
-    plan = _Plan._make(
-        (
-            step.slow,
-            step.offsets,
-            *limits,
-            *map(
-                tl.constexpr,
-                (
-                    tile_side(attention.group),
-                    tile,
-                    has_ptx(step.slow.device),
-                    TUNE.get("spin", False),
-                    min(max(entries, 1024), STRATUM),
-                    TUNE.get("up", 0),
-                ),
-            ),
-        )
-    )
+    plan = _Plan._make((step.slow, step.offsets, *limits, *map(tl.constexpr, constants)))
     _attend_sampled[(programs, head_count)](
-        query_of(attention), cache_of(attention.view), step.batch, step.heads, aim, plan, parts, upcoming_of(attention.upcoming),
-        num_warps=TUNE.get("warps2", 4), maxnreg=TUNE.get("regs", 128), **overlap_arguments(step.slow.device),
+        query_of(attention), cache_of(attention.view), step.batch, step.heads, aim, plan, parts,
+        upcoming_of(attention.upcoming), num_warps=4, **register_limit(device, _REGISTERS), **overlap_arguments(device),
     )  # fmt: skip
-    return None if TUNE.get("nomerge") else merge(attention, step, parts)
+    return merge(attention, step, parts)

@@ -37,7 +37,7 @@ def _by_stratum(step: Step, row: int, by_candidate: Tensor, other: float) -> Ten
 
 
 def _draw_strata(step: Step, row: int, slot: int, head: int, weights: Tensor) -> None:
-    """Fill the head's `kept` and `boosts`. A place that no draw fills gets rank 0, and a boost that leaves no weight."""
+    """Fill the head's `kept` and `boosts`. A place that no draw fills gets rank 0, and no weight."""
     assert step.heads.boosts is not None
     candidates, selected, device = step.candidates(row), step.policy.selected, weights.device
     ranks = _by_stratum(step, row, torch.arange(candidates.start, candidates.stop, device=device), -1)

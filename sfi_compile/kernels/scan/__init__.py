@@ -3,4 +3,3 @@
 # The power of a candidate's estimated attention that its weight is. It is below 1 because estimates err.
 TEMPERING = 0.8
 LOG2_WEIGHTS = (-100, 8)  # the least and the most
-TUNE = {}

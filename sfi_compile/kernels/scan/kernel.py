@@ -12,12 +12,13 @@ from torch import Tensor
 
 from sfi_compile.kernels import absent
 from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
+from sfi_compile.kernels.attention.parts import resident_programs
 from sfi_compile.kernels.attention.softmax import Query, query_of, with_terms
-from sfi_compile.kernels.overlap import ask_for, await_inputs, overlap_arguments
+from sfi_compile.kernels.overlap import await_inputs, overlap_arguments
 from sfi_compile.kernels.ptx import LOG2_E, has_ptx, masked_bytes
-from sfi_compile.kernels.scan import LOG2_WEIGHTS, TEMPERING, TUNE
+from sfi_compile.kernels.scan import LOG2_WEIGHTS, TEMPERING
 from sfi_compile.kernels.sketch import PROBE_PARTS, Aim
-from sfi_compile.kernels.step import BLOCK, Batch, Evidence, Step
+from sfi_compile.kernels.step import BLOCK, Batch, Evidence, Step, round_up
 from sfi_compile.kernels.view.kernel import Cache, cache_of, first_position, positions_of
 from sfi_compile.kernels.view.sketch import Stored, locate, open_stored, sketch_of
 
@@ -27,7 +28,10 @@ _TEMPERING = tl.constexpr(TEMPERING)
 _LEAST, _MOST = map(tl.constexpr, LOG2_WEIGHTS)
 _LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
 _COLUMNS = tl.constexpr(16)
+# As timed on an H100.
 _STAGE_BYTES = 32 * 1024
+_PROGRAMS_PER_SM = 8
+_LEAST_CHUNK, _MOST_CHUNK = 512, 2048
 
 
 class _Plan(NamedTuple):
@@ -35,16 +39,12 @@ class _Plan(NamedTuple):
     offsets: Tensor
     sink: int
     recent: int
+    chunk: int
     BITS: tl.constexpr
     MEMBERS: tl.constexpr  # query heads a pass
     TILE: tl.constexpr  # positions
-    CHUNK: tl.constexpr
     STAGES: tl.constexpr
     PTX: tl.constexpr
-    EARLY: tl.constexpr
-    EVICT: tl.constexpr
-    RELEASE: tl.constexpr
-    PERSIST: tl.constexpr
 
 
 @triton.jit
@@ -55,7 +55,8 @@ def _query_planes(codes: Stored, plan: _Plan, queries: tl.tensor, count: tl.tens
     # In this order, a thread's columns are those of one position.
     members = columns % 2 + columns // (2 * POSITIONS) * 2
     sources = queries + members * (codes.WIDTH * 8 // plan.BITS) + cells % codes.WIDTH
-    is_own, planes = (cells // codes.WIDTH == columns // 2 % POSITIONS) & (members < count), ()
+    is_own = (cells // codes.WIDTH == columns // 2 % POSITIONS) & (members < count)
+    planes: tl.tuple = ()
     for plane in tl.static_range(8 // plan.BITS):
         planes += (tl.trans(tl.load(sources + plane * codes.WIDTH, is_own, 0)),)
     return planes
@@ -90,23 +91,20 @@ def _scan(
     evidence: Evidence,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The kernel before it has waited for the step's flags, so they can be loaded early."""
+    """The kernel before it has waited for the step's flags, so they can be loaded early.
+
+    The draw's programs wait for their head's count in `aim.scanned`. They are launched only once every program of this
+    kernel has started, so they cannot keep one from running.
+    """
     POSITIONS: tl.constexpr = _COLUMNS // plan.MEMBERS
     BLOCKS: tl.constexpr = plan.TILE // _BLOCK
-    index, begin = tl.program_id(1).to(tl.int64), tl.program_id(0) * plan.CHUNK
+    index, begin = tl.program_id(1).to(tl.int64), tl.program_id(0) * plan.chunk
     row, head, first = index // cache.H, index % cache.H, first_position(batch, index // cache.H)
     stop, offset = tl.load(batch.lengths + row) - plan.recent, tl.load(plan.offsets + row).to(tl.int64)
-    end = tl.minimum(begin + plan.CHUNK, stop)
-    if plan.PERSIST:
-        size = tl.cdiv(tl.cdiv(stop, plan.TILE), tl.num_programs(0)) * plan.TILE
-        begin = tl.program_id(0) * size
-        end = tl.minimum(begin + size, stop)
+    end = tl.minimum(begin + plan.chunk, stop)
     code_start, scale_start = open_stored(codes, cache, row, head), open_stored(scales, cache, row, head)
     is_idle = (begin >= stop) | (tl.load(plan.slow + index) == 0)
-    if plan.EARLY > 0:
-        early = tl.maximum(tl.minimum(begin + tl.arange(0, plan.EARLY * 64) * 4, stop), 0)
-        ask_for(locate(codes, code_start, cache, row, early, early < stop))
-    await_inputs(OVERLAP, plan.RELEASE)
+    await_inputs(OVERLAP, RELEASE=evidence.logits is None)
     if is_idle:
         return
     cells = tl.arange(0, POSITIONS * codes.WIDTH)[None, :]
@@ -121,17 +119,15 @@ def _scan(
 
         for start in tl.range(begin, end, plan.TILE, num_stages=plan.STAGES):
             start = tl.multiple_of(start, plan.TILE)
-            ranks, leading = (
-                start + tl.arange(0, plan.TILE),
-                start + tl.arange(0, plan.TILE // POSITIONS)[:, None] * POSITIONS,
-            )
+            ranks = start + tl.arange(0, plan.TILE)
+            leading = start + tl.arange(0, plan.TILE // POSITIONS)[:, None] * POSITIONS
             # A whole block is sketched or not, and such masks let loads be wide.
             is_sketched, blocks = ranks // _BLOCK * _BLOCK < stop, start // _BLOCK + tl.arange(0, BLOCKS)[:, None]
             sources = locate(codes, code_start, cache, row, leading, leading < stop)
             lines = tl.load(
                 sources + cells // codes.WIDTH * codes.POSITION + cells % codes.WIDTH,
                 leading < stop,
-                eviction_policy=plan.EVICT,
+                eviction_policy="evict_first",
             )
             scale = tl.load(locate(scales, scale_start, cache, row, ranks, is_sketched), is_sketched)
             centres = aim.offsets + (head * aim.blocks + offset + blocks) * query.G + members[None, :]
@@ -157,7 +153,7 @@ def _scan(
                 tl.store(targets + ranks[:, None], logits, exists[None, :] & is_sketched[:, None])
         if query.G > plan.MEMBERS:
             tl.debug_barrier()
-    if plan.RELEASE:
+    if OVERLAP and evidence.logits is None:
         tl.debug_barrier()
         tl.atomic_add(aim.scanned + index, end - begin, sem="release")
 
@@ -184,31 +180,16 @@ def _sum_estimates(
 def scan(attention: Attention, step: Step, aim: Aim, evidence: Evidence | None) -> None:
     (codes, scales, _), policy, device = sketch_of(attention.view), step.policy, step.slow.device
     members = 4 if attention.group <= 4 else 8
-    tile, chunk = TUNE.get("stile", 1024 // members), TUNE.get("chunk", 1024)
-    stages = TUNE.get("stages", min(max(_STAGE_BYTES // (tile * codes.WIDTH.value), 1), 3))
-    persist = TUNE.get("persist", 0)
-    constants = (
-        policy.bits,
-        members,
-        tile,
-        chunk,
-        stages,
-        has_ptx(device),
-        TUNE.get("early", 0),
-        TUNE.get("evict", "evict_first"),
-        TUNE.get("spin", False),
-        persist > 0,
-    )
-    plan = _Plan._make((step.slow, step.offsets, policy.sink, policy.recent, *map(tl.constexpr, constants)))
-    chunks = (
-        min(triton.cdiv(aim.capacity, tile), max(1, persist * 132 // step.slow.numel()))
-        if persist
-        else triton.cdiv(aim.capacity, chunk)
-    )
-    _scan[(chunks, step.slow.numel())](
-        query_of(attention), cache_of(attention.view), codes, scales, step.batch, aim, plan, evidence or absent(Evidence),
-        num_warps=TUNE.get("warps", 4), **TUNE.get("launch", {}), **overlap_arguments(device),
+    tile, head_count = 1024 // members, step.slow.numel()
+    share = triton.cdiv(head_count * aim.capacity, resident_programs(device, _PROGRAMS_PER_SM))
+    chunk = min(max(round_up(share, tile), _LEAST_CHUNK), _MOST_CHUNK)
+    stages = min(max(_STAGE_BYTES // (tile * codes.WIDTH.value), 1), 3)
+    constants = map(tl.constexpr, (policy.bits, members, tile, stages, has_ptx(device)))
+    plan = _Plan._make((step.slow, step.offsets, policy.sink, policy.recent, chunk, *constants))
+    _scan[(triton.cdiv(aim.capacity, chunk), head_count)](
+        query_of(attention), cache_of(attention.view), codes, scales, step.batch, aim, plan,
+        evidence or absent(Evidence), num_warps=4, **overlap_arguments(device),
     )  # fmt: skip
     if evidence is not None:
-        grid = step.slow.numel(), attention.group
+        grid = head_count, attention.group
         _sum_estimates[grid](step.batch, aim, plan, evidence, H=step.slow.shape[1], BLOCK=8192, num_warps=8)

@@ -19,7 +19,7 @@ from sfi_compile.kernels.view import Sketch
 LEVEL_WIDTHS = {2: 0.996, 4: 0.335}
 QUERY_LEVELS = 32  # a root mean square, so that int8 holds all but 4 of them
 # Exact logits that estimate a softmax's denominator, in parts of one size: anchors, then evenly spread candidates.
-PROBE_PARTS, PROBES_A_PART, MOST_SINK_PROBES = 2, 64, 4
+PROBE_PARTS, PROBES_A_PART, MOST_SINK_PROBES = 4, 64, 4
 LARGEST_HALF = torch.finfo(torch.float16).max
 SPREAD_FLOOR = 1e-15
 

@@ -1,4 +1,4 @@
-"""A head's first programs probe, and the next rotates its queries. Each other has a run of blocks to sketch and weigh."""
+"""A head's first programs probe, and the next rotates its queries. The others sketch and weigh runs of blocks."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from sfi_compile.kernels import sketch
 from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
 from sfi_compile.kernels.attention.parts import resident_programs
 from sfi_compile.kernels.attention.softmax import Query, load_query, query_of, tile_logits
-from sfi_compile.kernels.overlap import ask_for_run, await_inputs, overlap_arguments
+from sfi_compile.kernels.overlap import await_inputs, overlap_arguments
 from sfi_compile.kernels.sketch import Aim
 from sfi_compile.kernels.step import BLOCK, Batch, Step
 from sfi_compile.kernels.view.kernel import Cache, cache_of, first_position, open_head, positions_of, read, tile_side
@@ -24,7 +24,6 @@ _SPREAD_FLOOR = tl.constexpr(sketch.SPREAD_FLOOR)
 _LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
 _TILE_ELEMENTS = 8192
 _PROGRAMS_PER_SM = 3
-from sfi_compile.kernels.scan import TUNE
 
 
 class _Plan(NamedTuple):
@@ -160,7 +159,8 @@ def _probe(
         new_top = tl.maximum(top, tl.max(logits, 1))
         top, total = new_top, total * tl.exp(top - new_top) + tl.sum(tl.exp(logits - new_top[:, None]), 1)
     targets = aim.terms + ((row * cache.H + head) * (2 + _PARTS) + 2 + part) * query.G + members
-    tl.store(targets, top + tl.log(total * tl.where(part == 0, 1.0, count / SPREAD)), members < query.G)
+    total = 1 + tl.maximum(total - 1, 0.0) * tl.where(part == 0, 1.0, count / SPREAD)
+    tl.store(targets, top + tl.log(total), members < query.G)
 
 
 @triton.jit
@@ -174,8 +174,6 @@ def _aim(
     aim: Aim,
     plan: _Plan,
     BESIDE_WRITE: tl.constexpr,
-    RELEASE: tl.constexpr,
-    EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """With `BESIDE_WRITE`, the kernel before it has waited for the inputs, and changes nothing that this one reads."""
@@ -183,8 +181,6 @@ def _aim(
     row, head, members = index // cache.H, index % cache.H, tl.arange(0, plan.BLOCK_G)
     if not BESIDE_WRITE:
         await_inputs(OVERLAP)
-    if RELEASE:
-        tl.extra.cuda.gdc_launch_dependents()
     length, offset = tl.load(batch.lengths + row), tl.load(plan.offsets + row)
     sketched = tl.load(plan.sketched + tl.load(batch.slots + row) * cache.H + head, length > 0, 0)
     origin, needed = open_head(cache, row, head), tl.cdiv(length - plan.recent, _BLOCK)
@@ -202,11 +198,6 @@ def _aim(
                 )
             blocks = first + tl.arange(0, plan.RUN)[:, None]
             stored = tl.load(_locate_centres(centres, cache, origin, blocks, blocks < stop), blocks < stop, 0.0)
-            if EARLY > 0:
-                ask_for_run(
-                    open_stored(codes, cache, row, head) + first * _BLOCK * codes.POSITION,
-                    tl.minimum(stop - first, EARLY) * _BLOCK * codes.POSITION,
-                )
             lines, spread = _in_spreads(q.to(tl.float32), plan)
             targets = aim.offsets + (head * aim.blocks + offset + blocks) * query.G + members[None, :]
             logits = tl.dot(stored, tl.trans(lines)) * (spread * query.scale)[None, :]
@@ -219,19 +210,17 @@ def aim(attention: Attention, step: Step, scratch: Aim) -> None:
     policy, sinks, size, device = step.policy, attention.sink_logits, len(scratch.rotation), step.slow.device
     head_count, blocks, tile = step.slow.numel(), triton.cdiv(scratch.capacity, BLOCK), min(64, _TILE_ELEMENTS // size)
     # Short runs share out the sketching of a few rows, and long ones keep the other steps to one wave of programs.
-    run = 16
-    while run * size < 2 * _TILE_ELEMENTS and head_count * (blocks // run + sketch.PROBE_PARTS + 1) > resident_programs(
-        device, _PROGRAMS_PER_SM
-    ):
+    run, wave = 16, resident_programs(device, _PROGRAMS_PER_SM)
+    while run * size < 2 * _TILE_ELEMENTS and head_count * (blocks // run + sketch.PROBE_PARTS + 1) > wave:
         run *= 2
-    run = TUNE.get("run", run)
     terms = sinks, *((0, 0) if sinks is None else sinks.stride()), policy.sink
     constants = policy.bits, sketch.LEVEL_WIDTHS[policy.bits], size, size**0.5, tile, run, tile_side(attention.group)
     plan = _Plan._make(
         (step.slow, step.offsets, step.heads.sketched, *terms, policy.recent, *map(tl.constexpr, constants))
     )
+    codes, scales, centres = sketch_of(attention.view)
     _aim[(triton.cdiv(blocks, run) + sketch.PROBE_PARTS + 1, head_count)](
-        query_of(attention), cache_of(attention.view), *sketch_of(attention.view), step.batch, scratch, plan,
-        EARLY=min(run, int(TUNE.get("aimearly", 0) * 2**20 * run / (head_count * blocks * 4096))), RELEASE=TUNE.get("release", False), BESIDE_WRITE=TUNE.get("beside", True) and attention.new is not None and policy.drift_limit is None,
-        num_warps=4, num_stages=1, **overlap_arguments(device),
+        query_of(attention), cache_of(attention.view), codes, scales, centres, step.batch, scratch, plan,
+        BESIDE_WRITE=attention.new is not None and policy.drift_limit is None, num_warps=4, num_stages=1,
+        **overlap_arguments(device),
     )  # fmt: skip

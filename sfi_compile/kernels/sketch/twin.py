@@ -1,11 +1,9 @@
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from sfi_compile.kernels import sketch
-from sfi_compile.kernels.attention import Attention
+from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
 from sfi_compile.kernels.attention.twin import logits_of, with_sink_logits
 from sfi_compile.kernels.sketch import Aim
 from sfi_compile.kernels.step import BLOCK, Step, round_up
@@ -67,19 +65,19 @@ def _as_half(values: Tensor) -> Tensor:
 
 
 def _probe(attention: Attention, step: Step, row: int, head: int) -> list[Tensor]:
-    """Each part's log-sum. The anchors are the first few positions, and the newest but for the step's own."""
+    """Each part's log-sum. The anchors are the first few positions, and the newest but for the step's own.
+
+    A part's largest logit stands for itself alone. If it stood for many, a peak would get too small a share.
+    """
     candidates, size, device = step.candidates(row), sketch.PROBES_A_PART, step.slow.device
     places, count = torch.arange(size, device=device), candidates.stop - candidates.start
     newest = int(step.batch.lengths[row]) - 1 - size + places
-    anchors, spread = (
-        places.where(places < min(step.policy.sink, sketch.MOST_SINK_PROBES), newest),
-        (sketch.PROBE_PARTS - 1) * size,
-    )
+    anchors = places.where(places < min(step.policy.sink, sketch.MOST_SINK_PROBES), newest)
+    spread = (sketch.PROBE_PARTS - 1) * size
     ranks = torch.cat([anchors, candidates.start + torch.arange(spread, device=device) * count // spread])
     positions = step.batch.positions_of(row, ranks)
     logits = logits_of(attention, row, head, read(attention.view, row, head, positions)[0], positions)
-    first, *others = logits.split(size, 1)
-    return [
-        with_sink_logits(attention, row, head, first).logsumexp(1),
-        *(each.logsumexp(1) + math.log(count / spread) for each in others),
-    ]
+    first, others = logits[:, :size], logits[:, size:].unflatten(1, (-1, size)).clamp(min=LOWEST_LOGIT)
+    tops = others.amax(2)
+    totals = 1 + ((others - tops[..., None]).exp().sum(2) - 1) * (count / spread)
+    return [with_sink_logits(attention, row, head, first).logsumexp(1), *(tops + totals.log()).T]

@@ -25,11 +25,10 @@ class Stored(NamedTuple):
 def sketch_of(view: KVView) -> list[Stored]:
     """Codes, scales and centres."""
     assert view.sketch is not None and (view.pages is None or view.keys.shape[2] % 16 == 0)
+    addresses, tensors = view.sketch.addresses, enumerate(view.sketch.tensors)
     return [
-        Stored(
-            each, *each.stride()[:2], view.sketch.addresses, *map(tl.constexpr, (which, each.stride(2), each.shape[3]))
-        )
-        for which, each in enumerate(view.sketch.tensors)
+        Stored._make((each, *each.stride()[:2], addresses, *map(tl.constexpr, (which, each.stride(2), each.shape[3]))))
+        for which, each in tensors
     ]
 
 
