@@ -16,7 +16,7 @@ if not torch.cuda.is_available():
 torch.set_grad_enabled(False)
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16).cuda()
-compiled = torch.compile(model, backend="sfi")
+compiled = torch.compile(model, backend="sfi", options={"selected": 512})  # the default would read all of this text
 
 prompt = tokenizer(topics["assignment"] + topics["with"], return_tensors="pt").input_ids.cuda()
 cache = StaticCache(config=model.config, max_cache_len=prompt.shape[1] + NEW_TOKENS)
@@ -36,7 +36,7 @@ with sfi_compile.report() as report:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         step()
-    # Slow and fast steps are the same graph: the kernels branch on the device.
+    # Every step is the same graph: the kernels branch on the device.
     while len(generated) < NEW_TOKENS:
         graph.replay()
         generated.append(token.clone())

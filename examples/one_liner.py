@@ -13,7 +13,8 @@ device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 model = AutoModelForCausalLM.from_pretrained(NAME, dtype=dtype).to(device)
 
-model = torch.compile(model, backend="sfi")
+# The default budget is for longer texts. It would read all of this one.
+model = torch.compile(model, backend="sfi", options={"selected": 512})
 
 question = f"{topics['assignment']}{topics['with']}\nWhat is the with statement for?"
 turn = [{"role": "user", "content": question}]

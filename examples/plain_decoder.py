@@ -98,8 +98,8 @@ def main(new_tokens: int = 48) -> None:
     prompt = tokenizer.encode(f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n").ids
     decoder = Decoder.load(NAME, max_length=len(prompt) + new_tokens).to(device)
 
-    # This model does not say where its tokenizer is, so the options do.
-    compiled = torch.compile(decoder, backend="sfi", options={"tokenizer": NAME, "selected": 256, "recent": 64})
+    # The default budget is for longer texts. It would read all of this one.
+    compiled = torch.compile(decoder, backend="sfi", options={"selected": 128, "recent": 128})
 
     positions = torch.arange(decoder.max_length, device=device)
     tokens = [decoder(torch.tensor([prompt], device=device), positions[: len(prompt)]).argmax(-1, keepdim=True)]

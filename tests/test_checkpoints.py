@@ -24,7 +24,7 @@ def test_a_checkpoint_follows_the_method_with_the_tokenizer_found_from_the_model
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
     prompt = tokenizer.encode(python_reference("with"))[:200]
     tokens = torch.tensor([prompt + tokenizer.encode(" The block is then left. It ends here at last; so it goes")])
-    tokens, options = tokens.to(DEVICE), {"selected": 40, "recent": 16}
+    tokens, options = tokens.to(DEVICE), {"selected": 40, "recent": 16, "max_interval": 64}
     compiled = torch.compile(model, backend="sfi", options=options)
     with sfi_compile.report() as report:
         logits = decode(model, compiled, new_cache(model, "static", 256), tokens, 200)
@@ -59,23 +59,23 @@ def run(*command, is_quiet=False):
     return result.stdout
 
 
-def assert_fast_steps_ran(printed_report):
+def assert_sfi_ran(printed_report):
     values = dict(line.strip().rsplit(maxsplit=1) for line in printed_report.split("SFI report\n")[1].splitlines())
     assert (values["layers rewritten"], values["layers skipped"]) == ("30", "0")
-    assert float(values["slow share"].rstrip("%")) < 50 and float(values["KV read share"].rstrip("%")) < 90
+    assert float(values["bytes read share"].rstrip("%")) < 60
 
 
 def test_demo_runs_without_a_warning():
     printed = run("-m", "sfi_compile.cli", "demo", "--max-new-tokens", "32", is_quiet=True)
-    assert "•" in printed and "expression" in printed
-    assert_fast_steps_ran(printed)
+    assert "expression" in printed
+    assert_sfi_ran(printed)
 
 
 @pytest.mark.parametrize(
     "example", ["one_liner", "plain_decoder", pytest.param("cuda_graph_loop", marks=pytest.mark.gpu)]
 )
 def test_example(example):
-    assert_fast_steps_ran(run("-m", f"examples.{example}"))
+    assert_sfi_ran(run("-m", f"examples.{example}"))
 
 
 def test_the_plain_decoder_matches_transformers_with_and_without_sfi():

@@ -128,7 +128,7 @@ def time_fast(layers: Layers, share: float, layout: str) -> float:
     kept = round(share * layers.context)
     recent = min(256, kept // 4)
     # The step's own position joins the recent ones.
-    budget = {"sink": 4, "recent": recent - 1, "selected": kept - recent - 4}
+    budget: dict[str, Any] = {"sink": 4, "recent": recent - 1, "selected": kept - recent - 4}
     return layers.time_attention(layers.state_after_slow_step(layout=layout, **budget))
 
 

@@ -109,7 +109,7 @@ def test_past_tensors_that_are_one_tensor_grow_apart(shares):
     }[shares]
     ours, theirs, before = list(past), list(past), copy.deepcopy(past)
     with sfi_compile.report() as report:
-        logits = run(model, tokens, compile_sfi(model), lambda model: ours)
+        logits = run(model, tokens, compile_sfi(model, preset="classic"), lambda model: ours)
     assert_close(logits, run(model, tokens, model, lambda model: theirs))
     assert_close((ours, past), (theirs, before))
     assert (report.rewritten, report.steps) == (2, STEPS) and report.slow_share < 0.5

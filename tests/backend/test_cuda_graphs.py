@@ -29,7 +29,11 @@ from examples.own_selector import attention_and_key_norm
 from sfi_compile.backend import cuda_graphs
 
 pytestmark = pytest.mark.gpu
-METHODS = {"default": {}, "paper": {"preset": "paper", "guard": 0.2}, "own": {"selector": attention_and_key_norm}}
+METHODS = {
+    "classic": {"preset": "classic"},
+    "paper": {"preset": "paper", "guard": 0.2},
+    "own": {"selector": attention_and_key_norm},
+}
 
 
 @contextmanager
@@ -55,12 +59,25 @@ def test_a_decode_step_never_waits_for_the_gpu(method, cache):
     assert report.steps == 20 and report.slow_share < 0.9
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("cache", ["static", "dynamic"])
+def test_nor_does_one_that_scans_a_sketch(cache):
+    model, tokens = tiny_model(), random_tokens(2, 400)
+    compiled = compile_sfi(model, compiler="auto", selected=20)
+    decode(model, compiled, new_cache(model, cache, 400), tokens, 380)
+    cache = new_cache(model, cache, 400)
+    feed(model, cache, tokens, 0, 380)
+    with sfi_compile.report() as report, no_synchronisation():
+        for position in range(380, 400):
+            feed(compiled, cache, tokens, position, position + 1)
+    assert report.steps == 20 and report.kv_read_share < 0.9
+
+
+@pytest.mark.parametrize("method", [*METHODS, "default"])
 def test_replay_equals_the_uncaptured_run(method, replays, monkeypatch):
     """More layers than scratch slots, and a context long enough for the Selector to lag behind."""
     model = tiny_model(dtype=torch.bfloat16, num_hidden_layers=5, max_position_embeddings=32768)
     tokens = random_tokens(3, 20040)
-    compiled = compile_sfi(model, compiler="auto", selected=300, **METHODS[method])
+    compiled = compile_sfi(model, compiler="auto", selected=300, **METHODS.get(method, {}))
 
     def run():
         with sfi_compile.report() as report:
@@ -83,7 +100,7 @@ def test_replay_equals_the_uncaptured_run(method, replays, monkeypatch):
     direct, direct_counts = run()
     assert len(replays) == 39
     assert torch.equal(replayed, direct)
-    assert replayed_counts == direct_counts and direct_counts[1] < 0.9
+    assert replayed_counts == direct_counts and direct_counts[2] < 0.9
 
 
 @pytest.mark.parametrize("compiler", ["eager", "inductor"])

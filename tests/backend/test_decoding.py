@@ -193,7 +193,7 @@ def test_dense_layers_stay_dense():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_is_as_near_to_float32_as_the_uncompiled_model(dtype):
     model, tokens = tiny_model(dtype=dtype), random_tokens(2, 80)
-    logits, report = decode_sfi(model, "static", tokens, 60)
+    logits, report = decode_sfi(model, "static", tokens, 60, preset="classic")
     eager = decode_dense(model, tokens, 60)
     exact = decode_dense(model.float(), tokens, 60)
     assert (logits - exact).norm() < 1.5 * (eager - exact).norm()

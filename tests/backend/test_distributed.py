@@ -15,6 +15,7 @@ from decoding import (
     compile_sfi,
     decode,
     decode_naive,
+    decode_sfi,
     new_cache,
     random_tokens,
     tiny_model,
@@ -45,6 +46,9 @@ def test_tensor_parallelism_gives_the_logits_of_one_process(tmp_path):
         assert_close(logits, (expected.cpu(),) * 2)
         assert (local_heads, rewritten) == ((1, 1), (LAYERS, LAYERS))
         assert sum(slow_shares) / 2 == pytest.approx(naive.slow_head_steps / naive.head_steps)
+    sampled, report = decode_sfi(model.cpu(), "dynamic", tokens.cpu().repeat(1, 5), 355, selected=20)
+    assert_close([results["sampled"] for results in ranks], [sampled] * 2)
+    assert report.kv_read_share < 0.9
 
 
 @pytest.mark.gpu

@@ -81,17 +81,24 @@ def test_generate_follows_the_method(way_in, cache):
     assert (report.rewritten, report.skipped, report.steps) == (LAYERS, {}, 12)
 
 
+def test_a_trigger_without_a_tokenizer_warns_once():
+    model, options = tiny_model(), {"preset": "classic", "compiler": "eager"}
+    with pytest.warns(SFIWarning, match="found no tokenizer") as caught, sfi_compile.report() as report:
+        torch.compile(model, backend="sfi", options=options).generate(random_tokens(1, 20), **GREEDY)
+    assert [warning.category for warning in caught].count(SFIWarning) == 1
+    assert (report.rewritten, report.steps) == (LAYERS, 12) and report.slow_share < 0.5
+
+
 @pytest.mark.parametrize("way_in", ["wrapper", "compile config"])
 def test_no_options_at_all(way_in):
-    model, prompt = tiny_model(), random_tokens(1, 2400)
-    with pytest.warns(SFIWarning, match="found no tokenizer") as caught, sfi_compile.report() as report:
+    model, prompt = tiny_model(max_position_embeddings=8192), random_tokens(1, 6500)
+    with sfi_compile.report() as report:
         if way_in == "wrapper":
             output = torch.compile(model, backend="sfi").generate(prompt, **GREEDY)
         else:
             config = compile_config(backend="sfi")
             output = model.generate(prompt, compile_config=config, cache_implementation="static", **GREEDY)
-    assert [warning.category for warning in caught].count(SFIWarning) == 1
-    assert (report.rewritten, report.steps) == (LAYERS, 12) and report.slow_share < 0.5
+    assert (report.rewritten, report.steps) == (LAYERS, 12) and report.bytes_read_share < 0.5
     assert isinstance(output.past_key_values, transformers.StaticCache) == (
         DEVICE.type == "cuda" or way_in != "wrapper"
     )

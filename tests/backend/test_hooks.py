@@ -117,7 +117,7 @@ def test_a_hook_between_two_steps_on_one_cache(replays):
 
         return step
 
-    compiled = compile_sfi(model, compiler="auto")
+    compiled = compile_sfi(model, preset="classic", compiler="auto")
     with sfi_compile.report() as report:
         logits = decode(model, hooked_for_a_while(compiled), new_cache(model, "static"), tokens, PROMPT)
     assert_close(logits, decode(model, hooked_for_a_while(model), new_cache(model, "static"), tokens, PROMPT))

@@ -35,7 +35,7 @@ def test_generate_says_when_it_needs_transformers_loop(checkpoint, tmp_path, cap
 def test_generate_exact_gives_the_dense_answer_or_refuses(checkpoint, tmp_path, capsys, rounds):
     command = ["generate", checkpoint, write(tmp_path, PROMPT.encode()), *QUICK, "--max-new-tokens", "30"]
     answers = []
-    for flags in (["--exact"], ["--max-interval", "1"], []):
+    for flags in (["--exact"], ["--max-interval", "1"], ["--preset", "classic"]):
         assert main(command + flags) == 0
         answers.append(capsys.readouterr().out.split("\n\nSFI report"))
     exact, dense, approximate = (answer.replace("•", "") for answer, _ in answers)

@@ -43,7 +43,7 @@ def test_greedy_equals_transformers_while_all_fits_and_then_follows_the_method(f
     mask[3, 20:24] = 0
     with sfi_compile.report() as report:
         assert_as_transformers(model, prompt, mask)
-    assert (report.rewritten, report.steps) == (LAYERS, 9) and report.slow_share < 0.4
+    assert (report.rewritten, report.steps, report.bytes_read_share) == (LAYERS, 9, 1)
     assert changed_objects == [[]], "or a GPU could not replay the step"
 
     for options in (SMALL, {**SMALL, "trigger": "boundary", "guard": None, "selector": "paper"}):
@@ -70,7 +70,7 @@ def test_a_short_prompt_grows_past_the_budget(options):
 @pytest.mark.parametrize("dense_layers", [(), (0,)])
 def test_rows_end_at_different_times_and_stream_as_in_transformers(dense_layers):
     model, prompt = tiny_model(), random_tokens(3, 30)
-    mask, options = left_padding(prompt, 0, 11, 4), {"dense_layers": dense_layers}
+    mask, options = left_padding(prompt, 0, 11, 4), {"preset": "classic", "dense_layers": dense_layers}
     free = generate(model, prompt, mask, 40, options).sequences[:, 30:]
     ends = {"eos_token_id": [int(free[0, 0]), int(free[1, 6]), int(free[2, 13])], "pad_token_id": 95}
     with sfi_compile.report() as report:

@@ -41,7 +41,7 @@ def test_in_16_bits_the_error_is_no_larger_than_transformers_own(batches, monkey
 
 def test_replays_equal_the_uncaptured_loop_in_16_bits(monkeypatch):
     model = tiny_model("qwen3", torch.bfloat16, num_hidden_layers=5, max_position_embeddings=32768)
-    prompt, options = random_tokens(3, 20000), {"compiler": "auto", "selected": 300}
+    prompt, options = random_tokens(3, 20000), {"preset": "classic", "compiler": "auto", "selected": 300}
     with sfi_compile.report() as report:
         replayed = generate(model, prompt, None, 60, options, **SAMPLED)
     run_uncaptured(monkeypatch)

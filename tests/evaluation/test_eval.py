@@ -12,7 +12,7 @@ from sfi_compile.evaluation.texts import python_reference
 QUICK = ["--dtype", "float32", "--compiler", "eager", "--selected", "40", "--recent", "16", "--samples", "1"]
 PROSE = ["--tasks", "prose", "--context", "300", "--steps", "12"]
 TEXT = f"Café.\n{python_reference('with')[:310]}"
-POLICIES = ["dense", "default", "paper", "window", "paper, equal read", "window, equal read"]
+POLICIES = ["dense", "FP8 cache", "default", "paper", "paper, equal read", "window", "window, equal read"]
 
 
 def evaluate(tmp_path, *arguments):
@@ -23,21 +23,21 @@ def evaluate(tmp_path, *arguments):
 @pytest.mark.slow
 def test_every_task_and_policy_is_reported(tmp_path, capsys):
     model = save_checkpoint(tmp_path / "model", positions=4096)
-    size = ["--context", "2600", "--steps", "40", "--reasoning-tokens", "30", "--selected", "180"]
+    size = ["--context", "2600", "--steps", "40", "--reasoning-tokens", "150", "--selected", "60"]
     results = evaluate(tmp_path, model, *QUICK, *size, "--seed", "5", "--plots", tmp_path / "plots")
     assert (results["version"], results["seeds"], results["context"]) == (1, [5], 2600)
     rows = {(row["task"], row["policy"]): row for row in results["summary"]}
     tasks = (*FORCED_TASKS, "reasoning", *FREE_TASKS, "all free-running")
     assert list(rows) == [(task, policy) for task in tasks for policy in POLICIES]
-    assert rows["all free-running", "default"]["samples"] == 13
+    assert rows["all free-running", "default"]["samples"] == 17
 
     for task in (*FORCED_TASKS, "reasoning"):
-        dense, default, *others = (rows[task, policy] for policy in POLICIES)
+        dense, fp8, default, _, equal_paper, _, equal_window = (rows[task, policy] for policy in POLICIES)
         assert (dense["kl"]["mean"], dense["top1"]["mean"], dense["kv_read_share"]) == (0, 1, 1)
-        assert default["kl"]["mean"] > 1e-5 and 0 < default["slow_share"] < 1
+        assert default["kl"]["mean"] > 1e-5 and fp8["kl"]["mean"] > 1e-5
         if task != "reasoning":
-            assert default["kv_read_share"] < 1
-            for equal in others[2:]:
+            assert default["kv_read_share"] < default["bytes_read_share"] < 0.3
+            for equal in (equal_paper, equal_window):
                 assert equal["kv_read_share"] == pytest.approx(default["kv_read_share"], abs=0.01)
 
     retention = results["retention"]
@@ -45,8 +45,8 @@ def test_every_task_and_policy_is_reported(tmp_path, capsys):
     for name in ("quality.png", "retention.png"):
         assert (tmp_path / "plots" / name).read_bytes().startswith(b"\x89PNG")
     printed = capsys.readouterr()
-    assert "Teacher-forced: sink 4, selected 180, recent 16" in printed.out and "100%|" in printed.err
-    assert f"{rows['quote', 'paper']['kl']['mean']:.3f}" in printed.out
+    assert "Teacher-forced: sink 4, selected 60, recent 16" in printed.out and "100%|" in printed.err
+    assert f"{rows['quote', 'paper']['kl']['mean']:.4f}" in printed.out
 
 
 def test_another_budget_and_other_options(checkpoint, tmp_path):
@@ -103,5 +103,5 @@ def test_on_real_weights_the_default_quotes_far_better_than_the_paper_preset(tmp
     rows = {(row["task"], row["policy"]): row for row in results["summary"]}
     kl = {policy: rows["quote", policy]["kl"]["mean"] for policy in POLICIES}
     assert 0 < kl["default"] < min(kl["paper"], kl["window"]) / 10
-    assert rows["quote", "default"]["slow_share"] < 0.25
+    assert rows["quote", "default"]["bytes_read_share"] < 0.35
     assert [rows["one needle", policy]["exact_match"]["mean"] for policy in ("dense", "default", "window")] == [1, 1, 0]

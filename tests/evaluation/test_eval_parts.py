@@ -145,12 +145,15 @@ def documents(seed, tasks=(*FORCED_TASKS, *FREE_TASKS)):
 @pytest.mark.parametrize("seed", range(4))
 def test_every_answer_stands_in_its_document_and_not_near_the_end(seed):
     written = documents(seed)
-    assert [len(document.tokens) for document in written] == [3000] * 3
+    assert [len(document.tokens) for document in written] == [3000] * 4
     assert {trial.task for document in written for trial in document.trials} == {*FORCED_TASKS, *FREE_TASKS}
     for document in written:
         text = TOKENIZER.decode(document.tokens[:-256])
         for trial in document.trials:
             reply = TOKENIZER.decode(trial.reply)
+            if trial.task == "quotation":
+                assert reply in text and reply.rstrip().endswith(trial.blanks[0].value)
+                continue
             facts = (
                 re.findall(r"The \w+ \w+ for \w+ \w+ is [\w-]+|VAR \w+ = (?:VAR )?\w+", reply) if trial.blanks else []
             )
@@ -162,6 +165,9 @@ def test_every_answer_stands_in_its_document_and_not_near_the_end(seed):
                 assert reply in text and "special number" not in reply
             if trial.task == "needles":
                 assert sum(f"for {line.replace(':', ' is')}." in text for line in reply.splitlines()) == 12
+            if trial.task == "table":
+                entries = reply.splitlines(keepends=True)[:-1]
+                assert len(set(entries)) == len(entries) > 1 and all(text.count(entry) == 1 for entry in entries)
             if trial.task == "one needle":
                 assert text.count("special number") == 1
 
@@ -174,7 +180,7 @@ def test_tasks_depend_on_the_seed_alone():
 
 def test_means_and_intervals():
     def record(task, steps, slow_share, **scores):
-        shares = {"slow_share": slow_share, "kv_read_share": 0.5}
+        shares = {"slow_share": slow_share, "kv_read_share": 0.5, "bytes_read_share": 0.6}
         return {"task": task, "policy": "default", "budget": None, "steps": steps, **shares, **scores}
 
     forced = [

@@ -39,5 +39,9 @@ if __name__ == "__main__":
         with torch.no_grad(), sfi_compile.report() as report:
             logits = decode(model, compile_sfi(model, **SMALL), kv, tokens, 60)
         results[load.__name__] = logits, kv.layers[0].keys.shape[1], report.rewritten, report.slow_share
+    with torch.no_grad():
+        results["sampled"] = decode(
+            model, compile_sfi(model, selected=20), new_cache(model, cache), tokens.repeat(1, 5), 355
+        )
     torch.save(results, folder / f"{dist.get_rank()}.pt")
     dist.destroy_process_group()

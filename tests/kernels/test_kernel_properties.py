@@ -123,11 +123,12 @@ def test_the_schedule_keeps_its_promises_through_any_history(seed):
 
 
 @pytest.mark.parametrize("flavour", ["twin", "kernel"])
-def test_a_query_head_that_may_see_nothing_gets_zeros_and_spoils_no_other(flavour):
-    keys, query, bias = random(1, 1, 60, 16), random(1, 2, 1, 16), random(1, 2, 1, 60)
+@pytest.mark.parametrize("preset", ["default", "classic"])
+def test_a_query_head_that_may_see_nothing_gets_zeros_and_spoils_no_other(flavour, preset):
+    keys, query, bias = random(1, 1, 200, 16), random(1, 2, 1, 16), random(1, 2, 1, 200)
     bias[:, 0] = -torch.inf
-    rig = Rig(flavour, layers=1, sink=1, recent=4, selected=8)
-    for length in (59, 60):
+    rig = Rig(flavour, layers=1, preset=preset, sink=1, recent=4, selected=8)
+    for length in (199, 200):
         output = rig.step(query, keys[:, :, :length], keys[:, :, :length], bias[..., :length])
         assert (output[:, 0] == 0).all() and output.isfinite().all() and output[:, 1].abs().sum() > 0
 

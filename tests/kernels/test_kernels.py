@@ -12,6 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpr
 FLAVOURS = ("twin", "kernel")
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 SMALL = {"sink": 3, "recent": 9, "selected": 70}
+CLASSIC = {"preset": "classic", **SMALL}
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -91,7 +92,7 @@ def test_a_forced_head_alone_goes_slow(flavour):
     error = (rig.step(query, keys, values, None) - dense_float64(query, keys, values, None)).abs()
     assert rig.slow.tolist() == [[[0, 0], [1, 0]]]
     assert (error.view(2, 2, -1).amax(-1) < 2e-5).tolist() == [[False, False], [True, False]]
-    assert rig.counters.tolist() == [2, 8, 5, 4 * 899 + 3 * 83 + 900, 4 * 899 + 4 * 900]
+    assert rig.counters.tolist() == [2, 8, 5, 4 * 899 + 3 * 83 + 900, 4 * 899 + 4 * 900, 0]
 
 
 @pytest.mark.parametrize("heads_per_program", [0.1, 0.5, 1.5])
@@ -112,7 +113,7 @@ def test_uneven_heads_are_shared_out_whole(heads_per_program):
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)
-@pytest.mark.parametrize("options", [{}, {"preset": "paper"}, {"sink": 0, "selected": 0, "recent": 1}])
+@pytest.mark.parametrize("options", [{}, {"preset": "paper"}, CLASSIC | {"sink": 0, "selected": 0, "recent": 1}])
 def test_rows_of_zero_and_one_positions(flavour, options):
     query, keys, values = random(2, 2, 1, 32), random(2, 1, 8, 32), random(2, 1, 8, 32)
     rig = Rig(flavour, **options)
@@ -149,7 +150,7 @@ def test_a_row_goes_slow_unless_it_continues(flavour, change):
 @pytest.mark.parametrize("flavour", FLAVOURS)
 def test_a_miss_is_the_squared_attention_outside_the_old_selection(flavour):
     keys, queries = random(3, 1, 4500, 32), 3 * random(2, 3, 3, 1, 32)
-    rig = Rig(flavour, layers=1, **SMALL)
+    rig = Rig(flavour, layers=1, **CLASSIC)
     rig.step(queries[0], keys, keys, row_masks(4500, 4400))
     heads, valid = rig.heads.layer(0), row_masks(4500, 4400)[:, 0, 0]
     kept = torch.stack([valid[row].nonzero()[heads.kept[row, 0, :73].long(), 0] for row in range(3)])
@@ -242,7 +243,7 @@ def test_scores_match_the_twin_across_chunks(selector):
 @pytest.mark.parametrize("kind", ["distinct", "ties", "constant"])
 @pytest.mark.parametrize("selected", [1, 700, 7000])
 def test_top_k_is_exact_and_prefers_the_newer(flavour, kind, selected):
-    options = {**SMALL, "selected": selected}
+    options = {**CLASSIC, "selected": selected}
     rig = Rig(flavour, **options)
     step, ranking = selector_inputs(rig, 9000)
     scores = random(*ranking.scores.shape)

@@ -101,7 +101,7 @@ def test_from_another_cache_dir_it_is_the_one_that_the_user_loaded_or_none(tmp_p
 def test_each_way_in_finds_each_models_own(way, tmp_path, monkeypatch):
     found, table = [], boundaries.table_from_tokenizer
     monkeypatch.setattr(boundaries, "table_from_tokenizer", lambda *args: (found.append(args[0]), table(*args))[1])
-    options, tokens = {"compiler": "eager"}, random_tokens(1, 12)
+    options, tokens = {"preset": "classic", "compiler": "eager"}, random_tokens(1, 12)
     function = torch.compile(lambda model, *args, **kwargs: model(*args, **kwargs), backend="sfi", options=options)
     for mark in ("first", "second"):
         save(tmp_path / mark, mark)
