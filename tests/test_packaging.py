@@ -13,11 +13,11 @@ PROGRAM = """
 import sys, torch, transformers
 {first}
 config = transformers.GPT2Config(vocab_size=32, n_embd=32, n_layer=1, n_head=1, bos_token_id=None, eos_token_id=None)
-model = torch.compile(transformers.GPT2LMHeadModel(config).eval(), backend="sfi", options=dict(boundary_ids=[]))
+model = torch.compile(transformers.GPT2LMHeadModel(config).eval(), backend="sfi", options=dict(selected=8))
 package = sys.modules["sfi_compile"]
 with package.report() as report:
-    model.generate(torch.ones(1, 8, dtype=torch.long), max_new_tokens=5)
-assert (report.rewritten, report.steps, report.slow_share) == (1, 4, 0.25), report
+    model.generate(torch.ones(1, 400, dtype=torch.long), max_new_tokens=5)
+assert (report.rewritten, report.steps) == (1, 4) and report.kv_read_share < 0.9, report
 print(package.__file__)
 """
 

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from sfi_compile import Config
 from sfi_compile.bench.timing import kernel_seconds
 from sfi_compile.evaluation.results import format_table
-from sfi_compile.instruments import Attention, Batch, KVView, State, lone_state
+from sfi_compile.instruments import Attention, Batch, KVView, State, lone_state, most_read_whole
 
 _KEPT_SHARES = {"1.6%": 0.016, "6.3%": 0.063, "25%": 0.25}
 _BACKENDS = {
@@ -141,8 +141,10 @@ def time_slow(layers: Layers) -> dict[str, float]:
 
 
 def time_sampled(layers: Layers, preset: str) -> dict[str, float]:
-    rows, heads = layers.contiguous[0].keys.shape[:2]
-    state = lone_state(Config(preset=preset), CACHES, layers.query, heads, layers.context)
+    (rows, heads), config = layers.contiguous[0].keys.shape[:2], Config(preset=preset)
+    if layers.context <= most_read_whole(config):
+        return {}
+    state = lone_state(config, CACHES, layers.query, heads, layers.context)
     sketches, times = [state.new_sketch(rows, layers.context) for _ in range(CACHES)], {}
     slots = torch.arange(rows, dtype=torch.int32, device=layers.device)
 

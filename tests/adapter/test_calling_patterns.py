@@ -214,12 +214,13 @@ def test_nan_in_unwritten_slots_and_a_fully_masked_row_reach_nobody(attention):
 
 
 @pytest.mark.gpu
-def test_the_last_row_of_a_cache_of_more_than_two_to_the_31_elements():
+@pytest.mark.parametrize("options", [{}, {"guard": None}], ids=["default", "classic"])
+def test_the_last_row_of_a_cache_of_more_than_two_to_the_31_elements(options):
     if torch.cuda.mem_get_info()[0] < 24 * 2**30:
         pytest.skip("needs 24 GiB of free GPU memory")
     sizes = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128, "num_hidden_layers": 1}
     model, tokens, length = tiny_model(dtype=torch.float16, **sizes), random_tokens(9, 4), 2**18
-    compiled = compile_sfi(model, compiler="auto", guard=None)
+    compiled = compile_sfi(model, compiler="auto", **options)
     caches = [new_cache(model, "static", length) for _ in "ab"]
     for cache, rows in zip(caches, (tokens, tokens[-1:]), strict=True):
         feed(model, cache, rows, 0, 1)
@@ -233,7 +234,7 @@ def test_the_last_row_of_a_cache_of_more_than_two_to_the_31_elements():
             last = feed(compiled, caches[0], tokens, step, step + 1)[-1:]
             alone = feed(compiled, caches[1], tokens[-1:], step, step + 1)
             torch.testing.assert_close(last, dense if step == 1 else alone, rtol=0, atol=0.1)
-    assert report.slow_share < 0.5
+    assert report.kv_read_share < 0.5
 
 
 def bytes_in_tensors():

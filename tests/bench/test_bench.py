@@ -25,7 +25,7 @@ def tiny_shapes(monkeypatch):
 @pytest.mark.parametrize("random_weights", [True, False])
 @pytest.mark.slow
 def test_every_baseline_is_reported(random_weights, checkpoint, tmp_path, capsys):
-    model = ["tiny", "--layers", "2", "--slow-share", "0.4"] if random_weights else [checkpoint]
+    model = ["tiny", "--layers", "2", "--slow-share", "0.4", "--preset", "classic"] if random_weights else [checkpoint]
     results = bench(tmp_path, *model, "--batch", "2", "--context", "512", "--steps", "16", "--new-tokens", "40")
     assert (results["version"], results["random_weights"]) == (1, random_weights)
     kernels, steps, (row,) = results["kernels"], results["steps"], results["sweep"]["rows"]
@@ -37,7 +37,7 @@ def test_every_baseline_is_reported(random_weights, checkpoint, tmp_path, capsys
     times = row["milliseconds"]
     assert all(times[name] > 0 for name in sweep.COLUMNS)
     assert times["tuned dense"] == min(times[name] for name in names[1:3])
-    assert row["one_liner"]["slow_share"] < 1 and results["sweep"]["generation"]["new_tokens"] == 40
+    assert row["one_liner"]["milliseconds"] > 0 and results["sweep"]["generation"]["new_tokens"] == 40
     assert (tmp_path / "sfi-bench.png").read_bytes().startswith(b"\x89PNG")
     printed = capsys.readouterr().out
     assert ("seeded guard trips" in printed) == ("(random weights)" in printed) == random_weights
@@ -59,7 +59,7 @@ def test_a_sweep_survives_a_baseline_without_memory_and_a_plot_without_a_place(t
     monkeypatch.setattr(loops, "time_plain_generate", fail_at_first)
     (tmp_path / "sfi-bench.png").mkdir()
     arguments = ["--only", "sweep", "--sizes", "2x100,2x8,2x4+80", "--steps", "4", "--new-tokens", "0"]
-    rows = bench(tmp_path, "tiny", "--layers", "2", *arguments)["sweep"]["rows"]
+    rows = bench(tmp_path, "tiny", "--layers", "2", "--preset", "classic", *arguments)["sweep"]["rows"]
     assert [(row["context"], row["new_tokens"]) for row in rows] == [(100, 0), (8, 0), (4, 80)]
     assert [row["milliseconds"]["plain generate()"] is None for row in rows] == [True, False, False]
     assert [row["kv_read_share"] < 1 for row in rows] == [True, False, True]

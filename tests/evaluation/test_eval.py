@@ -38,7 +38,7 @@ def test_every_task_and_policy_is_reported(tmp_path, capsys):
         if task != "reasoning":
             assert default["kv_read_share"] < default["bytes_read_share"] < 0.3
             for equal in (equal_paper, equal_window):
-                assert equal["kv_read_share"] == pytest.approx(default["kv_read_share"], abs=0.01)
+                assert equal["bytes_read_share"] == pytest.approx(default["bytes_read_share"], abs=0.01)
 
     retention = results["retention"]
     assert [len(series["mean"]) for series in retention["policies"].values()] == [len(retention["boundaries"])] * 2

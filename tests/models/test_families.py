@@ -44,7 +44,7 @@ def logits_of(model, tokens, cache):
 def test_family(family, cache, monkeypatch):
     model, tokens = family.build(), random_tokens(2, PROMPT + STEPS + 1).clamp(min=3)
     tokens[:, 0] = 1
-    dense, compiled = logits_of(model, tokens, cache), compile_sfi(model, recent=4, compiler="auto")
+    dense, compiled = logits_of(model, tokens, cache), compile_sfi(model, preset="classic", recent=4, compiler="auto")
     is_dense = not family.rewritten
     expected = pytest.warns(sfi_compile.SFIWarning, match=family.reason) if is_dense else contextlib.nullcontext()
     with expected, sfi_compile.report() as report:
