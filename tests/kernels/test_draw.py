@@ -10,7 +10,7 @@ from sfi_compile.instruments import Attention, KVView, lone_state
 
 SINK, RECENT, SELECTED, CANDIDATES = 4, 128, 100, 2300
 FIRST = SINK + CANDIDATES + RECENT  # the length at which exactly those are the candidates
-DRAWS = 300
+DRAWS, PEAK = 300, 1000
 
 
 @pytest.fixture(scope="module", params=[{}, {"scan": "keys", "guard": None}], ids=["sketch", "keys"])
@@ -18,7 +18,7 @@ def drawn(request):
     """Each draw's ranks and weights, and each position's term of the softmax. The row's length seeds a draw."""
     torch.manual_seed(0)
     keys, query = random(1, 1, FIRST + DRAWS, 32), 1.5 * random(1, 2, 1, 32)
-    keys[0, 0, 1000] = 3 * query[0, 0, 0]
+    keys[0, 0, PEAK] = 3 * query[0, 0, 0]
     state = lone_state(Config(selected=SELECTED, recent=RECENT, **request.param), 1, query, 1, FIRST + DRAWS)
     state.forced.fill_(1)
     attention = Attention(query, KVView(keys, keys, sketch=state.new_sketch(1, FIRST + DRAWS)), 32**-0.5)
@@ -33,9 +33,8 @@ def drawn(request):
 
 def deviations(ranks, weights, terms, values):
     """Of the mean over draws from the true sum, in standard errors: the denominators, and some of the numerators."""
-    counted = (torch.arange(len(values), device=DEVICE) < SINK + CANDIDATES) & (
-        torch.arange(len(values), device=DEVICE) >= SINK
-    )
+    positions = torch.arange(len(values), device=DEVICE)
+    counted = (positions >= SINK) & (positions < SINK + CANDIDATES) & (positions != PEAK)  # which would drown the rest
     addends = terms[:, :, None] * torch.cat([torch.ones_like(values[:, :1]), values[:, :3]], 1) * counted[:, None]
     sums = (addends[:, ranks] * weights[..., None]).sum(2)
     return (sums.mean(1) - addends.sum(1)).abs() / (sums.std(1) / DRAWS**0.5)
@@ -52,8 +51,8 @@ def test_without_the_weights_they_are_not(drawn):
 
 def test_a_peak_is_always_read_with_a_weight_of_one_and_the_budget_is_used(drawn):
     ranks, weights, *_ = drawn
-    assert ((ranks == 1000).sum(1) == 1).all()
-    torch.testing.assert_close(weights[ranks == 1000], torch.ones(DRAWS).to(weights), rtol=0, atol=1e-5)
+    assert ((ranks == PEAK).sum(1) == 1).all()
+    torch.testing.assert_close(weights[ranks == PEAK], torch.ones(DRAWS).to(weights), rtol=0, atol=1e-5)
     assert (weights > 0).sum(1).min() >= 0.95 * SELECTED
     assert all(len(row[live].unique()) == live.sum() for row, live in zip(ranks, weights > 0, strict=True))
     assert len(ranks.unique()) > 0.5 * CANDIDATES

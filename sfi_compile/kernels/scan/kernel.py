@@ -15,7 +15,7 @@ from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
 from sfi_compile.kernels.attention.parts import resident_programs
 from sfi_compile.kernels.attention.softmax import Query, query_of, with_terms
 from sfi_compile.kernels.overlap import await_inputs, overlap_arguments
-from sfi_compile.kernels.ptx import LOG2_E, has_ptx, masked_bytes
+from sfi_compile.kernels.ptx import LN_2, LOG2_E, has_ptx, log2, masked_bytes
 from sfi_compile.kernels.scan import LOG2_WEIGHTS, TEMPERING
 from sfi_compile.kernels.sketch import PROBE_PARTS, Aim
 from sfi_compile.kernels.step import BLOCK, Batch, Evidence, Step, round_up
@@ -74,9 +74,16 @@ def _products(lines: tl.tensor, planes: tl.tuple, plan: _Plan) -> tl.tensor:
 
 
 @triton.jit
-def _log_sums(logits: tl.tensor) -> tl.tensor:
-    top = tl.maximum(tl.max(logits, 0), _LOWEST_LOGIT)
-    return top + tl.log(tl.maximum(tl.sum(tl.exp(logits - top[None, :]), 0), 1.0))
+def _log_sums(parts: tl.tensor, stride: tl.constexpr, exists: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """Part by part, since Triton 3.6 sums the wrong threads' values along the first axis of a product's layout."""
+    sizes: tl.tuple = ()
+    top, total = tl.full(parts.shape, _LOWEST_LOGIT, tl.float32), tl.zeros(parts.shape, tl.float32)
+    for part in tl.static_range(_PARTS):
+        sizes += (tl.load(parts + part * stride, exists, 0.0),)
+        top = tl.maximum(top, sizes[part])
+    for part in tl.static_range(_PARTS):
+        total += tl.exp(sizes[part] - top)
+    return tl.where(exists, top + log2(tl.maximum(total, 1.0), PTX) * LN_2, float("inf"))
 
 
 @triton.jit
@@ -112,10 +119,9 @@ def _scan(
         members = member + tl.arange(0, plan.MEMBERS)
         exists, terms = members < query.G, aim.terms + index * (2 + _PARTS) * query.G + members
         unit, shift = tl.load(terms, exists, 0.0) * 0.5 ** (8 - plan.BITS), tl.load(terms + query.G, exists, 0.0)
-        probed = tl.load(terms[None, :] + (2 + tl.arange(0, _PARTS)[:, None]) * query.G, exists[None, :], 0.0)
         queries = aim.query + (index * query.G + member) * (codes.WIDTH * 8 // plan.BITS)
         planes = _query_planes(codes, plan, queries, query.G - member)
-        log_sums = tl.where(exists, _log_sums(probed), float("inf"))
+        log_sums = _log_sums(terms + 2 * query.G, query.G, exists, plan.PTX)
 
         for start in tl.range(begin, end, plan.TILE, num_stages=plan.STAGES):
             start = tl.multiple_of(start, plan.TILE)

@@ -7,6 +7,7 @@ A key is padded to `padded_size` and rotated. Byte i of its codes holds elements
 Their levels count from 0, but for the highest, which is signed. So a mask alone gives any of them, times a power of 2.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -45,7 +46,7 @@ class Aim(NamedTuple):
             offsets=shape.empty(shape.heads, blocks, shape.group),
             weights=torch.zeros(shape.heads, shape.scratch, dtype=torch.int16, device=shape.device),
             scanned=torch.zeros(by_head, dtype=torch.int32, device=shape.device),
-            rotation=_rotation(size).to(shape.device),
+            rotation=_rotation(size).to(shape.device, non_blocking=True),
             blocks=blocks,
             capacity=shape.capacity,
         )
@@ -70,6 +71,7 @@ def position_bytes(shape: Shape, bits: int) -> tuple[int, int]:
     return scanned, (shape.head_size + shape.value_size) * shape.dtype.itemsize
 
 
+@functools.cache
 def _rotation(size: int) -> Tensor:
     """A Hadamard matrix whose rows have signs that look random, and are the same in every process."""
     rows = [[(-1) ** ((row & column).bit_count() + pow(7, row, 1009)) for column in range(size)] for row in range(size)]
