@@ -33,17 +33,21 @@ def register_limit(device: torch.device, registers: int) -> dict[str, int]:
 
 
 @triton.jit
-def await_inputs(OVERLAP: tl.constexpr, RELEASE: tl.constexpr = False) -> None:
-    """Must come before any store or return, and before any load but of a batch that an ordinary launch has opened.
-
-    With `RELEASE`, the next kernel may be launched from here on. That pays only in a tiny kernel: beside a large one,
-    the next one's programs are placed unevenly, and take the room of the second stream's. The sketch's scan is the
-    exception, since it has no second stream beside it.
-    """
+def await_inputs(OVERLAP: tl.constexpr) -> None:
+    """Must come before any store or return, and before any load but of a batch that an ordinary launch has opened."""
     if OVERLAP:
         tl.extra.cuda.gdc_wait()
-        if RELEASE:
-            tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def release_next(OVERLAP: tl.constexpr) -> None:
+    """The next kernel may be launched once every program has come this far, or has ended.
+
+    Early in a large kernel that does not pay while the second stream is busy: the next one's programs are placed
+    unevenly, and take the room of that stream's.
+    """
+    if OVERLAP:
+        tl.extra.cuda.gdc_launch_dependents()
 
 
 class Upcoming(NamedTuple):

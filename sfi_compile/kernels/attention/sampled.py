@@ -22,7 +22,7 @@ from sfi_compile.kernels.attention.softmax import (
 )
 from sfi_compile.kernels.draw import GRANULE, MOST_DRAWS, STRATUM, strata_for
 from sfi_compile.kernels.draw.kernel import draw_stratum, pieces_of, stratum_of
-from sfi_compile.kernels.overlap import Upcoming, overlap_arguments, prefetch, register_limit, upcoming_of
+from sfi_compile.kernels.overlap import overlap_arguments, register_limit, release_next
 from sfi_compile.kernels.ptx import has_ptx
 from sfi_compile.kernels.sketch import Aim
 from sfi_compile.kernels.step import BLOCK, Batch, Heads, Step
@@ -32,7 +32,6 @@ _BLOCK = tl.constexpr(BLOCK)
 # As timed on an H100.
 _EXACT_POSITIONS, _MOST_EXACT_PROGRAMS = 64, 32
 _REGISTERS = 128
-_PREFETCHING_HEADS = tl.constexpr(8)
 
 
 class _Plan(NamedTuple):
@@ -57,7 +56,6 @@ def _attend_sampled(
     aim: Aim,
     plan: _Plan,
     parts: Parts,
-    upcoming: Upcoming,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Earlier kernels have waited for all but the scan's weights, and it waits for those a head at a time."""
@@ -87,6 +85,7 @@ def _attend_sampled(
         begin, stride, count = 0, plan.BLOCK_N, stratum.draws
         tl.debug_barrier()
 
+    release_next(OVERLAP)
     top, total, weighted = empty_softmax(plan.BLOCK_G, cache.BLOCK_E)
     for start in tl.range(begin, count, stride, num_stages=1):
         # Places past the end repeat the last, which costs less than masking the loads.
@@ -99,7 +98,7 @@ def _attend_sampled(
         boosts = tl.load(heads.boosts + stratum.first + places, is_stratum, 0.0)
         every = tl.full([plan.BLOCK_N], True, tl.int1)
         where = positions_of(batch, row, first, ranks, every)
-        k, v = read(cache, origin, where, every)
+        k, v = read(cache, origin, where, every, ONCE=True)
         logits = tile_logits(query, q, k, origin, where, start + tl.arange(0, plan.BLOCK_N) < count) + boosts[None, :]
         top, total, weighted, _, _ = absorb(top, total, weighted, logits, v.to(q.dtype))
 
@@ -108,11 +107,6 @@ def _attend_sampled(
     store_part(
         parts, share, (first_part + program) * query.G + members, members < query.G, (top, total, weighted), cache.E
     )
-    if upcoming.weight is not None:
-        # Only the last heads ask, since earlier ones end long before the weight is read.
-        later_heads = tl.num_programs(1) - 1 - tl.program_id(1)
-        if later_heads < _PREFETCHING_HEADS:
-            prefetch(upcoming, tl.minimum(tl.num_programs(1), _PREFETCHING_HEADS) * used, later_heads * used + program)
 
 
 def attend_sampled(attention: Attention, step: Step, aim: Aim) -> Tensor:
@@ -126,6 +120,6 @@ def attend_sampled(attention: Attention, step: Step, aim: Aim) -> Tensor:
     plan = _Plan._make((step.slow, step.offsets, *limits, *map(tl.constexpr, constants)))
     _attend_sampled[(programs, head_count)](
         query_of(attention), cache_of(attention.view), step.batch, step.heads, aim, plan, parts,
-        upcoming_of(attention.upcoming), num_warps=4, **register_limit(device, _REGISTERS), **overlap_arguments(device),
+        num_warps=4, **register_limit(device, _REGISTERS), **overlap_arguments(device),
     )  # fmt: skip
     return merge(attention, step, parts)

@@ -5,7 +5,7 @@ from sfi_compile.kernels import guard
 from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.attention.softmax import Query, load_query, query_of
 from sfi_compile.kernels.chunks import Work, head_at, line, load_totals, roughly_below, totals_of, work_of
-from sfi_compile.kernels.overlap import await_inputs, overlap_arguments
+from sfi_compile.kernels.overlap import await_inputs, overlap_arguments, release_next
 from sfi_compile.kernels.step import Batch, Evidence, Heads, Ranking, Step
 from sfi_compile.kernels.view.kernel import Cache, cache_of, first_position, open_head, positions_of, read, write
 
@@ -36,7 +36,8 @@ def _prepare(
     row, head = index // cache.H, index % cache.H
     if drift_limit is not None:
         own, is_running = tl.load(batch.slots + row) * cache.H + head, tl.load(batch.lengths + row) > 0
-    await_inputs(OVERLAP, RELEASE=True)
+    await_inputs(OVERLAP)
+    release_next(OVERLAP)
     if new.k is not None:
         length = tl.load(batch.lengths + row)
         tokens, count = tl.arange(0, BLOCK_W), 1 if batch.queries is None else tl.load(batch.queries + row)

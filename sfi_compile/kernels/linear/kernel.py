@@ -6,13 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from sfi_compile.kernels.linear import PROJECTED_ROWS, SQUARED_COLUMNS
-from sfi_compile.kernels.overlap import Upcoming, await_inputs, overlap_arguments, prefetch, upcoming_of
+from sfi_compile.kernels.overlap import Upcoming, await_inputs, overlap_arguments, prefetch, release_next, upcoming_of
 
 _SQUARED = tl.constexpr(SQUARED_COLUMNS)
 # Columns and inputs a tile, warps and stages, by rows a tile, as timed on an H100: for a gated pair, for a layer that
 # widens, and for one that narrows. Narrow tiles fill the GPU with the last, until re-reading the rows costs more.
 _TILINGS = {
-    16: ((64, 64, 4, 5), (64, 128, 4, 6), (16, 512, 2, 4)),
+    16: ((32, 128, 2, 4), (64, 128, 4, 6), (16, 512, 2, 4)),
     32: ((64, 64, 4, 4), (64, 128, 4, 6), (64, 128, 4, 8)),
     64: ((64, 64, 4, 4), (64, 128, 4, 6), (64, 128, 4, 6)),
 }
@@ -69,6 +69,7 @@ def _project(
         result = tl.dot(tl.load(weight + offsets, live, 0.0, eviction_policy="evict_first"), inputs.T, result)
         if GATED:
             second = tl.dot(tl.load(weights[1] + offsets, live, 0.0, eviction_policy="evict_first"), inputs.T, second)
+    release_next(OVERLAP)
     if upcoming.weight is not None:
         prefetch(upcoming, tl.num_programs(0), tl.program_id(0))
 

@@ -14,7 +14,7 @@ from sfi_compile.kernels import absent
 from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
 from sfi_compile.kernels.attention.parts import resident_programs
 from sfi_compile.kernels.attention.softmax import Query, query_of, with_terms
-from sfi_compile.kernels.overlap import await_inputs, overlap_arguments
+from sfi_compile.kernels.overlap import await_inputs, overlap_arguments, release_next
 from sfi_compile.kernels.ptx import LN_2, LOG2_E, has_ptx, log2, masked_bytes
 from sfi_compile.kernels.scan import LOG2_WEIGHTS, TEMPERING
 from sfi_compile.kernels.sketch import PROBE_PARTS, Aim
@@ -111,7 +111,8 @@ def _scan(
     end = tl.minimum(begin + plan.chunk, stop)
     code_start, scale_start = open_stored(codes, cache, row, head), open_stored(scales, cache, row, head)
     is_idle = (begin >= stop) | (tl.load(plan.slow + index) == 0)
-    await_inputs(OVERLAP, RELEASE=evidence.logits is None)
+    await_inputs(OVERLAP)
+    release_next(OVERLAP)
     if is_idle:
         return
     cells = tl.arange(0, POSITIONS * codes.WIDTH)[None, :]

@@ -10,7 +10,7 @@ from sfi_compile.kernels import sketch
 from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
 from sfi_compile.kernels.attention.parts import resident_programs
 from sfi_compile.kernels.attention.softmax import Query, load_query, query_of, tile_logits
-from sfi_compile.kernels.overlap import await_inputs, overlap_arguments
+from sfi_compile.kernels.overlap import await_inputs, overlap_arguments, release_next
 from sfi_compile.kernels.sketch import Aim
 from sfi_compile.kernels.step import BLOCK, Batch, Step
 from sfi_compile.kernels.view.kernel import Cache, cache_of, first_position, open_head, positions_of, read, tile_side
@@ -181,6 +181,7 @@ def _aim(
     row, head, members = index // cache.H, index % cache.H, tl.arange(0, plan.BLOCK_G)
     if not BESIDE_WRITE:
         await_inputs(OVERLAP)
+    release_next(OVERLAP)
     length, offset = tl.load(batch.lengths + row), tl.load(plan.offsets + row)
     sketched = tl.load(plan.sketched + tl.load(batch.slots + row) * cache.H + head, length > 0, 0)
     origin, needed = open_head(cache, row, head), tl.cdiv(length - plan.recent, _BLOCK)

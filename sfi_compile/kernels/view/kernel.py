@@ -91,9 +91,12 @@ def _scales(cache: Cache, origin: tl.tuple, positions: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def read(cache: Cache, origin: tl.tuple, positions: tl.tensor, live: tl.tensor) -> tl.tuple:
+def read(cache: Cache, origin: tl.tuple, positions: tl.tensor, live: tl.tensor, ONCE: tl.constexpr = False) -> tl.tuple:
+    """What is read only `ONCE` is the first to leave the L2 cache."""
+    EVICTION: tl.constexpr = "evict_first" if ONCE else ""
     k_sources, k_live, v_sources, v_live = address(cache, origin, positions, live)
-    k, v = tl.load(k_sources, k_live, 0.0), tl.load(v_sources, v_live, 0.0)
+    k = tl.load(k_sources, k_live, 0.0, eviction_policy=EVICTION)
+    v = tl.load(v_sources, v_live, 0.0, eviction_policy=EVICTION)
     if cache.scales is not None:
         k_scale, v_scale = _scales(cache, origin, positions)
         k, v = k.to(tl.float32) * k_scale, v.to(tl.float32) * v_scale
