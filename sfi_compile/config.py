@@ -15,8 +15,8 @@ _CLASSIC: dict[str, Any] = {"scan": "keys", "sketch_bits": 2, "selection": "top_
 _SCHEDULE = {"trigger": "sentence_start", "guard": "drift", "min_interval": 4, "drift_limit": 0.15}
 _SHARED = {**_SCHEDULE, "selected": 2048, "selector": "lookahead", "layout": "indexed"}
 PRESETS: dict[str, dict[str, Any]] = {
-    "default": _SHARED | _SAMPLED,
-    "fast": _SHARED | _SAMPLED | {"selected": 768},
+    "default": _SHARED | _SAMPLED | {"selected": 3072},
+    "fast": _SHARED | _SAMPLED | {"selected": 1024},
     "classic": _SHARED | _CLASSIC,
     "paper": _SHARED | _CLASSIC | {"trigger": "boundary", "guard": None, "selector": "paper", "layout": "packed"},
 }
@@ -74,7 +74,8 @@ class Config:
             object.__setattr__(self, name, value)
 
         check_choice("preset", self.preset, PRESETS)
-        for name, value in (PRESETS[self.preset] | _method_of(self)).items():
+        method = _method_of(self)
+        for name, value in (preset_for(self.preset, method["selection"]) | method).items():
             if name in _SAMPLED or getattr(self, name) is _FROM_PRESET:
                 settle(name, value)
         for name, choices in _CHOICES.items():
@@ -105,6 +106,11 @@ class Config:
 
 
 OPTION_NAMES = tuple(field.name for field in fields(Config))
+
+
+def preset_for(name: str, selection: str) -> dict[str, Any]:
+    """With top-K, the default has the classic budget."""
+    return PRESETS["classic" if (name, selection) == ("default", "top_k") else name]
 
 
 def with_top_k(config: Config) -> Config:

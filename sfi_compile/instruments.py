@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from sfi_compile.adapter import store
-from sfi_compile.config import PRESETS, Config, with_top_k
+from sfi_compile.config import PRESETS, Config, preset_for, with_top_k
 from sfi_compile.decode.cache import Cache
 from sfi_compile.decode.exact.costs import DRAFT, SELECT
 from sfi_compile.decode.exact.planner import WIDTHS
@@ -33,7 +33,7 @@ __all__ = [
     "OwnLoop", "Hooks", "Settings", "DRAFT", "SELECT", "WIDTHS", "MOST_QUERIES",
     "CompiledModel", "forced_flags",
     "lone_state", "State", "Step", "Batch", "Attention", "KVView", "kernels_for",
-    "PRESETS", "budget_of", "most_read_whole", "with_top_k", "check_memory", "is_boundary",
+    "PRESETS", "preset_for", "budget_of", "most_read_whole", "with_top_k", "check_memory", "is_boundary",
 ]  # fmt: skip
 
 

@@ -16,9 +16,15 @@ def test_presets_and_overrides():
     assert method_of(Config(preset="paper")) == ("boundary", "paper", None, "packed")
     assert method_of(Config(preset="paper", guard=0.5, layout="indexed")) == ("boundary", "paper", 0.5, "indexed")
     assert Config(guard=None).guard is None
-    for config in (Config(), Config(preset="paper")):
+    for config in (Config(preset="classic"), Config(preset="paper")):
         assert (config.sink, config.recent, config.selected) == (4, 256, 2048)
         assert config.min_interval == 4
+
+
+def test_a_sample_has_a_budget_of_its_own_and_top_k_keeps_the_classic_one():
+    assert (Config().selected, Config(sketch_bits=4).selected, Config(preset="fast").selected) == (3072, 3072, 1024)
+    for options in ({"selector": "paper"}, {"layout": "packed"}, {"guard": 0.3}, {"selection": "top_k"}):
+        assert Config(**options).selected == 2048 and Config(**options, selected=3072).selected == 3072
 
 
 SAMPLED, CLASSIC = ("sketch", "sample", False), ("keys", "top_k", True)

@@ -24,8 +24,9 @@ if TYPE_CHECKING:
 BLOCK = 128  # positions; a row's part of the scratch is a whole number of these
 CHUNK = 2048  # candidates that one of the Selector's programs covers
 PAPER_SUMS = 5  # of f, r, f·f, f·r and r·r
-_INT32_SAFE, _INT32_MOST = 2**29, 2**31 - 1
-_SCAN_PAYS = 3  # from this many candidates for each selected one
+_INT32_SAFE = 2**29
+# A scan pays if it spares this many candidates for each selected one, or this many in all.
+_SPARED_EACH, _SPARED_IN_ALL = 2, 4096
 
 
 class Batch(NamedTuple):
@@ -97,7 +98,7 @@ class Policy:
     @property
     def most_read_whole(self) -> int:
         """A row up to this length leaves nothing out."""
-        return min(self.sink + self.recent + _SCAN_PAYS * self.selected, _INT32_MOST) if self.bits else self.budget
+        return self.budget + (min(_SPARED_EACH * self.selected, _SPARED_IN_ALL) if self.bits else 0)
 
     @property
     def draws_in_scan(self) -> bool:

@@ -91,14 +91,14 @@ def test_a_trigger_without_a_tokenizer_warns_once():
 
 @pytest.mark.parametrize("way_in", ["wrapper", "compile config"])
 def test_no_options_at_all(way_in):
-    model, prompt = tiny_model(max_position_embeddings=8192), random_tokens(1, 6500)
+    model, prompt = tiny_model(max_position_embeddings=8192), random_tokens(1, 7500)
     with sfi_compile.report() as report:
         if way_in == "wrapper":
             output = torch.compile(model, backend="sfi").generate(prompt, **GREEDY)
         else:
             config = compile_config(backend="sfi")
             output = model.generate(prompt, compile_config=config, cache_implementation="static", **GREEDY)
-    assert (report.rewritten, report.steps) == (LAYERS, 12) and report.bytes_read_share < 0.5
+    assert (report.rewritten, report.steps) == (LAYERS, 12) and report.bytes_read_share < 0.6
     assert isinstance(output.past_key_values, transformers.StaticCache) == (
         DEVICE.type == "cuda" or way_in != "wrapper"
     )

@@ -91,7 +91,8 @@ def test_defaults():
     default = {"trigger": "sentence_start", "guard": "drift", "selector": "lookahead", "layout": "indexed"}
     paper = {"trigger": "boundary", "guard": None, "selector": "paper", "layout": "packed"}
     for made, released in (
-        (sfi_compile.Config(), {**shared, **default, "preset": "default", "max_interval": 64}),
+        (sfi_compile.Config(preset="classic"), {**shared, **default, "max_interval": 64}),
+        (sfi_compile.Config(guard="drift"), {**shared, **default, "preset": "default", "max_interval": 64}),
         (sfi_compile.Config(preset="paper"), {**shared, **paper, "max_interval": 32}),
         (sfi_compile.LookaheadSelector(), {"penalty": 5.0, "decay": 0.12, "recency": 0.25}),
         (sfi_compile.PaperSelector(), {"alpha": 0.5, "lambda_clip": 0.02, "alpha_soft": 0.5, "alpha_cross": 0.35}),

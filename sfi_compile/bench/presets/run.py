@@ -28,7 +28,7 @@ from sfi_compile.evaluation.comparison import SHARES, sizes_of
 from sfi_compile.evaluation.fp8 import FP8, RoundedAttention
 from sfi_compile.evaluation.results import options_of
 from sfi_compile.evaluation.tasks import FORCED_TASKS
-from sfi_compile.instruments import PRESETS, OwnLoop, most_read_whole
+from sfi_compile.instruments import PRESETS, OwnLoop, most_read_whole, preset_for
 from sfi_compile.models.config import layer_count
 
 POLICIES = (*PRESETS, "fp8")
@@ -136,7 +136,7 @@ class Presets:
 
 def _configs_for(names: Iterable[str], config: Config) -> dict[str, Config]:
     """Each preset keeps its own budget, but for what the flags changed. Other flags make a policy of their own."""
-    usual = sizes_of(Config(preset=config.preset))
+    usual = sizes_of(Config(selected=preset_for(config.preset, config.selection)["selected"]))
     shared: dict[str, Any] = {name: count for name, count in sizes_of(config).items() if count != usual[name]}
     shared |= {"dense_layers": config.dense_layers, "compiler": config.compiler}
     configs = {name: Config(preset=name, **shared) for name in names if name in PRESETS}
