@@ -1,19 +1,17 @@
-"""Puts the naive reading of the method into any transformers model, in place of the softmax of its decode steps."""
+"""Puts a naive reading of the method into any transformers model, in place of the softmax of its decode steps."""
 
 import contextlib
 from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
-from decoding import BOUNDARIES
-from naive_sfi import NaiveSFI
 from torch.overrides import TorchFunctionMode
 
 
 @contextlib.contextmanager
-def naive_weights(model, tokens, dense_layers, method):
+def naive_weights(model, tokens, dense_layers, naive):
     """For one generation, whose steps feed `tokens`. `dense_layers` names the attention modules to leave alone."""
-    mode = _NaiveSoftmax(model, tokens, NaiveSFI(BOUNDARIES, **method))
+    mode = _NaiveSoftmax(model, tokens, naive)
     with contextlib.ExitStack() as stack:
         stack.enter_context(model.register_forward_pre_hook(lambda *_: mode.begin_call()))
         for layer in map(model.get_submodule, dense_layers):

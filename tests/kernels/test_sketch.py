@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from kernel_rig import DEVICE, DTYPES, Rig, random, row_masks
+from naive_sample import chances, estimated_products
 from paging import GROUP, HEADS, SIZE, batch_of, paged, run_step, shape_of, state_of
 
 from sfi_compile.kernels.attention import Attention
@@ -103,6 +104,30 @@ def test_steps_match_the_twin_and_attend_exactly_over_what_they_drew(group, head
         assert agreement(codes[:, :, :384], twin_codes[:, :, :384]) > 0.999
         torch.testing.assert_close(scales[:, :, :384], twin_scales[:, :, :384], rtol=0.03, atol=0)
         torch.testing.assert_close(rig.state.aim.terms, twin.state.aim.terms, rtol=0.02, atol=0.02)
+
+
+@pytest.mark.parametrize("flavour", FLAVOURS)
+@pytest.mark.parametrize(("group", "head_size", "bits", "has_terms"), [(4, 128, 2, False), (9, 40, 4, True)])
+def test_each_drawn_position_has_the_chance_that_the_method_gives_it(flavour, group, head_size, bits, has_terms):
+    length, scale = 1100, head_size**-0.5
+    keys, query = random(1, 1, length, head_size) + random(head_size), 2 * random(1, group, 1, head_size)
+    bias, cap, sinks = (random(1, group, 1, length), 9.0, random(group, 1, 1) + 8) if has_terms else (None, None, None)
+    rig = Rig(flavour, layers=1, **BUDGET, sketch_bits=bits)
+    for end in (length - 1, length):
+        mask = None if bias is None else bias[..., :end]
+        rig.step(query, keys[:, :, :end], keys[:, :, :end], mask, cap=cap, sink_logits=sinks)
+
+    rotation = rig.state.aim.rotation.double() / len(rig.state.aim.rotation) ** 0.5
+    torch.testing.assert_close(rotation @ rotation.T, torch.eye(len(rotation)).to(rotation))
+    estimates = scale * estimated_products(query[0, :, 0].double(), keys[0, 0].double(), rotation, bits)
+    if has_terms:
+        estimates = cap * torch.tanh(estimates / cap) + bias[0, :, 0, : estimates.shape[1]]
+    sinks = torch.full([group], -math.inf, device=DEVICE) if sinks is None else sinks.flatten()
+    expected = chances(estimates, exact_logits(query, keys, bias, cap)[0, 0], sinks, **BUDGET)
+    ranks, boosts = (each[0, 0, 0, SINK : SINK + SELECTED] for each in (rig.heads.kept, rig.heads.boosts))
+    errors = (boosts + expected[ranks].log())[ranks > 0].abs()
+    # Weights keep 8 bits, and a value on the edge between two levels may fall either way.
+    assert len(errors) >= SELECTED - 2 and errors.median() < 0.01 and (errors < 0.03).float().mean() > 0.9
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)
