@@ -16,7 +16,7 @@ _SCHEDULE = {"trigger": "sentence_start", "guard": "drift", "min_interval": 4, "
 _SHARED = {**_SCHEDULE, "selected": 2048, "selector": "lookahead", "layout": "indexed"}
 PRESETS: dict[str, dict[str, Any]] = {
     "default": _SHARED | _SAMPLED | {"selected": 3072},
-    "fast": _SHARED | _SAMPLED | {"selected": 1024},
+    "fast": _SHARED | _SAMPLED | {"selected": 1536},
     "classic": _SHARED | _CLASSIC,
     "paper": _SHARED | _CLASSIC | {"trigger": "boundary", "guard": None, "selector": "paper", "layout": "packed"},
 }

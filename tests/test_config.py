@@ -22,7 +22,7 @@ def test_presets_and_overrides():
 
 
 def test_a_sample_has_a_budget_of_its_own_and_top_k_keeps_the_classic_one():
-    assert (Config().selected, Config(sketch_bits=4).selected, Config(preset="fast").selected) == (3072, 3072, 1024)
+    assert (Config().selected, Config(sketch_bits=4).selected, Config(preset="fast").selected) == (3072, 3072, 1536)
     for options in ({"selector": "paper"}, {"layout": "packed"}, {"guard": 0.3}, {"selection": "top_k"}):
         assert Config(**options).selected == 2048 and Config(**options, selected=3072).selected == 3072
 
