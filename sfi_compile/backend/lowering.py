@@ -34,7 +34,7 @@ def lower(
 
 def lower_own_step(graph_module: fx.GraphModule, example_inputs: Sequence[Any], compiler: str) -> Callable[..., Any]:
     """Of the decode loop, whose graphs hold our ops already."""
-    gpu = gpu_of(example_inputs)
+    gpu, options = gpu_of(example_inputs), {}
     if gpu is not None and _uses_inductor(compiler, gpu) and projects_faster_on(gpu):
         graph_module, _ = copy_graph_module(graph_module)
         first_layer = graph_module.graph.find_nodes(op="call_function", target=ops.attend)[0]
@@ -43,7 +43,8 @@ def lower_own_step(graph_module: fx.GraphModule, example_inputs: Sequence[Any], 
         if tokens == 1 or rows <= _VERIFIED_ROWS:
             fuse_projections(graph_module, any_rows=bool(tokens > 1))
         share_rotary_angles(graph_module)
-    return _compile(graph_module, example_inputs, compiler, None)
+        options["combo_kernels"] = bool(tokens == 1)  # so that Q and K are rotated in one launch
+    return _compile(graph_module, example_inputs, compiler, None, **options)
 
 
 def _uses_inductor(compiler: str, gpu: torch.device | None) -> bool:
@@ -51,13 +52,13 @@ def _uses_inductor(compiler: str, gpu: torch.device | None) -> bool:
 
 
 def _compile(
-    graph_module: fx.GraphModule, example_inputs: Sequence[Any], compiler: str, mode: str | None
+    graph_module: fx.GraphModule, example_inputs: Sequence[Any], compiler: str, mode: str | None, **options: bool
 ) -> Callable[..., Any]:
     """`graph_module` may take handles after the `example_inputs`."""
     has_compiled.set()
     if not _uses_inductor(compiler, gpu := gpu_of(example_inputs)):
         return graph_module
-    options = {**inductor_mode_options(mode), "triton.cudagraphs": False}
+    options |= {**inductor_mode_options(mode), "triton.cudagraphs": False}
     if gpu is None and torch.__version__ < "2.12":
         # Its C++ for the bounds check on a Llama's embedding does not compile.
         options["assert_indirect_indexing"] = False

@@ -64,9 +64,13 @@ class State:
         step = self.layer_step(layer)
         evidence = self.evidence[layer % len(self.evidence)] if self.evidence else None
         self.second_stream.reclaim(layer % _RING)
-        self.kernels.prepare(attention, step)
+        scans = self.aim is not None and not self.fits_budget and self.shape.capacity > self.policy.most_read_whole
+        # Aiming can store K and V too, which spares a launch unless the drift guard needs it anyway.
+        if not scans or self.policy.drift_limit is not None:
+            self.kernels.prepare(attention, step)
+            attention = replace(attention, new=None)
         if self.aim is not None:
-            if not self.fits_budget and self.shape.capacity > self.policy.most_read_whole:
+            if scans:
                 self.select_from_sketch(attention, step, evidence)
                 step = replace(step, weighed=self.aim if evidence is None else None)
             return self.kernels.attend(attention, step, None)

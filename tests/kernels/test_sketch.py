@@ -169,6 +169,25 @@ def test_a_sketch_in_shuffled_and_shared_pages_gives_what_a_contiguous_one_does(
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)
+@pytest.mark.parametrize("options", [{}, {"reuse": True}], ids=["by aiming", "by the guard"])
+def test_a_step_stores_its_own_keys_and_values_and_nothing_for_a_row_that_waits(flavour, options):
+    keys, values = (random(3, HEADS, 640, SIZE) for _ in "kv")
+    states = [
+        state_of(flavour, replace(shape_of(3), capacity=1024, scratch=3072), {}, **BUDGET | options) for _ in "ab"
+    ]
+    views = [paged(keys, values, [510, 20, 0], 16), KVView(keys, values)]
+    views = [replace(view, sketch=states[0].new_sketch(len(view.keys), view.keys.shape[2])) for view in views]
+    for step in range(3):
+        query, newest = random(3, HEADS * GROUP, 1, SIZE), [510 + step, 20 + step, 0]
+        batch = batch_of([0, 1, 2], [511 + step, 21 + step, 0], [step == 0] * 3)
+        new = KVView(*(each[range(3), :, newest][:, :, None] for each in (keys, values)))
+        stored = run_step(states[0], batch, Attention(query, views[0], 0.2, new))
+        assert torch.equal(stored[:2], run_step(states[1], batch, Attention(query, views[1], 0.2))[:2])
+    assert views[0].keys.isfinite().sum() == (513 + 23) * HEADS * SIZE
+    assert states[0].heads.sketched[0, 0].all()
+
+
+@pytest.mark.parametrize("flavour", FLAVOURS)
 def test_a_row_that_is_new_or_too_short_for_a_scan_reads_everything_beside_one_that_scans(flavour):
     keys, whole = random(3, 1, 500, 32), SINK + RECENT + 3 * SELECTED
     rig = Rig(flavour, layers=1, **BUDGET)

@@ -8,14 +8,20 @@ from sfi_compile.kernels.view.twin import read, write
 
 def prepare(attention: Attention, step: Step) -> None:
     """Before attention: store the step's own K and V if they are given, and run the drift guard if it is on."""
+    store_new(attention, step)
+    if step.policy.drift_limit is not None:
+        for (row,) in torch.nonzero(step.batch.lengths).tolist():
+            _check_drift(attention, step, row, step.policy.drift_limit)
+
+
+def store_new(attention: Attention, step: Step) -> None:
+    if attention.new is None:
+        return
     batch = step.batch
     for (row,) in torch.nonzero(batch.lengths).tolist():
-        if attention.new is not None:
-            length, count = int(batch.lengths[row]), 1 if batch.queries is None else int(batch.queries[row])
-            new = read(attention.new, row, slice(None), slice(0, count))
-            write(attention.view, row, slice(None), batch.positions_of(row, slice(length - count, length)), *new)
-        if step.policy.drift_limit is not None:
-            _check_drift(attention, step, row, step.policy.drift_limit)
+        length, count = int(batch.lengths[row]), 1 if batch.queries is None else int(batch.queries[row])
+        new = read(attention.new, row, slice(None), slice(0, count))
+        write(attention.view, row, slice(None), batch.positions_of(row, slice(length - count, length)), *new)
 
 
 def _check_drift(attention: Attention, step: Step, row: int, limit: float) -> None:

@@ -1,4 +1,7 @@
-"""A head's first programs probe, and the next rotates its queries. The others sketch and weigh runs of blocks."""
+"""A head's first programs probe, and the next rotates its queries. The others sketch and weigh runs of blocks.
+
+None of them reads the step's own K and V, so one can store those meanwhile.
+"""
 
 from typing import NamedTuple
 
@@ -13,7 +16,16 @@ from sfi_compile.kernels.attention.softmax import Query, load_query, query_of, t
 from sfi_compile.kernels.overlap import await_inputs, overlap_arguments, release_next
 from sfi_compile.kernels.sketch import Aim
 from sfi_compile.kernels.step import BLOCK, Batch, Step
-from sfi_compile.kernels.view.kernel import Cache, cache_of, first_position, open_head, positions_of, read, tile_side
+from sfi_compile.kernels.view.kernel import (
+    Cache,
+    cache_of,
+    first_position,
+    open_head,
+    positions_of,
+    read,
+    tile_side,
+    write,
+)
 from sfi_compile.kernels.view.sketch import Stored, locate, open_stored, sketch_of
 
 _BLOCK = tl.constexpr(BLOCK)
@@ -164,28 +176,38 @@ def _probe(
 
 
 @triton.jit
+def _store_new(cache: Cache, new: Cache, batch: Batch, origin: tl.tuple, length: tl.tensor) -> None:
+    row, token = origin[2], tl.arange(0, 1)
+    is_fed = token < length
+    k, v = read(new, open_head(new, row, origin[3]), token, is_fed)
+    where = positions_of(batch, row, first_position(batch, row), length - 1 + token, is_fed)
+    write(cache, origin, where, is_fed, k, v)
+
+
+@triton.jit
 def _aim(
     query: Query,
     cache: Cache,
+    new: Cache,
     codes: Stored,
     scales: Stored,
     centres: Stored,
     batch: Batch,
     aim: Aim,
     plan: _Plan,
-    BESIDE_WRITE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """With `BESIDE_WRITE`, the kernel before it has waited for the inputs, and changes nothing that this one reads."""
     run, index = tl.program_id(0) - _PARTS - 1, tl.program_id(1).to(tl.int64)
     row, head, members = index // cache.H, index % cache.H, tl.arange(0, plan.BLOCK_G)
-    if not BESIDE_WRITE:
-        await_inputs(OVERLAP)
+    await_inputs(OVERLAP)
     release_next(OVERLAP)
     length, offset = tl.load(batch.lengths + row), tl.load(plan.offsets + row)
     sketched = tl.load(plan.sketched + tl.load(batch.slots + row) * cache.H + head, length > 0, 0)
     origin, needed = open_head(cache, row, head), tl.cdiv(length - plan.recent, _BLOCK)
     q = load_query(query, cache, index, members, 0, members < query.G)
+    if new.k is not None:  # noqa: SIM102
+        if run == -1:
+            _store_new(cache, new, batch, origin, length)
     if tl.load(plan.slow + index) != 0:
         first, stop = run * plan.RUN, tl.minimum(run * plan.RUN + plan.RUN, needed)
         if run < -1:
@@ -203,8 +225,6 @@ def _aim(
             targets = aim.offsets + (head * aim.blocks + offset + blocks) * query.G + members[None, :]
             logits = tl.dot(stored, tl.trans(lines)) * (spread * query.scale)[None, :]
             tl.store(targets, logits, (blocks < stop) & (members[None, :] < query.G))
-    if BESIDE_WRITE:
-        await_inputs(OVERLAP)
 
 
 def aim(attention: Attention, step: Step, scratch: Aim) -> None:
@@ -221,7 +241,6 @@ def aim(attention: Attention, step: Step, scratch: Aim) -> None:
     )
     codes, scales, centres = sketch_of(attention.view)
     _aim[(triton.cdiv(blocks, run) + sketch.PROBE_PARTS + 1, head_count)](
-        query_of(attention), cache_of(attention.view), codes, scales, centres, step.batch, scratch, plan,
-        BESIDE_WRITE=attention.new is not None and policy.drift_limit is None, num_warps=4, num_stages=1,
-        **overlap_arguments(device),
+        query_of(attention), cache_of(attention.view), cache_of(attention.new), codes, scales, centres, step.batch,
+        scratch, plan, num_warps=4, num_stages=1, **overlap_arguments(device),
     )  # fmt: skip

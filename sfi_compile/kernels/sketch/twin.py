@@ -5,6 +5,7 @@ from torch import Tensor
 from sfi_compile.kernels import sketch
 from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
 from sfi_compile.kernels.attention.twin import logits_of, with_sink_logits
+from sfi_compile.kernels.guard.twin import store_new
 from sfi_compile.kernels.sketch import Aim
 from sfi_compile.kernels.step import BLOCK, Step, round_up
 from sfi_compile.kernels.view import KVView
@@ -12,7 +13,8 @@ from sfi_compile.kernels.view.twin import address, read
 
 
 def aim(attention: Attention, step: Step, scratch: Aim) -> None:
-    """For each slow head: sketch the blocks that hold its new candidates, and fill `scratch`."""
+    """Store the step's K and V, if given. For each slow head, sketch its new candidates, and fill `scratch`."""
+    store_new(attention, step)
     view, size = attention.view, len(scratch.rotation)
     for row, slot, head in step.slow_heads():
         ranks = slice(int(step.heads.sketched[slot, head]) * BLOCK, round_up(step.candidates(row).stop, BLOCK))
