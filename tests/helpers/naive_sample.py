@@ -77,7 +77,8 @@ def chances(estimates, logits, sink_logits, sink, recent, selected):
         denominators += terms.amax(1) + (terms.sum(1) - terms.amax(1)) * len(candidates) / 192
     w = (estimates.exp() / denominators[:, None]).amax(0) ** 0.8
 
-    p, strata = torch.ones_like(logits[0]), max(math.ceil((length - recent) / 2048), math.ceil(selected / 64))
+    most_draws = 64 if length - recent <= 10240 else 96
+    p, strata = torch.ones_like(logits[0]), max(math.ceil((length - recent) / 2048), math.ceil(selected / most_draws))
     for stratum in range(strata):
         members = candidates[candidates // 16 % strata == stratum]
         draws = len(range(stratum, selected, strata)) - 1 / 64

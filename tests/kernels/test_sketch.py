@@ -28,12 +28,12 @@ def exact_logits(query, keys, bias=None, cap=None, **_):
     return logits if bias is None else logits + bias.double().expand(*query.shape[:3], -1).reshape(logits.shape)
 
 
-def attention_over_the_selection(heads, logits, values, mask, sink_logits=None):
+def attention_over_the_selection(heads, logits, values, mask, sink_logits=None, selected=SELECTED):
     """Over what the state lists, with its boosts."""
     output = []
     for row, valid in enumerate(mask[:, 0, 0]):
         positions = valid.nonzero()[:, 0]
-        for head, kept in enumerate(heads.kept[0, row, :, : SINK + SELECTED].long()):
+        for head, kept in enumerate(heads.kept[0, row, :, : SINK + selected].long()):
             where = torch.cat([positions[kept], positions[heads.recent_start[0, row, head] :]])
             read = logits[row, head][:, where]
             read[:, : len(kept)] += 0 if heads.boosts is None else heads.boosts[0, row, head, : len(kept)]
@@ -128,6 +128,34 @@ def test_each_drawn_position_has_the_chance_that_the_method_gives_it(flavour, gr
     errors = (boosts + expected[ranks].log())[ranks > 0].abs()
     # Weights keep 8 bits, and a value on the edge between two levels may fall either way.
     assert len(errors) >= SELECTED - 2 and errors.median() < 0.01 and (errors < 0.03).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("flavour", FLAVOURS)
+@pytest.mark.parametrize(
+    ("length", "selected", "size", "dtype"),
+    [(10240 + RECENT + 1, 960, 32, torch.float32), on_gpu(40000, 3072, 128, torch.bfloat16)],
+    ids=str,
+)
+def test_a_long_row_follows_the_method_on_both_sides_of_the_change_to_larger_strata(
+    flavour, length, selected, size, dtype
+):
+    keys, values = (random(1, 1, length, size, dtype=dtype) for _ in "kv")
+    query, budget = 2 * random(1, 4, 1, size, dtype=dtype), BUDGET | {"selected": selected}
+    rig, sinks = Rig(flavour, layers=1, **budget), torch.full([4], -math.inf, device=DEVICE)
+    for end in (length - 2, length - 1, length):
+        valid = (torch.arange(length, device=DEVICE) < end)[None, None, None]
+        output = rig.step(query, keys, values, valid)
+        if end == length - 2:
+            continue
+        logits, rotation = exact_logits(query, keys), rig.state.aim.rotation.double()
+        expected = attention_over_the_selection(rig.heads, logits, values, valid, selected=selected)
+        torch.testing.assert_close(output.double(), expected, rtol=0, atol=TOLERANCE[dtype])
+        lines = query[0, :, 0].double(), keys[0, 0, :end].double()
+        estimates = size**-0.5 * estimated_products(*lines, rotation / len(rotation) ** 0.5, 2)
+        expected = chances(estimates, logits[0, 0, :, :end], sinks, **budget)
+        ranks, boosts = (each[0, 0, 0, SINK : SINK + selected] for each in (rig.heads.kept, rig.heads.boosts))
+        errors = (boosts + expected[ranks].log())[ranks > 0].abs()
+        assert len(errors) >= 0.98 * selected and errors.median() < 0.01
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)

@@ -20,7 +20,7 @@ from sfi_compile.kernels.attention.softmax import (
     tile_logits,
     tile_positions,
 )
-from sfi_compile.kernels.draw import GRANULE, MOST_DRAWS, STRATUM, strata_for
+from sfi_compile.kernels.draw import GRANULE, MOST_DRAWS, STRATUM, most_strata
 from sfi_compile.kernels.draw.kernel import draw_stratum, pieces_of, stratum_of
 from sfi_compile.kernels.overlap import overlap_arguments, register_limit, release_next
 from sfi_compile.kernels.ptx import has_ptx
@@ -29,9 +29,10 @@ from sfi_compile.kernels.step import BLOCK, Batch, Heads, Step
 from sfi_compile.kernels.view.kernel import Cache, cache_of, first_position, open_head, positions_of, read, tile_side
 
 _BLOCK = tl.constexpr(BLOCK)
-# As timed on an H100.
-_EXACT_POSITIONS, _MOST_EXACT_PROGRAMS = 64, 32
-_REGISTERS = 128
+# As timed on an H100 and an H200.
+_EXACT_POSITIONS, _MOST_EXACT_PROGRAMS = 160, 32
+_TILE, _REGISTERS = 32, 128
+_STAGES = tl.constexpr(3)
 
 
 class _Plan(NamedTuple):
@@ -87,7 +88,7 @@ def _attend_sampled(
 
     release_next(OVERLAP)
     top, total, weighted = empty_softmax(plan.BLOCK_G, cache.BLOCK_E)
-    for start in tl.range(begin, count, stride, num_stages=1):
+    for start in tl.range(begin, count, stride, num_stages=_STAGES):
         # Places past the end repeat the last, which costs less than masking the loads.
         places = tl.minimum(start + tl.arange(0, plan.BLOCK_N), count - 1)
         ranks = tl.load(
@@ -112,10 +113,11 @@ def _attend_sampled(
 def attend_sampled(attention: Attention, step: Step, aim: Aim) -> Tensor:
     policy, device, head_count = step.policy, step.slow.device, step.slow.numel()
     exact = min(triton.cdiv(policy.sink + policy.recent, _EXACT_POSITIONS), _MOST_EXACT_PROGRAMS)
-    programs = exact + strata_for(aim.capacity, policy.selected)
+    programs = exact + most_strata(aim.capacity, policy.selected)
     parts, fewest_strata = allocate_parts(attention, head_count * programs), triton.cdiv(policy.selected, MOST_DRAWS)
     is_narrow = triton.cdiv(aim.capacity, GRANULE * max(fewest_strata, 1)) * GRANULE <= STRATUM // 2
-    constants = tile_side(attention.group), tile_positions(attention), has_ptx(device), STRATUM // (1 + is_narrow)
+    tile = min(tile_positions(attention), _TILE)
+    constants = tile_side(attention.group), tile, has_ptx(device), STRATUM // (1 + is_narrow)
     limits = policy.sink, policy.recent, policy.selected, exact
     plan = _Plan._make((step.slow, step.offsets, *limits, *map(tl.constexpr, constants)))
     _attend_sampled[(programs, head_count)](

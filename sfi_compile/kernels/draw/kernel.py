@@ -11,7 +11,9 @@ from sfi_compile.kernels.ptx import LN_2, ceiling, has_ptx, log2, scatter
 from sfi_compile.kernels.step import Heads, Ranking, Step
 
 _STRATUM = tl.constexpr(constants.STRATUM)
-_DRAWS = tl.constexpr(constants.MOST_DRAWS)
+_MOST_DRAWS = tl.constexpr(constants.MOST_DRAWS)
+_SHORT_ROW, _SHORT_DRAWS = map(tl.constexpr, (constants.SHORT_ROW, constants.SHORT_DRAWS))
+_BOUND = tl.constexpr(constants.DRAW_BOUND)
 _GRANULE = tl.constexpr(constants.GRANULE)
 _PIECE = tl.constexpr(constants.PIECE)
 _ROUNDS = tl.constexpr(constants.LEVELLING_ROUNDS)
@@ -42,7 +44,8 @@ def _mixed(bits: tl.tensor, part: tl.tensor) -> tl.tensor:
 @triton.jit
 def stratum_of(number: tl.tensor, first: tl.tensor, stop: tl.tensor, selected: tl.tensor, length: tl.tensor) -> Stratum:
     """`first` is the head's first place after sink."""
-    count = tl.maximum(tl.maximum(tl.cdiv(stop, _STRATUM), tl.cdiv(selected, _DRAWS)), 1)
+    for_draws = tl.where(stop <= _SHORT_ROW, tl.cdiv(selected, _SHORT_DRAWS), tl.cdiv(selected, _MOST_DRAWS))
+    count = tl.maximum(tl.maximum(tl.cdiv(stop, _STRATUM), for_draws), 1)
     share = selected // count
     extra = selected - share * count
     start = (_mixed(_mixed(tl.zeros([], tl.uint32), length), number) % _CERTAIN).to(tl.int32)
@@ -69,8 +72,8 @@ def draw_stratum(stratum: Stratum, weights: tl.tensor, heads: Heads, PTX: tl.con
     for _ in tl.range(_ROUNDS):
         # A certain one counts for more than all others together, so one sum gives both their number and the rest.
         chances = weights * factor
-        both = tl.sum(ceiling(tl.sum(tl.where(chances >= 1, 2.0 * _DRAWS, chances), 1) * _UNITS, PTX), 0).to(tl.uint32)
-        certain, rest = both // (2 * _DRAWS * _UNITS), both % (2 * _DRAWS * _UNITS)
+        both = tl.sum(ceiling(tl.sum(tl.where(chances >= 1, 2.0 * _BOUND, chances), 1) * _UNITS, PTX), 0).to(tl.uint32)
+        certain, rest = both // (2 * _BOUND * _UNITS), both % (2 * _BOUND * _UNITS)
         factor = tl.minimum(factor * (tl.maximum(budget - certain, 0.0) * _UNITS / tl.maximum(rest, 1)), 1 / _FLOOR)
     shares = ceiling(tl.minimum(weights * (factor * _CERTAIN), _CERTAIN), PTX)
     by_piece = tl.sum(shares, 1)
@@ -86,7 +89,7 @@ def draw_stratum(stratum: Stratum, weights: tl.tensor, heads: Heads, PTX: tl.con
     _, ranks = pieces_of(stratum, weights.shape[0] * _PIECE)
     scatter(kept + places, ranks, is_drawn, PTX)
     scatter(boosts + places, log2(shares.to(tl.float32), PTX) * -LN_2 + _LN_CERTAIN, is_drawn, PTX)
-    spare = tl.arange(0, _DRAWS) + 1
+    spare = tl.arange(0, _BOUND) + 1
     is_spare = (spare > (tl.sum(by_piece, 0) + stratum.start) // _CERTAIN) & (spare <= stratum.draws)
     tl.store(kept + spare, 0, is_spare)
     tl.store(boosts + spare, _LOWEST_LOGIT, is_spare)
@@ -109,6 +112,6 @@ def _draw(work: Work, heads: Heads, PTX: tl.constexpr) -> None:
 
 def draw(step: Step, ranking: Ranking) -> None:
     work, (head_count, _) = work_of(step, ranking)
-    _draw[(head_count, constants.strata_for(ranking.capacity, step.policy.selected))](
+    _draw[(head_count, constants.most_strata(ranking.capacity, step.policy.selected))](
         work, step.heads, PTX=has_ptx(step.slow.device)
     )

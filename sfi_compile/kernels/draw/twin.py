@@ -6,7 +6,7 @@ from torch import Tensor
 
 from sfi_compile.kernels import draw as constants
 from sfi_compile.kernels.attention import LOWEST_LOGIT
-from sfi_compile.kernels.draw import CERTAIN, GRANULE, MOST_DRAWS, strata_for
+from sfi_compile.kernels.draw import CERTAIN, DRAW_BOUND, GRANULE, strata_for
 from sfi_compile.kernels.sketch import Aim
 from sfi_compile.kernels.step import Ranking, Step
 
@@ -60,11 +60,11 @@ def _chances(weights: Tensor, draws: Tensor) -> Tensor:
     factor = budget / weights.sum(1, keepdim=True).clamp(min=constants.WEIGHT_FLOOR)
     for _ in range(constants.LEVELLING_ROUNDS):
         chances = (weights * factor).unflatten(1, (-1, constants.PIECE))
-        pieces = chances.masked_fill(chances >= 1, 2 * MOST_DRAWS).sum(2)
+        pieces = chances.masked_fill(chances >= 1, 2 * DRAW_BOUND).sum(2)
         both = (pieces * constants.LEVELLING_UNITS).ceil().long().sum(1, keepdim=True)
         certain, rest = (
-            both // (2 * MOST_DRAWS * constants.LEVELLING_UNITS),
-            both % (2 * MOST_DRAWS * constants.LEVELLING_UNITS),
+            both // (2 * DRAW_BOUND * constants.LEVELLING_UNITS),
+            both % (2 * DRAW_BOUND * constants.LEVELLING_UNITS),
         )
         left = (budget - certain).clamp(min=0)
         factor = (factor * (left * constants.LEVELLING_UNITS / rest.clamp(min=1))).clamp(max=1 / constants.WEIGHT_FLOOR)

@@ -10,7 +10,7 @@ from sfi_compile.kernels.overlap import Upcoming, await_inputs, overlap_argument
 
 _SQUARED = tl.constexpr(SQUARED_COLUMNS)
 # Columns and inputs a tile, warps and stages, by rows a tile, as timed on an H100: for a gated pair, for a layer that
-# widens, and for one that narrows. Narrow tiles fill the GPU with the last, until re-reading the rows costs more.
+# widens, and for any other. Narrow tiles fill the GPU with the last, until re-reading the rows costs more.
 _TILINGS = {
     16: ((32, 128, 2, 4), (64, 128, 4, 6), (16, 512, 2, 4)),
     32: ((64, 64, 4, 4), (64, 128, 4, 6), (64, 128, 4, 8)),
@@ -115,7 +115,7 @@ def project(
     row_count = hidden.numel() // size
     tile_rows = min(max(triton.next_power_of_2(row_count), PROJECTED_ROWS), max(_TILINGS))
     gating, wide, narrow = _TILINGS[tile_rows]
-    block_n, block_k, warps, stages = gating if gated else wide if sum(widths) >= size else narrow
+    block_n, block_k, warps, stages = gating if gated else wide if sum(widths) > size else narrow
     _project[(sum(triton.cdiv(width, block_n) for width in widths), triton.cdiv(row_count, tile_rows))](
         hidden=hidden.contiguous(), row_count=row_count, size=size, weights=tuple(weights), widths=widths,
         biases=tuple(biases) or None, outputs=tuple(outputs), squares=squares, epsilon=float(epsilon),
