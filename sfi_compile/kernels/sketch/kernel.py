@@ -242,5 +242,5 @@ def aim(attention: Attention, step: Step, scratch: Aim) -> None:
     codes, scales, centres = sketch_of(attention.view)
     _aim[(triton.cdiv(blocks, run) + sketch.PROBE_PARTS + 1, head_count)](
         query_of(attention), cache_of(attention.view), cache_of(attention.new), codes, scales, centres, step.batch,
-        scratch, plan, num_warps=4, num_stages=1, **overlap_arguments(device),
+        aim=scratch, plan=plan, num_warps=4, num_stages=1, **overlap_arguments(device),
     )  # fmt: skip
