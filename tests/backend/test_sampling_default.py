@@ -20,6 +20,7 @@ from decoding import (
     tiny_model,
 )
 from generating import generate, run_uncaptured
+from kernel_rig import DEVICE
 
 import sfi_compile
 from sfi_compile.adapter import store
@@ -29,46 +30,58 @@ WHOLE = 4 + 128 + 3 * 96  # positions up to which a row reads everything
 PROMPT, STEPS = 636, 8  # the steps cross the edge of a block of the sketch
 
 
-def assert_sampled(report, steps=STEPS):
-    assert (report.rewritten, report.steps, report.slow_share) == (2, steps, 1)
+def assert_sampled(report, steps=STEPS, layers=2):
+    assert (report.rewritten, report.steps, report.slow_share) == (layers, steps, 1)
     assert report.kv_read_share < report.bytes_read_share < 0.7
 
 
-def assert_same_sample(actual, expected):
-    """On a GPU, prefills round differently, which can move a few steps' draws. Another sample would move all."""
-    if actual.is_cuda:
-        assert ((actual - expected).abs().amax(-1) < 5e-4).float().mean() > 0.5
-    else:
-        assert_close(actual, expected)
+def unrounded_model():
+    """Its Q and K are the same to the last bit in whatever order a product is summed."""
+    model = tiny_model(num_hidden_layers=1, rms_norm_eps=0.0)
+    model.model.embed_tokens.weight.sign_()
+    attention = model.model.layers[0].self_attn
+    for projection in (attention.q_proj, attention.k_proj):
+        projection.weight.mul_(64).round_().div_(64)
+    return model
 
 
-def test_every_way_in_gives_the_same_logits_with_no_tokenizer_and_no_random_state():
-    model, prompt, options = tiny_model(), random_tokens(2, PROMPT), {**SAMPLED, "boundary_ids": None}
+ROUNDS_ALIKE = pytest.mark.skipif(
+    DEVICE.type != "cpu", reason="a GPU's rounding depends on shapes, and can move a draw"
+)
+same_keys_on_any_path = pytest.mark.parametrize(
+    "new_model", [unrounded_model, pytest.param(tiny_model, marks=ROUNDS_ALIKE)]
+)
+
+
+@same_keys_on_any_path
+def test_every_way_in_gives_the_same_logits_with_no_tokenizer_and_no_random_state(new_model):
+    model, prompt, options = new_model(), random_tokens(2, PROMPT), {**SAMPLED, "boundary_ids": None}
     mask, state = left_padding(prompt, 0, 37), torch.get_rng_state()
     with sfi_compile.report() as report:
         own = generate(model, prompt, mask, STEPS + 1, options)
-    assert_sampled(report)
+    assert_sampled(report, layers=len(model.model.layers))
     fed, expected = own.sequences[:, :-1], torch.stack(own.logits[1:], 1)
     assert_differs(expected, decode_dense(model, fed, PROMPT, left_padding(fed, 0, 37)))
     for cache in ("static", "dynamic"):
         logits, report = decode_sfi(model, cache, fed, PROMPT, left_padding(fed, 0, 37), **options)
-        assert_same_sample(logits, expected)
-        assert_sampled(report)
+        assert_close(logits, expected)
+        assert_sampled(report, layers=len(model.model.layers))
     settings = ways_in.GREEDY | {"max_new_tokens": STEPS + 1, "pad_token_id": 0}
     one_liner = ways_in.wrapper(model, sfi_options(**options))(prompt, attention_mask=mask, **settings)
-    assert_same_sample(torch.stack(one_liner.logits[1:], 1), expected)
+    assert_close(torch.stack(one_liner.logits[1:], 1), expected)
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_a_row_gives_the_same_logits_alone_and_in_any_batch_with_any_padding():
-    model, prompt = tiny_model(), random_tokens(3, PROMPT + 2500)
+@same_keys_on_any_path
+def test_a_row_gives_the_same_logits_alone_and_in_any_batch_with_any_padding(new_model):
+    model, prompt = new_model(), random_tokens(3, PROMPT + 2500)
     mask = left_padding(prompt, 0, 2500, PROMPT + 2500 - 20)
     together = torch.stack(generate(model, prompt, mask, STEPS, SAMPLED).logits, 1)
     for row, length in ((1, PROMPT), (2, 20)):
-        assert_same_sample(
-            torch.stack(generate(model, prompt[row : row + 1, -length:], None, STEPS, SAMPLED).logits, 1)[0],
-            together[row],
-        )
+        with sfi_compile.report() as report:
+            alone = generate(model, prompt[row : row + 1, -length:], None, STEPS, SAMPLED)
+        assert_close(torch.stack(alone.logits, 1)[0], together[row])
+        assert report.steps == STEPS - 1 and (report.kv_read_share < 0.7) == (length > WHOLE)
 
 
 def test_it_equals_dense_until_a_scan_pays_and_then_reads_less():
