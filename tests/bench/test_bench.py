@@ -1,5 +1,6 @@
 """What `sfi bench` reports. How fast anything is, no test asserts."""
 
+import dataclasses
 import json
 
 import pytest
@@ -8,6 +9,7 @@ from decoding import QUICK
 
 from sfi_compile.bench import loops, models, sweep
 from sfi_compile.bench.exact import projection
+from sfi_compile.bench.pacing import Pacer
 from sfi_compile.bench.presets import fidelity
 from sfi_compile.cli import main
 
@@ -139,6 +141,22 @@ def test_on_shapes_the_presets_get_only_their_speed(tmp_path):
     assert list(long["policies"]) == ["default", "custom"] and "tasks" not in long["policies"]["default"]
     assert long["policies"]["default"]["bytes_read_share"] < long["policies"]["custom"]["bytes_read_share"] < 1
     assert short["policies"]["default"]["bytes_read_share"] == 1
+
+
+def test_a_fast_first_timing_does_not_decide_a_close_comparison(tmp_path, monkeypatch):
+    time_own_loop, first = loops.time_own_loop, [3.0]
+
+    def with_made_up_time(loop, text, config, pacer, sdpa=False):
+        timing = time_own_loop(loop, text, config, pacer, sdpa)
+        if pacer.calls == Pacer(1, text.device).calls:  # a warm-up
+            return timing
+        usual = 6.0 if sdpa else 4.0 if config.max_interval == 1 else 5.0
+        return dataclasses.replace(timing, milliseconds=first.pop() if first else usual)
+
+    monkeypatch.setattr(loops, "time_own_loop", with_made_up_time)
+    arguments = ["--only", "presets", "--sizes", "1x40", "--steps", "2", "--policies", "default"]
+    (row,) = bench(tmp_path, "tiny", "--layers", "1", *arguments)["presets"]["rows"]
+    assert (row["tuned_dense_milliseconds"], row["policies"]["default"]["milliseconds"]) == (4, 5)
 
 
 @pytest.mark.parametrize(

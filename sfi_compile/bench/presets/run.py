@@ -3,7 +3,7 @@
 import gc
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sfi_compile import Config
 from sfi_compile.bench import loops
-from sfi_compile.bench.dense import DENSE_STEPS, dense_config
+from sfi_compile.bench.dense import DENSE_STEPS, OWN_KERNEL, UNMASKED_SDPA, dense_config
 from sfi_compile.bench.models import ModelSource
 from sfi_compile.bench.pacing import Pacer
 from sfi_compile.bench.presets.fidelity import Case, Judge, prompts_of, replies_of
@@ -34,6 +34,9 @@ from sfi_compile.models.config import layer_count
 POLICIES = (*PRESETS, "fp8")
 _GPU_SIZE, _CPU_SIZE = "4x32000", "1x7680"
 _GPU_STEPS, _CPU_STEPS = 256, 32  # also the most that are timed
+_CLOSE_TURNS = 3
+
+_Timings = dict[str, dict[str, float]]  # by policy, then by figure
 
 
 class Presets:
@@ -104,7 +107,7 @@ class Presets:
                 trials[FP8] += judge.score(self._dense, RoundedAttention(in_place=True))[:fresh]
         return {"prefill_seconds": statistics.median(prefills), **self._row(timings, trials)}
 
-    def _time(self, loop: OwnLoop, text: Tensor) -> dict[str, dict[str, float]]:
+    def _time(self, loop: OwnLoop, text: Tensor) -> _Timings:
         def run(config: Config, steps: int, sdpa: bool = False) -> dict[str, float]:
             if not sdpa:  # so that the first steps compile nothing
                 loops.time_own_loop(loop, text, config, Pacer(1, text.device))
@@ -112,26 +115,32 @@ class Presets:
             shares = {name: getattr(timing, name) for name in SHARES} | {"state_share": loop.state_share}
             return {"milliseconds": timing.milliseconds, "first_steps_seconds": pacer.first_steps_seconds, **shares}
 
-        # Where little is skipped, the difference is small enough for the number of steps to matter.
-        is_brief = loop.ids.shape[1] > 2 * max(map(most_read_whole, self._configs.values()))
-        dense = [
-            run(self._dense, min(self._steps, DENSE_STEPS) if is_brief else self._steps, sdpa) for sdpa in (False, True)
-        ]
-        timings = {name: run(config, self._steps) for name, config in self._configs.items()}
-        return {**timings, TUNED_DENSE: min(dense, key=lambda each: each["milliseconds"])}
+        # Where little is skipped, the difference is small enough for the number of steps and the order to matter.
+        is_close = loop.ids.shape[1] <= 2 * max(map(most_read_whole, self._configs.values()))
+        dense_steps = self._steps if is_close else min(self._steps, DENSE_STEPS)
 
-    def _row(
-        self, timings: list[dict[str, dict[str, float]]], trials: dict[str, list[dict[str, Any]]]
-    ) -> dict[str, Any]:
+        def turn() -> _Timings:
+            dense = {name: run(self._dense, dense_steps, name == UNMASKED_SDPA) for name in (OWN_KERNEL, UNMASKED_SDPA)}
+            return dense | {name: run(config, self._steps) for name, config in self._configs.items()}
+
+        timings = _averaged([turn() for _ in range(_CLOSE_TURNS if is_close else 1)], statistics.median)
+        tuned = min(timings.pop(OWN_KERNEL), timings.pop(UNMASKED_SDPA), key=lambda each: each["milliseconds"])
+        return {**timings, TUNED_DENSE: tuned}
+
+    def _row(self, timings: list[_Timings], trials: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
         """Timings are means over the batches."""
-        means = {
-            name: {key: statistics.fmean(each[name][key] for each in timings) for key in first}
-            for name, first in timings[0].items()
-        }
+        means = _averaged(timings, statistics.fmean)
         policies = {name: {"options": options_of(config), **means[name]} for name, config in self._configs.items()}
         for name, records in trials.items():
             policies.setdefault(name, {}).update(tasks=_by_task(records), trials=records)
         return {"tuned_dense_milliseconds": means[TUNED_DENSE]["milliseconds"], "policies": policies}
+
+
+def _averaged(timings: list[_Timings], average: Callable[[list[float]], float]) -> _Timings:
+    return {
+        name: {key: average([each[name][key] for each in timings]) for key in first}
+        for name, first in timings[0].items()
+    }
 
 
 def _configs_for(names: Iterable[str], config: Config) -> dict[str, Config]:
