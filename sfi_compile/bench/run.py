@@ -13,7 +13,7 @@ from sfi_compile.bench.presets.run import Presets
 from sfi_compile.bench.request import CPU_SIZES, GPU_SIZES, Request
 from sfi_compile.bench.sizes import Size, parse_sizes
 from sfi_compile.bench.sweep import Sweep, positions_for
-from sfi_compile.bench.timing import log
+from sfi_compile.bench.timing import log, settle_graph_launches
 from sfi_compile.bench.workload import WARM_UP_STEPS, Workload
 from sfi_compile.evaluation import texts
 from sfi_compile.evaluation.results import options_of, setting_of
@@ -73,6 +73,7 @@ class Bench:
     def run(self) -> Iterator[str]:
         """Adds to `results`. Yields an empty text after each row, and a part's table once it is complete."""
         results, source = self.results, self._source
+        settle_graph_launches(self._placement[0])
         if "kernels" in self._parts:
             results["kernels"] = kernels.measure(attention_shape(source.config), *self._kernels_size, *self._placement)
             yield kernels.table(results["kernels"])

@@ -10,6 +10,7 @@ import torch
 log = logging.getLogger("sfi_compile.bench")
 _REPEATS = 9
 _CALLS_PER_GRAPH = 4
+_SETTLING_GRAPHS, _SETTLING_CALLS = 12, 100
 
 
 def progress(name: str) -> None:
@@ -45,3 +46,12 @@ def kernel_seconds(work: Callable[[], object], device: torch.device) -> float:
     torch.cuda.synchronize(device)
     milliseconds = statistics.median(start.elapsed_time(end) for start, end in zip(events, events[1:], strict=False))
     return milliseconds / 1000 / _CALLS_PER_GRAPH
+
+
+def settle_graph_launches(device: torch.device) -> None:
+    """A process's first few CUDA graphs launch their kernels sooner, which would favour whatever is timed first."""
+    if device.type != "cuda":
+        return
+    scrap = torch.zeros(1, device=device)
+    for _ in range(_SETTLING_GRAPHS):
+        kernel_seconds(lambda: [scrap.add_(1) for _ in range(_SETTLING_CALLS)], device)

@@ -143,6 +143,14 @@ def test_on_shapes_the_presets_get_only_their_speed(tmp_path):
     assert short["policies"]["default"]["bytes_read_share"] == 1
 
 
+@pytest.mark.gpu
+def test_the_first_graphs_of_a_process_are_not_the_timed_ones(tmp_path, monkeypatch, replays):
+    time_own_loop, earlier = loops.time_own_loop, []
+    monkeypatch.setattr(loops, "time_own_loop", lambda *args: (earlier.append(len(replays)), time_own_loop(*args))[1])
+    bench(tmp_path, "tiny", "--layers", "1", "--only", "presets", "--sizes", "1x40", "--steps", "2")
+    assert earlier[0] > 0
+
+
 def test_a_fast_first_timing_does_not_decide_a_close_comparison(tmp_path, monkeypatch):
     time_own_loop, first = loops.time_own_loop, [3.0]
 
