@@ -22,11 +22,10 @@ from decoding import (
     sfi_options,
     tiny_model,
 )
-from generating import read_back
+from generating import read_back, run_uncaptured
 
 import sfi_compile
 from examples.own_selector import attention_and_key_norm
-from sfi_compile.backend import cuda_graphs
 
 pytestmark = pytest.mark.gpu
 METHODS = {
@@ -86,7 +85,7 @@ def test_replay_equals_the_uncaptured_run(method, replays, monkeypatch):
 
     replayed, replayed_counts = run()
     assert len(replays) == 39
-    monkeypatch.setattr(cuda_graphs.ReplayedGraph, "_repeats_last_step", lambda *_: False)
+    run_uncaptured(monkeypatch)
     # Joining after each layer also takes away any overlap that could hide a race.
     fork = sfi_compile.runtime.second_stream.SecondStream.fork
 

@@ -5,6 +5,7 @@ from decoding import assert_close, sfi_options
 from kernel_rig import DEVICE
 
 import sfi_compile
+from sfi_compile.backend.cuda_graphs import ReplayedGraph
 from sfi_compile.decode.replays import Replays
 
 FULL = {"return_dict_in_generate": True, "output_logits": True}
@@ -51,4 +52,6 @@ read_back.register_fake(lambda hidden, by_item: torch.empty_like(hidden))
 
 
 def run_uncaptured(monkeypatch):
+    """In `sfi_compile.generate` and under `torch.compile`."""
+    monkeypatch.setattr(ReplayedGraph, "_repeats_last_step", lambda *_: False)
     monkeypatch.setattr(Replays, "run", lambda self, part, work: work())

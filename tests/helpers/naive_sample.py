@@ -8,14 +8,14 @@ from collections import deque
 
 import torch
 import torch.nn.functional as F
+from generating import run_uncaptured
 
-from sfi_compile import backend
 from sfi_compile.runtime.state import State
 
 
 def record_draws(monkeypatch):
     """Each layer's ranks and their -ln p, as [rows, heads, places], in the order of the calls."""
-    monkeypatch.setattr(backend, "can_replay", lambda graph, plan: False)  # a replay would record nothing
+    run_uncaptured(monkeypatch)  # a replay would record nothing
     draws, attend = deque(), State.attend
 
     def recording(state, layer, attention):
