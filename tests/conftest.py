@@ -52,6 +52,11 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def clean_slate():
     torch.compiler.reset()
+    # Each compile ends in a collection, which would walk all that earlier tests left. A frozen cycle is never freed,
+    # which a GPU's memory cannot afford.
+    if not torch.cuda.is_available():
+        gc.collect()
+        gc.freeze()
     torch.manual_seed(0)
     with torch.no_grad():
         yield
