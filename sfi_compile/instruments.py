@@ -17,6 +17,8 @@ from sfi_compile.decode.loop import Hooks, Loop
 from sfi_compile.decode.prefill import feed_prompts
 from sfi_compile.decode.settings import Settings
 from sfi_compile.decode.transcript import Column
+from sfi_compile.integrations.vllm import check_version as check_vllm
+from sfi_compile.integrations.vllm import choosing_flags, serve_command
 from sfi_compile.kernels import kernels_for
 from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.step import Batch, Policy, Shape, Step, capacity_for
@@ -33,6 +35,7 @@ __all__ = [
     "OwnLoop", "Hooks", "Settings", "DRAFT", "SELECT", "WIDTHS", "MOST_QUERIES",
     "CompiledModel", "forced_flags",
     "lone_state", "State", "Step", "Batch", "Attention", "KVView", "kernels_for",
+    "check_vllm", "choosing_flags", "serve_command",
     "PRESETS", "preset_for", "budget_of", "most_read_whole", "with_top_k", "check_memory", "is_boundary",
 ]  # fmt: skip
 

@@ -1,27 +1,9 @@
-import contextlib
-import dataclasses
 import gc
 import os
 
 import pytest
 import torch
-
-
-def use_the_interpreter():
-    """Triton's, less two chores that take half of its time and change no result."""
-    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
-    with contextlib.suppress(ImportError, AttributeError):
-        import triton.language as tl
-        from triton.runtime import interpreter
-
-        # It computes overflow checks that it then ignores.
-        builder, patch, scope = interpreter.interpreter_builder, interpreter._patch_lang, interpreter._LangPatchScope
-        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-        # And it patches the language again at each call within a kernel.
-        interpreter._patch_lang = lambda fn: (
-            patch(fn) if any(map(tl.core.is_builtin, (tl.load, tl.core.load))) else scope()
-        )
-
+from interpreting import use_the_interpreter
 
 if not torch.cuda.is_available():
     use_the_interpreter()

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from sfi_compile.cli import bench, evaluation, generate
+from sfi_compile.cli import bench, evaluation, generate, serve
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,7 +17,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     generate.add_commands(commands)
     bench.add_command(commands)
     evaluation.add_command(commands)
-    arguments = parser.parse_args(argv)
+    serve.add_command(commands)
+    arguments, others = parser.parse_known_args(argv)
+    if others and not hasattr(arguments, "passed_on"):
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    arguments.passed_on = others
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     # Importing torchao, which transformers does if it is installed, logs notes that are meant for its authors.

@@ -100,13 +100,21 @@ def add_shared_flags(parser: argparse.ArgumentParser) -> None:
         choices=["bfloat16", "float16", "float32"],
         help="default: bfloat16 on a GPU that has it, float16 on another, and float32 on a CPU",
     )
+    add_option_flags(parser)
+
+
+def add_option_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("SFI options")
     for name, (parse, meaning) in _OPTIONS.items():
         group.add_argument(f"--{name.replace('_', '-')}", type=parse, default=argparse.SUPPRESS, help=meaning)
 
 
+def options_of(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(arguments).items() if name in _OPTIONS}
+
+
 def config_of(arguments: argparse.Namespace) -> Config:
-    config = Config(**{name: value for name, value in vars(arguments).items() if name in _OPTIONS})
+    config = Config(**options_of(arguments))
     return replace(config, selector=_failing_in_one_line(config.selector)) if callable(config.selector) else config
 
 

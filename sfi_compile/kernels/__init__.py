@@ -19,6 +19,7 @@ import torch
 _FUNCTIONS = {
     "masks": ("read_mask", "save_probes"),
     "schedule": ("open_step", "close_step"),
+    "pieces": ("deal",),
     "guard": ("prepare", "note_misses", "note_far"),
     "sketch": ("aim",),
     "scan": ("scan",),
@@ -39,6 +40,7 @@ class Kernels:
     save_probes: Callable[..., None]
     open_step: Callable[..., None]
     close_step: Callable[..., None]
+    deal: Callable[..., None]
     prepare: Callable[..., None]
     note_misses: Callable[..., None]
     note_far: Callable[..., None]

@@ -19,6 +19,7 @@ from sfi_compile.config import Config
 from sfi_compile.kernels.view import KVView
 
 if TYPE_CHECKING:
+    from sfi_compile.kernels.pieces import Deal
     from sfi_compile.kernels.sketch import Aim
 
 BLOCK = 128  # positions; a row's part of the scratch is a whole number of these
@@ -61,6 +62,8 @@ class Shape:
     scratch: int  # N: no step's rows are longer together, each rounded up to `BLOCK`
     dtype: torch.dtype  # of K and V once they are read
     device: torch.device
+    stored: torch.dtype | None = None  # of K and V in the cache, if it is another
+    is_ragged: bool = False  # a step may have many rows that are far shorter than the capacity
 
     def empty(self, *size: int) -> Tensor:
         return torch.empty(size, dtype=torch.float32, device=self.device)
@@ -99,6 +102,9 @@ class Policy:
     def most_read_whole(self) -> int:
         """A row up to this length leaves nothing out."""
         return self.budget + (min(_SPARED_EACH * self.selected, _SPARED_IN_ALL) if self.bits else 0)
+
+    def scans_within(self, capacity: int) -> bool:
+        return self.bits > 0 and capacity > self.most_read_whole
 
     @property
     def draws_in_scan(self) -> bool:
@@ -212,6 +218,7 @@ class Step:
     offsets: Tensor  # [B]: the block at which a row's part of the scratch starts
     packed: KVView | None = None  # copies of the kept positions, with a row for each slot
     weighed: "Aim | None" = None  # a scan has left weights there, and attention is to draw by them
+    deal: "Deal | None" = None  # of a ragged batch
 
     def slow_heads(self) -> Iterator[tuple[int, int, int]]:
         """For the twins, like the methods below: each one's row, slot and head."""

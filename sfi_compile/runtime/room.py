@@ -6,11 +6,11 @@ import torch
 
 def check_memory(what: str, size: int, device: torch.device) -> None:
     """`size` is in bytes."""
-    if size > (total := _total_memory(device)):
+    if size > (total := total_memory(device)):
         raise ValueError(f"{what} would take {size >> 20:,} MiB, but {device} has {total >> 20:,} MiB in all.")
 
 
-def _total_memory(device: torch.device) -> int:
+def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return psutil.virtual_memory().total + psutil.swap_memory().total

@@ -8,6 +8,7 @@ from torch import Tensor
 from sfi_compile.config import Config
 from sfi_compile.kernels import Kernels
 from sfi_compile.kernels.attention import Attention
+from sfi_compile.kernels.pieces import Deal
 from sfi_compile.kernels.schedule import BoundaryTable
 from sfi_compile.kernels.sketch import Aim, empty_sketch
 from sfi_compile.kernels.step import Batch, Evidence, Heads, Policy, Ranking, Shape, Step
@@ -39,6 +40,7 @@ class State:
         self.evidence: list[Evidence] = []
         self.ranking = None if self.policy.is_dense or self.policy.draws_in_scan else Ranking.allocate(shape)
         self.aim = Aim.allocate(shape) if self.policy.bits else None
+        self.deal = Deal.allocate(shape, self.policy) if shape.is_ragged and self.can_scan else None
         if self.ranking is None:
             return
         extras = not isinstance(self._selector, LookaheadSelector), self.policy.far_limit is not None
@@ -48,12 +50,18 @@ class State:
             keys, values = (torch.zeros(size, dtype=shape.dtype, device=shape.device) for size in sizes)
             self.packed.append(KVView(keys, values))
 
+    @property
+    def can_scan(self) -> bool:
+        return self.policy.scans_within(self.shape.capacity)
+
     def open(self, batch: Batch) -> None:
         rows = len(batch.slots)
-        step = Step(batch, self.policy, self.heads, self._slow[:, :rows], self._offsets[:rows])
+        step = Step(batch, self.policy, self.heads, self._slow[:, :rows], self._offsets[:rows], deal=self.deal)
         self.kernels.open_step(step, self.shape, self._boundaries, self._counters)
         # Or Triton would compile the other kernels anew for the tokens' dtype and alignment.
         self.step = replace(step, batch=batch._replace(tokens=None))
+        if self.deal is not None:
+            self.kernels.deal(self.step, self.shape)
 
     def layer_step(self, layer: int) -> Step:
         packed = self.packed[layer] if self.packed else None
@@ -64,9 +72,10 @@ class State:
         step = self.layer_step(layer)
         evidence = self.evidence[layer % len(self.evidence)] if self.evidence else None
         self.second_stream.reclaim(layer % _RING)
-        scans = self.aim is not None and not self.fits_budget and self.shape.capacity > self.policy.most_read_whole
-        # Aiming can store K and V too, which spares a launch unless the drift guard needs it anyway.
-        if not scans or self.policy.drift_limit is not None:
+        scans = self.can_scan and not self.fits_budget
+        # Aiming can store K and V too, which spares a launch unless the drift guard needs it anyway. But it does not
+        # visit a ragged batch's short rows.
+        if not scans or self.policy.drift_limit is not None or self.deal is not None:
             self.kernels.prepare(attention, step)
             attention = replace(attention, new=None)
         if self.aim is not None:
@@ -84,8 +93,7 @@ class State:
 
     def new_sketch(self, blocks: int, positions: int) -> Sketch | None:
         """For one layer's view, which has so many blocks of so many positions; None if no step would read it."""
-        is_read = self.policy.bits and self.shape.capacity > self.policy.most_read_whole
-        return empty_sketch(self.shape, self.policy.bits, blocks, positions) if is_read else None
+        return empty_sketch(self.shape, self.policy.bits, blocks, positions) if self.can_scan else None
 
     def select_from_sketch(self, attention: Attention, step: Step, evidence: Evidence | None) -> None:
         self.kernels.aim(attention, step, self.aim)
@@ -118,7 +126,7 @@ class State:
         return [*tensors_in(self.heads), *(each for view in self.packed for each in (view.keys, view.values))]
 
     def size_in_bytes(self) -> int:
-        scratch = tensors_in(*self.evidence, self.ranking or (), self.aim or ())
+        scratch = tensors_in(*self.evidence, self.ranking or (), self.aim or (), self.deal or ())
         return sum(tensor.nbytes for tensor in (*self.lasting, *scratch))
 
 

@@ -88,7 +88,7 @@ def run_step(dtype, group, head_size, mask_dtype, options, is_varied=False):
 
 
 def run_own_step(dtype, group, head_size, width, options, stored=None):
-    """As the decode loop does, or with `stored` on a paged and scaled cache of that dtype."""
+    """As the decode loop does, or with `stored` as a server does, on a paged and scaled cache of that dtype."""
     query, new = (torch.zeros(2, heads, width, head_size, dtype=dtype) for heads in (2 * group, 2))
     keys, ones = torch.zeros(2, 2, 4096, head_size, dtype=stored or dtype), torch.ones(2, dtype=torch.int32)
     view = KVView(keys, keys, addresses=ones.long())
@@ -99,7 +99,7 @@ def run_own_step(dtype, group, head_size, width, options, stored=None):
         )
     shared = (
         Config(**options),
-        Shape(2, 2, 2, group, head_size, head_size, 4096, 8192, dtype, ones.device),
+        Shape(2, 2, 2, group, head_size, head_size, 4096, 8192, dtype, ones.device, stored, stored is not None),
         load_kernels("kernel"),
     )
     state = DraftState(*shared) if width > 1 else State(*shared, None, torch.zeros(6, dtype=torch.int64))

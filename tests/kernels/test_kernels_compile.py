@@ -20,7 +20,7 @@ KERNELS = {
     *("_read_mask", "_save_probes", "_open_step", "_close_step", "_prepare", "_attend", "_verify", "_merge"),
     *("_lookahead_mass", "_lookahead_spread", "_paper_normalisers", "_paper_terms", "_paper_fuse", "_paper_compete"),
     *("_sum_squares", "_note_misses", "_bound", "_shortlist", "_choose", "_note_far", "_pack"),
-    *("_aim", "_scan", "_sum_estimates", "_draw", "_attend_sampled"),
+    *("_aim", "_scan", "_sum_estimates", "_draw", "_attend_sampled", "_deal"),
 }
 
 

@@ -21,6 +21,7 @@ class Attention:
     cap: float | None = None  # a logit x becomes cap * tanh(x / cap)
     sink_logits: Tensor | None = None  # [B, H * G]: one more term of each softmax, with no value
     upcoming: Tensor | None = None  # only a hint: the weight that is read next
+    output: Tensor | None = None  # for the result, if the caller has a place for it; as `empty_output` lays it out
 
     @property
     def group(self) -> int:
@@ -30,6 +31,12 @@ class Attention:
 def scale_for(query: Tensor, scale: float | None) -> float:
     """SDPA's own, if none is given."""
     return query.shape[3] ** -0.5 if scale is None else scale
+
+
+def output_of(attention: Attention) -> Tensor:
+    if attention.output is not None:
+        return attention.output
+    return empty_output(attention.query, attention.view.values.shape[3])
 
 
 def empty_output(query: Tensor, value_size: int) -> Tensor:

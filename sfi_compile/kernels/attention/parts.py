@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sfi_compile.kernels import absent
-from sfi_compile.kernels.attention import Attention, empty_output
+from sfi_compile.kernels.attention import Attention, output_of
 from sfi_compile.kernels.masks import MASKED_BIAS
 from sfi_compile.kernels.overlap import await_inputs, overlap_arguments
 from sfi_compile.kernels.step import Batch, Evidence, Heads, Step
@@ -166,7 +166,7 @@ def merge(
 ) -> Tensor:
     """With `only`, of the heads whose slow flag is that."""
     (programs, lines, value_size), sinks, head_count = parts.outputs.shape, attention.sink_logits, len(parts.ranges)
-    output = empty_output(attention.query, value_size) if output is None else output
+    output = output_of(attention) if output is None else output
     # The fewer the heads, the more parts each has, and the more programs share its merge.
     slices = triton.next_power_of_2(max(1, min(programs * 4 // 3, _PROGRAMS) // (head_count * lines)))
     block_e, warps = max(16, triton.next_power_of_2(value_size) // slices), 1 if slices == 1 else 4

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sfi_compile.kernels import absent
 from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.attention.parts import Parts, Share, allocate_parts, merge, store_part
 from sfi_compile.kernels.attention.softmax import (
@@ -23,6 +24,8 @@ from sfi_compile.kernels.attention.softmax import (
 from sfi_compile.kernels.draw import GRANULE, MOST_DRAWS, STRATUM, most_strata
 from sfi_compile.kernels.draw.kernel import draw_stratum, pieces_of, stratum_of
 from sfi_compile.kernels.overlap import overlap_arguments, register_limit, release_next
+from sfi_compile.kernels.pieces import PROGRAMS, Pieces, exact_pieces
+from sfi_compile.kernels.pieces.turns import my_turns, piece_at
 from sfi_compile.kernels.ptx import has_ptx
 from sfi_compile.kernels.sketch import Aim
 from sfi_compile.kernels.step import BLOCK, Batch, Heads, Step
@@ -30,9 +33,8 @@ from sfi_compile.kernels.view.kernel import Cache, cache_of, first_position, ope
 
 _BLOCK = tl.constexpr(BLOCK)
 # As timed on an H100 and an H200.
-_EXACT_POSITIONS, _MOST_EXACT_PROGRAMS = 160, 32
 _TILE, _REGISTERS = 32, 128
-_STAGES = tl.constexpr(3)
+_STAGES, _PAGED_STAGES = 3, 4
 
 
 class _Plan(NamedTuple):
@@ -46,6 +48,7 @@ class _Plan(NamedTuple):
     BLOCK_N: tl.constexpr
     PTX: tl.constexpr
     ENTRIES: tl.constexpr  # the most ranks of a stratum
+    STAGES: tl.constexpr
 
 
 @triton.jit
@@ -57,71 +60,75 @@ def _attend_sampled(
     aim: Aim,
     plan: _Plan,
     parts: Parts,
+    pieces: Pieces,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Earlier kernels have waited for all but the scan's weights, and it waits for those a head at a time."""
-    index, program, members = tl.program_id(1).to(tl.int64), tl.program_id(0), tl.arange(0, plan.BLOCK_G)
-    row, head = index // cache.H, index % cache.H
-    length, is_slow = tl.load(batch.lengths + row), tl.load(plan.slow + index) != 0
-    own, offset = tl.load(batch.slots + row).to(tl.int64) * cache.H + head, tl.load(plan.offsets + row)
-    origin, first = open_head(cache, row, head), first_position(batch, row)
-    q = load_query(query, cache, index, members, 0, members < query.G)
-    stop = tl.maximum(length - plan.recent, 0)
-    stratum = stratum_of(program - plan.exact_programs, own * heads.width + plan.sink, stop, plan.selected, length)
-    exact = tl.where(is_slow, plan.exact_programs, tl.num_programs(0))
-    count = tl.where(is_slow, plan.sink + plan.recent, length)
-    used = tl.where(is_slow, exact + stratum.count, exact)
-    if program >= used:
-        return
+    turns = my_turns(pieces, cache.H)
+    for turn in tl.range(turns[0], turns[1], turns[2], num_stages=1, disable_licm=True):
+        piece, members = piece_at(pieces, turn, cache.H), tl.arange(0, plan.BLOCK_G)
+        index, program, row, head = piece.index, piece.number, piece.index // cache.H, piece.index % cache.H
+        length, is_slow = tl.load(batch.lengths + row), tl.load(plan.slow + index) != 0
+        own, offset = tl.load(batch.slots + row).to(tl.int64) * cache.H + head, tl.load(plan.offsets + row)
+        origin, first = open_head(cache, row, head), first_position(batch, row)
+        q = load_query(query, cache, index, members, 0, members < query.G)
+        stop = tl.maximum(length - plan.recent, 0)
+        stratum = stratum_of(program - plan.exact_programs, own * heads.width + plan.sink, stop, plan.selected, length)
+        exact = tl.where(is_slow, plan.exact_programs, piece.count)
+        count = tl.where(is_slow, plan.sink + plan.recent, length)
+        used = tl.where(is_slow, exact + stratum.count, exact)
+        if program < used:
+            begin, stride, is_stratum = program * plan.BLOCK_N, exact * plan.BLOCK_N, program >= exact
+            if is_stratum:
+                if OVERLAP:
+                    while tl.atomic_add(aim.scanned + index, 0, sem="acquire") < tl.minimum(stop, aim.capacity):
+                        pass
+                firsts, entries = pieces_of(stratum, plan.ENTRIES)
+                sources = aim.weights + (head * aim.blocks + offset) * _BLOCK + entries
+                halves = tl.load(sources, firsts < stop, 0, cache_modifier=".cg")
+                draw_stratum(stratum, (halves.to(tl.int32) << 16).to(tl.float32, bitcast=True), heads, plan.PTX)
+                begin, stride, count = 0, plan.BLOCK_N, stratum.draws
+                tl.debug_barrier()
 
-    begin, stride, is_stratum = program * plan.BLOCK_N, exact * plan.BLOCK_N, program >= exact
-    if is_stratum:
-        if OVERLAP:
-            while tl.atomic_add(aim.scanned + index, 0, sem="acquire") < tl.minimum(stop, aim.capacity):
-                pass
-        firsts, entries = pieces_of(stratum, plan.ENTRIES)
-        sources = aim.weights + (head * aim.blocks + offset) * _BLOCK + entries
-        halves = tl.load(sources, firsts < stop, 0, cache_modifier=".cg")
-        draw_stratum(stratum, (halves.to(tl.int32) << 16).to(tl.float32, bitcast=True), heads, plan.PTX)
-        begin, stride, count = 0, plan.BLOCK_N, stratum.draws
-        tl.debug_barrier()
+            release_next(OVERLAP)
+            top, total, weighted = empty_softmax(plan.BLOCK_G, cache.BLOCK_E)
+            for start in tl.range(begin, count, stride, num_stages=plan.STAGES):
+                # Places past the end repeat the last, which costs less than masking the loads.
+                places = tl.minimum(start + tl.arange(0, plan.BLOCK_N), count - 1)
+                ranks = tl.load(
+                    heads.kept + stratum.first + places,
+                    is_stratum,
+                    tl.where(places < plan.sink, places, places + length - count),
+                )
+                boosts = tl.load(heads.boosts + stratum.first + places, is_stratum, 0.0)
+                every = tl.full([plan.BLOCK_N], True, tl.int1)
+                where = positions_of(batch, row, first, ranks, every)
+                k, v = read(cache, origin, where, every, ONCE=True)
+                logits = tile_logits(query, q, k, origin, where, start + tl.arange(0, plan.BLOCK_N) < count) + boosts[None, :]
+                top, total, weighted, _, _ = absorb(top, total, weighted, logits, v.to(q.dtype))
 
-    release_next(OVERLAP)
-    top, total, weighted = empty_softmax(plan.BLOCK_G, cache.BLOCK_E)
-    for start in tl.range(begin, count, stride, num_stages=_STAGES):
-        # Places past the end repeat the last, which costs less than masking the loads.
-        places = tl.minimum(start + tl.arange(0, plan.BLOCK_N), count - 1)
-        ranks = tl.load(
-            heads.kept + stratum.first + places,
-            is_stratum,
-            tl.where(places < plan.sink, places, places + length - count),
-        )
-        boosts = tl.load(heads.boosts + stratum.first + places, is_stratum, 0.0)
-        every = tl.full([plan.BLOCK_N], True, tl.int1)
-        where = positions_of(batch, row, first, ranks, every)
-        k, v = read(cache, origin, where, every, ONCE=True)
-        logits = tile_logits(query, q, k, origin, where, start + tl.arange(0, plan.BLOCK_N) < count) + boosts[None, :]
-        top, total, weighted, _, _ = absorb(top, total, weighted, logits, v.to(q.dtype))
-
-    first_part = index * tl.num_programs(0)
-    share = Share(index, is_slow, program, program, first_part, first_part + used, used)
-    store_part(
-        parts, share, (first_part + program) * query.G + members, members < query.G, (top, total, weighted), cache.E
-    )
+            share = Share(index, is_slow, program, program, piece.first, piece.first + used, used)
+            store_part(
+                parts, share, (piece.first + program) * query.G + members, members < query.G, (top, total, weighted), cache.E
+            )
 
 
 def attend_sampled(attention: Attention, step: Step, aim: Aim) -> Tensor:
     policy, device, head_count = step.policy, step.slow.device, step.slow.numel()
-    exact = min(triton.cdiv(policy.sink + policy.recent, _EXACT_POSITIONS), _MOST_EXACT_PROGRAMS)
-    programs = exact + most_strata(aim.capacity, policy.selected)
-    parts, fewest_strata = allocate_parts(attention, head_count * programs), triton.cdiv(policy.selected, MOST_DRAWS)
+    exact, fewest_strata = exact_pieces(policy), triton.cdiv(policy.selected, MOST_DRAWS)
+    grid = exact + most_strata(aim.capacity, policy.selected), head_count
+    if step.deal is None:
+        parts, pieces = allocate_parts(attention, grid[0] * grid[1]), absent(Pieces)
+    else:
+        parts = Parts(step.deal.outputs, step.deal.log_sums, None, step.slow.new_empty(head_count, 2))
+        grid, pieces = (min(PROGRAMS, grid[0] * grid[1]), 1), step.deal.attend
     is_narrow = triton.cdiv(aim.capacity, GRANULE * max(fewest_strata, 1)) * GRANULE <= STRATUM // 2
-    tile = min(tile_positions(attention), _TILE)
-    constants = tile_side(attention.group), tile, has_ptx(device), STRATUM // (1 + is_narrow)
+    tile, stages = min(tile_positions(attention), _TILE), _STAGES if attention.view.pages is None else _PAGED_STAGES
+    constants = tile_side(attention.group), tile, has_ptx(device), STRATUM // (1 + is_narrow), stages
     limits = policy.sink, policy.recent, policy.selected, exact
     plan = _Plan._make((step.slow, step.offsets, *limits, *map(tl.constexpr, constants)))
-    _attend_sampled[(programs, head_count)](
-        query_of(attention), cache_of(attention.view), step.batch, step.heads, aim, plan, parts,
+    _attend_sampled[grid](
+        query_of(attention), cache_of(attention.view), step.batch, step.heads, aim, plan, parts, pieces,
         num_warps=4, **register_limit(device, _REGISTERS), **overlap_arguments(device),
     )  # fmt: skip
     return merge(attention, step, parts)

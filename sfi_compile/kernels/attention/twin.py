@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention, empty_output
+from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention, output_of
 from sfi_compile.kernels.draw.twin import draw_weighed
 from sfi_compile.kernels.masks import MASKED_BIAS
 from sfi_compile.kernels.step import Evidence, Step
@@ -13,7 +13,7 @@ def attend(attention: Attention, step: Step, evidence: Evidence | None) -> Tenso
     """For one token a row. A row of length 0 gets zeros. The far guard may flag more heads."""
     if step.weighed is not None:
         draw_weighed(step, step.weighed)
-    output = empty_output(attention.query, attention.view.values.shape[3]).zero_()
+    output = output_of(attention).zero_()
     is_plain = all(term is None for term in (attention.bias, attention.cap, attention.sink_logits))
     for (row,) in torch.nonzero(step.batch.lengths).tolist():
         valid = step.batch.positions_of(row, slice(0, int(step.batch.lengths[row])))

@@ -42,10 +42,15 @@ def _mixed(bits: tl.tensor, part: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def strata_count(stop: tl.tensor, selected: tl.tensor) -> tl.tensor:
+    for_draws = tl.where(stop <= _SHORT_ROW, tl.cdiv(selected, _SHORT_DRAWS), tl.cdiv(selected, _MOST_DRAWS))
+    return tl.maximum(tl.maximum(tl.cdiv(stop, _STRATUM), for_draws), 1)
+
+
+@triton.jit
 def stratum_of(number: tl.tensor, first: tl.tensor, stop: tl.tensor, selected: tl.tensor, length: tl.tensor) -> Stratum:
     """`first` is the head's first place after sink."""
-    for_draws = tl.where(stop <= _SHORT_ROW, tl.cdiv(selected, _SHORT_DRAWS), tl.cdiv(selected, _MOST_DRAWS))
-    count = tl.maximum(tl.maximum(tl.cdiv(stop, _STRATUM), for_draws), 1)
+    count = strata_count(stop, selected)
     share = selected // count
     extra = selected - share * count
     start = (_mixed(_mixed(tl.zeros([], tl.uint32), length), number) % _CERTAIN).to(tl.int32)

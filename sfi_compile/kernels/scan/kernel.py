@@ -15,6 +15,8 @@ from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
 from sfi_compile.kernels.attention.parts import resident_programs
 from sfi_compile.kernels.attention.softmax import Query, query_of, with_terms
 from sfi_compile.kernels.overlap import await_inputs, overlap_arguments, release_next
+from sfi_compile.kernels.pieces import PROGRAMS, Pieces
+from sfi_compile.kernels.pieces.turns import my_turns, piece_at
 from sfi_compile.kernels.ptx import LN_2, LOG2_E, has_ptx, log2, masked_bytes
 from sfi_compile.kernels.scan import LOG2_WEIGHTS, TEMPERING
 from sfi_compile.kernels.sketch import PROBE_PARTS, Aim
@@ -30,6 +32,7 @@ _LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
 _COLUMNS = tl.constexpr(16)
 # As timed on an H100.
 _STAGE_BYTES = 32 * 1024
+_LOOK_UP_STAGES = 2
 _PROGRAMS_PER_SM = 8
 _LEAST_CHUNK, _MOST_CHUNK = 512, 2048
 
@@ -45,6 +48,17 @@ class _Plan(NamedTuple):
     TILE: tl.constexpr  # positions
     STAGES: tl.constexpr
     PTX: tl.constexpr
+
+
+class _Chunk(NamedTuple):
+    index: tl.tensor  # of its head, among all rows' heads
+    begin: tl.tensor
+    end: tl.tensor
+    stop: tl.tensor  # of its row's candidates
+    first: tl.tensor  # of that row's positions
+    offset: tl.tensor
+    code_start: tl.tensor
+    scale_start: tl.tensor
 
 
 @triton.jit
@@ -87,7 +101,7 @@ def _log_sums(parts: tl.tensor, stride: tl.constexpr, exists: tl.tensor, PTX: tl
 
 
 @triton.jit
-def _scan(
+def _scan_chunk(
     query: Query,
     cache: Cache,
     codes: Stored,
@@ -96,25 +110,12 @@ def _scan(
     aim: Aim,
     plan: _Plan,
     evidence: Evidence,
-    OVERLAP: tl.constexpr,
+    chunk: _Chunk,
 ) -> None:
-    """The kernel before it has waited for the step's flags, so they can be loaded early.
-
-    The draw's programs wait for their head's count in `aim.scanned`. They are launched only once every program of this
-    kernel has started, so they cannot keep one from running.
-    """
     POSITIONS: tl.constexpr = _COLUMNS // plan.MEMBERS
     BLOCKS: tl.constexpr = plan.TILE // _BLOCK
-    index, begin = tl.program_id(1).to(tl.int64), tl.program_id(0) * plan.chunk
-    row, head, first = index // cache.H, index % cache.H, first_position(batch, index // cache.H)
-    stop, offset = tl.load(batch.lengths + row) - plan.recent, tl.load(plan.offsets + row).to(tl.int64)
-    end = tl.minimum(begin + plan.chunk, stop)
-    code_start, scale_start = open_stored(codes, cache, row, head), open_stored(scales, cache, row, head)
-    is_idle = (begin >= stop) | (tl.load(plan.slow + index) == 0)
-    await_inputs(OVERLAP)
-    release_next(OVERLAP)
-    if is_idle:
-        return
+    index, begin, end, stop, first, offset, code_start, scale_start = chunk
+    row, head = index // cache.H, index % cache.H
     cells = tl.arange(0, POSITIONS * codes.WIDTH)[None, :]
     for member in tl.range(0, query.G, plan.MEMBERS, num_stages=1):
         members = member + tl.arange(0, plan.MEMBERS)
@@ -160,9 +161,45 @@ def _scan(
                 tl.store(targets + ranks[:, None], logits, exists[None, :] & is_sketched[:, None])
         if query.G > plan.MEMBERS:
             tl.debug_barrier()
-    if OVERLAP and evidence.logits is None:
-        tl.debug_barrier()
-        tl.atomic_add(aim.scanned + index, end - begin, sem="release")
+
+
+@triton.jit
+def _scan(
+    query: Query,
+    cache: Cache,
+    codes: Stored,
+    scales: Stored,
+    batch: Batch,
+    aim: Aim,
+    plan: _Plan,
+    evidence: Evidence,
+    pieces: Pieces,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """The kernel before it has waited for the step's flags, so they can be loaded early.
+
+    The draw's programs wait for their head's count in `aim.scanned`. They are launched only once every program of this
+    kernel has started, so they cannot keep one from running.
+    """
+    turns = my_turns(pieces, cache.H)
+    for turn in tl.range(turns[0], turns[1], turns[2], num_stages=1, disable_licm=True):
+        piece = piece_at(pieces, turn, cache.H)
+        row, head, first = piece.index // cache.H, piece.index % cache.H, first_position(batch, piece.index // cache.H)
+        stop, offset = tl.load(batch.lengths + row) - plan.recent, tl.load(plan.offsets + row).to(tl.int64)
+        size = plan.chunk if pieces.table is None else tl.cdiv(stop, piece.count * plan.TILE) * plan.TILE
+        begin, end = piece.number * size, tl.minimum(piece.number * size + size, stop)
+        code_start, scale_start = open_stored(codes, cache, row, head), open_stored(scales, cache, row, head)
+        is_busy = (begin < stop) & (tl.load(plan.slow + piece.index) != 0)
+        await_inputs(OVERLAP)
+        release_next(OVERLAP)
+        if is_busy:
+            chunk = _Chunk(piece.index, begin, end, stop, first, offset, code_start, scale_start)
+            _scan_chunk(query, cache, codes, scales, batch, aim, plan, evidence, chunk)
+            if OVERLAP and evidence.logits is None:
+                tl.debug_barrier()
+                tl.atomic_add(aim.scanned + piece.index, end - begin, sem="release")
+    if pieces.table is not None:  # it may have had no turn
+        await_inputs(OVERLAP)
 
 
 @triton.jit
@@ -190,12 +227,15 @@ def scan(attention: Attention, step: Step, aim: Aim, evidence: Evidence | None) 
     tile, head_count = 1024 // members, step.slow.numel()
     share = triton.cdiv(head_count * aim.capacity, resident_programs(device, _PROGRAMS_PER_SM))
     chunk = min(max(round_up(share, tile), _LEAST_CHUNK), _MOST_CHUNK)
-    stages = min(max(_STAGE_BYTES // (tile * codes.WIDTH.value), 1), 3)
+    stages = min(max(_STAGE_BYTES // (tile * codes.WIDTH.value), 1), 3) + _LOOK_UP_STAGES * (attention.view.pages is not None)
     constants = map(tl.constexpr, (policy.bits, members, tile, stages, has_ptx(device)))
     plan = _Plan._make((step.slow, step.offsets, policy.sink, policy.recent, chunk, *constants))
-    _scan[(triton.cdiv(aim.capacity, chunk), head_count)](
+    grid, pieces = (triton.cdiv(aim.capacity, chunk), head_count), absent(Pieces)
+    if step.deal is not None:
+        grid, pieces = (min(PROGRAMS, grid[0] * grid[1]), 1), step.deal.scan
+    _scan[grid](
         query_of(attention), cache_of(attention.view), codes, scales, step.batch, aim, plan,
-        evidence or absent(Evidence), num_warps=4, **overlap_arguments(device),
+        evidence or absent(Evidence), pieces=pieces, num_warps=4, **overlap_arguments(device),
     )  # fmt: skip
     if evidence is not None:
         grid = head_count, attention.group

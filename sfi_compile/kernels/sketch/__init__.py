@@ -23,6 +23,7 @@ QUERY_LEVELS = 32  # a root mean square, so that int8 holds all but 4 of them
 PROBE_PARTS, PROBES_A_PART, MOST_SINK_PROBES = 4, 64, 4
 LARGEST_HALF = torch.finfo(torch.float16).max
 SPREAD_FLOOR = 1e-15
+LEAST_RUN = 16  # blocks that one program sketches and weighs
 
 
 class Aim(NamedTuple):
@@ -56,10 +57,20 @@ def padded_size(head_size: int) -> int:
     return max(64, next_power_of_2(head_size))
 
 
+def longest_run(size: int) -> int:
+    """For keys of this padded size."""
+    return max(LEAST_RUN, 16384 // size)
+
+
+def sketch_parts(head_size: int, bits: int) -> list[tuple[int, torch.dtype]]:
+    """A position's elements in each tensor of a `Sketch`."""
+    size = padded_size(head_size)
+    return [(size * bits // 8, torch.int8), (1, torch.float16), (max(1, size // BLOCK), torch.float16)]
+
+
 def empty_sketch(shape: Shape, bits: int, blocks: int, positions: int) -> Sketch:
     """For one layer."""
-    size, layout = padded_size(shape.head_size), (blocks, shape.heads, round_up(positions, 16))
-    parts = (size * bits // 8, torch.int8), (1, torch.float16), (max(1, size // BLOCK), torch.float16)
+    parts, layout = sketch_parts(shape.head_size, bits), (blocks, shape.heads, round_up(positions, 16))
     codes, scales, centres = (torch.empty(*layout, count, dtype=dtype, device=shape.device) for count, dtype in parts)
     return Sketch(codes, scales, centres)
 
@@ -68,7 +79,7 @@ def position_bytes(shape: Shape, bits: int) -> tuple[int, int]:
     """A position's bytes that a scan reads, and its bytes of K and V."""
     size = padded_size(shape.head_size)
     scanned = size * bits // 8 + 2 + 2 * size // BLOCK if bits else 0
-    return scanned, (shape.head_size + shape.value_size) * shape.dtype.itemsize
+    return scanned, (shape.head_size + shape.value_size) * (shape.stored or shape.dtype).itemsize
 
 
 @functools.cache

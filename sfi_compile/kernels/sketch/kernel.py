@@ -1,6 +1,6 @@
 """A head's first programs probe, and the next rotates its queries. The others sketch and weigh runs of blocks.
 
-None of them reads the step's own K and V, so one can store those meanwhile.
+None of them reads the step's own K and V, so one can store those meanwhile, unless the batch is ragged.
 """
 
 from typing import NamedTuple
@@ -9,11 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sfi_compile.kernels import sketch
+from sfi_compile.kernels import absent, sketch
 from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
 from sfi_compile.kernels.attention.parts import resident_programs
 from sfi_compile.kernels.attention.softmax import Query, load_query, query_of, tile_logits
 from sfi_compile.kernels.overlap import await_inputs, overlap_arguments, release_next
+from sfi_compile.kernels.pieces import AIM_PROGRAMS, Pieces
+from sfi_compile.kernels.pieces.turns import my_turns, piece_at
 from sfi_compile.kernels.sketch import Aim
 from sfi_compile.kernels.step import BLOCK, Batch, Step
 from sfi_compile.kernels.view.kernel import (
@@ -195,52 +197,59 @@ def _aim(
     batch: Batch,
     aim: Aim,
     plan: _Plan,
+    pieces: Pieces,
     OVERLAP: tl.constexpr,
 ) -> None:
-    run, index = tl.program_id(0) - _PARTS - 1, tl.program_id(1).to(tl.int64)
-    row, head, members = index // cache.H, index % cache.H, tl.arange(0, plan.BLOCK_G)
     await_inputs(OVERLAP)
     release_next(OVERLAP)
-    length, offset = tl.load(batch.lengths + row), tl.load(plan.offsets + row)
-    sketched = tl.load(plan.sketched + tl.load(batch.slots + row) * cache.H + head, length > 0, 0)
-    origin, needed = open_head(cache, row, head), tl.cdiv(length - plan.recent, _BLOCK)
-    q = load_query(query, cache, index, members, 0, members < query.G)
-    if new.k is not None:  # noqa: SIM102
-        if run == -1:
-            _store_new(cache, new, batch, origin, length)
-    if tl.load(plan.slow + index) != 0:
-        first, stop = run * plan.RUN, tl.minimum(run * plan.RUN + plan.RUN, needed)
-        if run < -1:
-            _probe(query, cache, batch, aim, plan, origin, q, length)
-        elif run == -1:
-            _rotate_queries(query, aim, plan, index, q)
-        elif first < stop:
-            if sketched < stop:
-                _sketch_blocks(
-                    cache, codes, scales, centres, batch, aim, plan, origin, (tl.maximum(first, sketched), stop)
-                )
-            blocks = first + tl.arange(0, plan.RUN)[:, None]
-            stored = tl.load(_locate_centres(centres, cache, origin, blocks, blocks < stop), blocks < stop, 0.0)
-            lines, spread = _in_spreads(q.to(tl.float32), plan)
-            targets = aim.offsets + (head * aim.blocks + offset + blocks) * query.G + members[None, :]
-            logits = tl.dot(stored, tl.trans(lines)) * (spread * query.scale)[None, :]
-            tl.store(targets, logits, (blocks < stop) & (members[None, :] < query.G))
+    turns = my_turns(pieces, cache.H)
+    for turn in tl.range(turns[0], turns[1], turns[2], disable_licm=True):
+        piece, members = piece_at(pieces, turn, cache.H), tl.arange(0, plan.BLOCK_G)
+        run, index, row, head = piece.number - _PARTS - 1, piece.index, piece.index // cache.H, piece.index % cache.H
+        length, offset = tl.load(batch.lengths + row), tl.load(plan.offsets + row)
+        sketched = tl.load(plan.sketched + tl.load(batch.slots + row) * cache.H + head, length > 0, 0)
+        origin, needed = open_head(cache, row, head), tl.cdiv(length - plan.recent, _BLOCK)
+        q = load_query(query, cache, index, members, 0, members < query.G)
+        if new.k is not None:  # noqa: SIM102
+            if run == -1:
+                _store_new(cache, new, batch, origin, length)
+        if tl.load(plan.slow + index) != 0:
+            span = plan.RUN if pieces.table is None else tl.cdiv(needed, piece.count - _PARTS - 1)
+            first, stop = run * span, tl.minimum(run * span + span, needed)
+            if run < -1:
+                _probe(query, cache, batch, aim, plan, origin, q, length)
+            elif run == -1:
+                _rotate_queries(query, aim, plan, index, q)
+            elif first < stop:
+                if sketched < stop:
+                    _sketch_blocks(
+                        cache, codes, scales, centres, batch, aim, plan, origin, (tl.maximum(first, sketched), stop)
+                    )
+                blocks = first + tl.arange(0, plan.RUN)[:, None]
+                stored = tl.load(_locate_centres(centres, cache, origin, blocks, blocks < stop), blocks < stop, 0.0)
+                lines, spread = _in_spreads(q.to(tl.float32), plan)
+                targets = aim.offsets + (head * aim.blocks + offset + blocks) * query.G + members[None, :]
+                logits = tl.dot(stored, tl.trans(lines)) * (spread * query.scale)[None, :]
+                tl.store(targets, logits, (blocks < stop) & (members[None, :] < query.G))
 
 
 def aim(attention: Attention, step: Step, scratch: Aim) -> None:
     policy, sinks, size, device = step.policy, attention.sink_logits, len(scratch.rotation), step.slow.device
     head_count, blocks, tile = step.slow.numel(), triton.cdiv(scratch.capacity, BLOCK), min(64, _TILE_ELEMENTS // size)
     # Short runs share out the sketching of a few rows, and long ones keep the other steps to one wave of programs.
-    run, wave = 16, resident_programs(device, _PROGRAMS_PER_SM)
-    while run * size < 2 * _TILE_ELEMENTS and head_count * (blocks // run + sketch.PROBE_PARTS + 1) > wave:
+    run, longest, wave = sketch.LEAST_RUN, sketch.longest_run(size), resident_programs(device, _PROGRAMS_PER_SM)
+    while run < longest and head_count * (blocks // run + sketch.PROBE_PARTS + 1) > wave:
         run *= 2
+    grid, pieces = (triton.cdiv(blocks, run) + sketch.PROBE_PARTS + 1, head_count), absent(Pieces)
+    if step.deal is not None:
+        grid, pieces, run = (min(AIM_PROGRAMS, grid[0] * grid[1]), 1), step.deal.aim, longest
     terms = sinks, *((0, 0) if sinks is None else sinks.stride()), policy.sink
     constants = policy.bits, sketch.LEVEL_WIDTHS[policy.bits], size, size**0.5, tile, run, tile_side(attention.group)
     plan = _Plan._make(
         (step.slow, step.offsets, step.heads.sketched, *terms, policy.recent, *map(tl.constexpr, constants))
     )
     codes, scales, centres = sketch_of(attention.view)
-    _aim[(triton.cdiv(blocks, run) + sketch.PROBE_PARTS + 1, head_count)](
+    _aim[grid](
         query_of(attention), cache_of(attention.view), cache_of(attention.new), codes, scales, centres, step.batch,
-        aim=scratch, plan=plan, num_warps=4, num_stages=1, **overlap_arguments(device),
+        aim=scratch, plan=plan, pieces=pieces, num_warps=4, num_stages=1, **overlap_arguments(device),
     )  # fmt: skip

@@ -1,0 +1,1 @@
+"""Ways in through other engines."""

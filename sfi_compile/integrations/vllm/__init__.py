@@ -1,0 +1,50 @@
+"""SFI as an attention backend of vLLM. docs/serving.md is its manual. This file needs no vLLM."""
+
+import json
+import logging
+import sys
+from collections.abc import Mapping
+from importlib import metadata
+from typing import Any
+
+from sfi_compile.config import Config, as_config
+
+NAME, OPTIONS_KEY = "SFI", "sfi"  # in vLLM's `attention_backend` and `additional_config`
+_VERSION = "0.35"
+log = logging.getLogger("vllm.sfi")  # under vLLM's, whose handlers and level it shares
+
+
+def check_version() -> None:
+    advice = 'Install it with: pip install ".[vllm]", in the folder of sfi-compile.'
+    try:
+        version = metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        raise ValueError(f"Serving needs vLLM {_VERSION}, which is not installed. {advice}") from None
+    if not version.startswith(f"{_VERSION}."):
+        raise ValueError(f"Serving needs vLLM {_VERSION}, but {version} is installed. {advice}")
+
+
+def config_of(options: Any) -> Config:
+    """`options` is what vLLM's config holds for SFI."""
+    if options is not None and not isinstance(options, Mapping):
+        raise ValueError(f"additional_config[{OPTIONS_KEY!r}] must be a dict of SFI's options, not {options!r}.")
+    options = dict(options or {})
+    if "compiler" in options:
+        raise ValueError("compiler is not an option in vLLM, which compiles the model itself.")
+    if not isinstance(options.get("selector", ""), str):
+        raise ValueError("In vLLM, selector must be 'lookahead' or 'paper'.")
+    # The paper's packed copies would take their room for each of vLLM's slots, and the results are the same.
+    return as_config({"layout": "indexed"} | options if options.get("preset") == "paper" else options)
+
+
+def serve_command(flags: list[str]) -> list[str]:
+    return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *flags]
+
+
+def choosing_flags(options: Mapping[str, Any], others: Mapping[str, Any] | None = None) -> list[str]:
+    """`others` is the rest of `additional_config`. vLLM merges dotted flags with each other, but not with a whole one."""
+    others = dict(others or {})
+    options = {**others.pop(OPTIONS_KEY, {}), **options}
+    config_of(options)
+    entries = {**others, OPTIONS_KEY: options}.items()
+    return ["--attention-backend", NAME, *(f"--additional-config.{key}={json.dumps(value)}" for key, value in entries)]

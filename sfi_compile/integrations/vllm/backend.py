@@ -1,0 +1,155 @@
+"""vLLM's dense backends, extended so that SFI takes the rows that decode. `Backend` is the one that fits the model."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sfi_compile.integrations.vllm import NAME, config_of, pages, private
+from sfi_compile.integrations.vllm.layers import Layers
+from sfi_compile.integrations.vllm.private import Engine
+from sfi_compile.kernels.step import Policy
+
+
+class _Impl:
+    """One layer's attention."""
+
+    supports_dcp = supports_pcp = False
+    head_size: int
+    _layers: Layers | None = None
+
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        self._engine = Engine.loading()
+        self._policy = Policy.of(config_of(self._engine.options))
+        self._dense: Any = super()
+        self._dense.__init__(*args, **keywords)
+        private.watch_steps()
+
+    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        """The first moment at which the layer exists, and the last before it is compiled."""
+        self._dense.process_weights_after_loading(act_dtype)
+        if hasattr(self, "_layer"):  # new weights for a running model
+            return
+        self._layer = next(layer for layer in self._engine.layers if layer.impl is self)
+        self._round_query = self._layer.take_query_rounding()
+        # Dense layers too: vLLM would pad their pages to the same size anyway.
+        if self._policy.scans_within(self._engine.longest):
+            shown = functools.partial(pages.without_sketch, head_size=self.head_size)
+            self._layer.widen_pages(functools.partial(_with_sketch, bits=self._policy.bits), shown)
+
+    def fused_output_quant_supported(self, quant_key: Any) -> bool:
+        return False
+
+    @property
+    def layers(self) -> Layers:
+        """Made in the first pass, in which vLLM measures what memory is left for the cache."""
+        if self._layers is None:
+            own = [layer for layer in self._engine.layers if isinstance(layer.impl, _Impl)]
+            with torch.inference_mode(False):
+                self._layers = Layers(self._engine, own)
+            for layer in own:
+                layer.impl._layers = self._layers
+        return self._layers
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: Any,
+        output: Tensor,
+        **keywords: Any,
+    ) -> Tensor:
+        is_sparse = self._layer.name in self.layers.places and attn_metadata is not None
+        taken, dense = attn_metadata.sfi if is_sparse else (None, attn_metadata)
+        if dense is not None or taken is None:
+            rounded = query if self._round_query is None else self._round_query(query)
+            self._dense.forward(layer, rounded, key, value, kv_cache, dense, output, **keywords)
+        if taken is not None:
+            self.layers.attend(self._layer, taken, query, kv_cache, attn_metadata.block_table, output)
+        return output
+
+
+class _Builder:
+    """Prepares a step for a group of layers. Its metadata is the dense backend's, with one more attribute."""
+
+    layer_names: list[str]
+    vllm_config: Any
+
+    @classmethod
+    def get_cudagraph_support(cls, *args: Any) -> Any:
+        """Which rows are SFI's is decided on the host, so a graph cannot hold a mixed step."""
+        dense: Any = super()
+        return min(dense.get_cudagraph_support(*args), private.UNIFORM_GRAPHS, key=lambda support: support.value)
+
+    @functools.cached_property
+    def _layers(self) -> Layers | None:
+        own = [layer for layer in Engine(self.vllm_config).layers if layer.name in self.layer_names]
+        return next((each.impl.layers for each in own if each.name in each.impl.layers.places), None)
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
+        dense: Any = super()
+        metadata = dense.build(common_prefix_len, common_attn_metadata, fast_build)
+        if self._layers is None:
+            return metadata
+        taken = self._layers.take(common_attn_metadata.num_reqs, common_attn_metadata.max_query_len)
+        if taken is not None and taken.is_all:
+            metadata.sfi = taken, None
+            return metadata
+        lengths = metadata.seq_lens
+        if taken is not None and self._layers.serves(taken):
+            # Dense attention still passes over SFI's rows, but reads one position of each.
+            lengths = lengths.clone()
+            lengths[taken.rows] = 1
+        metadata.sfi = taken, private.with_lengths(metadata, lengths)
+        return metadata
+
+
+class _Backend:
+    supported_kv_cache_dtypes = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
+    sketch_bits = 0
+
+    @staticmethod
+    def get_name() -> str:
+        return NAME
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        return private.widened(spec, pages.sketch_bytes(spec.head_size, cls.sketch_bits)) if cls.sketch_bits else spec
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
+        return private.LAYOUTS
+
+    @classmethod
+    def _no(cls) -> bool:
+        return False
+
+    # vLLM refuses these at its start.
+    supports_kv_connector = supports_batch_invariance = supports_rswa = supports_device_cpu_query_lens_mismatch = _no
+
+
+def _extended(dense: Any) -> Any:
+    impl = type(f"SFI{dense.get_impl_cls().__name__}", (_Impl, dense.get_impl_cls()), {})
+    builder = type(f"SFI{dense.get_builder_cls().__name__}", (_Builder, dense.get_builder_cls()), {})
+    parts = {"get_impl_cls": staticmethod(lambda: impl), "get_builder_cls": staticmethod(lambda: builder)}
+    return type(f"SFI{dense.__name__}", (_Backend, dense), {"__module__": __name__, **parts})
+
+
+@functools.cache
+def _with_sketch(backend: Any, bits: int) -> Any:
+    return type(backend.__name__, (backend,), {"__module__": backend.__module__, "sketch_bits": bits})
+
+
+_BACKENDS = {dense: _extended(dense) for dense in private.DENSE_BACKENDS}
+_BY_NAME = {backend.__name__: backend for backend in _BACKENDS.values()}
+
+
+def __getattr__(name: str) -> Any:
+    """vLLM finds a backend by its name."""
+    if name != "Backend" and name not in _BY_NAME:
+        raise AttributeError(name)
+    return _BY_NAME.get(name) or _BACKENDS[private.dense_backend()]

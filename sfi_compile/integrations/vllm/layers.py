@@ -1,0 +1,131 @@
+"""A worker's attention layers: which run SFI, their states, and their steps. Layers of one shape share a state."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from sfi_compile import kernels
+from sfi_compile.config import Config, check_dense_layers
+from sfi_compile.integrations.vllm import config_of, log, monitor, pages, private
+from sfi_compile.integrations.vllm.private import Engine, Layer, Scheduled
+from sfi_compile.integrations.vllm.rows import Rows, Taken
+from sfi_compile.kernels.attention import Attention
+from sfi_compile.kernels.step import BLOCK, Policy, Shape, capacity_for, round_up
+from sfi_compile.models.boundaries import table_for
+from sfi_compile.models.tokenizers import load_tokenizer
+from sfi_compile.runtime import counters
+from sfi_compile.runtime.notices import LEFT_DENSE, SLIDING, Notices
+from sfi_compile.runtime.room import check_memory, total_memory
+from sfi_compile.runtime.state import State
+
+# Rows that share a prefix can together be longer than the cache. So the scratch is for so many times the positions that
+# the device could hold: more for a sample that is drawn in the scan, whose scratch is small.
+_SHARING_WHEN_DRAWN, _SHARING = 8, 2
+
+
+class _Place(NamedTuple):
+    state: State
+    number: int  # among the state's layers
+    scales: Tensor | None
+
+
+def why_dense(layer: Layer, config: Config, longest: int) -> str | None:
+    policy = Policy.of(config)
+    if layer.oddity or layer.slides:
+        return layer.oddity or SLIDING
+    if config.dense_layers and layer.number in config.dense_layers:
+        return LEFT_DENSE
+    if longest <= policy.most_read_whole:
+        return f"SFI reads contexts of up to {policy.most_read_whole} tokens whole, and max_model_len is {longest}"
+    return kernels.why_unfit(layer.dtypes[0], layer.impl.head_size, layer.device)
+
+
+class Layers:
+    def __init__(self, engine: Engine, layers: list[Layer]) -> None:
+        """`layers` are those that have this backend. All memory is allocated here."""
+        config = config_of(engine.options)
+        check_dense_layers(config, engine.last_layer)
+        reasons = dict.fromkeys((layer.name for layer in engine.layers), "it has another attention backend")
+        reasons |= {layer.name: why_dense(layer, config, engine.longest) or "" for layer in layers}
+        skipped, layers = tuple(each for each in reasons.items() if each[1]), [x for x in layers if not reasons[x.name]]
+        if engine.is_speaker:
+            monitor.announce(config, len(layers), skipped)
+        self.places: dict[str, _Place] = {}
+        self._policy = Policy.of(config)
+        if not layers:
+            Notices().runs_dense(*skipped[0], config.strict)
+            return
+
+        device, members, tallies = layers[0].device, defaultdict(list), []
+        if config.tokenizer is not None and not hasattr(config.tokenizer, "convert_ids_to_tokens"):
+            config = replace(config, tokenizer=load_tokenizer(str(config.tokenizer)))
+        table, self._scratch = table_for(config, device, engine.tokenizer, Notices()), _scratch_for(engine, config, layers)
+        for layer in layers:
+            impl, (dtype, stored) = layer.impl, layer.dtypes
+            sizes = impl.num_kv_heads, impl.num_heads // impl.num_kv_heads, impl.head_size, impl.head_size
+            room = capacity_for(engine.longest), self._scratch
+            members[Shape(1, engine.slots, *sizes, *room, dtype, device, stored, is_ragged=True)].append(layer)
+        for shape, own in members.items():
+            shape = replace(shape, layers=len(own))
+            _check_room(config, shape)
+            tallies.append(counters.counters_for(device, tuple(layer.name for layer in own), skipped))
+            state = State(config, shape, kernels.kernels_for(device), table, tallies[-1])
+            self.places |= {layer.name: _Place(state, number, layer.scales()) for number, layer in enumerate(own)}
+        self._rows, self._views = Rows(engine.slots, device, table is not None), WeakIdKeyDictionary()
+        self._monitor = monitor.Monitor(tallies, private.log_interval()) if engine.is_speaker else None
+        self._newest: tuple[Scheduled | None, Taken | None] = None, None
+        self._has_overflowed = False
+
+    def take(self, rows: int, most_tokens: int) -> Taken | None:
+        """Of the step that is being prepared, which has so many rows with up to so many tokens each."""
+        if (step := private.scheduled()) is None:
+            return self._rows.take_made_up(rows) if most_tokens == 1 else None
+        if step is not self._newest[0]:  # each of vLLM's groups of layers asks
+            self._newest = step, (taken := self._rows.take(step, rows))
+            if self._monitor is not None:
+                self._monitor.refresh()
+            if taken and taken.positions > self._scratch and not self._has_overflowed:
+                self._has_overflowed = True
+                log.warning("SFI has room for %d tokens of context a step. Requests past that run dense.", self._scratch)
+        return self._newest[1]
+
+    def serves(self, taken: Taken) -> bool:
+        """Beside a prefill, rows that are too short to scan are left to dense attention, which spares many launches."""
+        return taken.is_all or not (self._policy.bits and self._are_read_whole(taken))
+
+    def _are_read_whole(self, taken: Taken) -> bool:
+        return taken.longest is not None and taken.longest <= self._policy.most_read_whole
+
+    def attend(self, layer: Layer, taken: Taken, query: Tensor, cache: Tensor, table: Tensor, output: Tensor) -> None:
+        """For the rows that are `taken`."""
+        state, number, scales = self.places[layer.name]
+        if number == 0:
+            state.fits_budget = self._are_read_whole(taken)
+            state.open(taken.batch)
+        if self.serves(taken):
+            if cache not in self._views:
+                self._views[cache] = pages.view_of(cache, layer.dtypes[1], state.policy.bits)
+            view, impl = replace(self._views[cache], pages=table[taken.rows], scales=scales), layer.impl
+            query, output = query[taken.tokens, :, None], output[taken.tokens, :, None]
+            sinks = None if impl.sinks is None else impl.sinks.expand(len(query), -1)
+            cap = impl.logits_soft_cap or None
+            state.attend(number, Attention(query, view, impl.scale, cap=cap, sink_logits=sinks, output=output))
+        if number == state.shape.layers - 1:
+            state.close()
+
+
+def _scratch_for(engine: Engine, config: Config, layers: list[Layer]) -> int:
+    position = sum(2 * each.impl.num_kv_heads * each.impl.head_size * each.dtypes[1].itemsize for each in layers)
+    sharing = _SHARING_WHEN_DRAWN if Policy.of(config).draws_in_scan else _SHARING
+    capacity, held = capacity_for(engine.longest), total_memory(layers[0].device) // position
+    return min(engine.slots * capacity, max(round_up(sharing * held, BLOCK), capacity))
+
+
+def _check_room(config: Config, shape: Shape) -> None:
+    if config.layout == "packed":
+        positions = shape.layers * shape.slots * shape.heads * min(config.sink + config.selected, shape.capacity)
+        what = f"Packed copies for max_num_seqs={shape.slots}"
+        check_memory(what, positions * 2 * shape.head_size * shape.dtype.itemsize, shape.device)

@@ -1,0 +1,218 @@
+"""Every name that is taken from vLLM, but for the entry point's. None of them is promised to outlast a version."""
+
+import functools
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sfi_compile.integrations.vllm import OPTIONS_KEY, check_version
+
+check_version()
+
+# ruff: noqa: E402
+from vllm import envs
+from vllm.config import get_current_vllm_config, get_current_vllm_config_or_none
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.models.utils import extract_layer_index
+from vllm.platforms import current_platform
+from vllm.tokenizers import cached_tokenizer_from_config
+from vllm.utils import torch_utils
+from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend
+from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
+from vllm.v1.kv_cache_layout import KVCacheLayout
+
+DENSE_BACKENDS = FlashAttentionBackend, TritonAttentionBackend
+LAYOUTS = KVCacheLayout.LBNHC, KVCacheLayout.BLNHC  # a page is in one piece, with positions before heads
+UNIFORM_GRAPHS = AttentionCGSupport.UNIFORM_BATCH
+
+
+def dense_backend() -> Any:
+    """FlashAttention where it can run the model that is being loaded."""
+    if (config := get_current_vllm_config_or_none()) is None or not current_platform.is_cuda():
+        return TritonAttentionBackend
+    model, capability = config.model_config, current_platform.get_device_capability()
+    objections = FlashAttentionBackend.validate_configuration(
+        head_size=model.get_head_size(), dtype=model.dtype, kv_cache_dtype=config.cache_config.cache_dtype,
+        block_size=None, use_mla=False, has_sink=False, use_sparse=False, use_mm_prefix=model.is_mm_prefix_lm,
+        use_per_head_quant_scales=False, device_capability=capability, attn_type="decoder",
+    )  # fmt: skip
+    return TritonAttentionBackend if objections else FlashAttentionBackend
+
+
+@dataclass(frozen=True)
+class Engine:
+    """What vLLM's config says."""
+
+    config: Any
+
+    @classmethod
+    def loading(cls) -> "Engine":
+        config = get_current_vllm_config()
+        if config.parallel_config.use_ubatching:
+            raise ValueError("SFI cannot run with microbatches. Leave out --enable-dbo and --ubatch-size.")
+        if config.cache_config.kv_sharing_fast_prefill:
+            raise ValueError("SFI cannot run with --kv-sharing-fast-prefill. Leave it out.")
+        return cls(config)
+
+    @property
+    def options(self) -> Any:
+        additional = self.config.additional_config
+        return additional.get(OPTIONS_KEY) if isinstance(additional, dict) else None
+
+    @property
+    def slots(self) -> int:
+        return self.config.scheduler_config.max_num_seqs
+
+    @property
+    def longest(self) -> int:
+        return self.config.model_config.max_model_len
+
+    @property
+    def last_layer(self) -> int:
+        return self.config.model_config.get_total_num_hidden_layers() - 1
+
+    @property
+    def is_speaker(self) -> bool:
+        """The other workers of a tensor-parallel group would only repeat it."""
+        return self.config.parallel_config.rank % self.config.parallel_config.tensor_parallel_size == 0
+
+    @property
+    def layers(self) -> list["Layer"]:
+        """This worker's attention, in the order in which it runs."""
+        modules = self.config.compilation_config.static_forward_context.values()
+        return [Layer(module) for module in modules if isinstance(module, Attention)]
+
+    def tokenizer(self) -> Any:
+        tokenizer = cached_tokenizer_from_config(self.config.model_config)
+        return getattr(tokenizer, "transformers_tokenizer", tokenizer)
+
+
+@dataclass(frozen=True)
+class Layer:
+    module: Any
+
+    @property
+    def name(self) -> str:
+        return self.module.layer_name
+
+    @property
+    def number(self) -> int:
+        return extract_layer_index(self.name)
+
+    @property
+    def impl(self) -> Any:
+        return self.module.impl
+
+    @property
+    def device(self) -> torch.device:
+        return self.module._k_scale.device
+
+    @property
+    def dtypes(self) -> tuple[torch.dtype, torch.dtype]:
+        """Of the queries, and of the cache."""
+        is_fp8 = self.module.kv_cache_dtype.startswith("fp8")
+        return self.module.act_dtype, current_platform.fp8_dtype() if is_fp8 else self.module.kv_cache_torch_dtype
+
+    @property
+    def slides(self) -> bool:
+        return self.module.sliding_window is not None
+
+    @property
+    def oddity(self) -> str | None:
+        """What sets it apart from plain causal attention to the whole cache."""
+        if self.module.is_draft_layer:
+            return "it belongs to the draft model"
+        if type(self.module) is not Attention or self.module.attn_type != "decoder":
+            return f"it is not plain causal attention, but vLLM's {type(self.module).__name__}"
+        return None if self.impl.alibi_slopes is None else "it adds ALiBi's biases"
+
+    def scales(self) -> Tensor | None:
+        """As a `KVView` takes them."""
+        if not self.module.kv_cache_dtype.startswith("fp8"):
+            return None
+        both = [each.float().flatten().expand(self.impl.num_kv_heads) for each in self._scales]
+        return None if all((each == 1).all() for each in both) else torch.stack(both)
+
+    @property
+    def _scales(self) -> tuple[Tensor, Tensor]:
+        return self.module._k_scale, self.module._v_scale
+
+    def take_query_rounding(self) -> Callable[[Tensor], Tensor] | None:
+        """With an FP8 cache, the layer rounds its queries for dense attention. From now on the caller does."""
+        rounding, self.module.query_quant = self.module.query_quant, None
+        return rounding and (lambda query: rounding(query.flatten(1), self.module._q_scale)[0].view(query.shape))
+
+    def widen_pages(self, subclass: Callable[[Any], Any], shown: Callable[[Tensor], Tensor]) -> None:
+        """`subclass` turns its backend into one that asks for more room. All that reads its cache sees `shown`."""
+        self.module.attn_backend, bind = subclass(self.module.attn_backend), self.module.bind_kv_cache
+        self.module.bind_kv_cache = lambda pages: bind(shown(pages))
+
+
+def widened(spec: Any, extra: int) -> Any:
+    """A cache's spec with so many more bytes for each position and head."""
+    return replace(spec, state_content_bytes=(spec.head_size + spec.head_size_v) * spec.dtype.itemsize + extra)
+
+
+def with_lengths(metadata: Any, lengths: Tensor) -> Any:
+    """A dense backend's metadata. Its schedule was made for the old lengths."""
+    return replace(metadata, seq_lens=lengths, scheduler_metadata=None)
+
+
+class Scheduled(NamedTuple):
+    """A step that serves requests, unlike those that vLLM makes up to measure and to capture. Arrays are by row."""
+
+    slots: np.ndarray
+    counts: np.ndarray  # of new tokens
+    starts: np.ndarray  # of those in `tokens`
+    is_prefilling: np.ndarray  # true at least once after a request takes a slot
+    most_lengths: np.ndarray  # too large by rejected drafts
+    lengths: Tensor
+    tokens: Tensor
+
+
+_running = threading.local()
+
+
+def scheduled() -> Scheduled | None:
+    return getattr(_running, "step", None)
+
+
+@functools.cache
+def watch_steps() -> None:
+    """A backend is shown neither the tokens nor whether a step is made up, so the model runner is wrapped."""
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    prepare, execute = GPUModelRunner.prepare_inputs, GPUModelRunner.execute_model
+
+    @functools.wraps(prepare)
+    def prepare_inputs(*args: Any, **keywords: Any) -> Any:
+        batch = prepare(*args, **keywords)
+        _running.step = Scheduled(
+            batch.idx_mapping_np, batch.num_scheduled_tokens, batch.query_start_loc_np, batch.is_prefilling_np,
+            batch.seq_lens_cpu_upper_bound.numpy(), batch.seq_lens, batch.input_ids,
+        )  # fmt: skip
+        return batch
+
+    @functools.wraps(execute)
+    def execute_model(*args: Any, **keywords: Any) -> Any:
+        try:
+            return execute(*args, **keywords)
+        finally:
+            _running.step = None
+
+    GPUModelRunner.prepare_inputs, GPUModelRunner.execute_model = prepare_inputs, execute_model
+
+
+def upload(array: np.ndarray, target: Tensor) -> None:
+    """Without waiting for the device."""
+    torch_utils.async_tensor_h2d(array, out=target)
+
+
+def log_interval() -> float:
+    return envs.VLLM_LOG_STATS_INTERVAL

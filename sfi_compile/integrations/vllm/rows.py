@@ -1,0 +1,60 @@
+"""Makes the step batch from what vLLM has scheduled. SFI takes the rows that have one new token."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from sfi_compile.integrations.vllm.private import Scheduled, upload
+from sfi_compile.kernels.step import BLOCK, Batch, round_up
+
+
+class Taken(NamedTuple):
+    """SFI's part of a step."""
+
+    batch: Batch
+    rows: slice  # of vLLM's
+    tokens: slice
+    is_all: bool  # no row is left for dense attention
+    longest: int | None  # None in a made-up step, whose graph may be replayed at any length
+    positions: int  # of scratch
+
+
+class Rows:
+    """Holds the batch at fixed addresses, since CUDA graphs read it."""
+
+    def __init__(self, slots: int, device: torch.device, wants_tokens: bool) -> None:
+        self._columns = torch.zeros(len(Batch._fields[:4]), round_up(slots, 4), dtype=torch.int32, device=device)
+        self._is_new, self._wants_tokens = np.ones(slots, dtype=bool), wants_tokens
+
+    def take(self, step: Scheduled, padded: int) -> Taken | None:
+        """Once a step. A CUDA graph may have `padded` it to more rows."""
+        # A prompt's last token may come alone, as after a prefix hit. Its row is new then, and again in the next step.
+        self._is_new[step.slots[step.is_prefilling]] = True
+        is_single = np.append(step.counts == 1, False)
+        first = int(is_single.argmax())
+        count = int(is_single[first:].argmin())  # vLLM sorts rows so that these are adjacent
+        if not count:
+            return None
+        rows, tokens = slice(first, first + count), slice(int(step.starts[first]), int(step.starts[first + count]))
+        slots, staged = step.slots[rows], np.zeros(self._columns.shape, dtype=np.int32)
+        staged[0, :count], staged[3, :count] = slots, self._is_new[slots]
+        self._is_new[slots] = step.is_prefilling[rows]
+        upload(staged, self._columns)
+        self._columns[1, :count] = step.lengths[rows]
+        if self._wants_tokens:
+            self._columns[2, :count] = step.tokens[tokens]
+        lengths = step.most_lengths[rows]
+        sizes = int(lengths.max()), int((-(-lengths // BLOCK)).sum()) * BLOCK
+        if count == len(step.slots):
+            return Taken(self._batch(padded), slice(0, padded), slice(0, padded), True, *sizes)
+        return Taken(self._batch(count), rows, tokens, False, *sizes)
+
+    def take_made_up(self, count: int) -> Taken:
+        """Such rows name slots that may be in use. With no length they leave those alone."""
+        self._columns.zero_()
+        return Taken(self._batch(count), slice(0, count), slice(0, count), True, None, 0)
+
+    def _batch(self, count: int) -> Batch:
+        slots, lengths, tokens, is_new = self._columns[:, :count]
+        return Batch(slots, lengths, tokens if self._wants_tokens else None, is_new)
