@@ -35,9 +35,15 @@ __all__ = [
     "OwnLoop", "Hooks", "Settings", "DRAFT", "SELECT", "WIDTHS", "MOST_QUERIES",
     "CompiledModel", "forced_flags",
     "lone_state", "State", "Step", "Batch", "Attention", "KVView", "kernels_for",
-    "check_vllm", "choosing_flags", "serve_command",
+    "check_vllm", "choosing_flags", "serve_command", "generate_load",
     "PRESETS", "preset_for", "budget_of", "most_read_whole", "with_top_k", "check_memory", "is_boundary",
 ]  # fmt: skip
+
+
+def generate_load(*arguments: Any) -> Any:
+    from sfi_compile.integrations.vllm import private  # which needs vLLM
+
+    return private.generate_load(*arguments)
 
 
 def budget_of(config: Config) -> int:

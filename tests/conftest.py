@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 
 import pytest
@@ -29,6 +30,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("vllm") and importlib.util.find_spec("vllm") is None:
+        pytest.skip("needs vLLM")
 
 
 @pytest.fixture(autouse=True)

@@ -25,3 +25,5 @@ class Request:
     acceptance: str | None
     policies: list[str] | None
     tasks: str
+    servers: list[str] | None
+    vllm_flags: str | None

@@ -1,6 +1,7 @@
 """One run of the benchmark, from its request to its results."""
 
 from collections.abc import Iterator
+from importlib import metadata
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from sfi_compile.bench.exact.run import Exact
 from sfi_compile.bench.presets.output import presets_table
 from sfi_compile.bench.presets.run import Presets
 from sfi_compile.bench.request import CPU_SIZES, GPU_SIZES, Request
+from sfi_compile.bench.serving.output import serving_table
+from sfi_compile.bench.serving.run import Serving
 from sfi_compile.bench.sizes import Size, parse_sizes
 from sfi_compile.bench.sweep import Sweep, positions_for
 from sfi_compile.bench.timing import log, settle_graph_launches
@@ -55,6 +58,7 @@ class Bench:
             source.check_length(context + WARM_UP_STEPS + self._steps)
         self._exact = Exact(request, source, configs, self._text, chosen, on_gpu) if "exact" in parts else None
         self._presets = Presets(request, source, configs[0], self._text, chosen, device) if "presets" in parts else None
+        self._serving = Serving(request, source, configs[0], self._text, chosen, dtype) if "serving" in parts else None
         if "sweep" in parts and (request.sizes or request.only == "sweep"):
             self._check_sweep()
         # A default size that does not fit fails in its turn, so that the parts before it still run.
@@ -73,6 +77,12 @@ class Bench:
     def run(self) -> Iterator[str]:
         """Adds to `results`. Yields an empty text after each row, and a part's table once it is complete."""
         results, source = self.results, self._source
+        if self._serving is not None:  # whose servers need the device to themselves
+            results["packages"]["vllm"] = metadata.version("vllm")
+            for results["serving"] in self._serving.measure():
+                yield ""
+            yield serving_table(results)
+            return
         settle_graph_launches(self._placement[0])
         if "kernels" in self._parts:
             results["kernels"] = kernels.measure(attention_shape(source.config), *self._kernels_size, *self._placement)

@@ -12,6 +12,7 @@ from sfi_compile.bench.presets.output import plot_presets
 from sfi_compile.bench.presets.run import POLICIES
 from sfi_compile.bench.request import CPU_SIZES, GPU_SIZES, Request
 from sfi_compile.bench.run import Bench
+from sfi_compile.bench.serving.run import SERVERS
 from sfi_compile.bench.sizes import Size, parse_sizes
 from sfi_compile.bench.timing import log
 from sfi_compile.cli import flags, outputs
@@ -25,7 +26,7 @@ def add_command(commands: Any) -> None:
     add = parser.add_argument
     built_in = ", ".join(SHAPES) + " (default: the first; the last on a CPU)"
     add("model", nargs="?", help=f"a checkpoint, or shapes with random weights: {built_in}")
-    add("--only", choices=["kernels", "steps", "sweep", "exact", "presets"], help="default: the first three")
+    add("--only", choices=["kernels", "steps", "sweep", "exact", "presets", "serving"], help="default: the first three")
     add("--sizes", type=_sizes, help=f"the sweep's rows (default: {GPU_SIZES}; {CPU_SIZES} on a CPU)")
     add("--new-tokens", type=flags.count, help="of the sweep's whole generation (default: 2048; --steps on a CPU)")
     add("--batch", type=flags.positive, help="default: 16 for kernels and 4 for steps; 1 on a CPU")
@@ -37,13 +38,15 @@ def add_command(commands: Any) -> None:
     add(
         "--code",
         metavar="FILE",
-        help="exact, presets: code to continue (default: modules of Python's standard library)",
+        help="exact, presets, serving: code to continue (default: modules of Python's standard library)",
     )
-    add("--samples", type=flags.positive, default=1, help="exact, presets: documents for each task")
+    add("--samples", type=flags.positive, default=1, help="exact, presets, serving: documents for each task")
     flags.add_also_flag(parser, "exact: another budget")
     add("--acceptance", metavar="FILE", help="exact: a checkpoint's JSON, to project from")
     add("--policies", type=flags.names, help=f"presets: those to run (default: {','.join(POLICIES)})")
-    add("--tasks", default="forced", help="presets: teacher-forced tasks of sfi eval (default: all)")
+    add("--tasks", default="forced", help="presets, serving: tasks of sfi eval (default: all teacher-forced ones)")
+    add("--servers", type=flags.names, help=f"serving: those to run beside dense (default: {','.join(SERVERS[1:])})")
+    add("--vllm-flags", metavar="FLAGS", help="serving: more flags for each server, as --vllm-flags='--block-size 32'")
     add("--json", metavar="FILE", type=Path, help="also write the results here")
     add("--plot", metavar="FILE", type=Path, help=f"the PNG (default: {_PLOT_NAME}, beside the JSON or here)")
     flags.add_shared_flags(parser)

@@ -1,5 +1,6 @@
 """Models, as the user names them, and models with random weights."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,16 @@ def random_model(config: Any, device: torch.device, dtype: torch.dtype) -> Any:
     torch.manual_seed(0)
     with device:
         return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def save_for_random_weights(config: Any, positions: int, folder: str) -> None:
+    """Another engine can build the model from that folder."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    config = copy.deepcopy(config)
+    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
+    config.max_position_embeddings = positions
+    config.save_pretrained(folder)
 
 
 def _cannot_load(name: str, error: Exception) -> ValueError:

@@ -215,6 +215,29 @@ def test_a_step_stores_its_own_keys_and_values_and_nothing_for_a_row_that_waits(
     assert states[0].heads.sketched[0, 0].all()
 
 
+@pytest.mark.parametrize("options", [{}, {"reuse": True}], ids=["drawn in the scan", "reused"])
+def test_a_ragged_batch_in_pieces_gives_what_the_grid_does(options, monkeypatch):
+    """Rows are long, short, waiting, new, and past the scratch. There are so few programs that each has many turns."""
+    for module in ("scan.kernel.PROGRAMS", "attention.sampled.PROGRAMS", "sketch.kernel.AIM_PROGRAMS"):
+        monkeypatch.setattr(f"sfi_compile.kernels.{module}", 5)
+    monkeypatch.setattr("sfi_compile.kernels.pieces.WHOLE_PIECES", 12)
+    keys, values = (random(6, HEADS, 1300, SIZE) for _ in "kv")
+    shape = replace(shape_of(6), capacity=2048, scratch=3200)
+    states = [state_of("kernel", replace(shape, is_ragged=each), {}, **BUDGET | options) for each in (True, False)]
+    views = [paged(keys, values, [1300] * 6, 16), KVView(keys, values)]
+    views = [replace(view, sketch=states[0].new_sketch(len(view.keys), view.keys.shape[2])) for view in views]
+    for step in range(2):
+        batch = batch_of(
+            [5, 0, 1, 2, 3, 4], [20, 1290 + step, 0, 500, 639 + step, 900], [step == 0] * 3 + [1, 1 - step, 0]
+        )
+        query = random(6, HEADS * GROUP, 1, SIZE)
+        outputs = [
+            run_step(state, batch, Attention(query, view, 0.2)) for state, view in zip(states, views, strict=True)
+        ]
+        torch.testing.assert_close(*outputs, rtol=0, atol=2e-5)
+    assert states[0].step.slow[0, :, 0].tolist() == [0, 1, 0, 0, 1, 0] and states[0].deal.scan.count > 2
+
+
 @pytest.mark.parametrize("flavour", FLAVOURS)
 def test_a_row_that_is_new_or_too_short_for_a_scan_reads_everything_beside_one_that_scans(flavour):
     keys, whole = random(3, 1, 500, 32), SINK + RECENT + 3 * SELECTED

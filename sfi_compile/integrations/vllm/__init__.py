@@ -42,7 +42,7 @@ def serve_command(flags: list[str]) -> list[str]:
 
 
 def choosing_flags(options: Mapping[str, Any], others: Mapping[str, Any] | None = None) -> list[str]:
-    """`others` is the rest of `additional_config`. vLLM merges dotted flags with each other, but not with a whole one."""
+    """`others` is the rest of `additional_config`. vLLM merges dotted flags, but would drop a whole one."""
     others = dict(others or {})
     options = {**others.pop(OPTIONS_KEY, {}), **options}
     config_of(options)

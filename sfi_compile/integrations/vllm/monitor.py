@@ -13,7 +13,7 @@ from sfi_compile.models.boundaries import wants_trigger
 from sfi_compile.runtime.counters import Counts, Skipped
 
 
-def announce(config: Config, layers: int, skipped: Skipped) -> None:
+def announce(config: Config, layers: int, skipped: Skipped, drafts: bool) -> None:
     names = ["preset", "sink", "recent", "selected", "scan", "selection", "reuse"]
     names += ["sketch_bits"] * (config.scan == "sketch") + ["trigger"] * wants_trigger(config)
     names += ["max_interval", "guard", "selector", "layout"] * config.reuse
@@ -21,6 +21,8 @@ def announce(config: Config, layers: int, skipped: Skipped) -> None:
     if layers:
         text = "SFI is on in %d of %d attention layers, with %s. It reads contexts of up to %d tokens whole."
         log.info(text, layers, layers + len(skipped), options, Policy.of(config).most_read_whole)
+    if layers and drafts:
+        log.warning("SFI will seldom run with speculative decoding, since steps that verify drafts are dense.")
     for reason in dict.fromkeys(reason for _, reason in skipped):
         first, *others = [name for name, own in skipped if own == reason]
         log.info("SFI leaves %s%s dense: %s.", first, f" and {len(others)} more" if others else "", reason)

@@ -1,4 +1,4 @@
-"""Where the sketch is in vLLM's pages: after K and V, which keep vLLM's own layout. So the scan's reads are adjacent."""
+"""Where the sketch is in vLLM's pages: after K and V, which keep their layout. So a scan's reads are adjacent."""
 
 import torch
 from torch import Tensor

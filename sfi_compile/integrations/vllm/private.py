@@ -1,10 +1,16 @@
 """Every name that is taken from vLLM, but for the entry point's. None of them is promised to outlast a version."""
 
+import asyncio
+import contextlib
 import functools
+import io
+import math
+import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -76,6 +82,10 @@ class Engine:
     @property
     def last_layer(self) -> int:
         return self.config.model_config.get_total_num_hidden_layers() - 1
+
+    @property
+    def drafts(self) -> bool:
+        return self.config.speculative_config is not None
 
     @property
     def is_speaker(self) -> bool:
@@ -216,3 +226,20 @@ def upload(array: np.ndarray, target: Tensor) -> None:
 
 def log_interval() -> float:
     return envs.VLLM_LOG_STATS_INTERVAL
+
+
+def generate_load(url: str, model: str, prompts: list[list[int]], new_tokens: int, body: dict[str, Any]) -> Any:
+    """The work of `vllm bench serve`, on token ids, for a server on this machine."""
+    from vllm.benchmarks.datasets import SampleRequest
+    from vllm.benchmarks.serve import TaskType, benchmark
+
+    run = benchmark(
+        task_type=TaskType.GENERATION, endpoint_type="openai", api_url=f"{url}/v1/completions", base_url=url,
+        model_id=model, model_name=model, tokenizer=None, logprobs=None, ignore_eos=True, extra_body=body,
+        input_requests=[SampleRequest(prompt, len(prompt), new_tokens) for prompt in prompts],
+        request_rate=math.inf, burstiness=1.0, max_concurrency=None, num_warmups=0, ready_check_timeout_sec=0,
+        selected_percentile_metrics=[], selected_percentiles=[], goodput_config_dict={},
+        disable_tqdm=True, profile=False, lora_modules=None, extra_headers=None,
+    )  # fmt: skip
+    with contextlib.redirect_stdout(io.StringIO()), mock.patch.dict(os.environ, no_proxy="*"):
+        return asyncio.run(run)

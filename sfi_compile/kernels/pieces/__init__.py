@@ -13,7 +13,7 @@ from sfi_compile.kernels.draw import SHORT_DRAWS, STRATUM
 from sfi_compile.kernels.sketch import PROBE_PARTS
 from sfi_compile.kernels.step import Policy, Shape
 
-# How many pieces of all heads together each kernel aims at, and the most programs that it launches. As timed on an H100.
+# As timed on an H100: how many pieces of all heads each kernel aims at, and the most programs that it launches.
 AIM_PIECES, SCAN_PIECES, WHOLE_PIECES = 396, 1056, 1056
 AIM_PROGRAMS, PROGRAMS = 396, 2112
 _EXACT_POSITIONS, _MOST_EXACT_PIECES = 160, 32

@@ -56,9 +56,9 @@ def _deal(batch: Batch, aim: Pieces, scan: Pieces, attend: Pieces, plan: _Plan) 
     stops = tl.where(scans, lengths - plan.recent, 0)
     blocks = tl.cdiv(stops, _BLOCK)
 
-    spare = tl.maximum(plan.AIM_PIECES - (_FIXED_AIMS + 1) * tl.sum(scans.to(tl.int32)), 1)
+    spare = tl.maximum(tl.sum(tl.where(scans, -_FIXED_AIMS - 1, 0)) + plan.AIM_PIECES, 1)
     run = tl.minimum(tl.maximum(tl.cdiv(tl.sum(blocks), spare), _LEAST_RUN), plan.LONGEST_RUN)
-    _list(aim, tl.where(scans, _FIXED_AIMS + tl.cdiv(blocks, run), 0))
+    _list(aim, tl.where(scans, tl.cdiv(blocks, run) + _FIXED_AIMS, 0))
 
     chunk = tl.minimum(tl.maximum(tl.cdiv(tl.sum(blocks), plan.SCAN_PIECES), _LEAST_SCANNED), _MOST_SCANNED)
     _list(scan, tl.cdiv(blocks, chunk))
@@ -66,14 +66,20 @@ def _deal(batch: Batch, aim: Pieces, scan: Pieces, attend: Pieces, plan: _Plan) 
     # An empty row still gets a piece, so that some program writes its result.
     read = tl.maximum(tl.cdiv(tl.sum(tl.where(scans, 0, lengths).to(tl.int64)), plan.WHOLE_PIECES), _LEAST_READ)
     whole = tl.maximum(tl.cdiv(lengths, read.to(tl.int32)), exists.to(tl.int32))
-    _list(attend, tl.where(scans, plan.EXACT_PIECES + strata_count(stops, plan.selected), whole))
+    _list(attend, tl.where(scans, strata_count(stops, plan.selected) + plan.EXACT_PIECES, whole))
 
 
 def deal(step: Step, shape: Shape) -> None:
     assert step.deal is not None
     policy, rows = step.policy, len(step.batch.slots)
-    wanted = (max(each // shape.heads, 1) for each in (constants.AIM_PIECES, constants.SCAN_PIECES, constants.WHOLE_PIECES))
-    sizes = constants.exact_pieces(policy), longest_run(padded_size(shape.head_size)), triton.next_power_of_2(shape.slots)
+    wanted = (
+        max(each // shape.heads, 1) for each in (constants.AIM_PIECES, constants.SCAN_PIECES, constants.WHOLE_PIECES)
+    )
+    sizes = (
+        constants.exact_pieces(policy),
+        longest_run(padded_size(shape.head_size)),
+        triton.next_power_of_2(shape.slots),
+    )
     limits = rows, policy.recent, policy.selected, policy.most_read_whole, shape.scratch // BLOCK
     plan = _Plan._make((*limits, *map(tl.constexpr, (*wanted, *sizes))))
     _deal[(rows,)](step.batch, step.deal.aim, step.deal.scan, step.deal.attend, plan)

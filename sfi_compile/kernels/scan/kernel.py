@@ -227,7 +227,9 @@ def scan(attention: Attention, step: Step, aim: Aim, evidence: Evidence | None) 
     tile, head_count = 1024 // members, step.slow.numel()
     share = triton.cdiv(head_count * aim.capacity, resident_programs(device, _PROGRAMS_PER_SM))
     chunk = min(max(round_up(share, tile), _LEAST_CHUNK), _MOST_CHUNK)
-    stages = min(max(_STAGE_BYTES // (tile * codes.WIDTH.value), 1), 3) + _LOOK_UP_STAGES * (attention.view.pages is not None)
+    stages = min(max(_STAGE_BYTES // (tile * codes.WIDTH.value), 1), 3) + _LOOK_UP_STAGES * (
+        attention.view.pages is not None
+    )
     constants = map(tl.constexpr, (policy.bits, members, tile, stages, has_ptx(device)))
     plan = _Plan._make((step.slow, step.offsets, policy.sink, policy.recent, chunk, *constants))
     grid, pieces = (triton.cdiv(aim.capacity, chunk), head_count), absent(Pieces)

@@ -154,10 +154,18 @@ def _rotate_queries(query: Query, aim: Aim, plan: _Plan, index: tl.tensor, q: tl
 
 @triton.jit
 def _probe(
-    query: Query, cache: Cache, batch: Batch, aim: Aim, plan: _Plan, origin: tl.tuple, q: tl.tensor, length: tl.tensor
+    query: Query,
+    cache: Cache,
+    batch: Batch,
+    aim: Aim,
+    plan: _Plan,
+    origin: tl.tuple,
+    q: tl.tensor,
+    length: tl.tensor,
+    part: tl.tensor,
 ) -> None:
     SPREAD: tl.constexpr = (_PARTS - 1) * _PROBES
-    part, row, head, members = tl.program_id(0), origin[2], origin[3], tl.arange(0, plan.BLOCK_G)
+    row, head, members = origin[2], origin[3], tl.arange(0, plan.BLOCK_G)
     count, total = length - plan.recent - plan.sink, tl.full([plan.BLOCK_G], 1.0, tl.float32)
     top = tl.full([plan.BLOCK_G], _LOWEST_LOGIT, tl.float32)
     if plan.sink_logits is not None:
@@ -217,7 +225,7 @@ def _aim(
             span = plan.RUN if pieces.table is None else tl.cdiv(needed, piece.count - _PARTS - 1)
             first, stop = run * span, tl.minimum(run * span + span, needed)
             if run < -1:
-                _probe(query, cache, batch, aim, plan, origin, q, length)
+                _probe(query, cache, batch, aim, plan, origin, q, length, piece.number)
             elif run == -1:
                 _rotate_queries(query, aim, plan, index, q)
             elif first < stop:

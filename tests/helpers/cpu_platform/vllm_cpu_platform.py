@@ -14,6 +14,12 @@ class Platform(CpuPlatform):
         pass
 
     @classmethod
+    def register_triton_kernel_overrides(cls):
+        from vllm.v1.sample.ops import topk_topp_sampler
+
+        topk_topp_sampler.HAS_TRITON = False  # the interpreter cannot run that kernel
+
+    @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
         backend = (selected_backend or AttentionBackendEnum.TRITON_ATTN).get_class()
         if objections := backend.validate_configuration(device_capability=None, **attn_selector_config._asdict()):

@@ -1,0 +1,1 @@
+"""`sfi bench --only serving`: vLLM with SFI beside vLLM without it."""

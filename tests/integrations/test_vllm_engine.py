@@ -1,0 +1,191 @@
+"""`vllm.LLM` with SFI gives what `sfi_compile.generate` gives, whatever vLLM's scheduler does."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from decoding import decode_sfi, save_checkpoint
+from kernel_rig import DEVICE
+from serving import REUSED, SAMPLED, WHOLE, Answer, assert_same, engine, generated, prepare_environment, prompt_of
+
+import sfi_compile
+
+pytestmark = [pytest.mark.vllm, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+CLASSIC = REUSED | {"preset": "classic", "drift_limit": 0.35}
+METHODS = pytest.mark.parametrize(("options", "length"), [(SAMPLED, 161), (CLASSIC, 49)], ids=["default", "classic"])
+
+
+@pytest.mark.parametrize(
+    ("options", "length"),
+    [
+        (SAMPLED, WHOLE - 3),
+        (SAMPLED | {"preset": "fast", "sketch_bits": 4, "reuse": True}, 170),
+        (REUSED | {"preset": "paper", "boundary_ids": list(range(0, 96, 2))}, 50),
+        (REUSED | {"preset": "paper", "layout": "packed"}, 50),
+    ],
+    ids=["default, outgrowing its budget", "fast, reused", "paper", "paper with the tokenizer's boundaries"],
+)
+def test_a_preset_gives_the_logprobs_and_the_shares_of_generate(folder, options, length, logged):
+    prompt = prompt_of(length)
+    with engine(folder, options) as served, sfi_compile.report() as report:
+        answer = served.answer(prompt, 10)
+    expected, own = generated(folder, prompt, 10, options)
+    assert_same(answer, expected)
+    assert (report.rewritten, report.steps) == (2, 9) and report.kv_read_share < 0.95
+    assert (report.slow_share, report.bytes_read_share) == (own.slow_share, own.bytes_read_share)
+    assert (answer.logprobs - generated(folder, prompt, 10, {"max_interval": 1})[0].logprobs).abs().max() > 0.05
+    if "boundary_ids" in options:
+        assert report.slow_share > 2 / 9  # the interval alone would give that
+    assert "SFI is on in 2 of 2 attention layers, with preset=" in logged[0] and "selected=" in logged[0]
+
+
+def test_a_covering_budget_gives_what_dense_vllm_does_and_the_sketch_is_counted(folder):
+    answers, blocks = [], []
+    for options in (None, SAMPLED):
+        with engine(folder, options) as served, sfi_compile.report() as report:
+            answers.append(served.finish(served.add(prompt_of(40), 5), served.add(prompt_of(1), 5)))
+            blocks.append(served.core.vllm_config.cache_config.num_gpu_blocks)
+        assert (report.steps > 0) == (options is not None) and report.kv_read_share == 1
+    for dense, ours in zip(*answers, strict=True):
+        assert_same(ours, dense)
+    assert blocks[1] == blocks[0] * 256 // (256 + 20)
+
+
+@METHODS
+def test_a_request_is_the_same_alone_in_a_crowd_and_after_a_prefix_hit(folder, options, length):
+    prompt, other = prompt_of(length), prompt_of(length + 9)
+    with engine(folder, options) as served:
+        alone = served.answer(prompt, 7, salt="shared")
+        # Rows join and leave before it, beside it and after it. Two share their pages, and one is prefilled in chunks.
+        served.step_until(served.add(prompt_of(9), 4), 2)
+        first = served.add(prompt, 7, salt="shared")
+        served.step_until(first, 3)
+        names = first, served.add(other, 4), served.add(prompt, 7, salt="shared"), served.add(prompt_of(1), 3)
+        hit, beside, again, _ = served.finish(*names)
+        branched = served.answer(prompt[:-12] + other[:20], 4, salt="shared")
+    assert_same(alone, generated(folder, prompt, 7, options)[0])
+    assert (alone.cached, hit.cached, again.cached) == (0, length - 1, length - 1) and branched.cached > 0
+    assert_same(hit, alone)
+    assert_same(again, alone)
+    assert_same(beside, generated(folder, other, 4, options)[0])
+    assert_same(branched, generated(folder, prompt[:-12] + other[:20], 4, options)[0])
+
+
+@METHODS
+def test_a_cancelled_request_leaves_nothing_in_its_slot_or_its_pages(folder, options, length):
+    """The next one is as long as the cancelled one had grown, so that it could pass for it."""
+    with engine(folder, options, max_num_seqs=1, max_model_len=192, num_gpu_blocks_override=13) as served:
+        served.step_until(cancelled := served.add(prompt_of(length), 20), 4)
+        served.core.abort_request([cancelled])
+        answer = served.answer(prompt := prompt_of(length + 4), 5)
+    assert_same(answer, generated(folder, prompt, 5, options)[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "length"), [(SAMPLED, 92), (SAMPLED, 172), (CLASSIC, 44)], ids=["covering", "default", "classic"]
+)
+def test_a_preempted_request_goes_on_from_its_tokens_so_far(folder, options, length, monkeypatch):
+    """vLLM prefills those tokens again, densely. If SFI had left nothing out, that changes nothing."""
+    prompts, blocks = [prompt_of(length, seed) for seed in (1, 2)], 2 * (length // 16 + 1) + 2
+    settings = {"num_gpu_blocks_override": blocks, "max_model_len": 16 * (blocks - 1), "enable_prefix_caching": False}
+    with engine(folder, options, max_num_batched_tokens=384, **settings) as served:
+        names, lengths = [served.add(prompt, 9) for prompt in prompts], []
+        scheduler = served.core.engine_core.engine_core.scheduler
+        while served.core.has_unfinished_requests():
+            served.step()
+            lengths += [
+                each.num_output_tokens for each in scheduler.requests.values() if each.status.name == "PREEMPTED"
+            ]
+        first, second = served.finish(*names)
+    assert_same(first, generated(folder, prompts[0], 9, options)[0])
+    assert 2 < (kept := lengths[-1]) < 7
+    whole = generated(folder, prompts[1], 9, options)[0]
+    rest = generated(folder, prompts[1] + whole.tokens[:kept], 9 - kept, options)[0]
+    assert_same(second, Answer(whole.tokens[:kept] + rest.tokens, torch.cat([whole.logprobs[:kept], rest.logprobs])))
+    if length + 9 <= WHOLE and options is SAMPLED:
+        assert_same(second, whole)
+
+
+def test_sliding_and_listed_layers_stay_dense_and_say_so(tmp_path, logged):
+    kinds = ["sliding_attention", "full_attention"] * 2
+    shapes = {"num_hidden_layers": 4, "layer_types": kinds, "sliding_window": 16, "attn_logit_softcapping": 2.0}
+    folder, options = save_checkpoint(tmp_path, 512, "gemma2", **shapes), CLASSIC | {"dense_layers": [1]}
+    options |= {"boundary_ids": [1]}
+    with engine(folder, options) as served, sfi_compile.report() as report:
+        served.step_until(name := served.add(prompt := prompt_of(40), 6), 2)
+        answer, _ = served.finish(name, served.add(prompt_of(20), 2))
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").to(DEVICE)
+    expected, _ = decode_sfi(
+        model, "dynamic", torch.tensor([prompt + answer.tokens[:-1]], device=DEVICE), 40, **options
+    )
+    torch.testing.assert_close(answer.logprobs[1:], expected[0].log_softmax(-1).cpu(), rtol=0, atol=2e-3)
+    assert report.rewritten == 1 and report.kv_read_share < 0.9
+    assert "1 of 4" in logged[0] and "and 1 more dense: it attends to a sliding window" in logged[1]
+    assert "layers.1.self_attn.attn dense: it is listed in dense_layers" in logged[2]
+
+
+def test_drafts_are_verified_densely_and_the_log_says_so(folder, logged):
+    drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1, "prompt_lookup_max": 1}
+    with engine(folder, CLASSIC, speculative_config=drafts) as served:
+        answer = served.answer(prompt := prompt_of(60), 8)
+    assert_same(answer, generated(folder, prompt, 8, {"max_interval": 1})[0])
+    assert "verify drafts are dense" in logged[1]
+
+
+def test_rows_that_decode_are_found_between_drafts_and_prefills_and_made_up_rows_touch_no_slot():
+    prepare_environment()
+    from sfi_compile.integrations.vllm.private import Scheduled
+    from sfi_compile.integrations.vllm.rows import Rows
+
+    def take(slots, counts, is_prefilling):
+        lengths, starts = np.array(slots) + 50, np.cumsum([0, *counts])
+        tensors = torch.tensor(lengths, device=DEVICE), torch.arange(100, 120, device=DEVICE)
+        return rows.take(
+            Scheduled(np.array(slots), np.array(counts), starts, np.array(is_prefilling), lengths, *tensors), 4
+        )
+
+    rows = Rows(4, DEVICE, wants_tokens=True)
+    assert take([0, 1], [2, 2], [True, True]) is None
+    assert take([1], [1], [False]).batch.is_new.tolist() == [1, 0, 0, 0]
+    assert not rows.take_made_up(4).batch.lengths.any()
+    taken = take([2, 1, 0, 3], [3, 1, 1, 5], [False, False, False, True])
+    assert (taken.rows, taken.tokens, taken.is_all, taken.longest) == (slice(1, 3), slice(3, 5), False, 51)
+    assert [each.tolist() for each in taken.batch[:4]] == [[1, 0], [51, 50], [103, 104], [0, 1]]
+
+
+def test_a_limit_that_is_read_whole_is_named_and_costs_no_cache(folder, logged):
+    with pytest.warns(sfi_compile.SFIWarning, match="max_model_len is 512"), engine(folder, {}) as served:
+        served.answer(prompt_of(5), 2)
+        assert served.core.vllm_config.cache_config.num_gpu_blocks == 2**22 // (2 * 2 * 16 * 256)
+    assert "reads contexts of up to 7428 tokens whole" in logged[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "settings", "message"),
+    [
+        ({"selectd": 3}, {}, "selectd.*selected"),
+        ({}, {"kv_cache_dtype": "int8_per_token_head"}, "kv_cache_dtype not supported"),
+        ({}, {"kv_sharing_fast_prefill": True}, "kv-sharing-fast-prefill"),
+    ],
+    ids=["option", "cache", "feature"],
+)
+def test_what_cannot_work_is_refused_at_the_start(folder, options, settings, message):
+    with pytest.raises(ValueError, match=message), engine(folder, options, **settings):
+        pass
+
+
+@pytest.mark.parametrize("dtype", ["auto", "fp8"])
+@pytest.mark.gpu
+def test_half_precision_beside_flash_attention_with_the_compiler(tmp_path, dtype, replays):
+    """Rounding changes what is drawn, so both are teacher-forced, and SFI has only to stay near dense."""
+    folder = save_checkpoint(tmp_path, 4096, "qwen3", head_dim=128, initializer_range=0.05)
+    settings = {"dtype": "bfloat16", "kv_cache_dtype": dtype, "compilation_config": {}, "enable_trace_replay": True}
+    settings |= {"kv_cache_memory_bytes": 2**26, "max_num_batched_tokens": 512}
+    runs = []
+    for options in (None, {"selected": 512}):
+        with engine(folder, options, **settings) as served, sfi_compile.report() as report:
+            names = [served.add(prompt_of(size), 24, trace_decode_token_ids=prompt_of(24)) for size in (70, 3000, 2500)]
+            runs.append(served.finish(*names))
+    kls = [(d.logprobs.exp() * (d.logprobs - s.logprobs)).sum(1).mean() for d, s in zip(*runs, strict=True)]
+    assert kls[0] < (1e-3 if dtype == "fp8" else 1e-4) and max(kls) < 5e-3, kls
+    assert report.kv_read_share < 0.5 and replays

@@ -1,0 +1,133 @@
+"""`sfi serve` as a user starts it. Without a GPU, its model is split over two processes."""
+
+import json
+import random
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+from decoding import VOCABULARY, character_tokenizer, save_checkpoint
+from kernel_rig import DEVICE
+from serving import ENGINE, SAMPLED, Answer, assert_same, engine, generated, prepare_environment, prompt_of
+
+from sfi_compile.bench.serving import fidelity, load
+from sfi_compile.bench.serving.server import MODEL, running
+from sfi_compile.bench.sizes import Size
+from sfi_compile.cli import main
+from sfi_compile.evaluation.tasks import Document, Trial
+
+pytestmark = [pytest.mark.vllm, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+SFI_SERVE = [sys.executable, "-m", "sfi_compile.cli", "serve"]
+
+
+def flags_of(settings):
+    pairs = ((name.replace("_", "-"), value) for name, value in settings.items())
+    return [f"--{name}={json.dumps(value) if isinstance(value, dict) else value}" for name, value in pairs]
+
+
+def client_of(server):
+    import openai
+
+    http = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0, http_client=http)
+
+
+def completed(client, prompt, tokens):
+    extra = {"return_tokens_as_token_ids": True}
+    request = {"model": MODEL, "prompt": prompt, "max_tokens": tokens, "temperature": 0, "logprobs": VOCABULARY}
+    logprobs = client.completions.create(**request, extra_body=extra).choices[0].logprobs
+    steps = [[step[f"token_id:{token}"] for token in range(VOCABULARY)] for step in logprobs.top_logprobs]
+    return Answer([int(token.removeprefix("token_id:")) for token in logprobs.tokens], torch.tensor(steps))
+
+
+def test_a_server_answers_the_openai_client_and_the_benchmark(folder):
+    prepare_environment()
+    settings = ENGINE | SAMPLED | {"tensor_parallel_size": 2 - (DEVICE.type == "cuda")}
+    flags = [*flags_of(settings), *fidelity.FLAGS, "--chat-template", "{{ messages[0].content }}"]
+    short, long = prompt_of(30), prompt_of(170)
+    with running([folder, *flags], SFI_SERVE) as server, client_of(server) as client:
+        covered = completed(client, short, 5)
+        server.shares()
+        sparse, shares = completed(client, long, 6), server.shares()
+        turn = [{"role": "user", "content": character_tokenizer().decode(long)}]
+        stream = client.chat.completions.create(model=MODEL, messages=turn, max_tokens=6, temperature=0, stream=True)
+        pieces = [chunk.choices[0].delta.content for chunk in stream]
+        cases = [(Document(0, long, []), Trial("prose", [], sparse.tokens))]
+        (forced,), row = fidelity.replay(server, cases, VOCABULARY), load.measure(server, Size(2, 16), long, 3)
+        assert "SFI is on in 2 of 2 attention layers" in server.log and "selected=8" in server.log
+        assert ("Worker_TP1" in server.log) == (DEVICE.type != "cuda")
+
+    with engine(folder) as dense:
+        assert_same(covered, dense.answer(short, 5))
+    assert_same(sparse, generated(folder, long, 6, SAMPLED)[0])
+    assert shares["slow_share"] == 1 and shares["bytes_read_share"] < 0.95
+    assert "".join(pieces) == character_tokenizer().decode(sparse.tokens) and len(pieces) > 2
+    assert_same(
+        Answer(sparse.tokens, torch.tensor([[x[token] for token in range(VOCABULARY)] for x in forced])), sparse
+    )
+    assert row["requests"] == 2 and row["decode"]["median_token_milliseconds"] > 0
+
+
+@pytest.mark.by_hand
+def test_the_benchmark_compares_servers(folder, tmp_path, capsys):
+    prepare_environment()
+    settings = {name: ENGINE[name] for name in ("kv_cache_memory_bytes", "gpu_memory_utilization", "block_size")}
+    flags = " ".join([*flags_of(settings), "--enforce-eager"])
+    command = ["bench", folder, "--only", "serving", "--servers", "sfi", "--sizes", "2x200", "--steps", "4"]
+    command += ["--dtype", "float32", "--tasks", "table", *flags_of(SAMPLED), f"--vllm-flags={flags}"]
+    assert main([*command, "--json", str(tmp_path / "results.json")]) == 0
+    dense, ours = json.loads((tmp_path / "results.json").read_text())["serving"]["servers"].values()
+    assert ours["capacity"] < dense["capacity"] and ours["rows"][0]["bytes_read_share"] < 0.95
+    assert dense["fidelity"]["tasks"]["table"]["kl"] == 0 < ours["fidelity"]["tasks"]["table"]["kl"]
+    assert "over dense" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+@pytest.mark.by_hand
+def test_a_soak_with_cancellations_has_no_error_and_flat_memory(tmp_path):
+    """The cache is small enough for preemptions. Requests share prefixes, and a fifth of them are cancelled."""
+    import pynvml
+
+    prepare_environment()
+    folder = save_checkpoint(tmp_path, 32768, "qwen3", head_dim=128, num_hidden_layers=4, initializer_range=0.05)
+    settings = {"dtype": "bfloat16", "max_num_seqs": 64, "num_gpu_blocks_override": 6000}
+    settings |= {"kv_cache_memory_bytes": 2**29, "gpu_memory_utilization": 0.02, "max_logprobs": VOCABULARY}
+    documents = [prompt_of(24000, seed) for seed in range(12)]
+
+    def send(number):
+        rng = random.Random(number)
+        length = rng.choice([rng.randint(1, 2000), rng.randint(7000, 8000), rng.randint(8000, 24000)])
+        request = {"prompt": rng.choice(documents)[:length], "max_tokens": rng.randint(2, 160), "logprobs": 1}
+        cut, count = rng.randint(1, 40) if number % 5 == 0 else None, 0
+        with client.completions.create(model=MODEL, stream=True, **request) as stream:
+            for chunk in stream:
+                values = chunk.choices[0].logprobs.token_logprobs
+                assert all(-50 < value <= 0 for value in values)
+                if cut is not None and (count := count + len(values)) >= cut:
+                    return
+                count += len(values) * (cut is None)
+        assert count == request["max_tokens"]
+
+    def memory():
+        processes = [psutil.Process(server.process.pid), *psutil.Process(server.process.pid).children(True)]
+        used = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
+        own = [each.usedGpuMemory for each in used if each.pid in {process.pid for process in processes}]
+        return sum(each.memory_info().rss for each in processes) >> 20, sum(own) >> 20
+
+    pynvml.nvmlInit()
+    with running([folder, *flags_of(settings)], SFI_SERVE) as server, client_of(server) as client:
+        before, sizes = completed(client, prompt_of(9000), 8), []
+        with ThreadPoolExecutor(48) as pool:
+            for start in range(0, 2000, 400):
+                list(pool.map(send, range(start, start + 400)))
+                sizes.append(memory())
+        time.sleep(1)
+        shares, after, log = server.shares(), completed(client, prompt_of(9000), 8), server.log
+    print("MiB on the host and the device:", sizes, shares)
+    (host, device), (last_host, last_device) = sizes[1], sizes[-1]
+    assert 0 < last_device <= device + 16 and last_host <= 1.02 * host
+    assert " ERROR " not in log and shares["bytes_read_share"] < 0.8 and "Preemptions:" in log
+    assert_same(after, before, 1e-6)
