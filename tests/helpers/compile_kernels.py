@@ -37,11 +37,11 @@ CASES = [
     (torch.float16, 7, 80, torch.float16, SMALL | {"sketch_bits": 4, "reuse": True}),
     (torch.bfloat16, 2, 512, torch.float32, SMALL, True),
 ]
-# dtype, query heads per KV head, head size, tokens a row, options, and the dtype of a paged cache
+# dtype, query heads per KV head, head size, tokens a row, options, and a paged cache's dtype and page
 OWN_CASES = [
     (torch.bfloat16, 2, 128, 1, CLASSIC),
     (torch.bfloat16, 4, 128, 1, SMALL),
-    (torch.bfloat16, 4, 128, 1, SMALL, torch.bfloat16),
+    (torch.bfloat16, 4, 128, 1, SMALL, torch.bfloat16, 128),
     (torch.bfloat16, 4, 128, 1, {"max_interval": 1}, torch.float8_e5m2),
     (torch.bfloat16, 4, 128, 16, CLASSIC),
     (torch.float32, 1, 256, 2, {"selector": "paper"}),
@@ -87,13 +87,13 @@ def run_step(dtype, group, head_size, mask_dtype, options, is_varied=False):
     state.join([keys], [values])
 
 
-def run_own_step(dtype, group, head_size, width, options, stored=None):
+def run_own_step(dtype, group, head_size, width, options, stored=None, page=16):
     """As the decode loop does, or with `stored` as a server does, on a paged and scaled cache of that dtype."""
     query, new = (torch.zeros(2, heads, width, head_size, dtype=dtype) for heads in (2 * group, 2))
     keys, ones = torch.zeros(2, 2, 4096, head_size, dtype=stored or dtype), torch.ones(2, dtype=torch.int32)
     view = KVView(keys, keys, addresses=ones.long())
     if stored is not None:
-        pages = keys.view(-1, 2, 16, head_size)
+        pages = keys.view(-1, 2, page, head_size)
         view = KVView(
             pages, pages, torch.zeros(2, 256, dtype=torch.int32), None if stored == dtype else torch.ones(2, 2)
         )

@@ -35,7 +35,7 @@ ENGINE = {
 def prepare_environment():
     """For this process and those that it starts, before vLLM is imported."""
     os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", VLLM_USE_FLASHINFER_SAMPLER="0")
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", TRITON_F32_DEFAULT="ieee")
     if DEVICE.type != "cuda":
         folders = [str(Path(__file__).parent), str(Path(__file__).parent / "cpu_platform")]
         sys.path += folders

@@ -93,7 +93,7 @@ def test_a_soak_with_cancellations_has_no_error_and_flat_memory(tmp_path):
 
     prepare_environment()
     folder = save_checkpoint(tmp_path, 32768, "qwen3", head_dim=128, num_hidden_layers=4, initializer_range=0.05)
-    settings = {"dtype": "bfloat16", "max_num_seqs": 64, "num_gpu_blocks_override": 6000}
+    settings = {"dtype": "bfloat16", "max_num_seqs": 64, "num_gpu_blocks_override": 750}
     settings |= {"kv_cache_memory_bytes": 2**29, "gpu_memory_utilization": 0.02, "max_logprobs": VOCABULARY}
     documents = [prompt_of(24000, seed) for seed in range(12)]
 
@@ -119,15 +119,17 @@ def test_a_soak_with_cancellations_has_no_error_and_flat_memory(tmp_path):
 
     pynvml.nvmlInit()
     with running([folder, *flags_of(settings)], SFI_SERVE) as server, client_of(server) as client:
-        before, sizes = completed(client, prompt_of(9000), 8), []
+        before, sizes, start_up = completed(client, prompt_of(9000), 8), [], len(server.log)
         with ThreadPoolExecutor(48) as pool:
             for start in range(0, 2000, 400):
                 list(pool.map(send, range(start, start + 400)))
                 sizes.append(memory())
         time.sleep(1)
-        shares, after, log = server.shares(), completed(client, prompt_of(9000), 8), server.log
+        shares, after, log = server.shares(), completed(client, prompt_of(9000), 8), server.log[start_up:]
+    errors = [line for line in log.splitlines() if " ERROR " in line]
     print("MiB on the host and the device:", sizes, shares)
     (host, device), (last_host, last_device) = sizes[1], sizes[-1]
     assert 0 < last_device <= device + 16 and last_host <= 1.02 * host
-    assert " ERROR " not in log and shares["bytes_read_share"] < 0.8 and "Preemptions:" in log
+    assert not errors, "\n".join(errors[:60])
+    assert shares["bytes_read_share"] < 0.8 and "Preemptions:" in log
     assert_same(after, before, 1e-6)

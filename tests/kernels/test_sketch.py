@@ -174,7 +174,7 @@ def test_estimates_err_as_little_as_their_bits_allow_whatever_the_keys_offset_an
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)
-@pytest.mark.parametrize("page", [16, 48])
+@pytest.mark.parametrize("page", [16, 48, 128, 384])
 def test_a_sketch_in_shuffled_and_shared_pages_gives_what_a_contiguous_one_does(flavour, page):
     """The rows part in the middle of a block of the sketch, and the pool is full of another's leavings."""
     keys, values = (random(2, HEADS, 640, SIZE) for _ in "kv")

@@ -9,7 +9,7 @@ from torch import Tensor
 from sfi_compile.integrations.vllm import NAME, config_of, pages, private
 from sfi_compile.integrations.vllm.layers import Layers
 from sfi_compile.integrations.vllm.private import Engine
-from sfi_compile.kernels.step import Policy
+from sfi_compile.kernels.step import BLOCK, Policy
 
 
 class _Impl:
@@ -115,6 +115,12 @@ class _Backend:
     @staticmethod
     def get_name() -> str:
         return NAME
+
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        """The scan is faster if a block of the sketch is in one page."""
+        dense: Any = super()
+        return dense.get_preferred_block_size(BLOCK if cls.sketch_bits else default_block_size)
 
     @classmethod
     def customize_spec(cls, spec: Any) -> Any:

@@ -13,6 +13,7 @@ from sfi_compile.kernels import absent
 from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.attention.parts import Parts, Share, allocate_parts, merge, store_part
 from sfi_compile.kernels.attention.softmax import (
+    TILE_POSITIONS,
     Query,
     absorb,
     empty_softmax,
@@ -34,7 +35,8 @@ from sfi_compile.kernels.view.kernel import Cache, cache_of, first_position, ope
 _BLOCK = tl.constexpr(BLOCK)
 # As timed on an H100 and an H200.
 _TILE, _REGISTERS = 32, 128
-_STAGES, _PAGED_STAGES = 3, 4
+_DEALT_REGISTERS = 96  # as many as the usual heads take without the loop over pieces
+_STAGES = tl.constexpr(3)
 
 
 class _Plan(NamedTuple):
@@ -48,7 +50,6 @@ class _Plan(NamedTuple):
     BLOCK_N: tl.constexpr
     PTX: tl.constexpr
     ENTRIES: tl.constexpr  # the most ranks of a stratum
-    STAGES: tl.constexpr
 
 
 @triton.jit
@@ -92,7 +93,7 @@ def _attend_sampled(
 
             release_next(OVERLAP)
             top, total, weighted = empty_softmax(plan.BLOCK_G, cache.BLOCK_E)
-            for start in tl.range(begin, count, stride, num_stages=plan.STAGES):
+            for start in tl.range(begin, count, stride, num_stages=_STAGES):
                 # Places past the end repeat the last, which costs less than masking the loads.
                 places = tl.minimum(start + tl.arange(0, plan.BLOCK_N), count - 1)
                 ranks = tl.load(
@@ -131,12 +132,14 @@ def attend_sampled(attention: Attention, step: Step, aim: Aim) -> Tensor:
         parts = Parts(step.deal.outputs, step.deal.log_sums, None, step.slow.new_empty(head_count, 2))
         grid, pieces = (min(PROGRAMS, grid[0] * grid[1]), 1), step.deal.attend
     is_narrow = triton.cdiv(aim.capacity, GRANULE * max(fewest_strata, 1)) * GRANULE <= STRATUM // 2
-    tile, stages = min(tile_positions(attention), _TILE), _STAGES if attention.view.pages is None else _PAGED_STAGES
-    constants = tile_side(attention.group), tile, has_ptx(device), STRATUM // (1 + is_narrow), stages
+    tile = min(tile_positions(attention), _TILE)
+    is_usual = tile_positions(attention) == TILE_POSITIONS
+    registers = _DEALT_REGISTERS if step.deal is not None and is_usual else _REGISTERS
+    constants = tile_side(attention.group), tile, has_ptx(device), STRATUM // (1 + is_narrow)
     limits = policy.sink, policy.recent, policy.selected, exact
     plan = _Plan._make((step.slow, step.offsets, *limits, *map(tl.constexpr, constants)))
     _attend_sampled[grid](
         query_of(attention), cache_of(attention.view), step.batch, step.heads, aim, plan, parts, pieces,
-        num_warps=4, **register_limit(device, _REGISTERS), **overlap_arguments(device),
+        num_warps=4, **register_limit(device, registers), **overlap_arguments(device),
     )  # fmt: skip
     return merge(attention, step, parts)

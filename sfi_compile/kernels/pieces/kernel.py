@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from sfi_compile.kernels import pieces as constants
 from sfi_compile.kernels.draw import STRATUM
@@ -19,6 +20,7 @@ _LEAST_READ = tl.constexpr(64)  # positions a piece
 
 
 class _Plan(NamedTuple):
+    sketched: Tensor
     rows: int
     recent: int
     selected: int
@@ -31,6 +33,7 @@ class _Plan(NamedTuple):
     EXACT_PIECES: tl.constexpr
     LONGEST_RUN: tl.constexpr
     BLOCK_ROWS: tl.constexpr
+    H: tl.constexpr
 
 
 @triton.jit
@@ -58,7 +61,9 @@ def _deal(batch: Batch, aim: Pieces, scan: Pieces, attend: Pieces, plan: _Plan) 
 
     spare = tl.maximum(tl.sum(tl.where(scans, -_FIXED_AIMS - 1, 0)) + plan.AIM_PIECES, 1)
     run = tl.minimum(tl.maximum(tl.cdiv(tl.sum(blocks), spare), _LEAST_RUN), plan.LONGEST_RUN)
-    _list(aim, tl.where(scans, tl.cdiv(blocks, run) + _FIXED_AIMS, 0))
+    # Sketching a block takes far longer than weighing it. The first head of the first layer stands for all.
+    sketched = tl.load(plan.sketched + tl.load(batch.slots + rows, scans, 0) * plan.H, scans, 0)
+    _list(aim, tl.where(scans, tl.cdiv(blocks, tl.where(blocks > sketched + 1, _LEAST_RUN, run)) + _FIXED_AIMS, 0))
 
     chunk = tl.minimum(tl.maximum(tl.cdiv(tl.sum(blocks), plan.SCAN_PIECES), _LEAST_SCANNED), _MOST_SCANNED)
     _list(scan, tl.cdiv(blocks, chunk))
@@ -81,5 +86,5 @@ def deal(step: Step, shape: Shape) -> None:
         triton.next_power_of_2(shape.slots),
     )
     limits = rows, policy.recent, policy.selected, policy.most_read_whole, shape.scratch // BLOCK
-    plan = _Plan._make((*limits, *map(tl.constexpr, (*wanted, *sizes))))
+    plan = _Plan._make((step.heads.sketched, *limits, *map(tl.constexpr, (*wanted, *sizes, shape.heads))))
     _deal[(rows,)](step.batch, step.deal.aim, step.deal.scan, step.deal.attend, plan)

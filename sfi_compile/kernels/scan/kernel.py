@@ -14,6 +14,7 @@ from sfi_compile.kernels import absent
 from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
 from sfi_compile.kernels.attention.parts import resident_programs
 from sfi_compile.kernels.attention.softmax import Query, query_of, with_terms
+from sfi_compile.kernels.draw import STRATUM
 from sfi_compile.kernels.overlap import await_inputs, overlap_arguments, release_next
 from sfi_compile.kernels.pieces import PROGRAMS, Pieces
 from sfi_compile.kernels.pieces.turns import my_turns, piece_at
@@ -22,7 +23,7 @@ from sfi_compile.kernels.scan import LOG2_WEIGHTS, TEMPERING
 from sfi_compile.kernels.sketch import PROBE_PARTS, Aim
 from sfi_compile.kernels.step import BLOCK, Batch, Evidence, Step, round_up
 from sfi_compile.kernels.view.kernel import Cache, cache_of, first_position, positions_of
-from sfi_compile.kernels.view.sketch import Stored, locate, open_stored, sketch_of
+from sfi_compile.kernels.view.sketch import Stored, locate_in_tile, look_up_blocks, open_stored, sketch_of
 
 _BLOCK = tl.constexpr(BLOCK)
 _PARTS = tl.constexpr(PROBE_PARTS)
@@ -34,7 +35,7 @@ _COLUMNS = tl.constexpr(16)
 _STAGE_BYTES = 32 * 1024
 _LOOK_UP_STAGES = 2
 _PROGRAMS_PER_SM = 8
-_LEAST_CHUNK, _MOST_CHUNK = 512, 2048
+_LEAST_CHUNK, _MOST_CHUNK = 512, tl.constexpr(STRATUM)
 
 
 class _Plan(NamedTuple):
@@ -59,6 +60,7 @@ class _Chunk(NamedTuple):
     offset: tl.tensor
     code_start: tl.tensor
     scale_start: tl.tensor
+    paged: tl.tuple
 
 
 @triton.jit
@@ -114,7 +116,7 @@ def _scan_chunk(
 ) -> None:
     POSITIONS: tl.constexpr = _COLUMNS // plan.MEMBERS
     BLOCKS: tl.constexpr = plan.TILE // _BLOCK
-    index, begin, end, stop, first, offset, code_start, scale_start = chunk
+    index, begin, end, stop, first, offset, code_start, scale_start, paged = chunk
     row, head = index // cache.H, index % cache.H
     cells = tl.arange(0, POSITIONS * codes.WIDTH)[None, :]
     for member in tl.range(0, query.G, plan.MEMBERS, num_stages=1):
@@ -127,17 +129,18 @@ def _scan_chunk(
 
         for start in tl.range(begin, end, plan.TILE, num_stages=plan.STAGES):
             start = tl.multiple_of(start, plan.TILE)
-            ranks = start + tl.arange(0, plan.TILE)
-            leading = start + tl.arange(0, plan.TILE // POSITIONS)[:, None] * POSITIONS
+            places, heading = tl.arange(0, plan.TILE), tl.arange(0, plan.TILE // POSITIONS)[:, None] * POSITIONS
+            ranks, leading = start + places, start + heading
             # A whole block is sketched or not, and such masks let loads be wide.
             is_sketched, blocks = ranks // _BLOCK * _BLOCK < stop, start // _BLOCK + tl.arange(0, BLOCKS)[:, None]
-            sources = locate(codes, code_start, cache, row, leading, leading < stop)
+            sources = locate_in_tile(codes, code_start, cache, row, paged, start, heading, leading < stop, plan.TILE)
             lines = tl.load(
                 sources + cells // codes.WIDTH * codes.POSITION + cells % codes.WIDTH,
                 leading < stop,
                 eviction_policy="evict_first",
             )
-            scale = tl.load(locate(scales, scale_start, cache, row, ranks, is_sketched), is_sketched)
+            sources = locate_in_tile(scales, scale_start, cache, row, paged, start, places, is_sketched, plan.TILE)
+            scale = tl.load(sources, is_sketched)
             centres = aim.offsets + (head * aim.blocks + offset + blocks) * query.G + members[None, :]
             centre = tl.load(centres, (blocks * _BLOCK < stop) & exists[None, :], 0.0)
 
@@ -189,11 +192,12 @@ def _scan(
         size = plan.chunk if pieces.table is None else tl.cdiv(stop, piece.count * plan.TILE) * plan.TILE
         begin, end = piece.number * size, tl.minimum(piece.number * size + size, stop)
         code_start, scale_start = open_stored(codes, cache, row, head), open_stored(scales, cache, row, head)
+        paged = look_up_blocks(cache, row, begin, end, _MOST_CHUNK)
         is_busy = (begin < stop) & (tl.load(plan.slow + piece.index) != 0)
         await_inputs(OVERLAP)
         release_next(OVERLAP)
         if is_busy:
-            chunk = _Chunk(piece.index, begin, end, stop, first, offset, code_start, scale_start)
+            chunk = _Chunk(piece.index, begin, end, stop, first, offset, code_start, scale_start, paged)
             _scan_chunk(query, cache, codes, scales, batch, aim, plan, evidence, chunk)
             if OVERLAP and evidence.logits is None:
                 tl.debug_barrier()
@@ -226,10 +230,10 @@ def scan(attention: Attention, step: Step, aim: Aim, evidence: Evidence | None) 
     members = 4 if attention.group <= 4 else 8
     tile, head_count = 1024 // members, step.slow.numel()
     share = triton.cdiv(head_count * aim.capacity, resident_programs(device, _PROGRAMS_PER_SM))
-    chunk = min(max(round_up(share, tile), _LEAST_CHUNK), _MOST_CHUNK)
-    stages = min(max(_STAGE_BYTES // (tile * codes.WIDTH.value), 1), 3) + _LOOK_UP_STAGES * (
-        attention.view.pages is not None
-    )
+    chunk = min(max(round_up(share, tile), _LEAST_CHUNK), _MOST_CHUNK.value)
+    stages = min(max(_STAGE_BYTES // (tile * codes.WIDTH.value), 1), 3)
+    if attention.view.pages is not None and attention.view.keys.shape[2] % BLOCK:
+        stages += _LOOK_UP_STAGES
     constants = map(tl.constexpr, (policy.bits, members, tile, stages, has_ptx(device)))
     plan = _Plan._make((step.slow, step.offsets, policy.sink, policy.recent, chunk, *constants))
     grid, pieces = (triton.cdiv(aim.capacity, chunk), head_count), absent(Pieces)

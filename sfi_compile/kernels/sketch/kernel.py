@@ -13,7 +13,7 @@ from sfi_compile.kernels import absent, sketch
 from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
 from sfi_compile.kernels.attention.parts import resident_programs
 from sfi_compile.kernels.attention.softmax import Query, load_query, query_of, tile_logits
-from sfi_compile.kernels.overlap import await_inputs, overlap_arguments, release_next
+from sfi_compile.kernels.overlap import await_inputs, overlap_arguments, register_limit, release_next
 from sfi_compile.kernels.pieces import AIM_PROGRAMS, Pieces
 from sfi_compile.kernels.pieces.turns import my_turns, piece_at
 from sfi_compile.kernels.sketch import Aim
@@ -38,6 +38,7 @@ _SPREAD_FLOOR = tl.constexpr(sketch.SPREAD_FLOOR)
 _LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
 _TILE_ELEMENTS = 8192
 _PROGRAMS_PER_SM = 3
+_DEALT_REGISTERS = 168  # the most with which so many fit; the loop over pieces would take more
 
 
 class _Plan(NamedTuple):
@@ -85,7 +86,7 @@ def _keys(cache: Cache, batch: Batch, origin: tl.tuple, ranks: tl.tensor) -> tl.
 @triton.jit
 def _locate_centres(centres: Stored, cache: Cache, origin: tl.tuple, blocks: tl.tensor, live: tl.tensor) -> tl.tensor:
     dims, start = tl.arange(0, cache.BLOCK_D)[None, :], open_stored(centres, cache, origin[2], origin[3])
-    if cache.pages is None and centres.POSITION == centres.WIDTH:  # in one piece, which makes the loads wide
+    if cache.PAGE % _BLOCK == 0 and centres.POSITION == centres.WIDTH:  # in one piece, which makes the loads wide
         targets = locate(centres, start, cache, origin[2], blocks * _BLOCK, live) + dims
     else:
         targets = locate(centres, start, cache, origin[2], blocks * _BLOCK + dims // centres.WIDTH, live)
@@ -251,6 +252,7 @@ def aim(attention: Attention, step: Step, scratch: Aim) -> None:
     grid, pieces = (triton.cdiv(blocks, run) + sketch.PROBE_PARTS + 1, head_count), absent(Pieces)
     if step.deal is not None:
         grid, pieces, run = (min(AIM_PROGRAMS, grid[0] * grid[1]), 1), step.deal.aim, longest
+    limit = {} if step.deal is None else register_limit(device, _DEALT_REGISTERS)
     terms = sinks, *((0, 0) if sinks is None else sinks.stride()), policy.sink
     constants = policy.bits, sketch.LEVEL_WIDTHS[policy.bits], size, size**0.5, tile, run, tile_side(attention.group)
     plan = _Plan._make(
@@ -259,5 +261,5 @@ def aim(attention: Attention, step: Step, scratch: Aim) -> None:
     codes, scales, centres = sketch_of(attention.view)
     _aim[grid](
         query_of(attention), cache_of(attention.view), cache_of(attention.new), codes, scales, centres, step.batch,
-        aim=scratch, plan=plan, pieces=pieces, num_warps=4, num_stages=1, **overlap_arguments(device),
+        aim=scratch, plan=plan, pieces=pieces, num_warps=4, num_stages=1, **limit, **overlap_arguments(device),
     )  # fmt: skip

@@ -25,7 +25,7 @@ class Cache(NamedTuple):
     pages_stride: int
     scales: Tensor | None
     addresses: Tensor | None
-    PAGE: tl.constexpr
+    PAGE: tl.constexpr  # 0 without pages
     H: tl.constexpr
     D: tl.constexpr
     E: tl.constexpr

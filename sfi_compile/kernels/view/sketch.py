@@ -6,8 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sfi_compile.kernels.step import BLOCK
 from sfi_compile.kernels.view import KVView
 from sfi_compile.kernels.view.kernel import Cache
+
+_BLOCK = tl.constexpr(BLOCK)
 
 
 class Stored(NamedTuple):
@@ -52,3 +55,40 @@ def locate(
         blocks = tl.load(cache.pages + row * cache.pages_stride + ranks // cache.PAGE, live, 0)
         start, ranks = start + blocks.to(tl.int64) * stored.block, ranks % cache.PAGE
     return start + ranks * stored.POSITION
+
+
+@triton.jit
+def look_up_blocks(cache: Cache, row: tl.tensor, begin: tl.tensor, end: tl.tensor, MOST: tl.constexpr) -> tl.tuple:
+    """For `locate_in_tile`: the first ranks and the pages of the blocks in a range of up to `MOST` ranks.
+
+    If no block spans pages, that spares a loop its look-ups.
+    """
+    firsts = begin + tl.arange(0, MOST // _BLOCK) * _BLOCK
+    if cache.pages is not None and cache.PAGE % _BLOCK == 0:
+        return firsts, tl.load(cache.pages + row * cache.pages_stride + firsts // cache.PAGE, firsts < end, 0)
+    else:
+        return firsts, firsts
+
+
+@triton.jit
+def locate_in_tile(
+    stored: Stored,
+    start: tl.tensor,
+    cache: Cache,
+    row: tl.tensor,
+    blocks: tl.tuple,
+    first: tl.tensor,
+    places: tl.tensor,
+    live: tl.tensor,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """As `locate`, for those places of the whole blocks that start at rank `first`."""
+    if cache.pages is not None and cache.PAGE % _BLOCK == 0:
+        offsets = tl.zeros(places.shape, tl.int64)
+        for place in tl.static_range(0, TILE, _BLOCK):
+            page = tl.sum(tl.where(blocks[0] == first + place, blocks[1], 0)).to(tl.int64)
+            within = (first + place) // _BLOCK % (cache.PAGE // _BLOCK) * _BLOCK - place
+            offsets = tl.where(places >= place, page * stored.block + within * stored.POSITION, offsets)
+        return start + offsets + places * stored.POSITION
+    else:
+        return locate(stored, start, cache, row, first + places, live)
