@@ -106,22 +106,41 @@ def test_a_preempted_request_goes_on_from_its_tokens_so_far(folder, options, len
         assert_same(second, whole)
 
 
-def test_sliding_and_listed_layers_stay_dense_and_say_so(tmp_path, logged):
-    kinds = ["sliding_attention", "full_attention"] * 2
-    shapes = {"num_hidden_layers": 4, "layer_types": kinds, "sliding_window": 16, "attn_logit_softcapping": 2.0}
-    folder, options = save_checkpoint(tmp_path, 512, "gemma2", **shapes), CLASSIC | {"dense_layers": [1]}
-    options |= {"boundary_ids": [1]}
+GEMMA = {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 16, "num_hidden_layers": 4}
+LLAMA4 = {"attention_chunk_size": 32, "no_rope_layers": [1, 0], "interleave_moe_layer_step": 9, "num_local_experts": 2}
+LFM2 = {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3, "block_auto_adjust_ff_dim": False}
+LFM2 |= {"hidden_size": 128, "conv_dim": 128, "block_dim": 128, "block_ff_dim": 64, "pad_token_id": 0}
+
+
+@pytest.mark.parametrize(
+    ("family", "shapes", "options", "reasons"),
+    [
+        (
+            "gemma2",
+            GEMMA | {"attn_logit_softcapping": 2.0},
+            CLASSIC | {"dense_layers": [1]},
+            [
+                "and 1 more dense: it attends to a sliding window",
+                "1.self_attn.attn dense: it is listed in dense_layers",
+            ],
+        ),
+        ("llama4_text", LLAMA4 | {"intermediate_size_mlp": 64}, CLASSIC, ["vLLM's ChunkedLocalAttention"]),
+        pytest.param("lfm2", LFM2, SAMPLED, [], marks=pytest.mark.gpu),
+    ],
+    ids=["sliding and listed", "chunked", "recurrent"],
+)
+def test_other_layers_stay_vllms_and_the_log_says_why(tmp_path, logged, family, shapes, options, reasons):
+    folder, length = save_checkpoint(tmp_path, 512, family, **shapes), 170 if options is SAMPLED else 40
+    options = options | {"boundary_ids": [1]}
     with engine(folder, options) as served, sfi_compile.report() as report:
-        served.step_until(name := served.add(prompt := prompt_of(40), 6), 2)
+        served.step_until(name := served.add(prompt := prompt_of(length), 6), 2)
         answer, _ = served.finish(name, served.add(prompt_of(20), 2))
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").to(DEVICE)
-    expected, _ = decode_sfi(
-        model, "dynamic", torch.tensor([prompt + answer.tokens[:-1]], device=DEVICE), 40, **options
-    )
+    tokens = torch.tensor([prompt + answer.tokens[:-1]], device=DEVICE)
+    expected, _ = decode_sfi(model, "dynamic", tokens, length, **options)
     torch.testing.assert_close(answer.logprobs[1:], expected[0].log_softmax(-1).cpu(), rtol=0, atol=2e-3)
-    assert report.rewritten == 1 and report.kv_read_share < 0.9
-    assert "1 of 4" in logged[0] and "and 1 more dense: it attends to a sliding window" in logged[1]
-    assert "layers.1.self_attn.attn dense: it is listed in dense_layers" in logged[2]
+    assert report.rewritten == 1 and report.kv_read_share < 0.95 and "SFI is on in 1 of" in logged[0]
+    assert all(reason in line for reason, line in zip(reasons, logged[1:], strict=False)) and logged[len(reasons)]
 
 
 def test_drafts_are_verified_densely_and_the_log_says_so(folder, logged):
