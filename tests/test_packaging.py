@@ -18,7 +18,10 @@ package = sys.modules["sfi_compile"]
 with package.report() as report:
     model.generate(torch.ones(1, 400, dtype=torch.long), max_new_tokens=5)
 assert (report.rewritten, report.steps) == (1, 4) and report.kv_read_share < 0.9, report
+from importlib.metadata import entry_points
 print(package.__file__)
+for entry in entry_points(group="vllm.general_plugins", name="sfi"):
+    print(sys.modules[entry.load().__module__].__file__)
 """
 
 
@@ -32,7 +35,7 @@ def run(*command, cwd, **environment):
 def source(tmp_path):
     folder = tmp_path / "source"
     shutil.copytree(ROOT / "sfi_compile", folder / "sfi_compile", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", "sfi_compile_vllm.py"):
         shutil.copy(ROOT / name, folder)
     return folder
 
@@ -53,7 +56,8 @@ def test_an_installed_copy_needs_no_import(route, source, tmp_path):
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement, cwd=tmp_path)
 
     program = PROGRAM.format(first="assert 'sfi_compile' not in sys.modules")
-    assert run(sys.executable, "-c", program, cwd=tmp_path, PYTHONPATH=str(site)).startswith(str(site))
+    package, plug_in = run(sys.executable, "-c", program, cwd=tmp_path, PYTHONPATH=str(site)).splitlines()
+    assert package.startswith(str(site)) and plug_in.startswith(str(site))
     assert (site / "bin" / "sfi").exists()
 
 

@@ -1,6 +1,7 @@
 """The rules of docs/architecture.md that the source's text can show."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,18 @@ import sfi_compile
 
 PACKAGE = Path(sfi_compile.__file__).parent
 CLIENTS = ["cli", "bench", "evaluation"]
-LIBRARY = ["instruments", "decode", "backend", "passes", "adapter", "models", "runtime", "kernels", "torch_private"]
+LIBRARY = [
+    "instruments",
+    "integrations",
+    "decode",
+    "backend",
+    "passes",
+    "adapter",
+    "models",
+    "runtime",
+    "kernels",
+    "torch_private",
+]
 PARTS = CLIENTS + LIBRARY  # each imports only later ones
 
 
@@ -54,6 +66,13 @@ def test_commands_reach_the_library_through_its_stated_interface_and_subclass_no
     assert not bases & {name.rpartition(".")[2] for name in imports_of(part) if name.startswith("sfi_compile.")}
 
 
+def test_one_file_takes_names_from_vllm():
+    users = {
+        path.name for path in PACKAGE.rglob("*.py") if re.search(r"^\s*(from|import) vllm", path.read_text(), re.M)
+    }
+    assert users == {"private.py"}
+
+
 def test_no_launch_has_more_than_eight_positional_arguments():
     calls = [node for node in nodes_of("kernels") if isinstance(node, ast.Call)]
     launches = [call for call in calls if isinstance(call.func, ast.Subscript)]
@@ -66,4 +85,4 @@ def test_no_launch_has_more_than_eight_positional_arguments():
 def test_importing_loads_no_large_library_but_torch(module):
     program = f"import sys, {module}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], cwd=PACKAGE.parent, text=True).split()
-    assert "torch" in loaded and not {"transformers", "matplotlib", "scipy"} & set(loaded)
+    assert "torch" in loaded and not {"transformers", "matplotlib", "scipy", "vllm"} & set(loaded)

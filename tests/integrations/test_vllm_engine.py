@@ -51,6 +51,26 @@ def test_a_covering_budget_gives_what_dense_vllm_does_and_the_sketch_is_counted(
     assert blocks[1] == blocks[0] * 256 // (256 + 20)
 
 
+def test_sink_logits_and_a_shared_cache_are_read_as_dense_vllm_reads_them(folder, monkeypatch):
+    """The models that have them need kernels that a CPU lacks, so they are added to this one."""
+    prepare_environment()
+    from vllm.model_executor.models import qwen3
+
+    def attention(*arguments, prefix, layer=qwen3.Attention, **keywords):
+        shared = prefix.replace(".1.", ".0.") if ".1." in prefix else None
+        more = {"sinks": torch.tensor([3.0, -1, 5, 2], device=DEVICE), "kv_sharing_target_layer_name": shared}
+        return layer(*arguments, prefix=prefix, **keywords, **more)
+
+    monkeypatch.setattr(qwen3, "Attention", attention)
+    answers = []
+    for options in (None, SAMPLED):
+        with engine(folder, options) as served, sfi_compile.report() as report:
+            answers.append(served.answer(prompt_of(20), 4))
+    assert_same(*answers)
+    assert (report.rewritten, report.steps) == (2, 3)
+    assert (answers[0].logprobs - generated(folder, prompt_of(20), 4, SAMPLED)[0].logprobs).abs().max() > 0.05
+
+
 @METHODS
 def test_a_request_is_the_same_alone_in_a_crowd_and_after_a_prefix_hit(folder, options, length):
     prompt, other = prompt_of(length), prompt_of(length + 9)
@@ -172,6 +192,17 @@ def test_rows_that_decode_are_found_between_drafts_and_prefills_and_made_up_rows
     assert [each.tolist() for each in taken.batch[:4]] == [[1, 0], [51, 50], [103, 104], [0, 1]]
 
 
+def test_requests_past_the_scratch_read_everything_with_one_warning(folder, logged, monkeypatch):
+    prepare_environment()
+    monkeypatch.setattr("sfi_compile.integrations.vllm.layers.total_memory", lambda device: 0)
+    prompts = [prompt_of(40, seed) for seed in range(2)]
+    with engine(folder, CLASSIC, max_model_len=128) as served:
+        first, second = served.finish(*(served.add(prompt, 5) for prompt in prompts))
+    assert_same(first, generated(folder, prompts[0], 5, CLASSIC)[0])
+    assert_same(second, generated(folder, prompts[1], 5, {"max_interval": 1})[0])
+    assert sum("room for 128 tokens" in line for line in logged) == 1
+
+
 def test_a_limit_that_is_read_whole_is_named_and_costs_no_cache(folder, logged):
     with pytest.warns(sfi_compile.SFIWarning, match="max_model_len is 512"), engine(folder, {}) as served:
         served.answer(prompt_of(5), 2)
@@ -184,9 +215,10 @@ def test_a_limit_that_is_read_whole_is_named_and_costs_no_cache(folder, logged):
     [
         ({"selectd": 3}, {}, "selectd.*selected"),
         ({}, {"kv_cache_dtype": "int8_per_token_head"}, "kv_cache_dtype not supported"),
+        ({}, {"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}}, "KV connector"),
         ({}, {"kv_sharing_fast_prefill": True}, "kv-sharing-fast-prefill"),
     ],
-    ids=["option", "cache", "feature"],
+    ids=["option", "cache", "connector", "feature"],
 )
 def test_what_cannot_work_is_refused_at_the_start(folder, options, settings, message):
     with pytest.raises(ValueError, match=message), engine(folder, options, **settings):

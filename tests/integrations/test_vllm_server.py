@@ -6,7 +6,6 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 import torch
 from decoding import VOCABULARY, character_tokenizer, save_checkpoint
@@ -112,7 +111,7 @@ def test_a_soak_with_cancellations_has_no_error_and_flat_memory(tmp_path):
         assert count == request["max_tokens"]
 
     def memory():
-        processes = [psutil.Process(server.process.pid), *psutil.Process(server.process.pid).children(True)]
+        processes = [server.process, *server.process.children(True)]
         used = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
         own = [each.usedGpuMemory for each in used if each.pid in {process.pid for process in processes}]
         return sum(each.memory_info().rss for each in processes) >> 20, sum(own) >> 20

@@ -235,7 +235,7 @@ def test_a_ragged_batch_in_pieces_gives_what_the_grid_does(options, monkeypatch)
             run_step(state, batch, Attention(query, view, 0.2)) for state, view in zip(states, views, strict=True)
         ]
         torch.testing.assert_close(*outputs, rtol=0, atol=2e-5)
-    assert states[0].step.slow[0, :, 0].tolist() == [0, 1, 0, 0, 1, 0] and states[0].deal.scan.count > 2
+    assert states[0].step.slow[0, :, 0].tolist() == [0, 1, 0, 0, 1, 0] and states[0].deal.scan.total > 2
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)

@@ -24,7 +24,7 @@ from sfi_compile.models.config import layer_count
 from sfi_compile.models.loading import save_for_random_weights
 
 SERVERS = DENSE, DENSE_FP8, SFI, SFI_FP8 = "dense", "dense-fp8", "sfi", "sfi-fp8"
-SIZES = "32x64000,128x1K,16x8K+8K"
+SIZES = "32x64000,128x1K,16x8K+4K"
 _STEPS, _FORCED_STEPS, _WARM_UP_STEPS = 512, 256, 8
 
 
@@ -75,7 +75,8 @@ class Serving:
             for name in self._names:
                 progress(f"vLLM, {name}")
                 with running(self._flags(name, folder)) as server:
-                    own = result["servers"][name] = {"capacity": server.capacity, "rows": []}
+                    own: dict[str, Any] = {"capacity": server.capacity, "rows": []}
+                    result["servers"][name] = own
                     load.measure(server, self._warm_up, self._ids, self._steps)
                     for size in self._sizes:
                         own["rows"].append(

@@ -4,9 +4,7 @@ import contextlib
 import json
 import os
 import re
-import signal
 import socket
-import subprocess
 import tempfile
 import time
 import urllib.error
@@ -15,10 +13,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from sfi_compile.instruments import serve_command
 
 HOST, MODEL = "127.0.0.1", "served"
-_LOG_SECONDS, _STOP_SECONDS = 0.5, 20
+_LOG_SECONDS, _STOP_SECONDS, _KILL_SECONDS = 0.5, 20, 3
 # Without the first two, vLLM looks for its own address on the network, and reports its use.
 _ENVIRONMENT = {"VLLM_HOST_IP": HOST, "VLLM_NO_USAGE_STATS": "1", "VLLM_LOG_STATS_INTERVAL": str(_LOG_SECONDS)}
 _ENVIRONMENT |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_LOGGING_LEVEL": "INFO"}
@@ -27,7 +27,7 @@ _ERROR = re.compile(r"\w*(?:Error|error): (?!.*root cause).+")  # its last error
 
 
 class Server:
-    def __init__(self, process: subprocess.Popen, port: int, log: Path) -> None:
+    def __init__(self, process: psutil.Popen, port: int, log: Path) -> None:
         self.process, self.url, self._log, self._seen = process, f"http://{HOST}:{port}", log, 0
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -77,18 +77,24 @@ def running(flags: list[str], command: list[str] | None = None) -> Iterator[Serv
         port = probe.getsockname()[1]
     flags = [*flags, "--host", HOST, "--port", str(port), "--served-model-name", MODEL]
     with tempfile.NamedTemporaryFile(prefix="sfi-vllm-", suffix=".log", delete=False) as log:
-        process = subprocess.Popen(
-            [*command, *flags] if command else serve_command(flags),
-            env=os.environ | _ENVIRONMENT, stdout=log, stderr=log, start_new_session=True,
-        )  # fmt: skip
+        command = [*command, *flags] if command else serve_command(flags)
+        process = psutil.Popen(command, env=os.environ | _ENVIRONMENT, stdout=log, stderr=log)
     try:
         (server := Server(process, port, Path(log.name))).wait()
         yield server
     finally:
-        process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(_STOP_SECONDS)
-        with contextlib.suppress(ProcessLookupError):  # its workers hold the GPU's memory
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        _stop(process)
     Path(log.name).unlink()
+
+
+def _stop(process: psutil.Popen) -> None:
+    """And its workers, which hold the GPU's memory."""
+    family = [process]
+    with contextlib.suppress(psutil.NoSuchProcess):
+        family += process.children(recursive=True)
+        process.terminate()
+        psutil.wait_procs([process], _STOP_SECONDS)
+    for each in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            each.kill()
+    psutil.wait_procs(family, _KILL_SECONDS)

@@ -26,15 +26,19 @@ def check_version() -> None:
 
 def config_of(options: Any) -> Config:
     """`options` is what vLLM's config holds for SFI."""
-    if options is not None and not isinstance(options, Mapping):
-        raise ValueError(f"additional_config[{OPTIONS_KEY!r}] must be a dict of SFI's options, not {options!r}.")
-    options = dict(options or {})
+    options = _as_dict(options)
     if "compiler" in options:
         raise ValueError("compiler is not an option in vLLM, which compiles the model itself.")
     if not isinstance(options.get("selector", ""), str):
         raise ValueError("In vLLM, selector must be 'lookahead' or 'paper'.")
     # The paper's packed copies would take their room for each of vLLM's slots, and the results are the same.
     return as_config({"layout": "indexed"} | options if options.get("preset") == "paper" else options)
+
+
+def _as_dict(options: Any) -> dict[str, Any]:
+    if options is not None and not isinstance(options, Mapping):
+        raise ValueError(f"additional_config[{OPTIONS_KEY!r}] must be a dict of SFI's options, not {options!r}.")
+    return dict(options or {})
 
 
 def serve_command(flags: list[str]) -> list[str]:
@@ -44,7 +48,7 @@ def serve_command(flags: list[str]) -> list[str]:
 def choosing_flags(options: Mapping[str, Any], others: Mapping[str, Any] | None = None) -> list[str]:
     """`others` is the rest of `additional_config`. vLLM merges dotted flags, but would drop a whole one."""
     others = dict(others or {})
-    options = {**others.pop(OPTIONS_KEY, {}), **options}
+    options = _as_dict(others.pop(OPTIONS_KEY, None)) | dict(options)
     config_of(options)
     entries = {**others, OPTIONS_KEY: options}.items()
     return ["--attention-backend", NAME, *(f"--additional-config.{key}={json.dumps(value)}" for key, value in entries)]

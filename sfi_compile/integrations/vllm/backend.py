@@ -22,8 +22,8 @@ class _Impl:
     def __init__(self, *args: Any, **keywords: Any) -> None:
         self._engine = Engine.loading()
         self._policy = Policy.of(config_of(self._engine.options))
-        self._dense: Any = super()
-        self._dense.__init__(*args, **keywords)
+        super().__init__(*args, **keywords)
+        self._dense: Any = super()  # vLLM's class, which `_extended` puts after this one
         private.watch_steps()
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:

@@ -146,12 +146,9 @@ class Layer:
         """As a `KVView` takes them."""
         if not self.module.kv_cache_dtype.startswith("fp8"):
             return None
-        both = [each.float().flatten().expand(self.impl.num_kv_heads) for each in self._scales]
+        stored = self.module._k_scale, self.module._v_scale
+        both = [each.float().flatten().expand(self.impl.num_kv_heads) for each in stored]
         return None if all((each == 1).all() for each in both) else torch.stack(both)
-
-    @property
-    def _scales(self) -> tuple[Tensor, Tensor]:
-        return self.module._k_scale, self.module._v_scale
 
     def take_query_rounding(self) -> Callable[[Tensor], Tensor] | None:
         """With an FP8 cache, the layer rounds its queries for dense attention. From now on the caller does."""

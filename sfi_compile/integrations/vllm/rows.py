@@ -24,7 +24,8 @@ class Rows:
     """Holds the batch at fixed addresses, since CUDA graphs read it."""
 
     def __init__(self, slots: int, device: torch.device, wants_tokens: bool) -> None:
-        self._columns = torch.zeros(len(Batch._fields[:4]), round_up(slots, 4), dtype=torch.int32, device=device)
+        # Slots, lengths, tokens and is_new. Rounding up aligns each, or Triton would compile for each alignment.
+        self._columns = torch.zeros(4, round_up(slots, 4), dtype=torch.int32, device=device)
         self._is_new, self._wants_tokens = np.ones(slots, dtype=bool), wants_tokens
 
     def take(self, step: Scheduled, padded: int) -> Taken | None:

@@ -23,7 +23,7 @@ class Pieces(NamedTuple):
     """One kernel's."""
 
     table: Tensor  # [pieces, 4]: each one's row, that row's first piece, and how many it has
-    count: Tensor  # [1]
+    total: Tensor  # [1]
 
 
 class Deal(NamedTuple):

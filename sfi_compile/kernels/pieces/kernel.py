@@ -41,7 +41,7 @@ def _list(pieces: Pieces, counts: tl.tensor) -> None:
     """`counts` has each row's."""
     row, rows = tl.program_id(0), tl.arange(0, counts.shape[0])
     first, count = tl.sum(tl.where(rows < row, counts, 0)), tl.sum(tl.where(rows == row, counts, 0))
-    tl.store(pieces.count, tl.sum(counts), row == 0)
+    tl.store(pieces.total, tl.sum(counts), row == 0)
     for start in range(0, count, 128):
         numbers = start + tl.arange(0, 128)
         entries = pieces.table + (first + numbers) * 4

@@ -21,7 +21,7 @@ def my_turns(pieces: Pieces, H: tl.constexpr) -> tl.tuple:
     if pieces.table is None:
         return 0, 1, 1
     else:
-        return tl.program_id(0), tl.load(pieces.count) * H, tl.num_programs(0)
+        return tl.program_id(0), tl.load(pieces.total) * H, tl.num_programs(0)
 
 
 @triton.jit
