@@ -60,7 +60,7 @@ def test_the_harness_example_refuses_a_task_that_never_decodes(tmp_path):
     assert "where SFI does nothing" in run(sys.executable, *write_task(tmp_path, "loglikelihood"), status=1)
 
 
-@pytest.mark.slow
+@pytest.mark.by_hand
 def test_the_harness_example_fails_if_the_contexts_fit_the_budget(tmp_path):
     pytest.importorskip("lm_eval")
     assert "SFI skipped nothing" in run(

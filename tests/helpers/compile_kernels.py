@@ -126,10 +126,11 @@ if __name__ == "__main__":
     torch.version.hip = None if sys.argv[1].isdigit() else "7.0"
     overlap.can_overlap = lambda device: is_hopper
     ptx.has_ptx = lambda device: not torch.version.hip
-    for case in OWN_CASES:
+    # The first of each is there for Hopper's register limits.
+    for case in OWN_CASES[not is_hopper :]:
         run_own_step(*case)
         print()
-    for case in CASES:
+    for case in CASES[not is_hopper :]:
         run_step(*case)
         print()
     if is_hopper:

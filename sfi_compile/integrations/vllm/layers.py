@@ -50,7 +50,8 @@ class Layers:
         check_dense_layers(config, engine.last_layer)
         reasons = dict.fromkeys((layer.name for layer in engine.layers), "it has another attention backend")
         reasons |= {layer.name: why_dense(layer, config, engine.longest) or "" for layer in layers}
-        skipped, layers = tuple(each for each in reasons.items() if each[1]), [x for x in layers if not reasons[x.name]]
+        skipped = tuple((name, reason) for name, reason in reasons.items() if reason)
+        layers = [layer for layer in layers if not reasons[layer.name]]
         if engine.is_speaker:
             monitor.announce(config, len(layers), skipped, engine.drafts)
         self.places: dict[str, _Place] = {}
@@ -62,10 +63,8 @@ class Layers:
         device, members, tallies = layers[0].device, defaultdict(list), []
         if config.tokenizer is not None and not hasattr(config.tokenizer, "convert_ids_to_tokens"):
             config = replace(config, tokenizer=load_tokenizer(str(config.tokenizer)))
-        table, self._scratch = (
-            table_for(config, device, engine.tokenizer, Notices()),
-            _scratch_for(engine, config, layers),
-        )
+        table = table_for(config, device, engine.tokenizer, Notices())
+        self._scratch = _scratch_for(engine, config, layers)
         for layer in layers:
             impl, (dtype, stored) = layer.impl, layer.dtypes
             sizes = impl.num_kv_heads, impl.num_heads // impl.num_kv_heads, impl.head_size, impl.head_size
@@ -92,9 +91,7 @@ class Layers:
                 self._monitor.refresh()
             if taken and taken.positions > self._scratch and not self._has_overflowed:
                 self._has_overflowed = True
-                log.warning(
-                    "SFI has room for %d tokens of context a step. Requests past that run dense.", self._scratch
-                )
+                log.warning("SFI has room for %d tokens a step. Requests past that run dense.", self._scratch)
         return self._newest[1]
 
     def serves(self, taken: Taken) -> bool:

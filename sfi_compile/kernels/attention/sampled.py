@@ -105,21 +105,13 @@ def _attend_sampled(
                 every = tl.full([plan.BLOCK_N], True, tl.int1)
                 where = positions_of(batch, row, first, ranks, every)
                 k, v = read(cache, origin, where, every, ONCE=True)
-                logits = (
-                    tile_logits(query, q, k, origin, where, start + tl.arange(0, plan.BLOCK_N) < count)
-                    + boosts[None, :]
-                )
+                live = start + tl.arange(0, plan.BLOCK_N) < count
+                logits = tile_logits(query, q, k, origin, where, live) + boosts[None, :]
                 top, total, weighted, _, _ = absorb(top, total, weighted, logits, v.to(q.dtype))
 
             share = Share(index, is_slow, program, program, piece.first, piece.first + used, used)
-            store_part(
-                parts,
-                share,
-                (piece.first + program) * query.G + members,
-                members < query.G,
-                (top, total, weighted),
-                cache.E,
-            )
+            lines = (piece.first + program) * query.G + members
+            store_part(parts, share, lines, members < query.G, (top, total, weighted), cache.E)
 
 
 def attend_sampled(attention: Attention, step: Step, aim: Aim) -> Tensor:
