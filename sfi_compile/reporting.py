@@ -83,9 +83,7 @@ class Report:
             table["acceptance rate"] = "none" if rate is None else f"{rate:.1%}"
             table["tokens a round"] = f"{self.tokens_per_round:.2f}"
         lines = ["SFI report", *(f"  {name:<18}{value:>8}" for name, value in table.items())]
-        for reason in dict.fromkeys(skipped.values()):
-            first, *others = [layer for layer in skipped if skipped[layer] == reason]
-            lines.append(f"  dense: {first}{f' and {len(others)} more' if others else ''}: {reason}")
+        lines += [f"  dense: {layers}: {reason}" for layers, reason in counters.by_reason(skipped.items())]
         if not self.steps and not skipped:
             lines.append("  No decode step reached the sfi backend.")
         return "\n".join(lines)

@@ -1,6 +1,7 @@
 """Counters that kernels add to on the device, so that counting costs no synchronisation and sees graph replays."""
 
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -47,6 +48,14 @@ def counters_for(device: torch.device, layers: tuple[str, ...], skipped: Skipped
             with torch.inference_mode(False):
                 _counters[device, layers, skipped] = torch.zeros(len(Counts._fields), dtype=torch.int64, device=device)
         return _counters[device, layers, skipped]
+
+
+def by_reason(skipped: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Each reason once, after its layers in short."""
+    layers: dict[str, list[str]] = {}
+    for name, reason in skipped:
+        layers.setdefault(reason, []).append(name)
+    return [(f"{first} and {len(rest)} more" if rest else first, reason) for reason, (first, *rest) in layers.items()]
 
 
 def count_dense_step(skipped: Skipped) -> None:

@@ -10,7 +10,7 @@ from sfi_compile.config import Config
 from sfi_compile.integrations.vllm import log
 from sfi_compile.kernels.step import Policy
 from sfi_compile.models.boundaries import wants_trigger
-from sfi_compile.runtime.counters import Counts, Skipped
+from sfi_compile.runtime.counters import Counts, Skipped, by_reason
 
 
 def announce(config: Config, layers: int, skipped: Skipped, drafts: bool) -> None:
@@ -23,9 +23,8 @@ def announce(config: Config, layers: int, skipped: Skipped, drafts: bool) -> Non
         log.info(text, layers, layers + len(skipped), options, Policy.of(config).most_read_whole)
     if layers and drafts:
         log.warning("SFI will seldom run with speculative decoding, since steps that verify drafts are dense.")
-    for reason in dict.fromkeys(reason for _, reason in skipped):
-        first, *others = [name for name, own in skipped if own == reason]
-        log.info("SFI leaves %s%s dense: %s.", first, f" and {len(others)} more" if others else "", reason)
+    for dense, reason in by_reason(skipped):
+        log.info("SFI leaves %s dense: %s.", dense, reason)
 
 
 class Monitor:
