@@ -10,7 +10,12 @@ from importlib import metadata
 import pytest
 import torch
 
+from sfi_compile import Config
+from sfi_compile.bench.models import ModelSource
+from sfi_compile.bench.request import Request
 from sfi_compile.bench.serving import fidelity
+from sfi_compile.bench.serving.run import Serving
+from sfi_compile.bench.sizes import Size
 from sfi_compile.cli import main
 from sfi_compile.evaluation.tasks import Blank, Document, Trial
 from sfi_compile.integrations.vllm import config_of, pages
@@ -81,6 +86,18 @@ def test_serve_passes_vllms_flags_on_and_merges_its_options_into_the_users_confi
 def test_serve_refuses_bad_options_before_vllm_starts(installed, capsys, arguments, message):
     commands = installed("0.35.0")
     assert main(["serve", *arguments]) == 2 and message in capsys.readouterr().err and not commands
+
+
+def test_the_smallest_serving_benchmark_has_room_for_its_warm_up(installed, monkeypatch):
+    def refuse(flags):
+        raise ValueError(flags[flags.index("--max-model-len") + 1])
+
+    installed("0.35.0")
+    monkeypatch.setattr("sfi_compile.bench.serving.run.running", refuse)
+    request = Request(**dict.fromkeys(Request.__annotations__) | {"steps": 2})
+    source = ModelSource.of("smollm2-135m", 1)
+    with pytest.raises(ValueError, match="^9$"):
+        next(Serving(request, source, Config(), "Some text.", [Size(1, 1)], torch.float32).measure())
 
 
 def test_other_commands_still_refuse_unknown_flags(capsys):

@@ -46,6 +46,7 @@ class Serving:
             raise ValueError("A time a token needs at least 2 new tokens.")
         (self._ids, trigger), self._cases = source.tokenize(text), list[Case]()
         self._length = max(size.context + (size.new_tokens or self._steps) for size in self._sizes)
+        self._length = max(self._length, _WARM_UP_STEPS + 1)
         self._options = {name: value for name, value in options_of(config).items() if name != "compiler"}
         self._options["layout"] = "indexed"
         if source.is_random:
