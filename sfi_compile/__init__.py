@@ -4,6 +4,7 @@ from sfi_compile import backend, passes
 from sfi_compile.checks import SFIWarning
 from sfi_compile.config import Config
 from sfi_compile.decode import generate
+from sfi_compile.decode.cache_file import load_cache, save_cache
 from sfi_compile.reporting import Report, report
 from sfi_compile.selectors import LookaheadSelector, PaperSelector, SlowStep
 
@@ -15,8 +16,10 @@ __all__ = [
     "SFIWarning",
     "SlowStep",
     "generate",
+    "load_cache",
     "passes",
     "report",
+    "save_cache",
 ]
 
 backend.register()

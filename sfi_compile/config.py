@@ -29,10 +29,15 @@ _CHOICES = {
 }
 _LEAST = {"sink": 0, "recent": 1, "selected": 0, "max_interval": 1, "min_interval": 1}
 _FROM_PRESET: Any = object()
+PROCESSOR_SETTINGS = (  # which run between the loop's steps
+    *("logits_processor", "prefix_allowed_tokens_fn", "no_repeat_ngram_size", "sequence_bias", "bad_words_ids"),
+    *("suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"),
+)
 GENERATION_SETTINGS = (
     *("max_new_tokens", "max_length", "min_new_tokens", "min_length", "eos_token_id", "pad_token_id", "bos_token_id"),
-    *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed"),
-    *("return_dict_in_generate", "output_logits", "generation_config"),
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "num_return_sequences"),
+    *("return_dict_in_generate", "output_logits", "output_scores", "generation_config", "prefill_chunk_size"),
+    *("stop_strings", "stopping_criteria", "max_time", "renormalize_logits", "cancel", "progress", *PROCESSOR_SETTINGS),
 )
 
 

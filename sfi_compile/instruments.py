@@ -13,10 +13,14 @@ from sfi_compile.config import PRESETS, Config, preset_for, with_top_k
 from sfi_compile.decode.cache import Cache
 from sfi_compile.decode.exact.costs import DRAFT, SELECT
 from sfi_compile.decode.exact.planner import WIDTHS
+from sfi_compile.decode.layout import Layout
 from sfi_compile.decode.loop import Hooks, Loop
-from sfi_compile.decode.prefill import feed_prompts
+from sfi_compile.decode.prefill import Prefill
+from sfi_compile.decode.prompts import Prompt
+from sfi_compile.decode.rows import Row
 from sfi_compile.decode.settings import Settings
 from sfi_compile.decode.transcript import Column
+from sfi_compile.decode.watch import Watch
 from sfi_compile.integrations.vllm import check_version as check_vllm
 from sfi_compile.integrations.vllm import choosing_flags, serve_command
 from sfi_compile.kernels import kernels_for
@@ -25,6 +29,7 @@ from sfi_compile.kernels.step import Batch, Policy, Shape, Step, capacity_for
 from sfi_compile.kernels.verification import MOST_QUERIES
 from sfi_compile.kernels.view import KVView
 from sfi_compile.models.decoder import Decoder
+from sfi_compile.models.rules import Rules
 from sfi_compile.models.static_cache import RewindableCache
 from sfi_compile.runtime.boundaries import is_boundary
 from sfi_compile.runtime.counters import Counts
@@ -62,30 +67,61 @@ class OwnLoop:
 
     def __init__(self, model: Any, rows: int) -> None:
         self.decoder = Decoder(model)
-        self._cache = Cache(self.decoder, rows)
+        self._cache, self._rows = Cache(self.decoder), rows
 
     def prefill(self, ids: Tensor | list[Tensor], room: int) -> None:
-        """`ids` has each row's, on the CPU, and up to `room` tokens may follow."""
-        longest = max(map(len, ids))
-        self.decoder.windows(longest, longest + room, exact=True)
-        self._cache.keep([0] * len(ids))
-        self._cache.make_room(list(ids), room)
-        self._logits = feed_prompts(self.decoder, self._cache, list(ids))
-        self.ids = pad_sequence(list(ids), batch_first=True)
+        """`ids` has each row's, on the CPU, and up to `room` tokens may follow. The rows lie side by side."""
+        self._make_room(ids, room)
+        self._logits: Any = Prefill(self.decoder, self._cache, Watch()).feed(self._prompts)
+
+    def fill_at_random(self, ids: Tensor, room: int) -> None:
+        """As if by a prefill. All first tokens are equally likely."""
+        self.prefill(ids[:, :1], 1)
+        self._make_room(ids, room)
+        for each in (*self._cache.pools, *self._cache.local):
+            each.normal_()
+        self._cache.rows, self._logits = [Row(each) for each in ids], torch.zeros_like(self._logits)
 
     def adopt(self, ids: Tensor, filled: RewindableCache) -> None:
         """Take that cache's memory, and what it holds for the K and V of `ids`. All first tokens are equally likely."""
-        if not self._cache.keys:
-            self.prefill(ids[:, :1], 1)  # which shows the layers
-        self._cache.keys = [each.keys for each in filled.layers]
-        self._cache.values = [each.values for each in filled.layers]
-        self.ids, self._cache.held, self._cache.capacity = ids, list(ids), filled.capacity
+        if not self._cache.rows:
+            self.prefill(ids[:, :1], 1)
+        self._cache.pools = [each for layer in filled.layers for each in (layer.keys, layer.values)]
+        self._cache.layout = Layout.side_by_side(len(ids), filled.capacity)
+        self._cache.rows = [Row(each) for each in ids]
+        self._set_prompts(ids)
         self._logits = torch.zeros_like(self._logits)
 
     def decode(self, config: Config, settings: Settings, hooks: Hooks) -> Generator[Column, None, None]:
-        loop = Loop(self.decoder, self._cache, config, settings, self._logits.shape[1], hooks)
-        yield from loop.columns(self.ids, self._logits)
-        self.state_share = loop.state_bytes / sum(each.nbytes for each in (*self._cache.keys, *self._cache.values))
+        """Recurrent state and windows are put back afterwards."""
+        rules = Rules(self.decoder.inner, {}, self.ids, torch.ones_like(self.ids), settings)
+        shared = self.decoder, self._cache, self._prompts, config, settings, self._logits.shape[1]
+        loop, local = Loop(*shared, hooks, rules, Watch()), [each.clone() for each in self._cache.local]
+        try:
+            yield from loop.columns(self.ids, self._logits)
+        finally:
+            self._cache.local = local
+        self.state_share = loop.state_bytes / self._cache.nbytes
+
+    def least_bytes(self, share: float) -> float:
+        """That a step reads: one token's weights, the windows, and that share of the other layers' K and V."""
+        anatomy = self.decoder.anatomy
+        stores = [anatomy.stores[site.store] for site in anatomy.sites]
+        counts = [
+            sum(min(len(row), each.window) if each.window else len(row) * share for row in self._prompts)
+            for each in stores
+        ]
+        return self.decoder.weight_bytes + sum(
+            count * each.position_bytes for count, each in zip(counts, stores, strict=True)
+        )
+
+    def _make_room(self, ids: Tensor | list[Tensor], room: int) -> None:
+        self._set_prompts(ids)
+        self._cache.arrange([(0, 0)] * self._rows, [self.ids.shape[1] + room] * self._rows)
+
+    def _set_prompts(self, ids: Tensor | list[Tensor]) -> None:
+        self._prompts, self.ids = [Prompt.of(each) for each in ids], pad_sequence(list(ids), batch_first=True)
+        self.decoder.rotary.longest = self.ids.shape[1]
 
 
 class CompiledModel:

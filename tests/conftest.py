@@ -69,7 +69,12 @@ def fed_in_prefill(monkeypatch):
     from sfi_compile.decode import prefill
 
     shapes, feed = [], prefill._feed
-    monkeypatch.setattr(prefill, "_feed", lambda *args: (shapes.append(tuple(args[2].shape)), feed(*args))[1])
+
+    def note(decoder, cache, prompts, rows, start, stops):
+        shapes.append((len(stops), max(stops) - start))
+        return feed(decoder, cache, prompts, rows, start, stops)
+
+    monkeypatch.setattr(prefill, "_feed", note)
     return shapes
 
 

@@ -72,10 +72,27 @@ def test_demo_runs_without_a_warning():
 
 
 @pytest.mark.parametrize(
-    "example", ["one_liner", "plain_decoder", pytest.param("cuda_graph_loop", marks=pytest.mark.gpu)]
+    "example",
+    [
+        pytest.param("one_liner", marks=pytest.mark.by_hand),
+        "plain_decoder",
+        pytest.param("cuda_graph_loop", marks=pytest.mark.gpu),
+    ],
 )
 def test_example(example):
     assert_sfi_ran(run("-m", f"examples.{example}"))
+
+
+@pytest.mark.by_hand
+def test_the_document_example_answers_each_question_from_its_saved_cache():
+    printed = run("-m", "examples.document_questions")
+    assert len(re.findall(r"\(\d{3,} tokens reused", printed)) == 2 and "context manager" in printed
+
+
+def test_the_agent_example_calls_its_tool_and_feeds_only_the_result():
+    assert re.fullmatch(
+        r"count\(plums\) \(0 .*\nThere are 30 plums. \(8\d tokens reused\)\n", run("-m", "examples.agent_loop")
+    )
 
 
 def test_the_plain_decoder_matches_transformers_with_and_without_sfi():

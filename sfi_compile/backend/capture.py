@@ -27,9 +27,9 @@ _idle_lanes: defaultdict[torch.device, list[_Lane]] = defaultdict(list)
 
 
 class CapturedWork:
-    """Raises `RuntimeError` if `work` cannot be captured. `generator` is the one that it draws from, if any."""
+    """Raises `RuntimeError` if `work` cannot be captured."""
 
-    def __init__(self, work: Callable[[], Any], device: torch.device, generator: torch.Generator | None = None) -> None:
+    def __init__(self, work: Callable[[], Any], device: torch.device) -> None:
         try:
             self._lane = lane = _idle_lanes[device].pop()
         except IndexError:
@@ -39,9 +39,6 @@ class CapturedWork:
             torch.cuda.current_stream(device).wait_stream(lane.replayed_on)
         previous, lane.last_graph = lane.last_graph, None
         self._graph = torch.cuda.CUDAGraph()
-        # Later versions register a generator when the work first draws from it.
-        if generator is not None and torch.__version__ < "2.14":
-            self._graph.register_generator_state(generator)
         try:
             self.outputs = _capture(self._graph, work, lane.stream, previous.pool() if previous else None)
         except RuntimeError:

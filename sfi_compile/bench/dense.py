@@ -24,6 +24,9 @@ def sdpa_over(length: int) -> Callable[..., Tensor]:
 
     def attend(attention: Attention, *unused: Any) -> Tensor:
         keys, values = (cache[:, :, :length] for cache in (attention.view.keys, attention.view.values))
+        if keys.data_ptr() == values.data_ptr():  # a latent store, which is too wide for SDPA's fast kernels
+            weights = (attention.query[:, :, 0] * attention.scale @ keys[:, 0].mT).softmax(2)
+            return (weights @ values[:, 0])[:, :, None]
         with sdpa_kernel(_PREFERENCE, set_priority=True):
             output = F.scaled_dot_product_attention(
                 attention.query, keys, values, scale=attention.scale, enable_gqa=True

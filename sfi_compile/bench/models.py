@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from sfi_compile.instruments import check_memory, is_boundary
-from sfi_compile.models.config import attention_shape, layer_count, position_limit
+from sfi_compile.models.config import attention_shape, layer_count, position_limit, will_slide
 from sfi_compile.models.loading import load_config, load_model, made_up_config, random_model
 from sfi_compile.models.tokenizers import load_tokenizer
 
@@ -16,7 +16,22 @@ _FIELDS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attenti
 SHAPES = {
     "qwen3-4b": ("qwen3", (36, 2560, 9728, 32, 8), 128, 151936),
     "qwen3-0.6b": ("qwen3", (28, 1024, 3072, 16, 8), 128, 151936),
+    "gemma3-4b": ("gemma3_text", (34, 2560, 10240, 8, 4), 256, 262208),
+    "qwen3-30b-a3b": ("qwen3_moe", (48, 2048, 6144, 32, 4), 128, 151936),
+    "deepseek-v2-lite": ("deepseek_v3", (27, 2048, 10944, 16, 16), 64, 102400),
+    "deepseek-v3": ("deepseek_v3", (61, 7168, 18432, 128, 128), 64, 129280),
     "smollm2-135m": ("llama", (30, 576, 1536, 9, 3), 64, 49152),
+}
+_UNTIED = {"tie_word_embeddings": False}
+# Where they differ from the type's defaults in more.
+_OTHER_FIELDS: dict[str, dict[str, Any]] = {
+    "gemma3-4b": {"sliding_window": 1024},
+    "qwen3-30b-a3b": {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, **_UNTIED},
+    "deepseek-v2-lite": {
+        **{"n_routed_experts": 64, "num_experts_per_tok": 6, "n_shared_experts": 2, "moe_intermediate_size": 1408},
+        **{"q_lora_rank": None, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1, **_UNTIED},
+    },
+    "deepseek-v3": _UNTIED,
 }
 # Splits much as a BPE tokenizer with a large vocabulary does, and needs no download.
 _WORDS = re.compile(r" ?[A-Za-z\u00c0-\u052f]+| ?[^\w\s]+\n*|\s+|.")
@@ -37,7 +52,7 @@ class ModelSource:
         if name in SHAPES:
             kind, sizes, head_size, vocabulary = SHAPES[name]
             sizes_by_field = dict(zip(_FIELDS, sizes, strict=True))
-            shared = {"tie_word_embeddings": True, "max_position_embeddings": 2**24}
+            shared = {"tie_word_embeddings": True, "max_position_embeddings": 2**24, **_OTHER_FIELDS.get(name, {})}
             config = made_up_config(kind, **sizes_by_field, **shared, head_dim=head_size, vocab_size=vocabulary)
         else:
             config = load_config(name)
@@ -56,10 +71,11 @@ class ModelSource:
             )
 
     def check_cache(self, batch: int, length: int, device: torch.device, dtype: torch.dtype, layers: int = 0) -> None:
-        """Of all the model's layers, unless `layers` is given."""
+        """Of the model's layers that have no window, unless `layers` is given."""
         _, heads, head_size = attention_shape(self.config)
-        layers = layers or layer_count(self.config)
-        size = 2 * layers * batch * heads * length * head_size * dtype.itemsize
+        width = getattr(self.config, "kv_lora_rank", None) or 2 * heads * head_size
+        full_layers = sum(not will_slide(self.config, layer) for layer in range(layer_count(self.config)))
+        size = (layers or full_layers) * batch * length * width * dtype.itemsize
         check_memory(f"A cache of {batch:,} × {length:,} positions", size, device)
 
     def load(self, device: torch.device, dtype: torch.dtype) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from sfi_compile import Config
-from sfi_compile.bench import kernels, loops, models, steps, sweep_output, totals
+from sfi_compile.bench import kernels, loops, models, questions, steps, sweep_output, totals
 from sfi_compile.bench.exact.run import Exact
 from sfi_compile.bench.presets.output import presets_table
 from sfi_compile.bench.presets.run import Presets
@@ -56,6 +56,9 @@ class Bench:
 
         if "steps" in parts:
             source.check_length(context + WARM_UP_STEPS + self._steps)
+        self._questions_size = chosen[0] if request.sizes else Size(request.batch or 16, context)
+        if "questions" in parts:
+            source.check_length(self._questions_size.context + 2 * questions.QUESTION_TOKENS + self._steps)
         self._exact = Exact(request, source, configs, self._text, chosen, on_gpu) if "exact" in parts else None
         self._presets = Presets(request, source, configs[0], self._text, chosen, device) if "presets" in parts else None
         self._serving = Serving(request, source, configs[0], self._text, chosen, dtype) if "serving" in parts else None
@@ -96,6 +99,10 @@ class Bench:
             for results["presets"] in self._presets.measure(model):
                 yield ""
             yield presets_table(results)
+        if "questions" in self._parts:
+            subject = source, model, self._text, self._config
+            results["questions"] = questions.measure(*subject, self._questions_size, self._steps)
+            yield questions.table(results["questions"])
         if "steps" in self._parts:
             workload = Workload(
                 source, model, self._text, *self._steps_size, self._steps_size[1] + WARM_UP_STEPS + self._steps

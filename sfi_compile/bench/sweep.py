@@ -16,7 +16,7 @@ from sfi_compile.bench.dense import DENSE_STEPS, OWN_KERNEL, UNMASKED_SDPA, dens
 from sfi_compile.bench.models import ModelSource
 from sfi_compile.bench.pacing import Pacer, Timing, at_slow_share
 from sfi_compile.bench.sizes import Size
-from sfi_compile.bench.timing import kernel_seconds, progress
+from sfi_compile.bench.timing import progress, read_rate
 from sfi_compile.bench.workload import WARM_UP_STEPS, Workload
 from sfi_compile.instruments import OwnLoop, most_read_whole
 from sfi_compile.models.decoder import Decoder
@@ -26,7 +26,6 @@ PAPER, SFI, FLOOR = "paper preset", "SFI", "floor"
 COLUMNS = (PLAIN, STATIC, TUNED_DENSE, PAPER, SFI, FLOOR)
 _OTHER_SLOW_SHARES = (0.05, 0.25, 0.5)
 _TRANSFORMERS_STEPS = 8
-_READ_TRIES = 5
 
 
 @dataclass(frozen=True)
@@ -40,9 +39,7 @@ class Sweep:
 
     @functools.cached_property
     def read_rate(self) -> float:
-        """Bytes a second, at best, in a sum over a buffer that no cache holds."""
-        buffer = torch.rand(2**29 if self.model.device.type == "cuda" else 2**26, device=self.model.device)
-        return buffer.nbytes / min(kernel_seconds(buffer.sum, buffer.device) for _ in range(_READ_TRIES))
+        return read_rate(self.model.device)
 
     def measure(self, size: Size, is_headline: bool) -> dict[str, Any]:
         progress(str(size))

@@ -9,6 +9,7 @@ import torch
 
 log = logging.getLogger("sfi_compile.bench")
 _REPEATS = 9
+_READ_TRIES = 5
 _CALLS_PER_GRAPH = 4
 _SETTLING_GRAPHS, _SETTLING_CALLS = 12, 100
 
@@ -46,6 +47,12 @@ def kernel_seconds(work: Callable[[], object], device: torch.device) -> float:
     torch.cuda.synchronize(device)
     milliseconds = statistics.median(start.elapsed_time(end) for start, end in zip(events, events[1:], strict=False))
     return milliseconds / 1000 / _CALLS_PER_GRAPH
+
+
+def read_rate(device: torch.device) -> float:
+    """Bytes a second, at best, in a sum over a buffer that no cache holds."""
+    buffer = torch.rand(2**29 if device.type == "cuda" else 2**26, device=device)
+    return buffer.nbytes / min(kernel_seconds(buffer.sum, device) for _ in range(_READ_TRIES))
 
 
 def settle_graph_launches(device: torch.device) -> None:

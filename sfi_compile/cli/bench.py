@@ -26,7 +26,11 @@ def add_command(commands: Any) -> None:
     add = parser.add_argument
     built_in = ", ".join(SHAPES) + " (default: the first; the last on a CPU)"
     add("model", nargs="?", help=f"a checkpoint, or shapes with random weights: {built_in}")
-    add("--only", choices=["kernels", "steps", "sweep", "exact", "presets", "serving"], help="default: the first three")
+    add(
+        "--only",
+        choices=["kernels", "steps", "sweep", "exact", "presets", "questions", "serving"],
+        help="default: the first three",
+    )
     add("--sizes", type=_sizes, help=f"the sweep's rows (default: {GPU_SIZES}; {CPU_SIZES} on a CPU)")
     add("--new-tokens", type=flags.count, help="of the sweep's whole generation (default: 2048; --steps on a CPU)")
     add("--batch", type=flags.positive, help="default: 16 for kernels and 4 for steps; 1 on a CPU")

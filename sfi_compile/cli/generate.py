@@ -80,6 +80,7 @@ def _answer(arguments: argparse.Namespace, prompt: str) -> None:
                 ids,
                 options=config,
                 exact=arguments.exact,
+                tokenizer=tokenizer,  # for a checkpoint's stop strings
                 streamer=_MarkingStreamer(tokenizer, mark),
                 **settings,
             )

@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from sfi_compile.config import Config
 from sfi_compile.decode.cache import Cache
 from sfi_compile.decode.exact.parts import Parts
+from sfi_compile.decode.extras import Extras
 from sfi_compile.decode.layers import Layers, kinds_of
 from sfi_compile.decode.replays import Graphs
 from sfi_compile.decode.rounds import Rounds
@@ -27,9 +28,11 @@ _lock = threading.Lock()
 class Engine:
     purpose: tuple[Any, ...]  # all that shapes it
     layers: Layers
+    extras: Extras
     rounds: Rounds
     parts: Parts | None  # exact mode's
     graphs: Graphs = field(default_factory=dict)
+    is_warm: bool = False  # its step has been compiled ahead of a call's first token
 
 
 def take_engine(
@@ -39,21 +42,24 @@ def take_engine(
     settings: Settings,
     vocabulary: int,
     attend: Callable[..., Tensor] | None,
+    in_lockstep: bool,
 ) -> Engine:
     """No other call gets it until it is given back."""
-    kinds, stages = kinds_of(cache, config, settings), Stages.of(settings, vocabulary, decoder.device)
-    unfit = [(name, kind.unfit) for name, kind in zip(cache.names, kinds, strict=True) if kind.unfit]
-    if unfit and all(kind.dense for kind in kinds):
-        notices_for(decoder.embedding).runs_dense(*unfit[0], config.strict)
-    purpose = (tuple(cache.names), cache.capacity, kinds, config, settings.exact, stages, vocabulary, attend)
+    kinds, stages = kinds_of(decoder, cache, config, settings), Stages.of(settings, vocabulary, decoder.device)
+    sites, exact = decoder.anatomy.sites, settings.exact
+    unasked = [(site.name, kind.dense) for site, kind in zip(sites, kinds, strict=True) if kind.unfit or kind.window]
+    if unasked and all(kind.dense for kind in kinds):
+        notices_for(decoder.embedding).runs_dense(unasked[0][0], str(unasked[0][1]), config.strict)
+    form = sites, cache.layout.capacity, cache.layout.is_paged, [(each.shape, each.dtype) for each in cache.local]
+    purpose = (form, kinds, config, exact, in_lockstep, stages, vocabulary, attend)
     with _lock:
         engine = _idle.pop(decoder.embedding, None)
     if engine is not None and engine.purpose == purpose:
         return engine
     del engine  # before its successor takes memory
-    layers, rows = Layers(decoder, cache.names, kinds, config, settings.exact, attend), len(cache.held)
-    rounds = Rounds(Sampler(stages, rows, vocabulary, decoder.device), rows, decoder.device)
-    return Engine(purpose, layers, rounds, Parts(rounds, layers) if settings.exact else None)
+    layers, extras = Layers(decoder, cache, kinds, config, exact, attend), Extras(decoder, cache, exact)
+    rounds = Rounds(Sampler(stages, len(cache.rows), vocabulary, decoder.device), len(cache.rows), decoder.device)
+    return Engine(purpose, layers, extras, rounds, Parts(rounds, layers, extras, in_lockstep) if exact else None)
 
 
 def give_back(decoder: Decoder, engine: Engine) -> None:

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sfi_compile.kernels.step import round_up
 from sfi_compile.torch_private.tensors import fused_attention_with_log_sums
 
 _ALIGNMENT = 8  # of the head sizes that torch's GPU kernels take
@@ -11,25 +12,40 @@ _MOST_SCORES = 2**26  # at a time, where no kernel does
 
 
 def attention_with_log_sums(
-    query: Tensor, keys: Tensor, values: Tensor, is_causal: bool, scale: float | None, is_large: bool
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    is_causal: bool,
+    scale: float | None,
+    is_large: bool,
+    mask: Tensor | None = None,
+    cap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Unmasked SDPA, and log-sums [B, H, T]. `is_large` says that the same shapes will come again."""
-    size = query.shape[3]
-    scale = size**-0.5 if scale is None else scale
-    if size % _ALIGNMENT and not query.is_cpu:
-        query, keys, values = (F.pad(each, (0, -size % _ALIGNMENT)) for each in (query, keys, values))
-    fused = fused_attention_with_log_sums(query, keys, values, is_causal, scale, is_large)
-    output, log_sums = fused or _spelled_out(query, keys, values, is_causal, scale)
-    return output[..., :size], log_sums
+    """SDPA, and log-sums [B, H, T]. `is_large` says that the same shapes will come again."""
+    scale, value_size = query.shape[3] ** -0.5 if scale is None else scale, values.shape[3]
+    size = round_up(max(query.shape[3], value_size), 1 if query.is_cpu else _ALIGNMENT)
+    query, keys, values = (
+        each if each.shape[3] == size else F.pad(each, (0, size - each.shape[3])) for each in (query, keys, values)
+    )
+    fused = None if cap else fused_attention_with_log_sums(query, keys, values, is_causal, scale, is_large, mask)
+    output, log_sums = fused or _spelled_out(query, keys, values, is_causal, scale, mask, cap)
+    return output[..., :value_size], log_sums
 
 
-def _spelled_out(query: Tensor, keys: Tensor, values: Tensor, is_causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-    keys, values, outputs, log_sums = keys.float(), values.float(), [], []
+def _spelled_out(
+    query: Tensor, keys: Tensor, values: Tensor, is_causal: bool, scale: float, mask: Tensor | None, cap: float | None
+) -> tuple[Tensor, Tensor]:
+    wide = torch.promote_types(query.dtype, torch.float32)
+    keys, values, outputs, log_sums = keys.to(wide), values.to(wide), [], []
     positions = torch.arange(keys.shape[2], device=keys.device)
     step = max(1, _MOST_SCORES // keys.shape[:3].numel())
     with torch.autocast(query.device.type, enabled=False):
         for start in range(0, query.shape[2], step):
-            scores = query[:, :, start : start + step].float() @ keys.mT * scale
+            scores = query[:, :, start : start + step].to(wide) @ keys.mT * scale
+            if cap:
+                scores.div_(cap).tanh_().mul_(cap)
+            if mask is not None:
+                scores += mask[start : start + step]
             if is_causal:
                 scores.masked_fill_(positions > positions[start : start + step, None], -torch.inf)
             outputs.append((scores.softmax(3) @ values).to(query.dtype))

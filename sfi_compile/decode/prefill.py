@@ -1,77 +1,135 @@
-"""Prefill in chunks, with no mask and no repeated K or V.
+"""Feeds prompts into a cache, in chunks."""
 
-A chunk attends causally to itself, and attention to the row's earlier positions is merged in by log-sum-exp.
-"""
-
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from sfi_compile.checks import first_line
 from sfi_compile.decode.cache import Cache
-from sfi_compile.decode.log_sums import attention_with_log_sums
-from sfi_compile.models.decoder import Decoder
-from sfi_compile.models.refusals import Unsupported
+from sfi_compile.decode.chunk import Chunk, Writer
+from sfi_compile.decode.prompts import Prompt
+from sfi_compile.decode.watch import Watch
+from sfi_compile.models.decoder import Decoder, Pass
+from sfi_compile.models.media import feed_with_media, placeholders_of
+from sfi_compile.models.recurrent import layers_holding
+from sfi_compile.models.refusals import misfit
 
 CHUNK = 8192  # tokens a forward pass
 
 
-def feed_prompts(decoder: Decoder, cache: Cache, prompts: list[Tensor]) -> Tensor:
-    """Feed what the cache does not hold of each prompt. Returns the logits after them, [rows, vocabulary]."""
-    logits = []
-    for rows in _row_groups(cache, prompts):
-        first = len(cache.held[rows.start])
-        # Padding on the right is harmless: no real token attends to it, and the loop writes over it.
-        tokens = pad_sequence(prompts[rows], batch_first=True).to(decoder.device)
-        for start in range(first, tokens.shape[1], CHUNK):
-            chunk = tokens[:, start : start + CHUNK]
-            ends = torch.tensor([min(len(prompt) - start, CHUNK) - 1 for prompt in prompts[rows]])
-            keep, places = (each.to(decoder.device) for each in ends.unique(return_inverse=True))
-            kept_logits = _feed(decoder, cache, chunk, rows, start, keep)
-        logits.append(kept_logits[torch.arange(len(places), device=decoder.device), places])
-        for row in range(rows.start, rows.stop):
-            cache.extend(row, prompts[row], densely=True)
-    return torch.cat(logits)
+class Prefill:
+    """The cache's rows must have room for the prompts, and hold nothing but their first positions."""
+
+    def __init__(self, decoder: Decoder, cache: Cache, watch: Watch, chunk: int | None = None) -> None:
+        self._decoder, self._cache, self._watch, self._chunk = decoder, cache, watch, chunk or CHUNK
+
+    def feed(self, prompts: list[Prompt]) -> Tensor | None:
+        """The logits after them, [rows, vocabulary]. None if a row had nothing to feed, or the call is cancelled."""
+        cache, logits = self._cache, {}
+        for number, prompt in enumerate(prompts):
+            if prompt.cached is not None and len(cache.rows[number].marks) < prompt.cached[0][0].shape[2]:
+                self._put_cached(number, prompt, prompt.cached)
+        self._watch.expect(sum(len(prompt) - len(row.marks) for prompt, row in zip(prompts, cache.rows, strict=True)))
+        for rows, start, stops in self._groups(prompts):
+            if self._watch.is_cancelled():
+                return None
+            self._mark_unsettled(rows)
+            after = _feed(self._decoder, cache, prompts[rows], rows, start, stops)
+            for number, stop in enumerate(stops, rows.start):
+                logits[number] = after[number - rows.start]
+                self._note(number, prompts[number].marks[:stop])
+            self._watch.advance(sum(stops) - start * len(stops), after)
+        return torch.stack([logits[number] for number in range(len(prompts))]) if len(logits) == len(prompts) else None
+
+    def feed_with_media(self, prompts: list[Prompt], ids: Tensor, mask: Tensor, media: Mapping[str, Any]) -> Tensor:
+        """All at once, into empty rows."""
+        decoder, cache, rows = self._decoder, self._cache, slice(0, len(prompts))
+        self._mark_unsettled(rows)
+        layers = layers_holding(cache.states, decoder.anatomy.cache_layers, has_history=False)
+        inputs = ids.to(decoder.device), mask.to(decoder.device), media
+        logits, following = feed_with_media(decoder, *inputs, Writer(cache, rows, 0, mask).write, layers)
+        for number, (prompt, position) in enumerate(zip(prompts, following.tolist(), strict=True)):
+            self._note(number, prompt.marks)
+            filled = torch.isin(prompt.ids, prompt.ids.new_tensor(placeholders_of(decoder))).nonzero()
+            media_end = int(filled[-1]) + 1 if len(filled) else len(prompt)
+            cache.rows[number] = replace(cache.rows[number], media_end=media_end, shift=position - len(prompt))
+        return logits
+
+    def _groups(self, prompts: list[Prompt]) -> Iterator[tuple[slice, int, list[int]]]:
+        """Neighbours whose next tokens are alike go together, while they fit in one chunk."""
+        rows = self._cache.rows
+        for first, prompt in enumerate(prompts):
+            while (start := len(rows[first].marks)) < len(prompt):
+                stops = [self._next_stop(prompt, start)]
+                for other in range(first + 1, len(prompts)):
+                    if len(rows[other].marks) != start or len(prompts[other]) == start:
+                        break
+                    widened = [*stops, self._next_stop(prompts[other], start)]
+                    fits = len(widened) * (max(widened) - start) <= self._chunk
+                    if not fits or not self._go_together(prompts, first, other, widened):
+                        break
+                    stops = widened
+                yield slice(first, first + len(stops)), start, stops
+
+    def _next_stop(self, prompt: Prompt, start: int) -> int:
+        if not self._decoder.anatomy.resumes:
+            return len(prompt)
+        stop = min(start + self._chunk, len(prompt))
+        embedded = 0 if prompt.embeddings is None else len(prompt.embeddings)
+        if self._decoder.anatomy.needs_length:  # so it ends before any padding
+            jumps = (prompt.columns[start:stop].diff() != 1).nonzero()
+            stop = start + int(jumps[0]) + 1 if len(jumps) else stop
+        return min(stop, embedded) if start < embedded else stop
+
+    def _go_together(self, prompts: list[Prompt], first: int, other: int, stops: list[int]) -> bool:
+        anatomy, start = self._decoder.anatomy, len(self._cache.rows[first].marks)
+        return not (
+            (anatomy.mixers and stops[0] != stops[-1])  # padding would reach their state
+            or (anatomy.needs_length and prompts[first].columns[start] != prompts[other].columns[start])
+            or (self._cache.layout.is_paged and start and not self._hold_the_same(first, other))
+        )
+
+    def _hold_the_same(self, first: int, other: int) -> bool:
+        """Equal marks do not show equal images."""
+        ours, theirs = self._cache.rows[first], self._cache.rows[other]
+        return not ours.media_end and torch.equal(ours.marks, theirs.marks)
+
+    def _put_cached(self, number: int, prompt: Prompt, cached: list[tuple[Tensor, Tensor]]) -> None:
+        count = cached[0][0].shape[2]
+        writer = Writer(self._cache, slice(number, number + 1), 0, torch.ones(1, count, dtype=torch.bool, device="cpu"))
+        for store, (keys, values) in enumerate(cached):
+            writer.write(store, keys, values)
+        self._note(number, prompt.marks[:count])
+
+    def _mark_unsettled(self, rows: slice) -> None:
+        """If the pass fails, their local state is half-way."""
+        self._cache.rows[rows] = [replace(row, is_live=False) for row in self._cache.rows[rows]]
+
+    def _note(self, number: int, marks: Tensor) -> None:
+        rotary, row = self._decoder.rotary, self._cache.rows[number]
+        self._cache.rows[number] = replace(row.extended(marks, densely=True), regime=rotary.regime(rotary.longest))
 
 
-def _row_groups(cache: Cache, prompts: list[Tensor]) -> Iterator[slice]:
-    """Neighbours that start at the same position go together, while they fit in one chunk."""
-    start = 0
-    for stop in range(1, len(prompts) + 1):
-        first, widened = len(cache.held[start]), prompts[start : stop + 1]
-        fits = len(widened) * (max(map(len, widened)) - first) <= CHUNK
-        if stop == len(prompts) or len(cache.held[stop]) != first or not fits:
-            yield slice(start, stop)
-            start = stop
+def _feed(decoder: Decoder, cache: Cache, prompts: list[Prompt], rows: slice, start: int, stops: list[int]) -> Tensor:
+    """Padding on the right is harmless: no real token attends to it, and no row counts it."""
+    anatomy, device, counts = decoder.anatomy, decoder.device, torch.tensor(stops, device="cpu") - start
 
+    def padded(parts: Any) -> Tensor:
+        own = [each[start:stop] for each, stop in zip(parts, stops, strict=True)]
+        return pad_sequence(own, batch_first=True).to(device)
 
-def _feed(decoder: Decoder, cache: Cache, tokens: Tensor, rows: slice, start: int, keep: Tensor) -> Tensor:
-    def attend(layer: int, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
-        stored = [each[rows] for each in cache.layer(layer, query, keys, decoder.running_layer)]
-        for each, new in zip(stored, (keys, values), strict=True):
-            each[:, :, start : start + new.shape[2]] = new
-        own, own_log_sums = _causal(query, keys, values, scale)
-        if not start:
-            return own
-        # With no mask, a group's query heads can pose as more query tokens of one head.
-        folded, is_large = query.reshape(*keys.shape[:2], -1, query.shape[3]), query.shape[2] == CHUNK
-        earlier_keys, earlier_values = (each[:, :, :start] for each in stored)
-        earlier, log_sums = attention_with_log_sums(folded, earlier_keys, earlier_values, False, scale, is_large)
-        share = (log_sums.reshape_as(own_log_sums) - own_log_sums).sigmoid()[..., None]
-        return own.float().lerp_(earlier.reshape_as(own).float(), share).to(query.dtype)
-
-    positions = torch.arange(start, start + tokens.shape[1], device=tokens.device).expand_as(tokens)
+    is_embedded = prompts[0].embeddings is not None and start < len(prompts[0].embeddings)
+    fed = padded(prompt.embeddings if is_embedded else prompt.ids for prompt in prompts)
+    positions = padded(prompt.positions + row.shift for prompt, row in zip(prompts, cache.rows[rows], strict=True))
+    chunk = Chunk(anatomy, cache, rows, start, torch.arange(fed.shape[1], device="cpu") < counts[:, None])
+    layers = layers_holding([state[rows] for state in cache.states], anatomy.cache_layers, has_history=start > 0)
+    length = int(prompts[0].columns[start]) if anatomy.needs_length else None
+    keep, places = (each.to(device) for each in (counts - 1).unique(return_inverse=True))
     try:
-        return decoder.logits(tokens, positions, attend, keep)
+        logits = decoder.logits(fed, Pass(positions, chunk.attend, layers, length), keep)
     except (AttributeError, TypeError) as error:
-        raise Unsupported(f"its forward fails on the cache and inputs of the loop ({first_line(error)})") from error
-
-
-def _causal(query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> tuple[Tensor, Tensor]:
-    """Each KV head becomes a batch row whose query heads all view it. Not every kernel takes grouped queries."""
-    grouped = query.unflatten(1, (keys.shape[1], -1)).flatten(0, 1)
-    keys, values = (each.flatten(0, 1)[:, None].expand_as(grouped) for each in (keys, values))
-    output, log_sums = attention_with_log_sums(grouped, keys, values, True, scale, False)
-    return output.reshape_as(query), log_sums.reshape(query.shape[:3])
+        raise misfit(error) from error
+    return logits[torch.arange(len(places), device=device), places]

@@ -12,7 +12,6 @@ from torch import Tensor
 from sfi_compile.backend.capture import CapturedWork, warn_of_no_graphs
 from sfi_compile.checks import first_line
 from sfi_compile.decode.forward import Forward
-from sfi_compile.decode.sampling import Sampler
 
 Graphs = dict[Hashable, tuple[Any, CapturedWork]]  # part → the `Forward.last_run` that it holds, and its graph
 Timings = list[tuple[Any, float | None]]  # seconds a run, or None for a part that was not yet warm
@@ -21,8 +20,8 @@ Timings = list[tuple[Any, float | None]]  # seconds a run, or None for a part th
 class Replays:
     """For one call. `graphs` may hold those of earlier calls, and gets this one's."""
 
-    def __init__(self, graphs: Graphs, sampler: Sampler, forward: Forward, device: torch.device) -> None:
-        self._graphs, self._sampler, self._forward, self._device = graphs, sampler, forward, device
+    def __init__(self, graphs: Graphs, forward: Forward, device: torch.device) -> None:
+        self._graphs, self._forward, self._device = graphs, forward, device
         self._on_gpu, self.has_failed = device.type == "cuda", False
         self._runs: Counter[Hashable] = Counter()
         self._spans: list[tuple[Hashable, int, Any, Any]] = []
@@ -44,14 +43,12 @@ class Replays:
         return graph.outputs
 
     def _capture(self, part: Hashable, work: Callable[[], Any]) -> None:
-        generator, self._forward.last_run = self._sampler.generator, ()
-        spare = generator and generator.clone_state()
+        self._forward.last_run = ()
         try:
-            graph = CapturedWork(work, self._device, generator)
+            graph = CapturedWork(work, self._device)
             self._graphs[part] = self._forward.last_run, graph
         except RuntimeError as error:
-            # A generator that took part in a failed capture refuses to run.
-            self._sampler.generator, self.has_failed = spare, True
+            self.has_failed = True
             warn_of_no_graphs(first_line(error))
 
     @contextmanager

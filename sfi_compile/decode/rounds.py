@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sfi_compile.decode.forward import Forward
 from sfi_compile.decode.sampling import Sampler
 from sfi_compile.decode.settings import Settings
+from sfi_compile.decode.transcript import Transcript
 from sfi_compile.kernels.step import Batch
 
 
@@ -25,18 +25,13 @@ class Rounds:
         # A length includes the newest token, and is 0 once the row has ended.
         self.batch = Batch(slots, torch.zeros_like(slots), self.newest[:, 0], torch.zeros_like(slots))
 
-    def begin(self, settings: Settings, lengths: list[int], ids: Tensor, logits: Tensor) -> Outcome:
-        """After prompts of these `lengths`, and the `logits` [B, V] that follow them."""
+    def begin(self, settings: Settings, transcript: Transcript, ids: Tensor) -> None:
+        """After the prompts."""
         self.sampler.load(settings, ids)
-        self.batch.lengths.copy_(torch.tensor(lengths, device="cpu"))
+        self.batch.lengths.copy_(torch.tensor(transcript.lengths, device="cpu"))
         self.batch.is_new.fill_(1)
-        self.made.zero_()
-        self._limit.fill_(settings.max_new_tokens)
-        return self._take_one(logits[:, None])
-
-    def step(self, forward: Forward) -> Outcome:
-        """A round with no draft."""
-        return self._take_one(forward(self.newest, self.batch))
+        self.made.fill_(settings.made)
+        self._limit.copy_(settings.made + torch.tensor(transcript.left, device="cpu")[:, None])
 
     def take(self, tokens: Tensor, count: Tensor | int) -> None:
         """Each running row gets `count` [B, 1] of `tokens` [B, W], which repeat the last of them from there on."""
@@ -47,6 +42,7 @@ class Rounds:
         has_ended |= (self.made >= self._limit) | (lengths == 0)
         lengths.add_(count).masked_fill_(has_ended, 0)
 
-    def _take_one(self, logits: Tensor) -> Outcome:
+    def take_one(self, logits: Tensor) -> Outcome:
+        """From `logits` [B, 1, V]."""
         self.take(tokens := self.sampler.choose(logits, self.made), 1)
         return Outcome(self.sampler.reported(tokens), logits)

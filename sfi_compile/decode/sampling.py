@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sfi_compile.decode.settings import Settings
+from sfi_compile.kernels import kernels_for
 from sfi_compile.kernels.step import round_up
 
 # Top-k keeps every token that ties with the k-th, and 16-bit logits often tie.
@@ -32,6 +33,7 @@ class Stages(NamedTuple):
     penalises: bool
     holds_back_ends: bool
     samples: bool
+    is_seeded: bool  # so the tokens must not depend on any draft
     shortlist: int  # of the best tokens, in order; 0 for all tokens, unordered
 
     @classmethod
@@ -40,12 +42,14 @@ class Stages(NamedTuple):
         if 0 < settings.top_k < vocabulary:
             shortlist = round_up(settings.top_k + _ROOM_FOR_TIES, _SHORTLIST_STEP if device.type == "cuda" else 1)
         asked = settings.repetition_penalty != 1, settings.min_new_tokens > 0, settings.do_sample
-        return cls(*asked, min(shortlist, vocabulary))
+        return cls(*asked, settings.exact and settings.seed is not None, min(shortlist, vocabulary))
 
 
 class Sampler:
     def __init__(self, stages: Stages, rows: int, vocabulary: int, device: torch.device) -> None:
-        self.stages, self.generator = stages, torch.Generator(device) if stages.samples else None
+        self.stages, self._kernels = stages, kernels_for(device) if stages.samples else None
+        self._seeds = torch.zeros(rows, dtype=torch.int64, device=device)
+        self._tokens = torch.arange(vocabulary * stages.samples, device=device)
         self._numbers = torch.zeros(4, rows, 1, 1, dtype=torch.float32, device=device)
         self._counts = torch.zeros(2, rows, 1, 1, dtype=torch.int64, device=device)
         self._penalty, self._temperature, self._top_p, self._min_p = self._numbers
@@ -63,24 +67,28 @@ class Sampler:
             min(settings.min_new_tokens, settings.max_new_tokens),
         )
         for table, values in ((self._numbers, numbers), (self._counts, counts)):
-            table.copy_(torch.tensor(values, dtype=table.dtype, device="cpu")[:, None, None, None])
+            by_row = [torch.tensor(each, dtype=table.dtype, device="cpu").expand(len(ids)) for each in values]
+            table.copy_(torch.stack(by_row)[..., None, None])
         self.is_end.zero_()[[token for token in settings.eos_token_ids if token < vocabulary]] = True
         if self.stages.penalises:
-            seen = ids.new_zeros(len(ids), max(vocabulary, int(ids.max()) + 1), dtype=torch.bool).scatter_(1, ids, True)
-            self._seen.copy_(seen[:, :vocabulary])
-        if self.generator is not None:
-            # Drawn from torch's own generator, so that torch.manual_seed works too.
-            self.generator.manual_seed(
-                int(torch.randint(2**62, (), device="cpu")) if settings.seed is None else settings.seed
+            size = max(vocabulary, int(ids.max()) + 1 if ids.numel() else 0)
+            self._seen.copy_(ids.new_zeros(len(ids), size, dtype=torch.bool).scatter_(1, ids, True)[:, :vocabulary])
+        if self.stages.samples:
+            self._seeds.copy_(
+                torch.tensor([(seed + 2**63) % 2**64 - 2**63 for seed in settings.seeds(len(ids))], device="cpu")
             )
 
-    def choose(self, logits: Tensor, count: Tensor) -> Tensor:
+    def choose(self, logits: Tensor, count: Tensor, drafts: Tensor | None = None) -> Tensor:
         """[B, N], after `count` [B, N] new tokens."""
-        logits = self.adjusted(logits, count)
+        logits = self.adjusted(logits, count, drafts)
         if not self.stages.samples:
             return logits.argmax(2)
         chances, candidates = self._shortlist(logits)
-        return (self.draw(chances) if candidates is None else candidates.gather(2, self.draw(chances)))[..., 0]
+        return self.draw(chances, count, candidates)
+
+    def pick(self, scores: Tensor, count: Tensor) -> Tensor:
+        """[B, 1], from `scores` [B, V] that all settings have been applied to."""
+        return self.draw(scores.softmax(1)[:, None], count) if self.stages.samples else scores.argmax(1, keepdim=True)
 
     def adjusted(self, logits: Tensor, count: Tensor, drafts: Tensor | None = None) -> Tensor:
         """With the penalty and the least length. `drafts` [B, N, W] count as seen."""
@@ -102,16 +110,20 @@ class Sampler:
         chances = chances / chances.sum(2, keepdim=True)
         return chances if candidates is None else chances.new_zeros(logits.shape).scatter_(2, candidates, chances)
 
-    def draw(self, chances: Tensor) -> Tensor:
-        """The exponential race, which torch.multinomial also runs, but after checks that wait for the device."""
-        waits = torch.empty_like(chances).exponential_(generator=self.generator)
-        winners = (chances / waits).argmax(-1, keepdim=True)
-        self._had_chance = chances.gather(-1, winners) > 0
-        return winners
+    def draw(self, chances: Tensor, count: Tensor, candidates: Tensor | None = None, stream: int = 0) -> Tensor:
+        """[B, N], by the exponential race. A token's wait depends only on its row's seed, `count` and `stream`."""
+        tokens = self._tokens.expand_as(chances) if candidates is None else candidates
+        winners = (chances / self.waits(count, tokens, stream)).argmax(2, keepdim=True)
+        self._had_chance = chances.gather(2, winners)[..., 0] > 0
+        return (winners if candidates is None else candidates.gather(2, winners))[..., 0]
+
+    def waits(self, count: Tensor, tokens: Tensor, stream: int) -> Tensor:
+        assert self._kernels is not None
+        return self._kernels.waits(self._seeds, count, tokens, stream)
 
     def reported(self, tokens: Tensor) -> Tensor:
-        """The newest choice [B, 1] as the host is to see it: `NO_TOKEN` where there was nothing to draw from."""
-        return tokens.where(self._had_chance.view_as(tokens), NO_TOKEN) if self.stages.samples else tokens
+        """The newest choice as the host is to see it: `NO_TOKEN` where there was nothing to draw from."""
+        return tokens.where(self._had_chance, NO_TOKEN) if self.stages.samples else tokens
 
     def _shortlist(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
         """Chances that need not sum to 1, and their tokens unless they cover the vocabulary in order."""

@@ -1,7 +1,7 @@
 """The new tokens on the host. Rows get theirs at their own pace, and a column goes out once all have reached it."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -27,10 +27,17 @@ class Column(NamedTuple):
 
 class Transcript:
     def __init__(self, prompt_lengths: list[int], settings: Settings) -> None:
-        self._settings = settings
-        self.lengths = list(prompt_lengths)  # the positions that each row's next dense step reads; 0 once it has ended
-        self.left = [settings.max_new_tokens] * len(prompt_lengths)  # 0 once a row has ended
+        self._settings, self.left = settings, settings.limits(len(prompt_lengths))  # 0 once a row has ended
+        # The positions that each row's next dense step reads; 0 once it has ended.
+        self.lengths = [length * (left > 0) for length, left in zip(prompt_lengths, self.left, strict=True)]
+        self.given_out: list[list[int]] = [[] for _ in prompt_lengths]
+        self.have_ended = [False] * len(prompt_lengths)  # by a token or a criterion
         self._waiting: list[deque[tuple[int, Any, float]]] = [deque() for _ in prompt_lengths]
+        self._overrun: set[int] = set()
+
+    def is_level(self, row: int) -> bool:
+        """True if the device has not fed the row past what has been given out."""
+        return row not in self._overrun and not self._waiting[row]
 
     def taken_from(self, results: list[list[int]]) -> list[Taken]:
         """Of an `Outcome`'s results."""
@@ -50,14 +57,25 @@ class Transcript:
                 self._waiting[row].append(
                     (token, None if logits is None else logits[row, place], slow_share * (place >= accepted))
                 )
-            self.left[row] = 0 if not count or tokens[-1] in self._settings.eos_token_ids else self.left[row] - count
+            if 0 < count <= accepted:
+                self._overrun.add(row)
+            self.have_ended[row] |= count > 0 and tokens[-1] in self._settings.eos_token_ids
+            self.left[row] = 0 if not count or self.have_ended[row] else self.left[row] - count
             self.lengths[row] = self.lengths[row] + count if self.left[row] else 0
 
-    def new_columns(self) -> Iterator[Column]:
-        running = [len(row) for row, left in zip(self._waiting, self.left, strict=True) if left]
-        for _ in range(min(running, default=max(map(len, self._waiting)))):
+    def new_columns(self, stopped_by: Callable[[Tensor], list[int]], is_ahead: bool) -> Iterator[Column]:
+        """`stopped_by` names the rows that a column ends. `is_ahead` says that the device has later steps queued."""
+        while any(self._waiting) and all(row or not left for row, left in zip(self._waiting, self.left, strict=True)):
             _, any_logits, share = next(row[0] for row in self._waiting if row)
+            for row, given_out in zip(self._waiting, self.given_out, strict=True):
+                given_out += [row[0][0]] if row else []
             padding = self._settings.pad_token_id or 0, any_logits, share
             tokens, logits, shares = zip(*(row.popleft() if row else padding for row in self._waiting), strict=True)
             stacked = None if any_logits is None else torch.stack(logits)
-            yield Column(torch.tensor(tokens, device="cpu"), stacked, sum(shares) / len(shares))
+            column = Column(torch.tensor(tokens, device="cpu"), stacked, sum(shares) / len(shares))
+            for number in stopped_by(column.tokens):
+                if self._waiting[number] or (is_ahead and self.left[number]):
+                    self._overrun.add(number)
+                self._waiting[number].clear()
+                self.left[number], self.lengths[number], self.have_ended[number] = 0, 0, True
+            yield column

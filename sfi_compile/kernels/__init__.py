@@ -29,6 +29,7 @@ _FUNCTIONS = {
     "scores": ("lookahead_scores", "paper_scores"),
     "selection": ("top_k", "pack"),
     "linear": ("project",),
+    "noise": ("waits",),
 }
 _WIDEST_HEAD = 1024  # bytes; a tile of wider ones does not fit in shared memory
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -54,6 +55,7 @@ class Kernels:
     top_k: Callable[..., None]
     pack: Callable[..., None]
     project: Callable[..., list[torch.Tensor]]
+    waits: Callable[..., torch.Tensor]
 
 
 def absent(group: Any) -> Any:

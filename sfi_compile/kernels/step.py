@@ -41,6 +41,7 @@ class Batch(NamedTuple):
     firsts: Tensor | None = None  # the first valid position, if not 0; -1 for a row with holes
     positions: Tensor | None = None  # [B, width]: rank → position, filled for the rows with holes
     width: int = 0
+    oldest: Tensor | None = None  # [B, W]: the first rank that each token sees, if W is above 1 and that is not 0
 
     def positions_of(self, row: int, ranks: slice | Tensor) -> slice | Tensor:
         """For the twins. It is a slice where possible, since that copies nothing."""

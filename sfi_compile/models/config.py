@@ -32,15 +32,10 @@ def rope_variants(model_config: Any) -> list[dict[str, Any]]:
     return [each for each in given.values() if isinstance(each, dict)] or [given] * bool(given)
 
 
-def rope_follows_length(model_config: Any) -> bool:
-    """True if a position's rotation depends on the longest position that is fed with it."""
-    kinds = (str(rope.get("rope_type", rope.get("type"))) for rope in rope_variants(model_config))
-    return any("dynamic" in kind or kind == "longrope" for kind in kinds)
-
-
 def position_limit(model_config: Any) -> int | None:
     """The most positions that it is made for."""
-    limit = getattr(model_config.get_text_config(decoder=True), "max_position_embeddings", None)
+    config = model_config.get_text_config(decoder=True)
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
     if not limit:
         return None
     stretched = (

@@ -1,126 +1,134 @@
 """What the loop needs to know about a transformers model, and which models it cannot run."""
 
-import functools
 import inspect
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sfi_compile.models.config import (
-    cache_argument,
-    check_prompt_length,
-    layer_count,
-    position_limit,
-    room_after,
-    rope_follows_length,
-    rope_variants,
-)
-from sfi_compile.models.experts import experts_for_decoding
-from sfi_compile.models.feed import Attend, Feed
-from sfi_compile.models.refusals import NoRollback, Unsupported
-from sfi_compile.torch_private.modules import module_calls, uncompiled, uncompiled_path
+from sfi_compile.models.config import cache_argument, check_prompt_length, position_limit, room_after, rope_variants
+from sfi_compile.models.experts import copies_experts, experts_for_decoding, unread_expert_bytes
+from sfi_compile.models.reader import Reader
+from sfi_compile.models.recurrent import TokenByToken, states_in
+from sfi_compile.models.refusals import Unsupported
+from sfi_compile.models.rotary import Rotary
+from sfi_compile.torch_private.modules import devices_of, uncompiled, with_replaced
+
+
+class Pass(NamedTuple):
+    """What a forward pass gets beside its tokens."""
+
+    positions: Tensor  # [B, W]
+    # Takes a site's number, its query, the tokens' own K and V, the scale, the cap and the sink logits.
+    attend: Callable[..., Tensor]
+    cache_layers: list[Any]
+    length: int | Tensor | None = None  # for a model that needs one
 
 
 class Decoder:
+    """For one call."""
+
     def __init__(self, model: Any) -> None:
         if not isinstance(model, torch.nn.Module) or not hasattr(model, "generation_config"):
             raise ValueError(f"model must be a transformers language model, not a {type(model).__name__}.")
-        self.model, self.compiled_options = uncompiled(model)
-        self._config = self.model.config.get_text_config(decoder=True)
-        # An adapter's wrapper passes its keywords on.
-        inner = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
-        arguments = inspect.signature(inner.forward).parameters
-        self._cache_argument = cache_argument(inner)
-        self.embedding: Tensor = self.model.get_input_embeddings().weight
-        self.device, self.vocabulary = self.embedding.device, len(self.embedding)
-        self.layers: int = layer_count(self._config)
-        self.position_limit = position_limit(self._config)
-        self.can_pass_last_position = bool(rope_variants(self._config))  # a table of positions just ends
+        from sfi_compile.models.feed import Feed
+        from sfi_compile.models.surveying import anatomy_of
 
+        self._new_feed = Feed
+        self.model, self.compiled_options = uncompiled(model)
+        self.config = self.model.config.get_text_config(decoder=True)
         if self.model.config.is_encoder_decoder:
             raise Unsupported("it is an encoder-decoder")
-        if "linear_attention" in (getattr(self._config, "layer_types", None) or ()):
-            raise NoRollback("it has recurrent layers")
-        for name in (self._cache_argument, "position_ids", "logits_to_keep"):
-            if name not in arguments:
-                raise Unsupported(f"its forward takes no {name}")
-        if getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False):
-            raise Unsupported("its adapter adds positions to the prompt")
-        if self._config._attn_implementation != "sdpa":
-            raise Unsupported(f"its attn_implementation is {self._config._attn_implementation!r}, not 'sdpa'")
+        # An adapter's wrapper passes its keywords on, unless it adds positions to the prompt.
+        self.inner = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+        self.adds_positions = getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False)
+        self._called = self.inner if self.adds_positions else self.model
+        self.arguments = set(inspect.signature(self.inner.forward).parameters)
+        self._takes_positions = "position_ids" in self.arguments
+        self._keeps_logits = "logits_to_keep" in self.arguments
+        self.cache_argument = cache_argument(self.inner)
+        table = self.model.get_input_embeddings()
+        if not hasattr(table, "weight"):
+            raise Unsupported("its input embedding is not one table")
+        self.embedding: Tensor = table.weight
+        self.device, self.vocabulary = self.embedding.device, len(self.embedding)
+        self.position_limit = position_limit(self.config)
+        self.can_pass_last_position = bool(rope_variants(self.config))  # a table of positions just ends
+
+        if self.cache_argument not in self.arguments:
+            raise Unsupported("it caches no K and V")
+        if (attention := self.config._attn_implementation) not in ("sdpa", "eager"):
+            advice = "Call model.set_attn_implementation('sdpa'), or use"
+            raise Unsupported(f"its attn_implementation is {attention!r}, not 'sdpa' or 'eager'", advice)
         if self.device.type not in ("cpu", "cuda"):
             raise Unsupported(f"it is on {self.device}, and the loop needs a CPU or CUDA")
         if self.device.type == "cuda" and self.embedding.dtype == torch.float64:
             raise Unsupported("on a GPU, its weights are not float16, bfloat16 or float32")
-        if any(parameter.device != self.device for parameter in self.model.parameters()):
+        self._modules = dict(self._called.named_modules())
+        if devices_of(self._modules.values()) != {self.device}:
             raise Unsupported("its weights are on several devices")
-        if rope_follows_length(self._config):
-            raise Unsupported("its rotary embedding changes with the length")
-        if self.model.training and any(_drops_out(module) for module in self.model.modules()):
+        if self.model.training and any(_drops_out(module) for module in self._modules.values()):
             raise ValueError("The model is in training mode, with dropout. Call model.eval() first.")
+        self.rotary = Rotary(self.config, self._modules)
+        self.runner = with_replaced(self._called, self.rotary.stand_ins)
+        modules = list(self._modules.values())
+        self.anatomy = anatomy_of(self.runner, self.embedding, modules, self._call, self._takes_positions)
+        self._follows_products = self.anatomy.has_spelled_out
+        mixers = {path: TokenByToken(self._modules[path], keys) for path, keys in self.anatomy.mixers.items()}
+        self._verifier = with_replaced(self.runner, dict(mixers) if self.anatomy.can_verify else {})
 
     @property
     def weight_bytes(self) -> int:
-        """That a step reads: one row of the input embedding, unless the output layer shares it."""
+        """That one token reads: one row of the input embedding, unless the output layer shares it, and its experts."""
         is_shared = self.embedding is getattr(self.model.get_output_embeddings(), "weight", None)
-        return sum(weight.nbytes for weight in self.model.parameters() if weight is not self.embedding or is_shared)
+        weights = (weight for weight in self.model.parameters() if weight is not self.embedding or is_shared)
+        return sum(weight.nbytes for weight in weights) - unread_expert_bytes(self.model)
 
     @property
     def copies_experts(self) -> bool:
-        """On a GPU, transformers decodes a mixture of experts by copying the weights that each token needs."""
-        experts = (weight for name, weight in self.model.named_parameters() if "experts" in name)
-        return self.device.type == "cuda" and any(weight.dim() == 3 for weight in experts)
+        return copies_experts(self.model)
 
     def room_after(self, prompt_length: int) -> int | None:
         """How many tokens can follow within the positions that the model is made for."""
         if not self.can_pass_last_position:
-            check_prompt_length(self._config, prompt_length)
-        return room_after(self._config, prompt_length)
+            check_prompt_length(self.config, prompt_length)
+        return room_after(self.config, prompt_length)
 
-    def windows(self, prompt_length: int, length: int, exact: bool) -> dict[int, int]:
-        """By layer, the sliding windows that `length` positions outgrow. Prefill and drafts cannot follow one."""
-        from transformers import StaticCache
+    def logits(self, fed: Tensor, given: Pass, keep: int | Tensor = 0) -> Tensor:
+        """After the tokens that `keep` names, or all. `fed` holds their ids [B, W] or embeddings."""
+        return self._feed(self.runner, fed, given, keep)[0]
 
-        try:
-            layers = StaticCache(config=self.model.config, max_cache_len=length).layers
-        except (KeyError, ValueError):
-            raise NoRollback("some of its layers are not plain attention") from None
-        if any(type(layer).__name__ not in ("StaticLayer", "StaticSlidingWindowLayer") for layer in layers):
-            raise NoRollback("some of its layers are not plain attention")
-        windows = {index: layer.max_cache_len for index, layer in enumerate(layers) if layer.max_cache_len < length}
-        if not windows:
-            return {}
-        shortest, is_chunked = min(windows.values()), getattr(self._config, "attention_chunk_size", None)
-        if exact or is_chunked or len(windows) == len(layers) or shortest <= prompt_length:
-            raise NoRollback(f"its attention window of {shortest} is shorter than the sequence")
-        return windows
-
-    def logits(self, tokens: Tensor, positions: Tensor, attend: Attend, keep: int | Tensor = 0) -> Tensor:
-        """After the tokens that `keep` names, or all."""
-        mask, (rows, width) = None, tokens.shape
-        if torch.compiler.is_compiling():  # or transformers would build its own from the cache
-            mask = torch.ones(rows, 1, width, width, dtype=torch.bool, device=tokens.device).tril()
-        feed = Feed(self.layers, attend)
-        keywords = {"attention_mask": mask, "position_ids": positions, self._cache_argument: feed}
-        with feed:
-            logits = self.model(
-                input_ids=tokens, use_cache=True, logits_to_keep=keep, return_dict=True, **keywords
-            ).logits
-        feed.check_finished()
-        return logits
-
-    @functools.cached_property
-    def _paths(self) -> dict[torch.nn.Module, str]:
-        return {module: uncompiled_path(path) for path, module in self.model.named_modules()}
-
-    def running_layer(self) -> str:
-        """The path of the innermost of its modules that this thread is in."""
-        return next((self._paths[module] for module, *_ in module_calls() if module in self._paths), "attention")
+    def logits_and_states(self, fed: Tensor, given: Pass) -> tuple[Tensor, list[Tensor]]:
+        """Also each recurrent state after each token, [W, B, ...]."""
+        logits, history = self._feed(self._verifier, fed, given, 0)
+        keys = list(states_in(given.cache_layers))
+        if any(len(history.get(key, ())) != fed.shape[1] for key in keys):
+            raise Unsupported("its recurrent state cannot be rolled back after a rejected draft")
+        return logits, [torch.stack(history[key]) for key in keys]
 
     def tuned_for_decoding(self) -> AbstractContextManager:
         return experts_for_decoding(self.model)
+
+    def _feed(self, model: Any, fed: Tensor, given: Pass, keep: int | Tensor) -> tuple[Tensor, Mapping[Any, Any]]:
+        feed = self._new_feed(self.anatomy, given.attend, given.cache_layers, given.length, fed.shape[1])
+        with Reader(feed, self._follows_products):
+            logits = self._call(model, fed, given.positions, feed, keep)
+        feed.check_finished()
+        return logits, feed.history
+
+    def _call(self, model: Any, fed: Tensor, positions: Tensor, cache: Any, keep: int | Tensor) -> Tensor:
+        mask, (rows, width) = None, fed.shape[:2]
+        if torch.compiler.is_compiling():  # or transformers would build its own from the cache
+            mask = torch.ones(rows, 1, width, width, dtype=torch.bool, device=fed.device).tril()
+        keywords = {"inputs_embeds" if fed.dim() == 3 else "input_ids": fed, self.cache_argument: cache}
+        if self._takes_positions:
+            keywords["position_ids"] = positions
+        if self._keeps_logits:
+            keywords["logits_to_keep"] = keep
+        logits = model(attention_mask=mask, use_cache=True, return_dict=True, **keywords).logits
+        return logits if self._keeps_logits or isinstance(keep, int) else logits[:, keep]
 
 
 def _drops_out(module: torch.nn.Module) -> bool:

@@ -1,22 +1,24 @@
 """The one way in which the decode loop reaches a model's attention: in prefill, in a step and in a verifying pass.
 
 The model is shown its tokens as if they were a whole prompt. Its cache hands each layer's K and V straight back, and
-the SDPA call on them goes to the loop instead, which stores them and attends to the earlier positions too.
+the attention on them goes to the loop instead, which stores them and attends to the earlier positions too.
+
+This module imports transformers, so it is itself imported late.
 """
 
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from transformers import Cache
 
-from sfi_compile.models.refusals import Unsupported
+from sfi_compile.models.anatomy import Anatomy, StateKey, Store
+from sfi_compile.models.reader import Reading
+from sfi_compile.models.refusals import NeedsLength, Unsupported
+from sfi_compile.models.visibility import check_mask
 
-# Takes the layer's number, its query, the tokens' own K and V, and the scale.
-Attend = Callable[[int, Tensor, Tensor, Tensor, float | None], Tensor]
-_OTHER_ATTENTION = "its attention is not one causal SDPA call on the K and V that it caches"
+OTHER_ATTENTION = "its attention does not read the K and V that it caches, as they are"
 
 
 class _NoLength:
@@ -26,68 +28,118 @@ class _NoLength:
         return False
 
     def _refuse(self, *other: Any) -> NoReturn:
-        raise Unsupported("it asks the cache for one length for all rows, but each row has its own")
+        raise NeedsLength
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mod__ = __floordiv__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
 
 
-class Feed(TorchFunctionMode):
-    """For one forward pass. It is also the part of transformers' cache interface that the model sees."""
+class BareCache(Cache):
+    """Recurrent layers work as in transformers. Attention layers hold nothing."""
 
     is_compileable = False
 
-    def __init__(self, layers: int, attend: Attend) -> None:
-        self.is_sliding, self._attend = [False] * layers, attend
-        self._written = 0  # layers
-        self._pending: tuple[Tensor, Tensor] | None = None  # written, and not yet attended to
+    def __init__(self, layers: list[Any], length: int | Tensor | None) -> None:
+        self.layers, self._length, self.offloading, self.layer_class_to_replicate = layers, length, False, None
 
-    def get_seq_length(self, *layer: Any) -> _NoLength:
-        return _NoLength()
+    def __bool__(self) -> bool:
+        return True
 
-    def get_query_offset(self, *layer: Any) -> int:
+    def get_seq_length(self, *layer: Any, **named: Any) -> Any:
+        return _NoLength() if self._length is None else self._length
+
+    def get_query_offset(self, *layer: Any, **named: Any) -> int:
         return 0
 
-    def get_mask_sizes(self, query_length: int, *layer: Any) -> tuple[int, int]:
+    def get_mask_sizes(self, query_length: int, *layer: Any, **named: Any) -> tuple[int, int]:
         return query_length, 0
 
+
+class Feed(BareCache):
+    """For one forward pass. `attend` gets a site's number, its query, the tokens' own K and V, and the terms."""
+
+    def __init__(
+        self,
+        anatomy: Anatomy,
+        attend: Callable[..., Tensor],
+        layers: list[Any],
+        length: int | Tensor | None,
+        width: int,
+    ) -> None:
+        super().__init__(layers, length)
+        self._anatomy, self._attend, self._attended, self._width = anatomy, attend, 0, width
+        self._new: list[Any] = []  # each store's K and V, until its last reader has had them
+        self._checked_masks: list[Tensor] = []
+        self.history: dict[StateKey, list[Tensor]] = {}  # of recurrent state, after each token of a verifying pass
+
     def update(self, keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if layer != self._written:
-            raise Unsupported("its layers do not each write the cache once, in order")
-        _check_autocast(keys, values)
-        if self._pending is not None or keys.dim() != 4 or keys.shape != values.shape or keys.dtype != values.dtype:
-            raise Unsupported(_OTHER_ATTENTION)
-        self._written, self._pending = layer + 1, (keys, values)
+        number = len(self._new)
+        if self._anatomy.written_by[number : number + 1] != (layer,):
+            raise Unsupported("its layers do not write the cache alike in every pass")
+        self._new.append(as_stored(self._anatomy.stores[number], keys, values))
         return keys, values
 
+    def tokens_between(self, start: Any, stop: Any) -> int | None:
+        return self._width if isinstance(start, Tensor) and start is self._length else None
+
+    def scores_device(self, left: Tensor, right: Tensor) -> torch.device | None:
+        if self._attended == len(sites := self._anatomy.sites):
+            return None
+        site = sites[self._attended]
+        if not site.is_spelled_out or site.store >= len(self._new):
+            return None
+        rows, width = len(self._new[site.store][0]), self._width
+        if left.shape[:-2] not in ((rows, site.query_heads), (rows * site.query_heads,)) or right.shape[-1] != width:
+            return None
+        # A compiler drops the work on them. In prefill they would be large.
+        return left.device if torch.compiler.is_compiling() else torch.device("meta")
+
+    def attend(self, reading: Reading) -> Tensor:
+        number, sites = self._attended, self._anatomy.sites
+        if number == len(sites) or sites[number].store >= len(self._new):
+            raise Unsupported(OTHER_ATTENTION)
+        store, self._attended = sites[number].store, number + 1
+        keys, values = self._new[store]
+        if not reading.is_spelled_out and not torch.compiler.is_compiling():
+            self._check_mask(reading, self._anatomy.stores[store])
+        if number == self._anatomy.last_readers[store]:
+            self._new[store] = None
+        rows, _, width, _ = keys.shape
+        query = reading.query.reshape(rows, -1, width, reading.query.shape[-1]).to(keys.dtype)
+        sinks = None if reading.sink_logits is None else reading.sink_logits.reshape(rows, -1, width)[:, :, 0]
+        return self._attend(number, query, keys, values, reading.scale, reading.cap, sinks)
+
     def check_finished(self) -> None:
-        if self._pending is not None or not self._written:
-            raise Unsupported(_OTHER_ATTENTION)
+        if self._attended != len(self._anatomy.sites):
+            raise Unsupported(OTHER_ATTENTION)
 
-    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        return (self._sdpa if function is F.scaled_dot_product_attention else function)(*args, **(kwargs or {}))
-
-    def _sdpa(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        scale: float | None = None,
-        enable_gqa: bool = False,
-    ) -> Tensor:
-        if self._pending is None or dropout_p:
-            raise Unsupported(_OTHER_ATTENTION)
-        (keys, values), self._pending = self._pending, None
-        # When it is traced, transformers needs a mask and repeats K and V. So prefill's checks stand for the steps too.
-        is_plain = key is keys and value is values and attn_mask is None and is_causal == (query.shape[2] > 1)
-        if not is_plain and not torch.compiler.is_compiling():
-            raise Unsupported(_OTHER_ATTENTION)
-        _check_autocast(query, keys)
-        return self._attend(self._written - 1, query, keys, values, scale)
+    def _check_mask(self, reading: Reading, store: Store) -> None:
+        """When it is traced, transformers needs a mask of ours. So prefill's stands for the steps too."""
+        if (mask := reading.mask) is None:
+            if not reading.is_causal and self._width > 1:
+                raise Unsupported("its attention is not causal")
+        elif not any(mask is each for each in self._checked_masks):
+            check_mask(mask, store, self._width, self._width)
+            self._checked_masks.append(mask)
 
 
-def _check_autocast(first: Tensor, second: Tensor) -> None:
-    if first.dtype != second.dtype and torch.is_autocast_enabled(first.device.type):
-        raise Unsupported("under torch.autocast, its Q, K and V differ in dtype", "Turn autocast off, or use")
+class Recording(BareCache):
+    """For a first pass in which the model attends by itself. `store` gets each store's number, K and V."""
+
+    def __init__(
+        self, anatomy: Anatomy, store: Callable[[int, Tensor, Tensor], None], layers: list[Any], width: int
+    ) -> None:
+        super().__init__(layers, 0)
+        self._anatomy, self._store, self._width = anatomy, store, width
+
+    def update(self, keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if layer not in self._anatomy.written_by or keys.shape[2] != self._width:
+            raise Unsupported("its images or the like do not just take the place of tokens")
+        number = self._anatomy.written_by.index(layer)
+        self._store(number, *as_stored(self._anatomy.stores[number], keys, values))
+        return keys, values
+
+
+def as_stored(store: Store, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Under autocast, attention itself would cast them. A latent layer caches the two parts of its key."""
+    keys, values = keys.to(store.dtype), values.to(store.dtype)
+    return (torch.cat([keys, values], 3), keys) if store.is_latent else (keys, values)

@@ -11,16 +11,16 @@ from sfi_compile.models.refusals import Unsupported
 # These say how transformers runs, or belong to a mode that another setting turns on. A config may hold any value.
 _WITHOUT_EFFECT = (
     *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "compile_config", "disable_compile"),
-    *("prefill_chunk_size", "low_memory", "length_penalty", "early_stopping", "decoder_start_token_id"),
+    *("low_memory", "length_penalty", "early_stopping", "decoder_start_token_id"),
     *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
-    *("assistant_lookbehind", "target_lookbehind", "renormalize_logits", "transformers_version"),
+    *("assistant_lookbehind", "target_lookbehind", "transformers_version"),
 )
 # The value that turns a setting off, where that is not None or False.
 _OFF = {
     **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "typical_p", "guidance_scale"), 1),
     **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff"), 0),
     **{"encoder_repetition_penalty": 1, "length_penalty": 1, "diversity_penalty": 0, "penalty_alpha": 0},
-    **{"use_cache": True, "suppress_tokens": [], "begin_suppress_tokens": []},
+    **{"use_cache": True, "suppress_tokens": [], "begin_suppress_tokens": [], "logits_processor": []},
 }
 
 
@@ -41,9 +41,9 @@ def merged_settings(model_config: Any, keywords: dict[str, Any], exact: bool) ->
     values |= {name: value for name, value in keywords.items() if name != "max_new_tokens" or value is not None}
     for name, value in values.items():
         # None is no setting, except of the guard.
-        if name in OPTION_NAMES and (value is not None or name == "guard"):
+        if name in OPTION_NAMES and name != "tokenizer" and (value is not None or name == "guard"):
             raise misplaced_option(name, "sfi_compile.generate")
-        if name in GENERATION_SETTINGS or value is None or (name in known and _is_off(name, value)):
+        if name in (*GENERATION_SETTINGS, "tokenizer") or value is None or (name in known and is_off(name, value)):
             continue
         if name not in keywords:
             raise Unsupported(f"its generation config sets {name}={value!r}", f"Pass {name}=None, or use")
@@ -58,9 +58,9 @@ def unsupported_argument(name: str, exact: bool, guess: str | None = None) -> Va
     return ValueError(f"sfi_compile.generate does not support the argument {name!r}. {advice}")
 
 
-def _is_off(name: str, value: Any) -> bool:
-    if name not in _OFF:
-        return value is False
+def is_off(name: str, value: Any) -> bool:
+    if name not in _OFF or value is None:
+        return value is None or value is False
     return isinstance(value, int | float | list) and value == _OFF[name]
 
 
@@ -68,6 +68,8 @@ def penalised_ids(ids: Tensor, mask: Tensor) -> Tensor:
     """What the repetition penalty covers. Newer transformers leave out padding on the left; older ones do not."""
     from transformers import RepetitionPenaltyLogitsProcessor
 
+    if not ids.shape[1]:
+        return ids
     starts = mask.int().argmax(1)
     try:
         RepetitionPenaltyLogitsProcessor(2.0, prompt_ignore_length=starts)

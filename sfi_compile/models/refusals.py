@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from sfi_compile.checks import first_line
+
 
 class Unsupported(ValueError):
     """What the loop cannot do, but transformers' own may."""
@@ -13,8 +15,13 @@ class Unsupported(ValueError):
         self.reason, self.advice = reason, advice
 
 
-class NoRollback(Unsupported):
-    """Its state is more than a cache whose last positions can be written again."""
+class NeedsLength(Unsupported):
+    def __init__(self) -> None:
+        super().__init__("it asks the cache for its length only in some passes")
+
+
+def misfit(error: Exception) -> Unsupported:
+    return Unsupported(f"its forward fails on the cache and inputs of the loop ({first_line(error)})")
 
 
 @contextmanager
@@ -25,6 +32,5 @@ def refusals_for(exact: bool) -> Iterator[None]:
     except Unsupported as refusal:
         if not exact:
             raise
-        why = ", so its state cannot be rolled back after a rejected draft" if isinstance(refusal, NoRollback) else ""
         way_out = f"{refusal.advice} the uncompiled model.generate."
-        raise ValueError(f"Exact mode cannot run this model: {refusal.reason}{why}. {way_out}") from refusal.__cause__
+        raise ValueError(f"Exact mode cannot run this model: {refusal.reason}. {way_out}") from refusal.__cause__

@@ -91,9 +91,15 @@ class State:
                 self.select(attention.view, step, evidence)
         return output
 
-    def new_sketch(self, blocks: int, positions: int) -> Sketch | None:
+    def new_sketch(self, blocks: int, positions: int, heads_are_alike: bool = False) -> Sketch | None:
         """For one layer's view, which has so many blocks of so many positions; None if no step would read it."""
-        return empty_sketch(self.shape, self.policy.bits, blocks, positions) if self.can_scan else None
+        if not self.can_scan:
+            return None
+        own = empty_sketch(
+            replace(self.shape, heads=1) if heads_are_alike else self.shape, self.policy.bits, blocks, positions
+        )
+        codes, scales, centres = (each.expand(-1, self.shape.heads, -1, -1) for each in own.tensors)
+        return Sketch(codes, scales, centres)
 
     def select_from_sketch(self, attention: Attention, step: Step, evidence: Evidence | None) -> None:
         self.kernels.aim(attention, step, self.aim)

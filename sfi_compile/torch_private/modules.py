@@ -1,7 +1,8 @@
 """The insides of `nn.Module`, and of the wrapper that `torch.compile` puts around one."""
 
 import sys
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -41,6 +42,39 @@ def stand_in(module: torch.nn.Module, call: Callable[..., Any] | None) -> Any:
 def replace_child(twin: torch.nn.Module, name: str, child: torch.nn.Module) -> None:
     """In a stand-in alone, which shares its table of children with the original."""
     vars(twin)["_modules"] = {**twin._modules, name: child}
+
+
+def with_replaced(model: torch.nn.Module, by_path: dict[str, torch.nn.Module]) -> Any:
+    """A stand-in for `model` that has those modules in place of its own."""
+    if not by_path:
+        return model
+    root = stand_in(model, None)
+    for path, module in by_path.items():
+        parent, (*way, name) = root, path.split(".")
+        for part in way:
+            replace_child(parent, part, child := stand_in(parent._modules[part], None))
+            parent = child
+        replace_child(parent, name, module)
+    return root
+
+
+def devices_of(modules: Iterable[torch.nn.Module]) -> set[torch.device]:
+    """Of their own parameters. It is several times quicker than `parameters()`."""
+    return {each.device for module in modules for each in module._parameters.values() if each is not None}
+
+
+def without_hooks(module: torch.nn.Module) -> Any:
+    """A stand-in for it and all its modules, whose calls go straight to their `forward`."""
+    twin = stand_in(module, None)
+    children = {name: None if child is None else without_hooks(child) for name, child in module._modules.items()}
+    own = weakref.proxy(twin)  # a cycle would keep the weights until a collection
+    vars(twin).update(_modules=children, _compiled_call_impl=lambda *args, **kwargs: own.forward(*args, **kwargs))
+    return twin
+
+
+def identity_of(module: torch.nn.Module) -> tuple[int, int]:
+    """It is the same for a stand-in, and changes if the module gets another forward."""
+    return id(module._parameters), id(vars(module).get("forward") or type(module).forward)
 
 
 def uncompiled(module: Any) -> tuple[Any, Any]:

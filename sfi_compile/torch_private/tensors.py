@@ -24,26 +24,33 @@ def mark_dynamic(tensor: Tensor, dim: int) -> None:
 
 
 def fused_attention_with_log_sums(
-    query: Tensor, keys: Tensor, values: Tensor, is_causal: bool, scale: float | None, is_large: bool
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    is_causal: bool,
+    scale: float | None,
+    is_large: bool,
+    mask: Tensor | None,
 ) -> tuple[Tensor, Tensor] | None:
-    """Unmasked SDPA, and each query's log-sum-exp [B, H, T]. None if none of torch's kernels takes the operands.
+    """SDPA, and each query's log-sum-exp [B, H, T]. None if none of torch's kernels takes the operands.
 
     cuDNN plans each shape anew, so it needs `is_large`.
     """
     cuda, operands = torch.backends.cuda, (query, keys, values)
 
-    def attention(kernel: str, *more: Any) -> tuple[Tensor, Tensor]:
+    def attention(kernel: str, *more: Any, **named: Any) -> tuple[Tensor, Tensor]:
         run = private(f"torch:ops.aten._scaled_dot_product_{kernel}")
-        output, log_sums, *_ = run(*operands, *more, is_causal=is_causal, scale=scale)
+        output, log_sums, *_ = run(*operands, *more, is_causal=is_causal, scale=scale, **named)
         # Some kernels pad the log-sums, or give them a last axis.
         return output, log_sums.flatten(2)[:, :, : query.shape[2]]
 
     if query.is_cpu:
-        return attention("flash_attention_for_cpu")
-    parameters = cuda.SDPAParams(*operands, None, 0.0, is_causal, False)
+        return attention("flash_attention_for_cpu", attn_mask=mask)
+    mask = None if mask is None else mask.expand(*query.shape[:2], -1, -1)
+    parameters = cuda.SDPAParams(*operands, mask, 0.0, is_causal, False)
     is_hopper_or_later = torch.cuda.get_device_capability(query.device) >= (9, 0)
-    if is_large and is_hopper_or_later and cuda.can_use_cudnn_attention(parameters):
+    if is_large and mask is None and is_hopper_or_later and cuda.can_use_cudnn_attention(parameters):
         return attention("cudnn_attention", None, True)
-    if cuda.can_use_flash_attention(parameters):
+    if mask is None and cuda.can_use_flash_attention(parameters):
         return attention("flash_attention")
-    return attention("efficient_attention", None, True) if cuda.can_use_efficient_attention(parameters) else None
+    return attention("efficient_attention", mask, True) if cuda.can_use_efficient_attention(parameters) else None

@@ -11,7 +11,8 @@ from sfi_compile.torch_private.names import private
 
 
 def tracing_errors() -> tuple[type[Exception], ...]:
-    return tuple(private(f"torch._dynamo.exc:{name}") for name in ("Unsupported", "UserError", "TorchRuntimeError"))
+    names = "Unsupported", "UserError", "TorchRuntimeError", "InternalTorchDynamoError"
+    return tuple(private(f"torch._dynamo.exc:{name}") for name in names)
 
 
 def owners_of(node: fx.Node) -> Iterator[Any]:

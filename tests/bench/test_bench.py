@@ -186,3 +186,20 @@ def test_a_bad_size_is_named(sizes, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["bench", "--sizes", sizes])
     assert "--sizes: must be like 4x64K" in capsys.readouterr().err
+
+
+def test_questions_share_their_document(tmp_path, capsys):
+    arguments = ["--layers", "1", "--only", "questions", "--sizes", "3x3000", "--steps", "2"]
+    one, three = bench(tmp_path, "tiny", *arguments)["questions"]["rows"]
+    assert three["questions"] == 3 and min(one["reused_tokens"], three["reused_tokens"]) >= 3000
+    assert three["cache_bytes"] < 1.2 * one["cache_bytes"] and three["bytes_read_share"] < 0.5
+    assert "with a processor" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [("gemma3-4b", 3.88), ("qwen3-30b-a3b", 30.5), ("deepseek-v2-lite", 15.7), ("deepseek-v3", 671)],
+)
+def test_shapes_have_their_models_size(name, billions):
+    model = models.ModelSource.of(name, None).load(torch.device("meta"), torch.bfloat16)
+    assert model.num_parameters() / 1e9 == pytest.approx(billions, rel=0.003)

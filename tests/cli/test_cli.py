@@ -24,11 +24,11 @@ def test_generate_marks_exactly_the_slow_steps(checkpoint, tmp_path, capsys):
 
 
 def test_generate_says_when_it_needs_transformers_loop(checkpoint, tmp_path, capsys):
-    transformers.GenerationConfig(no_repeat_ngram_size=3).save_pretrained(checkpoint)
+    transformers.GenerationConfig(encoder_no_repeat_ngram_size=3).save_pretrained(checkpoint)
     schedule = ["--trigger", "interval", "--guard", "none", "--max-interval", "5", "--max-new-tokens", "13"]
     assert main(["generate", checkpoint, write(tmp_path, PROMPT.encode()), *QUICK, *schedule]) == 0
     printed = capsys.readouterr()
-    assert "Using transformers' slower loop: its generation config sets no_repeat_ngram_size=3" in printed.err
+    assert "Using transformers' slower loop: its generation config sets encoder_no_repeat_ngram_size=3" in printed.err
     assert [len(part) for part in printed.out.split("\n\nSFI report")[0].split("•")] == [1, 5, 5, 2]
 
 
@@ -42,7 +42,7 @@ def test_generate_exact_gives_the_dense_answer_or_refuses(checkpoint, tmp_path, 
     assert exact == dense != approximate and 0 < answers[0][0].count("•") < 30
     assert "acceptance rate" in answers[0][1] and "acceptance rate" not in answers[1][1]
 
-    transformers.GenerationConfig(no_repeat_ngram_size=3).save_pretrained(checkpoint)
+    transformers.GenerationConfig(encoder_no_repeat_ngram_size=3).save_pretrained(checkpoint)
     assert main([*command, "--exact"]) == 2
     assert "Exact mode cannot run this model" in capsys.readouterr().err
 

@@ -85,8 +85,9 @@ def test_a_kept_graph_never_serves_a_model_that_has_changed(change):
 @pytest.mark.parametrize("exact", [False, True])
 def test_the_engine_holds_neither_the_cache_nor_the_model(exact):
     model = tiny_model()
+    generate(model, random_tokens(2, 60), options=SMALL, exact=exact)  # compiling would collect any cycle
     keys = weakref.ref(
-        generate(model, random_tokens(2, 60), options=SMALL, exact=exact).cache.keys[0].untyped_storage()
+        generate(model, random_tokens(2, 60), options=SMALL, exact=exact).cache.pools[0].untyped_storage()
     )
     kept, weight = weakref.ref(idle_engine(model)), weakref.ref(model.lm_head.weight)
     assert keys() is None and kept() is not None

@@ -22,17 +22,9 @@ from decoding import (
     tiny_model,
 )
 from generating import FULL, Recorder, assert_as_transformers, generate
-from kernel_rig import DEVICE
 
 import sfi_compile
-from sfi_compile.decode import cache, forward, prefill
-
-LLAMA_4 = {"no_rope_layers": [1, 0], "num_local_experts": 2, "intermediate_size_mlp": 64}
-LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024}
-LONGROPE_BY_LAYER_TYPE = {
-    "layer_types": ["full_attention"] * 2,
-    "rope_parameters": {"full_attention": {**LONGROPE, "short_factor": [1.0] * 16, "long_factor": [4.0] * 16}},
-}
+from sfi_compile.decode import forward, layout, prefill
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -102,8 +94,6 @@ def test_a_sliding_layer_has_a_mask_of_its_own(sliding):
     expected, _ = decode_sfi(model, "static", output.sequences[:, :-1], 14, **SMALL)
     assert_close(torch.stack(output.logits[1:], 1), expected)
     assert report.kv_read_share < 0.9
-    with pytest.raises(ValueError, match="window of 16 is shorter than the sequence"):
-        generate(model, random_tokens(1, 17))
 
 
 def test_the_generation_config_is_honoured_and_keywords_override_it():
@@ -141,7 +131,7 @@ def test_a_seed_or_torchs_own_repeats_a_sample():
 
 
 def test_a_conversation_continues_on_its_cache(fed_in_prefill, monkeypatch):
-    monkeypatch.setattr(cache, "_LEAST_BUCKET", 16)
+    monkeypatch.setattr(layout, "_LEAST_BUCKET", 128)
     model, prompt = tiny_model(), random_tokens(2, 30).clamp(max=94)
     prompt[1, :9] = 95
     end = int(generate(model, prompt, pad_token_id=95).sequences[1, 33])
@@ -162,8 +152,6 @@ def test_a_conversation_continues_on_its_cache(fed_in_prefill, monkeypatch):
 
     with pytest.warns(sfi_compile.SFIWarning, match="does not start as the cache's conversation"):
         assert_as_transformers(model, random_tokens(2, 6), cache=first.cache)
-    with pytest.raises(ValueError, match="has 2 rows, but input_ids has 1"):
-        generate(model, prompt[:1], cache=first.cache)
     with pytest.raises(ValueError, match="belongs to another model"):
         generate(tiny_model(), prompt, cache=first.cache)
 
@@ -201,7 +189,7 @@ def test_a_cache_goes_with_its_last_reference_even_after_compiling(own_loop):
     gc.disable()
     try:
         if own_loop:
-            keys = generate(model, prompt).cache.keys[0]
+            keys = generate(model, prompt).cache.pools[0]
         else:
             output = compile_sfi(model).generate(prompt, max_new_tokens=5, cache_implementation="static", **FULL)
             keys = output.past_key_values.layers[0].keys
@@ -274,9 +262,24 @@ def test_passing_the_last_position_of_a_rotary_model_warns(exact):
     ("arguments", "message"),
     [
         ({"num_beams": 2}, "does not support the argument 'num_beams'"),
-        ({"stopping_criteria": [print]}, "does not support the argument 'stopping_criteria'"),
-        ({"inputs_embeds": torch.ones(1, 2, 64)}, "does not support the argument 'inputs_embeds'"),
-        ({"input_ids": None, "inputs_embeds": torch.ones(1, 2, 64)}, "does not support the argument 'inputs_embeds'"),
+        ({"stopping_criteria": print}, "stopping_criteria must be a list of callables"),
+        ({"logits_processor": [3]}, "logits_processor must be a list of callables"),
+        ({"prefix_allowed_tokens_fn": 3}, "prefix_allowed_tokens_fn must be a function"),
+        ({"stop_strings": "a"}, "stop_strings needs the model's tokenizer"),
+        ({"stop_strings": ["a", ""]}, "none empty"),
+        ({"bad_words_ids": [3]}, "bad_words_ids"),
+        ({"max_time": -1}, "max_time must be a number of at least 0"),
+        ({"cancel": True}, "cancel must be a threading.Event"),
+        ({"progress": "on"}, "progress must be True or False"),
+        ({"prefill_chunk_size": 0}, "prefill_chunk_size must be an integer of at least 1"),
+        ({"num_return_sequences": 2}, "needs do_sample=True"),
+        ({"num_return_sequences": 10**12, "do_sample": True}, "would take"),
+        ({"max_new_tokens": [3, 4]}, "max_new_tokens has 2 values, but there are 1 sequences"),
+        ({"do_sample": True, "seed": [-1]}, "seed must be an integer of at least 0"),
+        ({"pixel_values": torch.ones(1)}, "does not support the argument 'pixel_values'"),
+        ({"inputs_embeds": torch.ones(1, 2, 64)}, r"input_ids is \[1, 3\], but inputs_embeds is"),
+        ({"input_ids": None, "inputs_embeds": torch.ones(1, 2, 63)}, r"must be floats \[rows, tokens, 64\]"),
+        ({"input_ids": None, "inputs_embeds": torch.ones(1, 2, 64).half()}, "but the model is torch.float32"),
         ({"input_ids": None}, "needs input_ids"),
         ({"selected": 64}, "'selected' belongs in options"),
         ({"guard": None}, "'guard' belongs in options"),
@@ -285,10 +288,10 @@ def test_passing_the_last_position_of_a_rotary_model_warns(exact):
         ({"options": {"selector": lambda: 0}}, "selector must take one argument"),
         ({"use_cache": False}, "does not support the argument 'use_cache'"),
         ({"temprature": 0.5}, "Did you mean 'temperature'"),
-        ({"generation_config": transformers.GenerationConfig(no_repeat_ngram_size=3)}, "no_repeat_ngram_size=3"),
+        ({"generation_config": transformers.GenerationConfig(num_beams=3)}, "num_beams=3"),
         ({"do_sample": True, "temperature": 0}, "temperature must be above 0"),
         ({"do_sample": True, "top_p": 1.5}, "top_p must be a number from 0 to 1"),
-        ({"max_new_tokens": 0}, "max_new_tokens must be an integer of at least 1"),
+        ({"max_new_tokens": -1}, "max_new_tokens must be an integer of at least 0"),
         ({"max_length": 2}, "the prompt has 3 tokens"),
         ({"options": {"selectd": 3}}, "Did you mean 'selected'"),
         ({"options": {"dense_layers": [7]}}, "the last attention layer is 1"),
@@ -309,27 +312,22 @@ def test_bad_arguments_are_refused_by_name_and_end_the_streamer(arguments, messa
     assert "streamer" in arguments or usual["streamer"].calls[-1:] == ["end"]
 
 
-def test_autocast_is_named_as_the_cause():
-    model, prompt = tiny_model(), random_tokens(1, 20)
-    with torch.autocast(DEVICE.type, torch.bfloat16), pytest.raises(ValueError, match="under torch.autocast"):
-        generate(model, prompt)
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_hook_that_changes_the_mask_is_refused(attention):
+    model, prompt = tiny_model(attn_implementation=attention), random_tokens(1, 20)
+    generate(model, prompt, new=1)
 
+    def hide_the_first(module, args, keywords):
+        given, width = keywords["attention_mask"], keywords["hidden_states"].shape[1]
+        mask = (
+            prompt.new_full((1, 1, width, width), -1e9, dtype=torch.float32).triu(1) if given is None else given.clone()
+        )
+        mask[..., -1, 0] = -1e9
+        return args, keywords | {"attention_mask": mask}
 
-@pytest.mark.parametrize(
-    ("family", "overrides", "message"),
-    [
-        ("llama", {"attn_implementation": "eager"}, "attn_implementation is 'eager'"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "changes with the length"),
-        ("mistral", {"sliding_window": 25}, "window of 25 is shorter than the sequence"),
-        ("diffllama", {}, "not one causal SDPA call"),
-        ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 64}, "asks the cache for one length for all rows"),
-        ("llama4_text", LLAMA_4, "asks the cache for one length for all rows"),
-        ("olmo3", LONGROPE_BY_LAYER_TYPE, "changes with the length"),
-    ],
-)
-def test_a_model_that_the_loop_would_get_wrong_is_refused(family, overrides, message):
-    with pytest.raises(ValueError, match=f"{message}.*torch.compile"):
-        generate(tiny_model(family, **overrides), random_tokens(1, 20))
+    model.model.layers[1].self_attn.register_forward_pre_hook(hide_the_first, with_kwargs=True)
+    with pytest.raises(ValueError, match="mask is not the one"):
+        generate(model, prompt, new=1)
 
 
 def test_a_graph_break_is_refused_rather_than_run_in_pieces():

@@ -87,7 +87,7 @@ def test_a_length_that_no_memory_holds_is_refused_and_the_cache_goes_on(exact, f
 def test_running_out_of_memory_while_the_cache_grows_leaves_it_as_it_was(failing, monkeypatch, fed_in_prefill):
     model = tiny_model()
     first = generate(model, random_tokens(1, 20))
-    allocations, allocate, sizes = iter(range(99)), Cache._allocate, [each.shape for each in first.cache.keys]
+    allocations, allocate, sizes = iter(range(99)), Cache._allocate, [each.shape for each in first.cache.pools]
 
     def fail_once(*args):
         if next(allocations) == failing:
@@ -97,7 +97,7 @@ def test_running_out_of_memory_while_the_cache_grows_leaves_it_as_it_was(failing
     monkeypatch.setattr(Cache, "_allocate", fail_once)
     with pytest.raises(torch.OutOfMemoryError):
         generate(model, first.sequences, new=2000, cache=first.cache)
-    assert [each.shape for each in first.cache.keys] == sizes
+    assert [each.shape for each in first.cache.pools] == sizes
     assert_as_transformers(model, next_turn(first), cache=first.cache)
     assert fed_in_prefill[-1] == (1, 7)
 

@@ -19,7 +19,7 @@ def test_each_setting_gives_transformers_distribution(settings):
     if settings == {"top_k": 12}:
         logits = logits.round()  # ties at the cut
     sampler = sampler_for(ids.cpu().expand(rows, -1), VOCABULARY, DEVICE, **settings)
-    tokens = sampler.choose(logits.expand(rows, 1, -1), torch.zeros(1, 1, device=DEVICE))
+    tokens = sampler.choose(logits.expand(rows, 1, -1), torch.zeros(rows, 1, dtype=torch.int64, device=DEVICE))
 
     expected = rows * chances_in_transformers(ids, logits, settings)[0]
     assert (tokens == logits.argmax()).all() if expected.max() == rows else p_value(tokens, expected) > 1e-3

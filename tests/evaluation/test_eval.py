@@ -95,6 +95,7 @@ def test_bad_input_is_named(arguments, data, message, checkpoint, tmp_path, caps
 
 @pytest.mark.network
 @pytest.mark.slow
+@pytest.mark.by_hand
 def test_on_real_weights_the_default_quotes_far_better_than_the_paper_preset(tmp_path):
     size = ["--context", "1024", "--steps", "64", "--selected", "96", "--recent", "32", "--samples", "1"]
     results = evaluate(

@@ -44,6 +44,7 @@ def write_task(folder, output_type):
 
 
 @pytest.mark.slow
+@pytest.mark.by_hand
 def test_the_harness_decodes_through_sfi(tmp_path):
     pytest.importorskip("lm_eval")
     printed = run(
@@ -55,6 +56,7 @@ def test_the_harness_decodes_through_sfi(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.by_hand
 def test_the_harness_example_refuses_a_task_that_never_decodes(tmp_path):
     pytest.importorskip("lm_eval")
     assert "where SFI does nothing" in run(sys.executable, *write_task(tmp_path, "loglikelihood"), status=1)

@@ -105,8 +105,8 @@ def run_own_step(dtype, group, head_size, width, options, stored=None, page=16):
     state = DraftState(*shared) if width > 1 else State(*shared, None, torch.zeros(6, dtype=torch.int64))
     if width == 1:
         view = replace(view, sketch=state.new_sketch(len(view.keys), view.keys.shape[2]))
-    state.open(Batch(ones, ones, None, ones, ones if width > 1 else None))
-    state.attend(0, Attention(query, view, 0.1, KVView(new, new), upcoming=new[0, 0]))
+    state.open(Batch(ones, ones, None, ones, ones if width > 1 else None, oldest=ones if width == 2 else None))
+    state.attend(0, Attention(query, view, 0.1, KVView(new, new), cap=5.0 if width == 2 else None, upcoming=new[0, 0]))
     state.close()
 
 
@@ -133,5 +133,6 @@ if __name__ == "__main__":
     for case in CASES[not is_hopper :]:
         run_step(*case)
         print()
+    load_kernels("kernel").waits(*[torch.zeros(2, 1, 128, dtype=torch.int64)] * 3, 0)
     if is_hopper:
         run_projections()

@@ -20,9 +20,9 @@ def record_rounds(monkeypatch):
     monkeypatch.setattr(rates, "_PRIOR_WEIGHT", 1e6)
     seen, count = [], drafter.Drafter.count
 
-    def note(self, plan, results, timings):
+    def note(self, plan, results, *others):
         seen.extend([(plan, results)] * bool(plan))
-        count(self, plan, results, timings)
+        count(self, plan, results, *others)
 
     monkeypatch.setattr(drafter.Drafter, "count", note)
     return seen

@@ -15,15 +15,29 @@ def generate(model, ids, mask=None, new=10, options=None, **settings):
     return sfi_compile.generate(model, ids, mask, new, sfi_options(**options or {}), **FULL, **settings)
 
 
-def assert_as_transformers(model, ids, mask=None, new=10, options=None, cache=None, exact=False, **settings):
-    ours = generate(model, ids, mask, new, options, cache=cache, exact=exact, **settings)
-    theirs = model.generate(ids, attention_mask=mask, max_new_tokens=new, **FULL, **settings)
+def assert_as_transformers(model, ids, mask=None, new=10, options=None, cache=None, exact=False, ours=None, **settings):
+    """`ours` are settings that transformers does not get."""
+    ours = generate(model, ids, mask, new, options, cache=cache, exact=exact, **ours or {}, **settings)
+    theirs = model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=new, **FULL, **settings)
     assert torch.equal(ours.sequences, theirs.sequences)
-    ends = torch.tensor(settings.get("eos_token_id", []), device=DEVICE)
-    ended = torch.isin(ours.sequences[:, ids.shape[1] :], ends).cumsum(1).roll(1, 1) > 0
+    # A row's logits mean nothing after its last token.
+    tokens = ours.sequences[:, -len(theirs.logits) :]
+    ended = torch.isin(tokens, torch.tensor(settings.get("eos_token_id", []), device=DEVICE)).cumsum(1).roll(1, 1) > 0
     ended[:, 0] = False
+    if "stop_strings" in settings or "stopping_criteria" in settings:
+        ended |= tokens == settings["pad_token_id"]
     assert_close(torch.stack(ours.logits, 1)[~ended], torch.stack(theirs.logits, 1)[~ended])
     return ours
+
+
+def forced_logits(model, sequences, mask):
+    """transformers' own along `sequences`, of which `mask` covers the prompt."""
+
+    def force(ids, scores):
+        return torch.full_like(scores, -torch.inf).scatter(1, sequences[:, ids.shape[1], None], 0)
+
+    settings = {"attention_mask": mask, "max_length": sequences.shape[1], "logits_processor": [force]}
+    return torch.stack(model.generate(sequences[:, : mask.shape[1]], **settings, **FULL).logits, 1)
 
 
 class Recorder:

@@ -20,6 +20,8 @@ def record_draws(monkeypatch):
 
     def recording(state, layer, attention):
         output = attend(state, layer, attention)
+        if state.policy.is_dense:
+            return output
         heads, places = state.heads.layer(layer), slice(state.policy.sink, state.policy.most_kept)
         draws.append([each[state.step.batch.slots, :, places] for each in (heads.kept, heads.boosts)])
         return output

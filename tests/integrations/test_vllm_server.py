@@ -42,6 +42,7 @@ def completed(client, prompt, tokens):
     return Answer([int(token.removeprefix("token_id:")) for token in logprobs.tokens], torch.tensor(steps))
 
 
+@pytest.mark.by_hand
 def test_a_server_answers_the_openai_client_and_the_benchmark(folder):
     prepare_environment()
     settings = ENGINE | SAMPLED | {"tensor_parallel_size": 2 - (DEVICE.type == "cuda")}

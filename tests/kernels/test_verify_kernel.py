@@ -108,3 +108,24 @@ def test_layers_that_select_together_get_what_each_would_alone(selector, monkeyp
     ].abs().max() > 0.05
     for flavour in ("twin", "kernel"):
         torch.testing.assert_close(draft(flavour, range(3)), alone, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("flavour", ["twin", "kernel"])
+def test_a_window_a_cap_and_sink_logits(flavour):
+    query, keys, values, queries, ends = inputs_for(4, 2, 16, 16, torch.float32)
+    newest = (ends - queries)[:, None] + torch.arange(4, device=DEVICE)
+    oldest, sinks = (newest - 70).clamp(min=0).int(), random(4, 2 * HEADS)
+    slots, policy = torch.arange(4, dtype=torch.int32, device=DEVICE), Policy.of(Config())
+    heads = Heads.allocate(Shape(1, 4, HEADS, 1, 1, 1, CAPACITY, 0, keys.dtype, DEVICE), policy).layer(0)
+    step = Step(Batch(slots, ends, None, slots, queries, oldest=oldest), policy, heads, heads.age, slots)
+    output = load_kernels(flavour).verify(
+        Attention(query, KVView(keys, values), 0.25, cap=2.0, sink_logits=sinks), step, None
+    )
+
+    keys, values = (each.nan_to_num().repeat_interleave(2, 1) for each in (keys, values))
+    ranks = torch.arange(LENGTH, device=DEVICE)
+    is_hidden = (ranks > newest[:, None, :, None]) | (ranks < oldest[:, None, :, None])
+    logits = (2 * torch.tanh(query @ keys.mT / 8)).masked_fill(is_hidden, -torch.inf)
+    expected = torch.cat([logits, sinks[..., None, None].expand(-1, -1, 4, 1)], 3).softmax(3)[..., :-1] @ values
+    is_query = newest < ends[:, None]
+    torch.testing.assert_close(*(each.transpose(1, 2)[is_query] for each in (output, expected)), rtol=0, atol=2e-5)

@@ -16,6 +16,8 @@ import sfi_compile
 from sfi_compile.adapter import bound_graph
 
 PROMPT, LONG_PROMPT, STEPS = 28, 380, 8
+# These have every form of scores and heads, so for time .ci/run tries the default on them alone.
+_SAMPLED = ("bloom", "falcon", "gemma2", "gpt_bigcode", "gpt_oss", "llama", "mpt", "t5", "xglm")
 
 
 def tokens_after(prompt_length):
@@ -76,7 +78,15 @@ def test_family(family, cache, monkeypatch):
     assert report.steps == STEPS and report.slow_share < 0.5 and report.kv_read_share < 0.8
 
 
-@pytest.mark.parametrize("family", [each for each in FAMILIES if each.rewritten], ids=str)
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(each, marks=[pytest.mark.by_hand] * (each.name not in _SAMPLED))
+        for each in FAMILIES
+        if each.rewritten
+    ],
+    ids=str,
+)
 @pytest.mark.slow
 def test_the_default_gives_a_familys_own_softmax_over_its_weighted_sample(family, monkeypatch):
     model, tokens, cache = family.build(), tokens_after(LONG_PROMPT), family.caches[-1]

@@ -16,7 +16,8 @@ def layout_of(value, path=""):
         return {leaf for key, each in value.items() for leaf in layout_of(each, f"{path}/{key}")}
     if isinstance(value, list):
         return {(path, "list"), *(leaf for each in value for leaf in layout_of(each, f"{path}[]"))}
-    return {(path, "number" if type(value) in (int, float) else type(value).__name__)}
+    is_number = type(value) in (int, float) or path.endswith("/acceptance_rate")  # null if by chance nothing is drafted
+    return {(path, "number" if is_number else type(value).__name__)}
 
 
 @pytest.mark.parametrize("name", COMMANDS)

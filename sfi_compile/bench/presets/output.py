@@ -18,16 +18,18 @@ def presets_table(results: dict[str, Any]) -> str:
     for row in results["presets"]["rows"]:
         dense, tasks = row["tuned_dense_milliseconds"], list(next(iter(row["policies"].values())).get("tasks", ()))
         scores = [*(f"KL {task}" for task in tasks), *["same top token"] * bool(tasks)]
-        lines = [["", "ms a token", "over tuned dense", *_SHARES, *scores]]
+        lines = [["", "ms a token", "over tuned dense", "floor", *_SHARES, *scores]]
         for name, policy in row["policies"].items():
-            cells = [""] * (2 + len(_SHARES))
+            cells = [""] * (3 + len(_SHARES))
             if time := policy.get("milliseconds"):
-                cells = [f"{time:.2f}", f"{dense / time:.2f}×", *(f"{policy[key]:.1%}" for key in _SHARES.values())]
+                cells = [f"{time:.2f}", f"{dense / time:.2f}×", f"{policy['floor_milliseconds']:.2f}"]
+                cells += [f"{policy[key]:.1%}" for key in _SHARES.values()]
             if tasks:
                 cells += [f"{policy['tasks'][task]['kl']:.4f}" for task in tasks]
                 cells.append(f"{statistics.fmean(each['top1'] for each in policy['tasks'].values()):.1%}")
             lines.append([name, *cells])
-        parts.append(f"{_title(results, row)}. Tuned dense takes {dense:.2f} ms.\n{format_table(lines)}")
+        baseline = f"Tuned dense takes {dense:.2f} ms, and its floor is {row['dense_floor_milliseconds']:.2f}."
+        parts.append(f"{_title(results, row)}. {baseline}\n{format_table(lines)}")
     return "\n\n".join([*parts, "Memory is state, scratch and sketch, over the KV cache. No trips are seeded."])
 
 

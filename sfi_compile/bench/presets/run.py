@@ -20,8 +20,8 @@ from sfi_compile.bench.presets.fidelity import Case, Judge, prompts_of, replies_
 from sfi_compile.bench.request import Request
 from sfi_compile.bench.sizes import Size, parse_sizes
 from sfi_compile.bench.sweep import TUNED_DENSE, positions_for
-from sfi_compile.bench.timing import progress, wall_seconds
-from sfi_compile.bench.workload import Workload
+from sfi_compile.bench.timing import progress, read_rate, wall_seconds
+from sfi_compile.bench.workload import text_rows
 from sfi_compile.checks import check_choice
 from sfi_compile.evaluation import plan
 from sfi_compile.evaluation.comparison import SHARES, sizes_of
@@ -74,22 +74,25 @@ class Presets:
     def measure(self, model: Any) -> Iterator[dict[str, Any]]:
         """The result so far, after each size."""
         result = {"layers": layer_count(model.config), "timed_steps": self._steps, "sampling": loops.SAMPLING}
-        rows = []
+        rows, rate = [], read_rate(model.device)
+        result["read_bytes_per_second"] = rate
         for size in self._sizes:
             progress(str(size))
             gc.collect()  # the last size's cache
             loop = OwnLoop(model, size.batch)
-            measured = self._on_shapes(loop, model, size) if self._source.is_random else self._on_cases(loop, size)
+            measured = self._on_shapes(loop, size) if self._source.is_random else self._on_cases(loop, size)
+            measured["dense_floor_milliseconds"] = loop.least_bytes(1) / rate * 1000
+            for policy in (each for each in measured["policies"].values() if "milliseconds" in each):
+                policy["floor_milliseconds"] = loop.least_bytes(policy["bytes_read_share"]) / rate * 1000
             del loop
             rows.append({"batch": size.batch, "context": size.context, **measured})
             yield {**result, "rows": rows}
 
-    def _on_shapes(self, loop: OwnLoop, model: Any, size: Size) -> dict[str, Any]:
-        workload = Workload(
-            self._source, model, self._text, size.batch, size.context, size.length(positions_for(self._steps))
-        )
-        loop.adopt(workload.tokens[:, : size.context].cpu(), workload.cache)
-        return self._row([self._time(loop, workload.tokens[:, size.context :])], {})
+    def _on_shapes(self, loop: OwnLoop, size: Size) -> dict[str, Any]:
+        room = positions_for(self._steps)
+        tokens = text_rows(self._source.tokenize(self._text)[0], size.batch, size.context + room)
+        loop.fill_at_random(tokens[:, : size.context], room)
+        return self._row([self._time(loop, tokens[:, size.context :].to(loop.decoder.device))], {})
 
     def _on_cases(self, loop: OwnLoop, size: Size) -> dict[str, Any]:
         cases, device, timings, prefills = self._cases[size], loop.decoder.device, [], []

@@ -5,24 +5,23 @@ from torch import Tensor
 
 from sfi_compile.decode.sampling import Sampler
 
-
-def accept_greedily(logits: Tensor, drafts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """From the dense `logits` [B, W, V] and each row's first `counts` of `drafts` [B, W - 1]: [B, 1] and [B, 1]."""
-    best = logits.argmax(2)
-    accepted = _count_leading(best[:, :-1] == drafts, counts)
-    return accepted, best.gather(1, accepted)
+_LUCK, _CORRECTION = 1, 2  # streams of random numbers, beside that of the drafts
 
 
 def accept_by_rejection(
-    dense: Tensor, drafted: Tensor, drafts: Tensor, counts: Tensor, sampler: Sampler
+    dense: Tensor, drafted: Tensor, drafts: Tensor, counts: Tensor, made: Tensor, sampler: Sampler
 ) -> tuple[Tensor, Tensor]:
-    """The same from the dense model's chances [B, W, V], and those that each draft was drawn with, [B, W - 1, V]."""
+    """From the dense chances [B, W, V], and those that each draft was drawn with, [B, W - 1, V]: [B, 1] and [B, 1].
+
+    A row has `counts` [B] of the `drafts` [B, W - 1], after `made` [B, 1] new tokens.
+    """
     wanted, offered = (chances.gather(2, drafts[..., None])[..., 0] for chances in (dense, drafted))
-    luck = torch.rand(drafts.shape, device=drafts.device, generator=sampler.generator)
-    accepted = _count_leading(luck * offered < wanted, counts)
+    places = made + torch.arange(drafts.shape[1], device=drafts.device)
+    luck = (-sampler.waits(places, drafts[..., None], _LUCK)[..., 0]).expm1().neg()
+    accepted = count_leading(luck * offered < wanted, counts)
     rows, at = torch.arange(len(drafts), device=drafts.device), accepted[:, 0]
     rejected = drafted[rows, at.clamp(max=drafts.shape[1] - 1)] * (at < counts)[:, None]
-    return accepted, sampler.draw(corrected(dense[rows, at], rejected))
+    return accepted, sampler.draw(corrected(dense[rows, at], rejected)[:, None], made + accepted, stream=_CORRECTION)
 
 
 def corrected(dense: Tensor, rejected: Tensor) -> Tensor:
@@ -32,5 +31,5 @@ def corrected(dense: Tensor, rejected: Tensor) -> Tensor:
     return shortfall.where(shortfall.sum(1, keepdim=True) > 0, dense)
 
 
-def _count_leading(agrees: Tensor, counts: Tensor) -> Tensor:
+def count_leading(agrees: Tensor, counts: Tensor) -> Tensor:
     return agrees.cumprod(1).sum(1, keepdim=True).minimum(counts[:, None])

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from sfi_compile.decode.exact.acceptance import accept_by_rejection, accept_greedily
+from sfi_compile.decode.exact.acceptance import accept_by_rejection, count_leading
 from sfi_compile.decode.exact.planner import RoundPlan
+from sfi_compile.decode.extras import Extras
 from sfi_compile.decode.forward import Forward
 from sfi_compile.decode.layers import Layers
 from sfi_compile.decode.rounds import Outcome, Rounds
@@ -12,7 +13,8 @@ from sfi_compile.kernels.verification import MOST_QUERIES
 
 
 class Parts:
-    def __init__(self, rounds: Rounds, layers: Layers) -> None:
+    def __init__(self, rounds: Rounds, layers: Layers, extras: Extras, in_lockstep: bool) -> None:
+        self.extras, self.in_lockstep = extras, in_lockstep
         self._rounds, self._sampler, self._batch, self.layers = rounds, rounds.sampler, rounds.batch, layers
         rows, device = len(rounds.newest), rounds.newest.device
         self._places = torch.arange(MOST_QUERIES, device=device)
@@ -21,16 +23,17 @@ class Parts:
         self._counts, self._by_model, self._window = self._plan[:, 0], self._plan[:, 1], self._plan[:, 2:]
         self._accepted = rounds.newest.new_zeros(rows)  # in the last verification
         self._draft_step = rounds.newest.new_zeros(1)
-        self._drafted: Tensor | None = None  # the chances that fast steps drew with
-        if self._sampler.stages.samples:
+        # The chances that fast steps drew with. Without them, a draft stands if it is the dense model's own choice.
+        self._drafted: Tensor | None = None
+        if self._sampler.stages.samples and not (self._sampler.stages.is_seeded or in_lockstep):
             self._drafted = torch.zeros(rows, MOST_QUERIES - 1, len(self._sampler.is_end), device=device)
         self.is_warm = False
 
-    def warm_up(self, forward: Forward) -> None:
+    def warm_up(self, forward: Forward, width: int) -> None:
         """Compiles the verifying pass if need be, so that a warm-up call does, and a refusal comes before any token."""
         if not self.is_warm:
             nothing = torch.zeros_like(self._batch.lengths)
-            forward(self._fed(2), self._batch._replace(lengths=nothing, queries=nothing.clone()))
+            forward(self._fed(width), self._batch._replace(lengths=nothing, queries=nothing.clone()))
         self.is_warm = True
         # Looked-up drafts take these times 0, and an earlier call may have left NaN.
         if self._drafted is not None:
@@ -52,39 +55,51 @@ class Parts:
         drafts = self._counts * self._by_model > step
         lengths = ((self._batch.lengths + step) * drafts).int()
         batch = self._batch._replace(lengths=lengths, is_new=torch.zeros_like(lengths))
-        logits = self._adjusted(forward(self._window.index_select(1, step), batch), step)
+        logits, (made, earlier) = forward(self._window.index_select(1, step), batch), self._after(step)
         if self._drafted is None:
-            tokens = logits.argmax(2)
+            tokens = self._sampler.choose(logits, made, earlier)
         else:
-            self._drafted.index_copy_(1, step, chances := self._sampler.chances(logits))
-            tokens = self._sampler.draw(chances[:, 0])
+            chances = self._sampler.chances(self._sampler.adjusted(logits, made, earlier))
+            self._drafted.index_copy_(1, step, chances)
+            tokens = self._sampler.draw(chances, made)
         step += 1
         self._window.index_copy_(1, step, tokens.where(drafts[:, None], self._window.index_select(1, step)))
 
+    def run_densely(self, forward: Forward, width: int) -> tuple[Tensor, list[Tensor], Tensor]:
+        """The logits, the recurrent states after each token, and the tokens that were fed."""
+        window, is_running = self._fed(width), self._batch.lengths > 0
+        lengths, queries = (((each + self._counts) * is_running).int() for each in (self._batch.lengths, 1))
+        return forward(window, self._batch._replace(lengths=lengths, queries=queries)), forward.history, window
+
     def verify(self, forward: Forward, width: int) -> Outcome:
-        window, counts, is_running = self._fed(width), self._counts, self._batch.lengths > 0
-        lengths, queries = (((each + counts) * is_running).int() for each in (self._batch.lengths, 1))
-        logits = forward(window, self._batch._replace(lengths=lengths, queries=queries))
-        adjusted, drafts = self._adjusted(logits, self._places[:width]), window[:, 1:]
+        logits, history, window = self.run_densely(forward, width)
+        sampler, counts, drafts = self._sampler, self._counts, window[:, 1:]
+        made, earlier = self._after(self._places[:width])
         if self._drafted is None:
-            accepted, last = accept_greedily(adjusted, drafts, counts)
+            chosen = sampler.choose(logits, made, earlier)
+            accepted = count_leading(sampler.reported(chosen)[:, :-1] == drafts, counts)
+            last, shown = chosen.gather(1, accepted), sampler.reported(chosen).gather(1, accepted)
         else:
             # A look-up drafts its token with certainty.
             drafted = self._drafted[:, : width - 1] * self._by_model[:, None, None]
             drafted.scatter_add_(2, drafts[..., None], (1.0 - self._by_model)[:, None, None].expand(-1, width - 1, 1))
-            accepted, last = accept_by_rejection(
-                self._sampler.chances(adjusted), drafted, drafts, counts, self._sampler
-            )
-        self._accepted.copy_(accepted[:, 0])
+            dense = sampler.chances(sampler.adjusted(logits, made, earlier))
+            accepted, last = accept_by_rejection(dense, drafted, drafts, counts, self._rounds.made, sampler)
+            shown = sampler.reported(last)
+        self.roll_to(history, accepted[:, 0], self._batch.lengths > 0)
         stands, drafts = self._places[:width] < accepted, window.roll(-1, 1)
         self._rounds.take(drafts.where(stands, last), accepted + 1)
-        return Outcome(torch.cat([drafts.where(stands, self._sampler.reported(last)), accepted], 1), logits)
+        return Outcome(torch.cat([drafts.where(stands, shown), accepted], 1), logits)
+
+    def roll_to(self, history: list[Tensor], accepted: Tensor, is_running: Tensor) -> None:
+        self._accepted.copy_(accepted)
+        self.extras.roll_to(history, accepted, is_running)
 
     def _fed(self, width: int) -> Tensor:
         """Even a single row must lose the window's strides, or the pass would be compiled again for them."""
         return self._window[:, :width].clone(memory_format=torch.contiguous_format)
 
-    def _adjusted(self, logits: Tensor, places: Tensor) -> Tensor:
-        """`logits` [B, N, V] follow the window's tokens at `places` [N], and so the draft up to there."""
+    def _after(self, places: Tensor) -> tuple[Tensor, Tensor]:
+        """For the window's tokens at `places` [N]: the counts of new tokens [B, N], and the draft up to each."""
         earlier = self._window[:, None].where(self._places <= places[:, None], self._window[:, None, :1])
-        return self._sampler.adjusted(logits, self._rounds.made + places, earlier)
+        return self._rounds.made + places, earlier

@@ -29,9 +29,8 @@ class RoundPlan:
 
 
 class Planner:
-    def __init__(self, costs: Costs, most_steps: int, widest: int = MOST_QUERIES) -> None:
-        self._costs, self._most_steps = costs, most_steps
-        self._widths = [width for width in WIDTHS if width <= widest]
+    def __init__(self, costs: Costs, most_steps: int, widths: tuple[int, ...] = WIDTHS) -> None:
+        self._costs, self._most_steps, self._widths = costs, most_steps, widths
         self.acceptance = Rate(_PRIOR_ACCEPTANCE)  # of a fast step's token, if those before it are accepted
 
     def plan(self, left: list[int], proposals: list[Proposal], has_evidence: bool) -> RoundPlan | None:

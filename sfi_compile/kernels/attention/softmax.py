@@ -72,6 +72,13 @@ def tile_logits(
 
 
 @triton.jit
+def capped(query: Query, logits: tl.tensor) -> tl.tensor:
+    if query.cap is not None:
+        logits = (2 * tl.sigmoid(2 * logits / query.cap) - 1) * query.cap
+    return logits
+
+
+@triton.jit
 def with_terms(
     query: Query,
     logits: tl.tensor,
@@ -82,8 +89,7 @@ def with_terms(
     live: tl.tensor,
 ) -> tl.tensor:
     """Capped and biased. The last three arguments broadcast to `logits`."""
-    if query.cap is not None:
-        logits = (2 * tl.sigmoid(2 * logits / query.cap) - 1) * query.cap
+    logits = capped(query, logits)
     if query.bias is not None:
         sources = query.bias + row * query.bias_row + positions * query.bias_position
         if query.BIAS_PER_HEAD:

@@ -93,7 +93,8 @@ def with_terms(attention: Attention, row: int, head: int, logits: Tensor, *posit
 def with_sink_logits(attention: Attention, row: int, head: int, logits: Tensor) -> Tensor:
     if attention.sink_logits is None:
         return logits
-    return torch.cat([logits, attention.sink_logits[row, _members(attention, head), None].float()], -1)
+    sinks = attention.sink_logits[row, _members(attention, head), None].float()
+    return torch.cat([logits, sinks.expand(*logits.shape[:-1], 1)], -1)
 
 
 def _softmax(attention: Attention, row: int, head: int, logits: Tensor) -> tuple[Tensor, Tensor]:

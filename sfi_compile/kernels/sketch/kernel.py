@@ -244,7 +244,8 @@ def _aim(
 
 def aim(attention: Attention, step: Step, scratch: Aim) -> None:
     policy, sinks, size, device = step.policy, attention.sink_logits, len(scratch.rotation), step.slow.device
-    head_count, blocks, tile = step.slow.numel(), triton.cdiv(scratch.capacity, BLOCK), min(64, _TILE_ELEMENTS // size)
+    head_count, blocks = step.slow.numel(), triton.cdiv(scratch.capacity, BLOCK)
+    tile = min(64, tile_side(_TILE_ELEMENTS // size))
     # Short runs share out the sketching of a few rows, and long ones keep the other steps to one wave of programs.
     run, longest, wave = sketch.LEAST_RUN, sketch.longest_run(size), resident_programs(device, _PROGRAMS_PER_SM)
     while run < longest and head_count * (blocks // run + sketch.PROBE_PARTS + 1) > wave:

@@ -16,7 +16,7 @@ from sfi_compile.kernels.attention.parts import (
     share_out,
     store_part,
 )
-from sfi_compile.kernels.attention.softmax import Query, absorb, empty_softmax, load_query, norms_of, query_of
+from sfi_compile.kernels.attention.softmax import Query, absorb, capped, empty_softmax, load_query, norms_of, query_of
 from sfi_compile.kernels.overlap import Upcoming, await_inputs, overlap_arguments, prefetch, upcoming_of
 from sfi_compile.kernels.step import BLOCK, Batch, Step
 from sfi_compile.kernels.verification import Masses
@@ -39,9 +39,9 @@ _LEAST_LOG_MASS = tl.constexpr(verification.LEAST_LOG_MASS)
 
 
 @triton.jit
-def _causal_logits(q: tl.tensor, k: tl.tensor, scale: tl.tensor, ranks: tl.tensor, newest: tl.tensor) -> tl.tensor:
+def _causal_logits(query: Query, q: tl.tensor, k: tl.tensor, ranks: tl.tensor, newest: tl.tensor) -> tl.tensor:
     """Not -inf where hidden, since a query may see nothing of a part."""
-    logits = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee") * scale
+    logits = capped(query, tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee") * query.scale)
     return tl.where(ranks[None, :] <= newest[:, None], logits, _LOWEST_LOGIT)
 
 
@@ -85,11 +85,13 @@ def _verify(
     is_query = (tokens < width) & (members < query.G)
     q = load_query(query, cache, share.index, members, tokens, is_query)
     newest = tl.minimum(length - count + tokens, length - 1)
+    if batch.oldest is not None:
+        oldest = tl.load(batch.oldest + row * width + tokens, tokens < count, 0)
     if masses.data is not None:
         marks = tl.arange(0, _LANDMARKS)
         marks += tl.where(marks < _FIRST_LANDMARKS, 0, tl.maximum(length - _LANDMARKS, 0))
         landmarks = read(cache, origin, positions_of(batch, row, first, marks, marks < length), marks < length)[0]
-        log_sums = _log_sums(_causal_logits(q, landmarks, query.scale, marks, newest))
+        log_sums = _log_sums(_causal_logits(query, q, landmarks, marks, newest))
         own_tokens = (tl.program_id(0) * BLOCK_W + tl.arange(0, BLOCK_W))[:, None]
         offset = tl.load(offsets + row).to(tl.int64) * _BLOCK
         targets = masses.data + (head * _MOST_QUERIES + own_tokens) * masses.size + offset
@@ -98,7 +100,9 @@ def _verify(
     for tile in range(share.first_tile, tl.minimum(share.end_tile, tl.cdiv(length, BLOCK_N))):
         ranks = tile * BLOCK_N + tl.arange(0, BLOCK_N)
         k, v = read(cache, origin, positions_of(batch, row, first, ranks, ranks < length), ranks < length)
-        logits = _causal_logits(q, k, query.scale, ranks, newest)
+        logits = _causal_logits(query, q, k, ranks, newest)
+        if batch.oldest is not None:
+            logits = tl.where(ranks[None, :] >= oldest[:, None], logits, _LOWEST_LOGIT)
         top, total, weighted, weights, _ = absorb(top, total, weighted, logits, v.to(q.dtype))
         if masses.data is not None:
             factors = tl.where(is_query, 1 / tl.maximum(tl.exp(log_sums - top), _LEAST_ON_LANDMARKS), 0.0)

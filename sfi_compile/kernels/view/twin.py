@@ -30,4 +30,6 @@ def write(view: KVView, row: int, heads: int | slice, positions: slice | Tensor,
         if view.scales is not None:
             largest = torch.finfo(stored.dtype).max
             new = (new.float() / view.scales[which, heads, None, None]).clamp(-largest, largest)
+        if stored.stride(1) == 0:  # one head that poses as several
+            stored, new = stored[:, :1], new[:1]
         stored.transpose(0, 1)[address(view, row, heads, positions)] = new.to(stored.dtype)

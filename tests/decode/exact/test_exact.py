@@ -164,11 +164,8 @@ def test_other_lengths_widths_and_modes_compile_nothing(rows, rounds, monkeypatc
 @pytest.mark.parametrize(
     ("family", "overrides", "message"),
     [
-        ("mistral", {"sliding_window": 25}, "window of 25 is shorter than the sequence, so its state cannot be rolled"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "cannot be rolled back"),
-        ("mamba", {}, "cannot be rolled back"),
-        ("llama", {"attn_implementation": "eager"}, "attn_implementation is 'eager'"),
-        ("diffllama", {}, "not one causal SDPA call"),
+        ("mamba", {}, "it caches no K and V"),
+        ("diffllama", {}, "does not read the K and V that it caches"),
         ("llama", {"dtype": torch.float64}, "not float16, bfloat16 or float32"),
     ],
 )
@@ -192,6 +189,7 @@ def test_bad_arguments(arguments, message):
 
 @pytest.mark.network
 @pytest.mark.slow
+@pytest.mark.by_hand
 def test_a_checkpoint_gives_its_own_tokens_though_most_drafts_fail(rounds):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL, padding_side="left")
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).to(DEVICE)

@@ -79,7 +79,8 @@ def test_memory_levels_off(rounds):
         return torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
 
     gc.collect()
-    settled = [memory_after(1500) for _ in range(4)][-1]
+    # By the end of the first sweep, every width of draft has its graph.
+    settled = [max(each) for each in zip(*map(memory_after, range(100, 1500, 140)), strict=True)]
     for length in range(100, 1500, 140):
         allocated, reserved = memory_after(length)
         assert allocated <= settled[0] + 2**26 and reserved <= settled[1] + 2**26

@@ -49,16 +49,17 @@ def test_the_whole_loop_follows_the_dense_model_and_only_with_the_correction(rou
         newest[:, : drafted.shape[1]] = drafted
         return accept(dense, drafted, *others)
 
-    def note_round(self, plan, results, timings):
+    def note_round(self, plan, results, *others):
         for row, ((taken, *_), left) in enumerate(zip(results, self.transcript.left, strict=True)):
             judged = min(taken, plan.counts[row]) if plan else 0
             offered[row, NEW - left : NEW - left + judged] = newest[row, :judged]
-        count(self, plan, results, timings)
+        count(self, plan, results, *others)
 
     def p_values(settings):
         offered.zero_()
         engine._idle.clear()  # a kept graph would not see a patch
-        output = generate(model, prompt, None, NEW, options, exact=True, do_sample=True, seed=0, **settings)
+        torch.manual_seed(0)  # with a seed, the loop accepts in another way
+        output = generate(model, prompt, None, NEW, options, exact=True, do_sample=True, **settings)
         return p_values_of(model, output.sequences, offered[:, :NEW], settings)
 
     monkeypatch.setattr("sfi_compile.decode.exact.parts.accept_by_rejection", note_drafts)
@@ -82,12 +83,13 @@ def test_each_place_of_a_draft_gives_the_dense_distribution(is_looked_up, monkey
     if is_looked_up:
         drafted = torch.eye(size, device=DEVICE)[dense[:2].argmax(1)]
     sampler = sampler_for(torch.zeros(rows, 1), size, DEVICE)
-    drafts = torch.cat([sampler.draw(chances.expand(rows, -1)) for chances in drafted], 1)
+    made = torch.zeros(rows, 1, dtype=torch.int64, device=DEVICE)
+    drafts = sampler.draw(drafted.expand(rows, -1, -1), made + torch.arange(2, device=DEVICE))
     counts = torch.arange(rows, device=DEVICE) % 3
 
     def p_values():
         chances = dense.expand(rows, -1, -1), drafted.expand(rows, -1, -1)
-        accepted, last = acceptance.accept_by_rejection(*chances, drafts, counts, sampler)
+        accepted, last = acceptance.accept_by_rejection(*chances, drafts, counts, made, sampler)
         assert (accepted[:, 0] <= counts).all()
         tokens = torch.cat([drafts, last], 1).scatter(1, accepted, last)
         reached = [tokens[accepted[:, 0] >= place, place] for place in range(3)]

@@ -1,0 +1,96 @@
+"""Gets a cache ready for a call's prompts, feeding as little as it can.
+
+Each prompt goes on from the row that it shares most with. A *trunk* is a start that several prompts share and that no
+row holds yet. It is fed first, once.
+"""
+
+import warnings
+from collections import defaultdict
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from sfi_compile.checks import SFIWarning
+from sfi_compile.decode.cache import Cache
+from sfi_compile.decode.layout import PAGE
+from sfi_compile.decode.prefill import Prefill
+from sfi_compile.decode.prompts import Prompt
+from sfi_compile.decode.rows import Match, best_matches, common_length
+from sfi_compile.models.decoder import Decoder
+from sfi_compile.models.media import placeholders_of
+
+_LEAST_SPARED = 512  # tokens, for which a trunk is worth a pass of its own
+# A checkpoint is so far before a prompt's end, since chat templates and tokenizers rewrite the last tokens.
+_MARGIN = 16
+
+
+class Sharing:
+    def __init__(self, decoder: Decoder, cache: Cache, prefill: Prefill, exact: bool, is_kept: bool) -> None:
+        """`is_kept` says that the caller may use the cache again."""
+        self._decoder, self._cache, self._prefill, self._exact, self._is_kept = decoder, cache, prefill, exact, is_kept
+
+    def matches(self, prompts: list[Prompt], needs_logits: bool) -> list[Match]:
+        """A prompt's last token is fed again if its logits are needed."""
+        rotary, marks = self._decoder.rotary, [each.marks[: len(each) - needs_logits] for each in prompts]
+        matches = best_matches(self._cache.rows, marks, rotary.regime(rotary.longest), self._exact)
+        return matches if self._decoder.anatomy.resumes else [match._replace(reused=0) for match in matches]
+
+    def check(self, prompts: list[Prompt], matches: list[Match]) -> None:
+        """Before the cache changes."""
+        rows = self._cache.rows
+        if self._has_media():
+            if len(rows) not in (1, len(prompts)):
+                raise ValueError(
+                    f"The cache has {len(rows)} rows with images or the like, but input_ids has {len(prompts)}."
+                )
+            placeholders = torch.tensor(placeholders_of(self._decoder), device="cpu")
+            unheld = [each.ids[match.reused :] for each, match in zip(prompts, matches, strict=True)]
+            if torch.isin(torch.cat(unheld), placeholders).any():
+                raise ValueError("The cache cannot give all of the prompt's images or the like. Pass them again.")
+        if rows and any(2 * match.shared < rows[match.row].stem - 1 for match in matches):
+            problem = "input_ids does not start as the cache's conversation does, so it replaces it."
+            warnings.warn(f"{problem} To continue, pass all of it.", SFIWarning, stacklevel=5)
+
+    def feed(self, prompts: list[Prompt], matches: list[Match], needs: list[int], needs_logits: bool) -> Tensor | None:
+        """As `Prefill.feed`. The cache's rows become the prompts, with room for what each `needs`."""
+        cache, can_split = self._cache, self._decoder.anatomy.resumes and not self._has_media()
+        stems = [match.reused or len(prompt) for prompt, match in zip(prompts, matches, strict=True)]
+        while can_split and (trunks := _trunks(prompts, matches, needs_logits)):
+            cache.arrange([(match.row, match.reused) for _, match in trunks], [len(trunk) for trunk, _ in trunks])
+            self._prefill.feed([trunk for trunk, _ in trunks])
+            if any(len(row.marks) < len(trunk) for row, (trunk, _) in zip(cache.rows, trunks, strict=True)):
+                return None
+            matches = self.matches(prompts, needs_logits)
+        kept = [(match.row, match.reused) for match in matches]
+        cache.arrange(kept, needs)
+        cache.rows = [replace(row, stem=stem) for row, stem in zip(cache.rows, stems, strict=True)]
+        if self._is_kept and cache.local:
+            cache.take_checkpoints(kept)
+            stops = [len(prompt) - _MARGIN for prompt in prompts]
+            stops = [stop * row.lacks_checkpoint_at(stop) for stop, row in zip(stops, cache.rows, strict=True)]
+            self._prefill.feed(
+                [each.head(max(stop, count)) for each, stop, (_, count) in zip(prompts, stops, kept, strict=True)]
+            )
+            cache.take_checkpoints(list(range(len(prompts))))
+        return self._prefill.feed(prompts)
+
+    def _has_media(self) -> bool:
+        return any(row.media_end for row in self._cache.rows)
+
+
+def _trunks(prompts: list[Prompt], matches: list[Match], needs_logits: bool) -> list[tuple[Prompt, Match]]:
+    """Empty if no trunk is worth it. Otherwise also what the other prompts reuse, so that it is not lost."""
+    groups = defaultdict(list)
+    for prompt, match in zip(prompts, matches, strict=True):
+        groups[match.reused, prompt.marks[: match.reused + PAGE].numpy().tobytes()].append((prompt, match))
+    trunks, is_worth_it = [], False
+    for (prompt, match), *others in groups.values():
+        length = min((common_length(prompt.marks, other.marks) for other, _ in others), default=0)
+        length = min(length, *(len(each) - needs_logits for each in (prompt, *(other for other, _ in others))))
+        if (length - match.reused) * len(others) >= _LEAST_SPARED and length - match.reused >= PAGE:
+            trunks.append((prompt.head(length), match))
+            is_worth_it = True
+        elif match.reused:
+            trunks.append((prompt.head(match.reused), match))
+    return trunks if is_worth_it else []
