@@ -58,7 +58,7 @@ class Drafter:
         position_bytes = sum(
             each.position_bytes for each in stores if max(transcript.lengths) < (each.window or math.inf)
         )
-        # Which tokens a seed gives depends on the drafts, so they must not depend on timing.
+        # The drafts decide how logits are rounded, so with a seed they must not depend on timing.
         self._costs = Costs(decoder.weight_bytes, position_bytes, budget, self._on_gpu, settings.seed is None)
         self._widths = _widths_for(decoder)
         self._planner = Planner(self._costs, min(config.max_interval, MOST_QUERIES) - 1, self._widths)
