@@ -66,9 +66,10 @@ def generate(
         given_cache = settings.pop("past_key_values", None) if cache is None else cache
         embeddings, media = settings.pop("inputs_embeds", None), media_among(settings, decoder)
         ids, shape = _checked_prompt(decoder, input_ids, embeddings, bool(media), given_cache is not None)
-        values = merged_settings(decoder.model.generation_config, {"max_new_tokens": max_new_tokens, **settings}, exact)
+        keywords = {"max_new_tokens": max_new_tokens, **settings}
+        values = merged_settings(decoder.model.generation_config, keywords, exact)
         watch = watch_for(values)
-        chosen = settings_for(values, {"max_new_tokens": max_new_tokens, **settings}, shape, exact)
+        chosen = settings_for(values, keywords, shape, exact)
         mask = checked_mask(ids, shape, attention_mask, chosen)
         if (media or decoder.anatomy.needs_length) and not mask[:, -1].all():
             raise ValueError("With this model and these inputs, no row may end in padding. Pad on the left.")

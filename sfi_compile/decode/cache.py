@@ -59,6 +59,10 @@ class Cache:
         return sum(each.nbytes for each in (*self.pools, *self.local, *saved.values()))
 
     @property
+    def has_media(self) -> bool:
+        return any(row.media_end for row in self.rows)
+
+    @property
     def states(self) -> list[Tensor]:
         """Of the recurrent layers, [rows, ...]."""
         return self.local[len(self.local) - len(self._state_forms) :]

@@ -50,7 +50,7 @@ class Call:
         settings, rotary, copies = self.settings, self.decoder.rotary, self.settings.copies
         rotary.longest = longest = max(int(prompt.positions[-1]) + 1 for prompt in prompts)
         limits = settings.limits(len(prompts) * copies)
-        has_media = media or any(row.media_end for row in self.cache.rows)
+        has_media = media or self.cache.has_media
         if has_media and (most := rotary.tokens_before_turn(longest)) and most < max(limits):
             problem = "the rotary embedding changes its frequencies, and images or the like cannot be fed again"
             raise ValueError(f"After {most} new tokens {problem}. Lower max_new_tokens.")

@@ -39,7 +39,7 @@ class Sharing:
     def check(self, prompts: list[Prompt], matches: list[Match]) -> None:
         """Before the cache changes."""
         rows = self._cache.rows
-        if self._has_media():
+        if self._cache.has_media:
             if len(rows) not in (1, len(prompts)):
                 raise ValueError(
                     f"The cache has {len(rows)} rows with images or the like, but input_ids has {len(prompts)}."
@@ -54,7 +54,7 @@ class Sharing:
 
     def feed(self, prompts: list[Prompt], matches: list[Match], needs: list[int], needs_logits: bool) -> Tensor | None:
         """As `Prefill.feed`. The cache's rows become the prompts, with room for what each `needs`."""
-        cache, can_split = self._cache, self._decoder.anatomy.resumes and not self._has_media()
+        cache, can_split = self._cache, self._decoder.anatomy.resumes and not self._cache.has_media
         stems = [match.reused or len(prompt) for prompt, match in zip(prompts, matches, strict=True)]
         while can_split and (trunks := _trunks(prompts, matches, needs_logits)):
             cache.arrange([(match.row, match.reused) for _, match in trunks], [len(trunk) for trunk, _ in trunks])
@@ -74,9 +74,6 @@ class Sharing:
             )
             cache.take_checkpoints(list(range(len(prompts))))
         return self._prefill.feed(prompts)
-
-    def _has_media(self) -> bool:
-        return any(row.media_end for row in self._cache.rows)
 
 
 def _trunks(prompts: list[Prompt], matches: list[Match], needs_logits: bool) -> list[tuple[Prompt, Match]]:

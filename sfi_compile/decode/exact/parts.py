@@ -77,8 +77,9 @@ class Parts:
         made, earlier = self._after(self._places[:width])
         if self._drafted is None:
             chosen = sampler.choose(logits, made, earlier)
-            accepted = count_leading(sampler.reported(chosen)[:, :-1] == drafts, counts)
-            last, shown = chosen.gather(1, accepted), sampler.reported(chosen).gather(1, accepted)
+            reported = sampler.reported(chosen)
+            accepted = count_leading(reported[:, :-1] == drafts, counts)
+            last, shown = chosen.gather(1, accepted), reported.gather(1, accepted)
         else:
             # A look-up drafts its token with certainty.
             drafted = self._drafted[:, : width - 1] * self._by_model[:, None, None]
