@@ -1,4 +1,4 @@
-"""Prompts that are more than ids: embeddings, an adapter's positions, and images."""
+"""Prompts that are more than ids: embeddings, an adapter's positions, images, video and audio."""
 
 import peft
 import pytest
@@ -105,3 +105,27 @@ def test_images_are_fed_once_and_the_conversation_goes_on(name, build, rounds):
         generate(model, longer, mask, 4, cache=first.cache)
     with pytest.raises(ValueError, match="Pad on the left"):
         generate(model, ids, left_padding(ids, 0, 2).flip(1), **images)
+
+
+@pytest.mark.slow
+def test_video_whose_positions_follow_its_frame_rate(rounds):
+    model = tiny("qwen2_5_vl", vision={"fullatt_block_indexes": [0], "window_size": 112})
+    ids, config, vision = random_tokens(2, 50).clamp(min=3), model.config, model.config.vision_config
+    for row, start in enumerate((4, 36)):
+        ids[row, start], ids[row, start + 1 : start + 13] = config.vision_start_token_id, config.video_token_id
+    videos = {
+        "pixel_values_videos": torch.randn(96, 3 * vision.temporal_patch_size * vision.patch_size**2).to(DEVICE),
+        "video_grid_thw": torch.tensor([[2, 4, 6], [2, 6, 4]], device=DEVICE),
+        "second_per_grid_ts": torch.tensor([2.0, 9.0], device=DEVICE),
+        "mm_token_type_ids": 2 * (ids == config.video_token_id).long(),
+    }
+    assert_runs_in_every_mode(model, ids, left_padding(ids, 0, 9), rounds, **videos)
+
+
+@pytest.mark.slow
+def test_audio(rounds):
+    model = tiny("qwen2_audio", vision={"max_source_positions": 12, "num_mel_bins": 8})
+    ids, features = random_tokens(2, 50).clamp(min=3), torch.randn(2, 8, 24).to(DEVICE)
+    ids[0, 4:10] = ids[1, 20:26] = model.config.audio_token_id
+    sounds = {"input_features": features, "feature_attention_mask": torch.ones_like(features[:, 0]).long()}
+    assert_runs_in_every_mode(model, ids, left_padding(ids, 0, 9), rounds, **sounds)

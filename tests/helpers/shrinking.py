@@ -90,7 +90,8 @@ def tiny(name, dtype=torch.float32, attention=None, vision=None, whole=None, **o
         if isinstance(part := getattr(defaults, key, None), transformers.PreTrainedConfig):
             values[key] = _shrunk(part, overrides if key in text_names else vision or {}, is_text=key in text_names)
     config = type(defaults).from_dict(values)
-    kind = transformers.AutoModelForImageTextToText
+    # transformers lists the models that take audio with the second.
+    kind = transformers.AutoModelForImageTextToText if name in WITH_IMAGES else transformers.AutoModelForSeq2SeqLM
     if name in CAUSAL and not (name in WITH_IMAGES and text_names):
         kind = transformers.AutoModelForCausalLM
     chosen = {"attn_implementation": attention} if attention else {}
