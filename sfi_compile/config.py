@@ -38,6 +38,7 @@ GENERATION_SETTINGS = (
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "num_return_sequences"),
     *("return_dict_in_generate", "output_logits", "output_scores", "generation_config", "prefill_chunk_size"),
     *("stop_strings", "stopping_criteria", "max_time", "renormalize_logits", "cancel", "progress", *PROCESSOR_SETTINGS),
+    *("cache_dtype", "draft_weights"),
 )
 
 
@@ -121,6 +122,12 @@ def preset_for(name: str, selection: str) -> dict[str, Any]:
 def with_top_k(config: Config) -> Config:
     """The same, but selecting by top-K in dense slow steps."""
     return replace(config, **_CLASSIC)
+
+
+def with_sampling(config: Config) -> Config:
+    """The default method, with the same sizes."""
+    kept = ("sink", "recent", "selected", "sketch_bits", "dense_layers", "compiler", "strict")
+    return Config(**{name: getattr(config, name) for name in kept})
 
 
 def _usual_interval(guard: Any) -> int:

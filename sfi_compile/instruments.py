@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from sfi_compile.adapter import store
-from sfi_compile.config import PRESETS, Config, preset_for, with_top_k
-from sfi_compile.decode.cache import Cache
-from sfi_compile.decode.exact.costs import DRAFT, SELECT
+from sfi_compile.config import PRESETS, Config, preset_for, with_sampling, with_top_k
+from sfi_compile.decode.exact.costs import DRAFT
 from sfi_compile.decode.exact.planner import WIDTHS
+from sfi_compile.decode.fp8 import cache_for
 from sfi_compile.decode.layout import Layout
 from sfi_compile.decode.loop import Hooks, Loop
 from sfi_compile.decode.prefill import Prefill
@@ -26,7 +26,6 @@ from sfi_compile.integrations.vllm import choosing_flags, serve_command
 from sfi_compile.kernels import kernels_for
 from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.step import Batch, Policy, Shape, Step, capacity_for
-from sfi_compile.kernels.verification import MOST_QUERIES
 from sfi_compile.kernels.view import KVView
 from sfi_compile.models.decoder import Decoder
 from sfi_compile.models.rules import Rules
@@ -37,11 +36,12 @@ from sfi_compile.runtime.room import check_memory
 from sfi_compile.runtime.state import State
 
 __all__ = [
-    "OwnLoop", "Hooks", "Settings", "DRAFT", "SELECT", "WIDTHS", "MOST_QUERIES",
+    "OwnLoop", "Hooks", "Settings", "DRAFT", "WIDTHS",
     "CompiledModel", "forced_flags",
     "lone_state", "State", "Step", "Batch", "Attention", "KVView", "kernels_for",
     "check_vllm", "choosing_flags", "serve_command", "generate_load",
-    "PRESETS", "preset_for", "budget_of", "most_read_whole", "with_top_k", "check_memory", "is_boundary",
+    "PRESETS", "preset_for", "budget_of", "most_read_whole", "with_sampling", "with_top_k",
+    "check_memory", "is_boundary",
 ]  # fmt: skip
 
 
@@ -64,10 +64,11 @@ class OwnLoop:
     """The loop of `sfi_compile.generate`, on prompts that can be decoded from again and again."""
 
     state_share: float  # of the last run's state, scratch and sketches, over the cache's bytes
+    draft_bytes: int  # of its drafts' weights
 
-    def __init__(self, model: Any, rows: int) -> None:
-        self.decoder = Decoder(model)
-        self._cache, self._rows = Cache(self.decoder), rows
+    def __init__(self, model: Any, rows: int, cache_dtype: str | None = None) -> None:
+        self.decoder, self.cache_dtype = Decoder(model), cache_dtype
+        self._cache, self._rows = cache_for(self.decoder, None, cache_dtype, exact=False), rows
 
     def prefill(self, ids: Tensor | list[Tensor], room: int) -> None:
         """`ids` has each row's, on the CPU, and up to `room` tokens may follow. The rows lie side by side."""
@@ -79,7 +80,7 @@ class OwnLoop:
         self.prefill(ids[:, :1], 1)
         self._make_room(ids, room)
         for each in (*self._cache.pools, *self._cache.local):
-            each.normal_()
+            each.copy_(torch.randn_like(each, dtype=torch.bfloat16)) if each.itemsize == 1 else each.normal_()
         self._cache.rows, self._logits = [Row(each) for each in ids], torch.zeros_like(self._logits)
 
     def adopt(self, ids: Tensor, filled: RewindableCache) -> None:
@@ -101,6 +102,7 @@ class OwnLoop:
             yield from loop.columns(self.ids, self._logits)
         finally:
             self._cache.local = local
+        self.draft_bytes = loop.draft_weight_bytes
         self.state_share = loop.state_bytes / self._cache.nbytes
 
     def least_bytes(self, share: float) -> float:
@@ -111,9 +113,11 @@ class OwnLoop:
             sum(min(len(row), each.window) if each.window else len(row) * share for row in self._prompts)
             for each in stores
         ]
-        return self.decoder.weight_bytes + sum(
-            count * each.position_bytes for count, each in zip(counts, stores, strict=True)
-        )
+        sizes = [
+            each.position_bytes // (each.dtype.itemsize if self.cache_dtype and not each.window else 1)
+            for each in stores
+        ]
+        return self.decoder.weight_bytes + sum(count * size for count, size in zip(counts, sizes, strict=True))
 
     def _make_room(self, ids: Tensor | list[Tensor], room: int) -> None:
         self._set_prompts(ids)

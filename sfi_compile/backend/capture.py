@@ -1,6 +1,5 @@
 """Captures work into a CUDA graph, on a stream and in memory that an earlier graph has finished with."""
 
-import gc
 import warnings
 import weakref
 from collections import defaultdict
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 
 from sfi_compile.checks import SFIWarning
+from sfi_compile.garbage import without_collecting
 
 
 @dataclass
@@ -58,20 +58,16 @@ def warn_of_no_graphs(reason: str) -> None:
 
 def _capture(graph: torch.cuda.CUDAGraph, work: Callable[[], Any], stream: torch.cuda.Stream, pool: Any) -> Any:
     """Unlike `torch.cuda.graph`, this neither waits for the GPU nor empties the allocator's cache."""
-    # Collecting a cache frees its CUDA graph, which is not allowed during a capture.
-    was_collecting = gc.isenabled()
-    gc.disable()
     # Beginning a capture writes each generator's seed from `stream`, to memory that queued work may still be using.
     current = torch.cuda.current_stream(stream.device)
     stream.wait_stream(current)
     try:
-        with torch.cuda.stream(stream):
+        # Collecting a cache frees its CUDA graph, which is not allowed during a capture.
+        with without_collecting(), torch.cuda.stream(stream):
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 return work()
             finally:
                 graph.capture_end()
     finally:
-        if was_collecting:
-            gc.enable()
         current.wait_stream(stream)

@@ -19,8 +19,9 @@ from sfi_compile.backend.capture import CapturedWork, warn_of_no_graphs
 from sfi_compile.checks import first_line
 from sfi_compile.passes.memory import write_count
 from sfi_compile.passes.nodes import outputs_of
+from sfi_compile.passes.weights import is_8_bit
 from sfi_compile.torch_private.graphs import example_value, has_data_dependent_sizes, is_plain_tensor
-from sfi_compile.torch_private.tensors import have_addresses
+from sfi_compile.torch_private.tensors import have_addresses, inner_tensors
 
 
 def can_replay(graph: fx.Graph, plan: Plan) -> bool:
@@ -33,7 +34,9 @@ def can_replay(graph: fx.Graph, plan: Plan) -> bool:
     outputs = [tensors[node] for node in outputs_of(graph) if node in tensors]
     return (
         len(devices) == 1
-        and all(map(is_plain_tensor, tensors.values()))
+        and all(
+            is_plain_tensor(value) or (node.op == "placeholder" and is_8_bit(value)) for node, value in tensors.items()
+        )
         and all(value.is_cuda and not value.requires_grad for value in outputs)
         and all(value.is_cuda or not write_count(node) for node, value in tensors.items())
         and not has_data_dependent_sizes(graph)
@@ -66,8 +69,10 @@ class _Recording:
         device = next(value.device for value in inputs if _on_gpu(value))
         with torch.inference_mode(False):
             self._copies = {index: _like(inputs[index]) for index in copied}
-        self._fixed = [index for index, value in enumerate(inputs) if _on_gpu(value) and index not in self._copies]
-        self._addresses = [value.data_ptr() if _on_gpu(value) else None for value in inputs]
+        self._quantised = [index for index, value in enumerate(inputs) if inner_tensors(value)]
+        read, others = self._with_parts(inputs), {*self._copies, *self._quantised}
+        self._addresses = [_address(None if index in others else value) for index, value in enumerate(read)]
+        self._fixed = [index for index, address in enumerate(self._addresses) if address is not None]
         self._scalars = {index: _scalar(value) for index, value in enumerate(inputs) if not _on_gpu(value)}
 
         stand_ins = [self._copies.get(index, value) for index, value in enumerate(inputs)]
@@ -78,7 +83,10 @@ class _Recording:
     def fits(self, inputs: Sequence[Any]) -> bool:
         # Sizes and strides need no check: Dynamo guards them, or passes them as scalars.
         scalars = {index: _scalar(inputs[index]) for index in self._scalars}
-        return scalars == self._scalars and have_addresses(inputs, self._addresses, self._fixed)
+        return scalars == self._scalars and have_addresses(self._with_parts(inputs), self._addresses, self._fixed)
+
+    def _with_parts(self, inputs: Sequence[Any]) -> list[Any]:
+        return [*inputs, *(part for index in self._quantised for part in inner_tensors(inputs[index]))]
 
     def replay(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         for index, buffer in self._copies.items():
@@ -149,6 +157,10 @@ def _on_gpu(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_cuda
 
 
+def _address(value: Any) -> int | None:
+    return value.data_ptr() if _on_gpu(value) else None
+
+
 def _scalar(value: Any) -> Any:
     return value.item() if isinstance(value, Tensor) else value
 
@@ -168,7 +180,12 @@ def _as_input_view(output: Any, inputs: Sequence[Any]) -> _InputView | None:
         if value is output:
             return _InputView(index, None)
     for index, value in enumerate(inputs):
-        if _on_gpu(value) and _on_gpu(output) and value.untyped_storage() is output.untyped_storage():
+        if (
+            _on_gpu(value)
+            and _on_gpu(output)
+            and not inner_tensors(value)
+            and value.untyped_storage() is output.untyped_storage()
+        ):
             return _InputView(index, (output.shape, output.stride(), output.storage_offset() - value.storage_offset()))
     return None
 

@@ -1,18 +1,19 @@
 """From a rewritten graph to what runs it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
+from sfi_compile.backend.stretches import compile_in_stretches
+from sfi_compile.garbage import has_compiled
 from sfi_compile.kernels import projects_faster_on
 from sfi_compile.passes import RewriteResult
 from sfi_compile.passes.projections import fuse_projections
-from sfi_compile.passes.rotary import share_rotary_angles
 from sfi_compile.passes.view_writes import written_in_place
 from sfi_compile.runtime import ops
-from sfi_compile.runtime.garbage import has_compiled
 from sfi_compile.torch_private.graphs import copy_graph_module, example_value
 from sfi_compile.torch_private.inductor import compile_with_inductor, inductor_mode_options
 
@@ -28,23 +29,25 @@ def lower(
         graph_module = written_in_place(graph_module, result._plan.cache_inputs)
         if is_replayed and gpu is not None and projects_faster_on(gpu):
             fuse_projections(graph_module)
-            share_rotary_angles(graph_module)
-    return _compile(graph_module, example_inputs, compiler, mode)
+    return _compile(graph_module, example_inputs, compiler, mode, is_replayed)
 
 
 def lower_own_step(graph_module: fx.GraphModule, example_inputs: Sequence[Any], compiler: str) -> Callable[..., Any]:
     """Of the decode loop, whose graphs hold our ops already."""
     gpu, options = gpu_of(example_inputs), {}
-    if gpu is not None and _uses_inductor(compiler, gpu) and projects_faster_on(gpu):
+    if fuses_own_step(compiler, gpu):
         graph_module, _ = copy_graph_module(graph_module)
         first_layer = graph_module.graph.find_nodes(op="call_function", target=ops.attend)[0]
         rows, _, tokens, _ = example_value(first_layer.args[1]).shape
         # One graph serves verifying passes of all widths, so there it is the rows that decide.
         if tokens == 1 or rows <= _VERIFIED_ROWS:
             fuse_projections(graph_module, any_rows=bool(tokens > 1))
-        share_rotary_angles(graph_module)
         options["combo_kernels"] = bool(tokens == 1)  # so that Q and K are rotated in one launch
-    return _compile(graph_module, example_inputs, compiler, None, **options)
+    return _compile(graph_module, example_inputs, compiler, None, True, **options)
+
+
+def fuses_own_step(compiler: str, gpu: torch.device | None) -> bool:
+    return gpu is not None and _uses_inductor(compiler, gpu) and projects_faster_on(gpu)
 
 
 def _uses_inductor(compiler: str, gpu: torch.device | None) -> bool:
@@ -52,7 +55,12 @@ def _uses_inductor(compiler: str, gpu: torch.device | None) -> bool:
 
 
 def _compile(
-    graph_module: fx.GraphModule, example_inputs: Sequence[Any], compiler: str, mode: str | None, **options: bool
+    graph_module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    compiler: str,
+    mode: str | None,
+    in_stretches: bool,
+    **options: bool,
 ) -> Callable[..., Any]:
     """`graph_module` may take handles after the `example_inputs`."""
     has_compiled.set()
@@ -62,9 +70,11 @@ def _compile(
     if gpu is None and torch.__version__ < "2.12":
         # Its C++ for the bounds check on a Llama's embedding does not compile.
         options["assert_indirect_indexing"] = False
+    inductor = partial(compile_with_inductor, options=options, ops_version=ops.VERSION)
+    if in_stretches and (compiled := compile_in_stretches(graph_module, inductor)) is not None:
+        return compiled
     handles = graph_module.graph.find_nodes(op="placeholder")[len(example_inputs) :]
-    inputs = [*example_inputs, *map(example_value, handles)]
-    return compile_with_inductor(graph_module, inputs, options, ops.VERSION)
+    return inductor(graph_module, [*example_inputs, *map(example_value, handles)])
 
 
 def gpu_of(inputs: Sequence[Any]) -> torch.device | None:

@@ -1,6 +1,7 @@
-"""Generation in each of the loops that the sweep compares. All sample a token, and then are fed the text's."""
+"""Generation in each of the loops that the sweep compares. All sample a token, and most are then fed the text's."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -31,13 +32,24 @@ def time_own_loop(loop: OwnLoop, text: Tensor, config: Config, pacer: Pacer, sdp
     return pacer.timing
 
 
-def time_static_generate(workload: Workload, context: int, pacer: Pacer, config: Config | None = None) -> Timing:
-    """transformers compiles the model itself on a GPU, with Inductor and CUDA graphs. With `config`, SFI does."""
-    model = workload.model
-    if config is not None:
-        model = torch.compile(model, backend="sfi", options=vars(replace(config, **workload.trigger_option)))
+def time_static_generate(workload: Workload, context: int, pacer: Pacer) -> Timing:
+    """transformers compiles the model itself on a GPU, with Inductor and CUDA graphs."""
     workload.cache.rewind(context - 1)
-    return _time_generate(model, workload, context, workload.cache.keywords, pacer)
+    return _time_generate(workload, context, workload.cache.keywords, pacer)
+
+
+def time_one_liner(workload: Workload, context: int, pacer: Pacer, config: Config) -> Timing:
+    """It is fed its own tokens, since with a logits processor the loop would wait for each."""
+    model = torch.compile(workload.model, backend="sfi", options=vars(replace(config, **workload.trigger_option)))
+
+    def pace(ids: Tensor) -> None:
+        if ids.dim() == 1 and pacer.step < pacer.calls - 1:  # not the prompt, or the last, which no step follows
+            pacer.before_step(forced_flags(workload.cache) if pacer.step == 0 else ())
+
+    workload.cache.rewind(context - 1)
+    streamer = SimpleNamespace(put=pace, end=lambda: None)
+    _generate(model, workload.tokens[:, :context], pacer.calls + 1, streamer=streamer, **workload.cache.keywords)
+    return pacer.timing
 
 
 def time_plain_generate(workload: Workload, contexts: list[int], steps: int) -> list[Timing]:
@@ -47,24 +59,20 @@ def time_plain_generate(workload: Workload, contexts: list[int], steps: int) -> 
         for layer in cache.layers:
             layer.keys, layer.values = layer.keys[:, :, : context - 1], layer.values[:, :, : context - 1]
         keywords = dict.fromkeys(workload.cache.keywords, cache)
-        timings.append(_time_generate(workload.model, workload, context, keywords, Pacer(steps, workload.device)))
+        timings.append(_time_generate(workload, context, keywords, Pacer(steps, workload.device)))
     return timings
 
 
-def _time_generate(model: Any, workload: Workload, context: int, keywords: dict[str, Any], pacer: Pacer) -> Timing:
+def _time_generate(workload: Workload, context: int, keywords: dict[str, Any], pacer: Pacer) -> Timing:
     def pace(ids: Tensor, scores: Tensor) -> Tensor:
         pacer.before_step(forced_flags(workload.cache) if pacer.step == 0 else ())
         return scores.scatter_(1, workload.tokens[:, context + pacer.step, None], 1e4)
 
-    prompt = workload.tokens[:, :context]
-    model.generate(
-        prompt,
-        attention_mask=torch.ones_like(prompt),
-        max_new_tokens=pacer.calls,
-        eos_token_id=model.get_input_embeddings().num_embeddings,
-        pad_token_id=0,
-        logits_processor=[pace],
-        **SAMPLING,
-        **keywords,
-    )
+    _generate(workload.model, workload.tokens[:, :context], pacer.calls, logits_processor=[pace], **keywords)
     return pacer.timing
+
+
+def _generate(model: Any, prompt: Tensor, new_tokens: int, **keywords: Any) -> None:
+    ends = {"eos_token_id": model.get_input_embeddings().num_embeddings, "pad_token_id": 0}
+    mask = torch.ones_like(prompt)
+    model.generate(prompt, attention_mask=mask, max_new_tokens=new_tokens, **ends, **SAMPLING, **keywords)

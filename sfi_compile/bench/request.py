@@ -27,3 +27,5 @@ class Request:
     tasks: str
     servers: list[str] | None
     vllm_flags: str | None
+    eight_bit: list[str] | None
+    draft_weights: str | None

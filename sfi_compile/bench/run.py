@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from sfi_compile import Config
-from sfi_compile.bench import kernels, loops, models, questions, steps, sweep_output, totals
+from sfi_compile.bench import kernels, loops, models, one_liner, questions, start_up, steps, sweep_output, totals
 from sfi_compile.bench.exact.run import Exact
 from sfi_compile.bench.presets.output import presets_table
 from sfi_compile.bench.presets.run import Presets
@@ -56,6 +56,9 @@ class Bench:
 
         if "steps" in parts:
             source.check_length(context + WARM_UP_STEPS + self._steps)
+        if "one-liner" in parts:
+            source.check_length(context + positions_for(self._steps))
+            source.check_cache(batch, context + self._steps, device, dtype)
         self._questions_size = chosen[0] if request.sizes else Size(request.batch or 16, context)
         if "questions" in parts:
             source.check_length(self._questions_size.context + 2 * questions.QUESTION_TOKENS + self._steps)
@@ -86,6 +89,11 @@ class Bench:
                 yield ""
             yield serving_table(results)
             return
+        if "start-up" in self._parts:
+            for results["start_up"] in start_up.measure(source, self._config.compiler, *self._placement):
+                yield ""
+            yield start_up.table(results["start_up"])
+            return
         settle_graph_launches(self._placement[0])
         if "kernels" in self._parts:
             results["kernels"] = kernels.measure(attention_shape(source.config), *self._kernels_size, *self._placement)
@@ -103,6 +111,11 @@ class Bench:
             subject = source, model, self._text, self._config
             results["questions"] = questions.measure(*subject, self._questions_size, self._steps)
             yield questions.table(results["questions"])
+        if "one-liner" in self._parts:
+            length = self._steps_size[1] + positions_for(self._steps)
+            workload = Workload(source, model, self._text, *self._steps_size, length)
+            results["one_liner"] = one_liner.measure(workload, self._config, self._steps)
+            yield one_liner.table(results["one_liner"])
         if "steps" in self._parts:
             workload = Workload(
                 source, model, self._text, *self._steps_size, self._steps_size[1] + WARM_UP_STEPS + self._steps

@@ -109,7 +109,7 @@ class Sweep:
         return timings, extras
 
     def _time_one_liner(self, workload: Workload, start: int, rate: float) -> Timing:
-        return loops.time_static_generate(workload, start, Pacer(self.steps, workload.device, rate), self.config)
+        return loops.time_one_liner(workload, start, Pacer(self.steps, workload.device, rate), self.config)
 
     def _share_at(self, context: int) -> float:
         """The drift guard never trips while the budget covers the context, so no trips are seeded there."""

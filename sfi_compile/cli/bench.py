@@ -9,7 +9,7 @@ from typing import Any
 from sfi_compile.bench import sweep_output
 from sfi_compile.bench.models import SHAPES
 from sfi_compile.bench.presets.output import plot_presets
-from sfi_compile.bench.presets.run import POLICIES
+from sfi_compile.bench.presets.run import EIGHT_BIT, POLICIES
 from sfi_compile.bench.request import CPU_SIZES, GPU_SIZES, Request
 from sfi_compile.bench.run import Bench
 from sfi_compile.bench.serving.run import SERVERS
@@ -28,7 +28,7 @@ def add_command(commands: Any) -> None:
     add("model", nargs="?", help=f"a checkpoint, or shapes with random weights: {built_in}")
     add(
         "--only",
-        choices=["kernels", "steps", "sweep", "exact", "presets", "questions", "serving"],
+        choices=["kernels", "steps", "sweep", "exact", "presets", "questions", "one-liner", "start-up", "serving"],
         help="default: the first three",
     )
     add("--sizes", type=_sizes, help=f"the sweep's rows (default: {GPU_SIZES}; {CPU_SIZES} on a CPU)")
@@ -48,7 +48,13 @@ def add_command(commands: Any) -> None:
     flags.add_also_flag(parser, "exact: another budget")
     add("--acceptance", metavar="FILE", help="exact: a checkpoint's JSON, to project from")
     add("--policies", type=flags.names, help=f"presets: those to run (default: {','.join(POLICIES)})")
-    add("--tasks", default="forced", help="presets, serving: tasks of sfi eval (default: all teacher-forced ones)")
+    add("--eight-bit", type=flags.names, help=f"presets: each size again with any of {','.join(EIGHT_BIT)}")
+    add("--draft-weights", choices=["int8"], help="exact: also time the loop with these weights for its drafts")
+    add(
+        "--tasks",
+        default="forced",
+        help="exact, presets, serving: tasks of sfi eval (default: all teacher-forced ones)",
+    )
     add("--servers", type=flags.names, help=f"serving: those to run beside dense (default: {','.join(SERVERS[1:])})")
     add("--vllm-flags", metavar="FLAGS", help="serving: more flags for each server, as --vllm-flags='--block-size 32'")
     add("--json", metavar="FILE", type=Path, help="also write the results here")

@@ -10,7 +10,7 @@ import torch
 from sfi_compile import Report, generate, report
 from sfi_compile.cli import flags
 from sfi_compile.evaluation import texts
-from sfi_compile.instruments import budget_of, most_read_whole, with_top_k
+from sfi_compile.instruments import budget_of, most_read_whole, with_sampling
 from sfi_compile.models.config import check_prompt_length, position_limit, room_after
 from sfi_compile.models.loading import load_config, load_model
 from sfi_compile.models.refusals import Unsupported
@@ -62,7 +62,9 @@ def _answer(arguments: argparse.Namespace, prompt: str) -> None:
 
     model = load_model(arguments.model, model_config, device, dtype)
     config = replace(config, tokenizer=tokenizer)
-    read = length if length <= most_read_whole(with_top_k(config) if arguments.exact else config) else budget_of(config)
+    read = (
+        length if length <= most_read_whole(with_sampling(config) if arguments.exact else config) else budget_of(config)
+    )
     step, mark = ("a fast step", _SLOW_MARK) if config.reuse or arguments.exact else ("a step", "")
     _tell(f"{arguments.model} on {device}: {length} prompt tokens, of which {step} reads {read}.")
     marked = "that was not drafted" if arguments.exact else "whose step was slow for most heads"

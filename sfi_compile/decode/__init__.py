@@ -10,10 +10,13 @@ from torch import Tensor
 
 from sfi_compile.backend import checked_config
 from sfi_compile.config import Config, check_dense_layers
-from sfi_compile.decode.cache import Cache, own_cache
+from sfi_compile.decode.cache import Cache
 from sfi_compile.decode.call import Call
+from sfi_compile.decode.exact.drafter import check_draft_weights
+from sfi_compile.decode.fp8 import cache_for
 from sfi_compile.decode.prompts import check_embeddings, checked_ids, checked_mask, prompts_of
 from sfi_compile.decode.settings import settings_for, watch_for
+from sfi_compile.garbage import collecting_after_compile
 from sfi_compile.models.adapters import virtual_positions
 from sfi_compile.models.decoder import Decoder
 from sfi_compile.models.generation import merged_settings
@@ -21,7 +24,6 @@ from sfi_compile.models.media import media_among, placeholders_of
 from sfi_compile.models.one_liner import end_stream
 from sfi_compile.models.refusals import refusals_for
 from sfi_compile.models.rules import Rules
-from sfi_compile.runtime.garbage import collecting_after_compile
 from sfi_compile.runtime.ops import made_current
 
 
@@ -78,7 +80,9 @@ def generate(
         chosen = chosen.within(decoder, max(int(each[-1]) + 1 for each in places))
         if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
             raise ValueError(f"streamer must have put and end methods, as transformers' streamers do: {streamer!r}.")
-        cache = Cache(decoder) if given_cache is None else own_cache(given_cache)
+        if chosen.draft_weights:
+            check_draft_weights(decoder, config, len(prompts) * chosen.copies)
+        cache = cache_for(decoder, given_cache, chosen.cache_dtype, exact)
         cache.check_fits(decoder)
         cache.check_room(len(prompts) * chosen.copies, max(map(len, prompts)) + chosen.max_new_tokens)
         all_ids, all_mask = (each.repeat_interleave(chosen.copies, 0) for each in (ids, mask))

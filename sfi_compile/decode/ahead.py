@@ -43,7 +43,6 @@ def run_ahead(loop: "Loop", first_logits: Tensor) -> Iterator[Column]:
         elif drafter is not None and plan is not None and not queued:
             results, logits = drafter.queue(plan)
             queued.append(_Queued(plan, loop.replays.fetch(results[None]), [loop.kept(logits)]))
-            drafter.look_ahead(plan)
         # On a GPU, the caller takes the last round's tokens while this one runs.
         yield from loop.new_columns(is_ahead=True)
         _receive(loop, queued.popleft())
@@ -71,7 +70,7 @@ def _receive(loop: "Loop", queued: _Queued) -> None:
     for number, (results, logits) in enumerate(zip(all_results, queued.logits, strict=True)):
         taken, own_timings = loop.transcript.taken_from(results), [] if number else timings
         if loop.drafter is not None:
-            loop.drafter.count(queued.plan, taken, own_timings, loop.transcript.lengths)
+            loop.drafter.count(queued.plan, taken, own_timings, loop.transcript.lengths, loop.transcript.left)
         if loop.hooks.after_round is not None:
             loop.hooks.after_round(queued.plan, taken, own_timings)
         loop.record(taken, logits, shares[0][number] if shares else None)

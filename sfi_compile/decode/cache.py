@@ -14,28 +14,34 @@ from torch import Tensor
 
 from sfi_compile.decode.layout import PAGE, Layout
 from sfi_compile.decode.rows import Row
+from sfi_compile.kernels import why_no_fp8
 from sfi_compile.kernels.step import round_up
-from sfi_compile.kernels.verification import MOST_QUERIES
 from sfi_compile.models.anatomy import Store
 from sfi_compile.models.decoder import Decoder
 from sfi_compile.models.recurrent import states_in
 from sfi_compile.runtime.room import check_memory
 
+FP8 = torch.float8_e4m3fn
+RING_ROOM = 16  # positions beyond its window, for a draft
 Kept = list[tuple[int, int]]  # for each new row: an old row, and how many of its first positions
 
 
 class Cache:
     """Opaque to users, who only copy it, save it, or hand it back to `generate`."""
 
-    def __init__(self, decoder: Decoder) -> None:
-        self.stores, self.device = decoder.anatomy.stores, decoder.device
+    def __init__(self, decoder: Decoder, scales: list[Tensor] | None = None) -> None:
+        """With `scales`, [2, H] for each store, those that have no window hold FP8 codes."""
+        self.stores, self.device, self.scales = decoder.anatomy.stores, decoder.device, scales
+        if scales and (unfit := why_no_fp8(self.device)):
+            raise ValueError(f"Cannot use an FP8 cache: {unfit}.")
         self.rows: list[Row] = []
         self.layout = Layout.side_by_side(0, 0)
         self._state_forms = _state_forms(decoder)
         # A store with no window is in `pools`, by the layout. The others have rings [rows, H, size, D] in `local`,
         # where position p is at p % size. After them come the recurrent states.
         self.pools = [
-            self._allocate(self.layout.shape(each.heads, size), each.dtype) for each, size in self._parts(False)
+            self._allocate(self.layout.shape(each.heads, size), FP8 if scales else each.dtype)
+            for each, size in self._parts(False)
         ]
         self.local = self._new_local(0, 0)
         self._embedding, self._dtype = weakref.ref(decoder.embedding), decoder.embedding.dtype
@@ -66,6 +72,9 @@ class Cache:
     def states(self) -> list[Tensor]:
         """Of the recurrent layers, [rows, ...]."""
         return self.local[len(self.local) - len(self._state_forms) :]
+
+    def scales_of(self, store: int) -> Tensor | None:
+        return self.scales[store] if self.scales and not self.stores[store].window else None
 
     def keys_and_values(self) -> list[tuple[Tensor, Tensor]]:
         """By store."""
@@ -152,9 +161,7 @@ class Cache:
 
     def _local_forms(self, rows: int, capacity: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
         """A ring has room for a window and a draft."""
-        sizes = [
-            (each, min(capacity, round_up(each.window + MOST_QUERIES, 16)), size) for each, size in self._parts(True)
-        ]
+        sizes = [(each, min(capacity, round_up(each.window + RING_ROOM, 16)), size) for each, size in self._parts(True)]
         rings = [((rows, each.heads, length, size), each.dtype) for each, length, size in sizes]
         return [*rings, *(((rows, *shape), dtype) for shape, dtype in self._state_forms)]
 
@@ -184,7 +191,7 @@ class Cache:
         self.layout = layout
 
     def _check_memory(self, rows: int, capacity: int, positions: int) -> None:
-        pooled = positions * sum(each.position_bytes for each in self.stores if not each.window)
+        pooled = positions * sum(each.shape[1] * each.shape[3] * each.itemsize for each in self.pools)
         local = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._local_forms(rows, capacity))
         what = f"A cache of {rows} × {capacity:,} positions, for the prompt and max_new_tokens,"
         check_memory(what, pooled + local + 16 * rows * capacity, self.device)  # and the ids

@@ -20,7 +20,7 @@ from sfi_compile.models.decoder import Decoder
 from sfi_compile.models.fingerprint import fingerprint
 from sfi_compile.runtime.room import check_memory
 
-FORMAT, VERSION = "sfi_compile cache", 1
+FORMAT, VERSION, FP8_VERSION = "sfi_compile cache", "1", "2"
 _ROW_FIELDS = ("exact_count", "rewinds", "is_live", "regime", "stem", "media_end", "shift")
 
 
@@ -37,8 +37,9 @@ def save_cache(model: Any, cache: Cache, path: str | os.PathLike[str]) -> None:
         with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as folder:
             tensors, rows = _contents(cache)
             about = {"model": fingerprint(decoder), "layers": _layers(cache), "rows": json.dumps(rows)}
+            about |= {"format": FORMAT, "version": FP8_VERSION if cache.scales else VERSION}
             try:
-                save_file(tensors, draft := Path(folder, "cache"), {"format": FORMAT, "version": str(VERSION), **about})
+                save_file(tensors, draft := Path(folder, "cache"), about)
             except SafetensorError as error:
                 raise OSError(f"Cannot write {target}: {first_line(error)}") from None
             with open(draft, "r+b") as file:
@@ -55,8 +56,10 @@ def load_cache(model: Any, path: str | os.PathLike[str]) -> Cache:
         pass
     try:
         with safe_open(path, "pt") as file:
-            cache = Cache(decoder)
-            if misfit := _misfit(file.metadata() or {}, decoder, cache):
+            about, stores = file.metadata() or {}, decoder.anatomy.stores
+            scales = [torch.ones(2, each.heads, dtype=torch.float32, device=decoder.device) for each in stores]
+            cache = Cache(decoder, scales if about.get("version") == FP8_VERSION else None)
+            if misfit := _misfit(about, decoder, cache):
                 raise ValueError(f"{problem} {misfit}.")
             check_memory("The cache", os.path.getsize(path), decoder.device)
             try:
@@ -81,6 +84,7 @@ def _contents(cache: Cache) -> tuple[dict[str, Tensor], list[dict[str, Any]]]:
             pool, pool.new_zeros(layout.shape(pool.shape[1], pool.shape[3]), device="cpu")
         )
     tensors |= {f"local.{index}": each.cpu() for index, each in enumerate(cache.local)}
+    tensors |= {f"scales.{index}": each.cpu() for index, each in enumerate(cache.scales or ())}
     rows, numbers = [], dict[int, int]()
     for number, row in enumerate(cache.rows):
         tensors[f"marks.{number}"], checkpoints = row.marks.clone(), []
@@ -103,8 +107,8 @@ def _layers(cache: Cache) -> str:
 def _misfit(about: dict[str, str], decoder: Decoder, cache: Cache) -> str | None:
     if about.get("format") != FORMAT:
         return "it is a safetensors file that save_cache did not write"
-    if about.get("version") != str(VERSION):
-        return f"its format has version {about.get('version')}, and this release reads only {VERSION}"
+    if about.get("version") not in (VERSION, FP8_VERSION):
+        return f"its format has version {about.get('version')}, and this release reads only {VERSION} and {FP8_VERSION}"
     if about.get("layers") != _layers(cache):
         return "it was made by a model with other layers, or in another dtype"
     return (
@@ -140,6 +144,9 @@ def _fill(cache: Cache, file: Any) -> None:
         read(f"pages.{index}", each, pages, each.shape[1], PAGE, each.shape[3])
         for index, each in enumerate(cache.pools)
     ]
+    for index, scales in enumerate(cache.scales or ()):
+        if not (scales.copy_(read(f"scales.{index}", scales, *scales.shape)).isfinite() & (scales > 0)).all():
+            raise ValueError(f"scales.{index} is not finite and above 0")
     saved = {
         own: tuple(read_local(f"checkpoint.{own}"))
         for own in {own for each in records for _, own in each["checkpoints"]}

@@ -4,12 +4,15 @@ A chunk attends causally to itself, and attention to the row's earlier positions
 window that moves within the chunk needs a mask.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from sfi_compile.decode.cache import Cache
+from sfi_compile.decode.cache import FP8, Cache
 from sfi_compile.decode.layout import PAGE
 from sfi_compile.decode.log_sums import attention_with_log_sums
+from sfi_compile.kernels.view.twin import encoded
 from sfi_compile.models.anatomy import Anatomy, Expansion, Store
 
 _Pair = tuple[Tensor, Tensor]
@@ -30,6 +33,8 @@ class Writer:
 
     def write(self, store: int, keys: Tensor, values: Tensor) -> None:
         stored, form = self._stored[store], self._cache.stores[store]
+        if (scales := self._cache.scales_of(store)) is not None:
+            keys, values = (encoded(new, own, FP8) for new, own in zip((keys, values), scales, strict=True))
         pairs = list(zip(stored, (keys, values), strict=True))[: 1 if form.is_latent else 2]
         ring = stored[0].shape[2] if form.window else None
         if ring is None and self._is_one_block:
@@ -77,7 +82,10 @@ class Chunk:
         first, last = self._oldest_seen[store]
         own, earlier = _expanded((keys, values), expansion), None
         if first < self._start:
-            earlier = _expanded(tuple(self._earlier(each, store, first) for each in self._stored[number]), expansion)
+            held = [self._earlier(each, store, first) for each in self._stored[number]]
+            if (scales := self._cache.scales_of(number)) is not None:
+                held = [codes.to(store.dtype).mul_(own[:, None, None]) for codes, own in zip(held, scales, strict=True)]
+            earlier = _expanded(held, expansion)
         if first < last:
             if earlier is not None:
                 own = torch.cat([earlier[0], own[0]], 2), torch.cat([earlier[1], own[1]], 2)
@@ -120,7 +128,7 @@ class Chunk:
         return torch.cat(outputs, 2), torch.cat(log_sums, 2)
 
 
-def _expanded(pair: tuple[Tensor, ...], expansion: Expansion | None) -> _Pair:
+def _expanded(pair: Sequence[Tensor], expansion: Expansion | None) -> _Pair:
     if expansion is None:
         return pair[0], pair[1]
     keys, values = (torch.einsum("btr,hrd->bhtd", pair[each][:, 0], expansion[each]) for each in range(2))

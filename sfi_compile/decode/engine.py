@@ -18,7 +18,9 @@ from sfi_compile.decode.rounds import Rounds
 from sfi_compile.decode.sampling import Sampler, Stages
 from sfi_compile.decode.settings import Settings
 from sfi_compile.models.decoder import Decoder
+from sfi_compile.runtime.draft_weights import DraftWeights
 from sfi_compile.runtime.notices import notices_for
+from sfi_compile.torch_private.tensors import times_written
 
 _idle = WeakIdKeyDictionary()  # by the model's embedding
 _lock = threading.Lock()
@@ -51,7 +53,8 @@ def take_engine(
     if unasked and all(kind.dense for kind in kinds):
         notices_for(decoder.embedding).runs_dense(unasked[0][0], str(unasked[0][1]), config.strict)
     form = sites, cache.layout.capacity, cache.layout.is_paged, [(each.shape, each.dtype) for each in cache.local]
-    purpose = (form, kinds, config, exact, in_lockstep, stages, vocabulary, attend)
+    copied = settings.draft_weights and [(each.data_ptr(), times_written(each)) for each in decoder.model.parameters()]
+    purpose = (form, kinds, config, exact, in_lockstep, stages, vocabulary, attend, copied)
     with _lock:
         engine = _idle.pop(decoder.embedding, None)
     if engine is not None and engine.purpose == purpose:
@@ -59,7 +62,8 @@ def take_engine(
     del engine  # before its successor takes memory
     layers, extras = Layers(decoder, cache, kinds, config, exact, attend), Extras(decoder, cache, exact)
     rounds = Rounds(Sampler(stages, len(cache.rows), vocabulary, decoder.device), len(cache.rows), decoder.device)
-    return Engine(purpose, layers, extras, rounds, Parts(rounds, layers, extras, in_lockstep) if exact else None)
+    parts = Parts(rounds, layers, extras, in_lockstep, DraftWeights() if copied else None) if exact else None
+    return Engine(purpose, layers, extras, rounds, parts)
 
 
 def give_back(decoder: Decoder, engine: Engine) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -20,10 +20,14 @@ from sfi_compile.models.decoder import Decoder, Pass
 from sfi_compile.models.refusals import Unsupported
 from sfi_compile.runtime import ops
 from sfi_compile.torch_private.frames import compile_whole
-from sfi_compile.torch_private.tensors import mark_dynamic
+from sfi_compile.torch_private.tensors import inner_tensors, mark_dynamic
 from sfi_compile.torch_private.tracing import changed_objects, tracing_errors
 
 _caller: ContextVar["Forward"] = ContextVar("caller")
+
+
+class _Foreseen(Exception):
+    pass
 
 
 class Forward:
@@ -34,13 +38,15 @@ class Forward:
         self.history: list[Tensor] = []  # each recurrent state after each token of the last verifying pass
         self.can_replay = True  # from a CUDA graph, as far as the passes so far have shown
         self.last_run: tuple[Any, ...] = ()  # the compiled graph, and where the model's tensors were
+        self._only_looks = False
 
     def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
         """Feed `tokens` [B, W], and return the logits [B, W, V]."""
         if tokens.shape[1] > 1:
             mark_dynamic(tokens, 1)
         self._fed, self.last_run, outer = (tokens, batch.lengths, batch.queries), (), _caller.set(self)
-        self._layers.open(batch, tokens.shape[1])
+        if not self._only_looks:
+            self._layers.open(batch, tokens.shape[1])
         try:
             with _casting_afresh(self._decoder.device):
                 logits, self.history = self._compiled(self._decoder, self._extras, *self._fed, self._layers.handle)
@@ -51,17 +57,31 @@ class Forward:
         self._layers.close()
         return logits
 
+    def foresee(self, work: Callable[[], Any]) -> tuple[Any, ...]:
+        """The `last_run` that `work` would leave. It is stopped once Dynamo's guards have chosen a graph."""
+        self._only_looks = True
+        try:
+            with suppress(_Foreseen):
+                work()
+        finally:
+            self._only_looks = False
+        return self.last_run
+
     def _note_run(self, graph: Callable[..., Any], inputs: Sequence[Any], changed: list[str]) -> None:
         self.last_run = graph, *(_place_of(value) for value in inputs if not any(value is each for each in self._fed))
         if changed and self.can_replay and self._decoder.device.type == "cuda":
             self.can_replay = False
             warn_of_no_graphs(f"each step changes the Python object {changed[0]}, and a replay would not")
+        if self._only_looks:
+            raise _Foreseen
 
 
 def _place_of(value: Any) -> Any:
     """Dynamo passes a Python float as a tensor on the CPU, whose value a CUDA graph would keep."""
     if not isinstance(value, Tensor):
         return value
+    if parts := inner_tensors(value):
+        return [*map(_place_of, parts)]
     return value.item() if value.is_cpu and not value.dim() else value.data_ptr()
 
 

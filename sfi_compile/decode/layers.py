@@ -1,7 +1,8 @@
 """Serves the `attend` op in the loop's steps. Layers that have one shape and one mask share a state."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,10 +12,10 @@ from torch import Tensor
 
 from sfi_compile import kernels
 from sfi_compile.config import Config
-from sfi_compile.decode.cache import Cache
+from sfi_compile.decode.cache import FP8, Cache
 from sfi_compile.decode.settings import Settings
 from sfi_compile.kernels.attention import Attention, scale_for
-from sfi_compile.kernels.step import BLOCK, Batch, Shape, capacity_for, next_power_of_2, round_up
+from sfi_compile.kernels.step import BLOCK, Batch, Policy, Shape, capacity_for, next_power_of_2, round_up
 from sfi_compile.kernels.view import KVView, Sketch
 from sfi_compile.models.anatomy import Site, Store
 from sfi_compile.models.boundaries import table_for
@@ -22,6 +23,7 @@ from sfi_compile.models.decoder import Decoder
 from sfi_compile.models.refusals import Unsupported
 from sfi_compile.models.tokenizers import find_tokenizer
 from sfi_compile.runtime import counters
+from sfi_compile.runtime.draft_weights import hint_as_drafted
 from sfi_compile.runtime.drafts import DraftState
 from sfi_compile.runtime.notices import LEFT_DENSE, SLIDING, notices_for
 from sfi_compile.runtime.ops import new_handle
@@ -47,6 +49,7 @@ def kinds_of(decoder: Decoder, cache: Cache, config: Config, settings: Settings)
         store = cache.stores[site.store]
         heads, sizes = _heads_of(site, store), (store.key_size, store.value_size)
         shape = Shape(1, rows, heads, site.query_heads // heads, *sizes, capacity, scratch, store.dtype, cache.device)
+        shape = shape if cache.scales_of(site.store) is None else replace(shape, stored=FP8)
         # Such a small group leaves room for a key that is twice as wide.
         widest = max(store.key_size // (1 + store.is_latent), store.value_size)
         window = store if store.window and store.window < max(needs) else None
@@ -91,6 +94,7 @@ class Layers:
         for store, (keys, _) in zip(cache.stores, cache.keys_and_values(), strict=True):
             turns = max(turns, -(-cache.layout.capacity // keys.shape[2]) if store.window else 1)
         self._ring_pages = rows[:, None].repeat(1, round_up(turns, 16))
+        self._scales = [kind.shape.empty(2, kind.shape.heads) if kind.shape.stored else None for kind in kinds]
         self._views: list[KVView] = []
         self.sketch_bytes = 0  # of the last call
         members: dict[Kind, list[int]] = defaultdict(list)
@@ -119,15 +123,17 @@ class Layers:
         sketches: dict[int, Sketch | None] = {}
         if self._pages is not None:
             self._pages.copy_(cache.layout.table)
-        for site, kind, own in zip(self._sites, self._kinds, self._addresses, strict=True):
+        for site, kind, own, scales in zip(self._sites, self._kinds, self._addresses, self._scales, strict=True):
+            if scales is not None:
+                scales.copy_(cache.scales_of(site.store))  # type: ignore[arg-type]
             state, (keys, values) = self.states[kind], _with_heads(stored[site.store], kind)
-            if isinstance(state, State) and not sketches.get(site.store):
+            if not sketches.get(site.store):
                 sketches[site.store] = state.new_sketch(len(keys), keys.shape[2], cache.stores[site.store].is_latent)
             sketch = None if kind.dense else sketches.get(site.store)
             addresses.append([each.data_ptr() for each in (keys, values, *(sketch.tensors if sketch else [keys] * 3))])
             pages = self._ring_pages if kind.window else None if cache.stores[site.store].window else self._pages
             self._views.append(
-                KVView(keys, values, pages, addresses=own[:2], sketch=sketch and replace(sketch, addresses=own[2:]))
+                KVView(keys, values, pages, scales, own[:2], sketch and replace(sketch, addresses=own[2:]))
             )
         self._addresses[:, :5].copy_(torch.tensor(addresses, device="cpu"))
         self.sketch_bytes = sum(
@@ -141,9 +147,21 @@ class Layers:
         for kind, state in self.states.items():
             state.open(batch if kind.window is None else _within_window(batch, width, kind.window))
 
+    @contextmanager
+    def drafting(self, policy: Policy) -> Iterator[None]:
+        """In exact mode, whose steps are otherwise dense."""
+        for state in self.selecting:
+            state.drafting = policy
+        try:
+            yield
+        finally:
+            for state in self.selecting:
+                state.drafting = None
+
     def attend(
         self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scale: float | None, *terms: Any
     ) -> Tensor:
+        terms = *terms[:-1], hint_as_drafted(terms[-1])
         new = KVView(*_with_heads((keys, values), self._kinds[layer])) if self._writes[layer] else None
         attention = Attention(query, self._views[layer], scale_for(query, scale), new, *terms)
         return self.states[self._kinds[layer]].attend(self._places[layer], attention)

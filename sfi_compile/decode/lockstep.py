@@ -22,7 +22,7 @@ def run_in_lockstep(loop: "Loop", first_logits: Tensor) -> Iterator[Column]:
     no_drafts: list[list[int]] = [[] for _ in transcript.left]
     rounds.take(*(yield from _choose(loop, first_logits, no_drafts))[:2])
     while any(transcript.left) and not loop.watch.is_over():
-        plan, lengths = None if drafter is None else drafter.plan(), list(transcript.lengths)
+        plan, before = None if drafter is None else drafter.plan(), (list(transcript.lengths), list(transcript.left))
         if drafter is None or plan is None:
             with loop.replays.timing(DENSE):
                 logits = loop.queue_step(lambda logits: logits)
@@ -33,13 +33,11 @@ def run_in_lockstep(loop: "Loop", first_logits: Tensor) -> Iterator[Column]:
             tokens, count, taken = yield from _choose(loop, logits, drafts)
             # A row that has ended on the way stays at its own last token.
             numbers = torch.tensor([each.number for each in taken], device="cpu").to(tokens.device)
-            drafter.parts.roll_to(history, (numbers - 1).clamp(min=0), numbers > 0)
+            drafter.parts.extras.roll_to(history, (numbers - 1).clamp(min=0), numbers > 0)
         rounds.take(tokens, count)
         _, timings = loop.replays.fetch()()
         if drafter is not None:
-            drafter.count(plan, taken, timings, lengths)
-            if plan is not None:
-                drafter.look_ahead(plan)
+            drafter.count(plan, taken, timings, *before)
 
 
 def _choose(

@@ -37,7 +37,7 @@ class Hooks:
     before_step: Callable[[Tensor, list[Tensor]], None] | None = None
     after_round: Callable[[RoundPlan | None, list[Taken], Timings], None] | None = None
     attend: Callable[..., Tensor] | None = None  # in place of that kernel, in layers with no window
-    draft_width: int | None = None  # in exact mode, every row drafts by fast steps, as many as this width allows
+    draft_width: int | None = None  # in exact mode, every row takes draft steps, as many as this width allows
     logs_slow_share: bool = False
 
 
@@ -62,6 +62,7 @@ class Loop:
         self.transcript = transcript = Transcript([len(prompt) for prompt in prompts], settings)
         self._longest = max(transcript.lengths)  # of the rows, in the last step that was queued
         self._steps, self._ended_on_device = max(transcript.left), set[int]()
+        most_draft_steps = config.max_interval - 1
         if settings.exact:
             config = drafting_config(config, decoder, self._longest + self._steps)
             if decoder.anatomy.needs_length and len(prompts) > 1:  # so its rows cannot go at their own pace
@@ -73,7 +74,7 @@ class Loop:
         self._states = [] if settings.exact else engine.layers.selecting
         if engine.parts is not None:
             shared = engine.parts, self.forward, self.replays, transcript
-            self.drafter = Drafter(decoder, prompts, config, settings, *shared, hooks.draft_width)
+            self.drafter = Drafter(decoder, prompts, config, most_draft_steps, settings, *shared, hooks.draft_width)
 
     def columns(self, ids: Tensor, first_logits: Tensor) -> Generator[Column, None, None]:
         """Every new token, until all rows have ended. `ids` is what the repetition penalty covers."""
@@ -102,21 +103,22 @@ class Loop:
         """Of a call that is not in exact mode, once it has begun."""
         return self.engine.layers.sketch_bytes + sum(state.size_in_bytes() for state in self._states)
 
+    @property
+    def draft_weight_bytes(self) -> int:
+        parts = self.engine.parts
+        return parts.weights.nbytes if parts and parts.weights else 0
+
     def queue_step(self, finish: Callable[[Tensor], Any]) -> Any:
         """A round with no draft. `finish` gets its logits, within the same CUDA graph."""
         rounds = self.engine.rounds
 
         def step() -> Any:
             result = finish(self.forward(rounds.newest, rounds.batch))
-            # Exact mode's rows stay new, and so its steps dense.
-            if self.drafter is None:
-                rounds.batch.is_new.zero_()
+            rounds.batch.is_new.zero_()
             return result
 
         if self.hooks.before_step is not None:
             self.hooks.before_step(rounds.newest, [state.forced for state in self._states])
-        if self.drafter is not None:
-            self.drafter.has_evidence = False
         # Until a row outgrows the budget, a step can do without the Selector.
         self._longest += 1
         for state in self._states:

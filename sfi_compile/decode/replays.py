@@ -27,14 +27,16 @@ class Replays:
         self._spans: list[tuple[Hashable, int, Any, Any]] = []
 
     def run(self, part: Hashable, work: Callable[[], Any]) -> Any:
-        """A replay's outputs are reused. A part's first run is plain: it may compile, or find the model changed."""
+        """A replay's outputs are reused. `work` must change nothing before its forward pass.
+
+        An earlier call's graph serves if the model is unchanged. Without one, a first run is plain: it may compile.
+        """
         self._runs[part] += 1
         if self._runs[part] == 1:
-            self._forward.last_run = ()
-            result = work()
-            if part in self._graphs and self._graphs[part][0] != self._forward.last_run:
+            if part in self._graphs and (held := self._graphs[part][0]) and held != self._forward.foresee(work):
                 del self._graphs[part]
-            return result
+            if part not in self._graphs:
+                return work()
         if part not in self._graphs and self._on_gpu and self._forward.can_replay and not self.has_failed:
             self._capture(part, work)
         if part not in self._graphs:

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from sfi_compile.decode.settings import Settings
-from sfi_compile.kernels import kernels_for
+from sfi_compile.kernels import kernels_for, load_kernels
+from sfi_compile.kernels.sampling import LONGEST_SHORTLIST, Cuts
+from sfi_compile.kernels.sampling.twin import race, shortlist
 from sfi_compile.kernels.step import round_up
 
 # Top-k keeps every token that ties with the k-th, and 16-bit logits often tie.
@@ -33,7 +35,6 @@ class Stages(NamedTuple):
     penalises: bool
     holds_back_ends: bool
     samples: bool
-    is_seeded: bool  # so the tokens must not depend on any draft
     shortlist: int  # of the best tokens, in order; 0 for all tokens, unordered
 
     @classmethod
@@ -42,18 +43,18 @@ class Stages(NamedTuple):
         if 0 < settings.top_k < vocabulary:
             shortlist = round_up(settings.top_k + _ROOM_FOR_TIES, _SHORTLIST_STEP if device.type == "cuda" else 1)
         asked = settings.repetition_penalty != 1, settings.min_new_tokens > 0, settings.do_sample
-        return cls(*asked, settings.exact and settings.seed is not None, min(shortlist, vocabulary))
+        return cls(*asked, min(shortlist, vocabulary))
 
 
 class Sampler:
     def __init__(self, stages: Stages, rows: int, vocabulary: int, device: torch.device) -> None:
-        self.stages, self._kernels = stages, kernels_for(device) if stages.samples else None
+        self.stages, self._kernels = stages, kernels_for(device) if stages.samples else load_kernels("twin")
         self._seeds = torch.zeros(rows, dtype=torch.int64, device=device)
         self._tokens = torch.arange(vocabulary * stages.samples, device=device)
         self._numbers = torch.zeros(4, rows, 1, 1, dtype=torch.float32, device=device)
         self._counts = torch.zeros(2, rows, 1, 1, dtype=torch.int64, device=device)
-        self._penalty, self._temperature, self._top_p, self._min_p = self._numbers
-        self._last_of_top_k, self._least_new = self._counts
+        self._penalty, self._least_new = self._numbers[0], self._counts[1]
+        self._cuts = Cuts(self._counts[0], *self._numbers[1:])
         self.is_end = torch.zeros(vocabulary, dtype=torch.bool, device=device)
         self._seen = self.is_end.new_zeros(rows, vocabulary * stages.penalises)
 
@@ -83,12 +84,15 @@ class Sampler:
         logits = self.adjusted(logits, count, drafts)
         if not self.stages.samples:
             return logits.argmax(2)
-        chances, candidates = self._shortlist(logits)
-        return self.draw(chances, count, candidates)
+        if 0 < (width := self.stages.shortlist) <= LONGEST_SHORTLIST:
+            tokens, self._had_chance = self._kernels.sample(logits, self._cuts, width, self._seeds, count)
+            return tokens
+        chances, candidates = shortlist(logits, self._cuts, width)
+        return self._draw(chances, count, candidates)
 
     def pick(self, scores: Tensor, count: Tensor) -> Tensor:
         """[B, 1], from `scores` [B, V] that all settings have been applied to."""
-        return self.draw(scores.softmax(1)[:, None], count) if self.stages.samples else scores.argmax(1, keepdim=True)
+        return self._draw(scores.softmax(1)[:, None], count) if self.stages.samples else scores.argmax(1, keepdim=True)
 
     def adjusted(self, logits: Tensor, count: Tensor, drafts: Tensor | None = None) -> Tensor:
         """With the penalty and the least length. `drafts` [B, N, W] count as seen."""
@@ -104,36 +108,12 @@ class Sampler:
         if self.stages.penalises:
             self._seen.scatter_(1, tokens, True)
 
-    def chances(self, logits: Tensor) -> Tensor:
-        """Each token's chance of being chosen, from adjusted `logits`."""
-        chances, candidates = self._shortlist(logits)
-        chances = chances / chances.sum(2, keepdim=True)
-        return chances if candidates is None else chances.new_zeros(logits.shape).scatter_(2, candidates, chances)
-
-    def draw(self, chances: Tensor, count: Tensor, candidates: Tensor | None = None, stream: int = 0) -> Tensor:
-        """[B, N], by the exponential race. A token's wait depends only on its row's seed, `count` and `stream`."""
-        tokens = self._tokens.expand_as(chances) if candidates is None else candidates
-        winners = (chances / self.waits(count, tokens, stream)).argmax(2, keepdim=True)
-        self._had_chance = chances.gather(2, winners)[..., 0] > 0
-        return (winners if candidates is None else candidates.gather(2, winners))[..., 0]
-
-    def waits(self, count: Tensor, tokens: Tensor, stream: int) -> Tensor:
-        assert self._kernels is not None
-        return self._kernels.waits(self._seeds, count, tokens, stream)
-
     def reported(self, tokens: Tensor) -> Tensor:
         """The newest choice as the host is to see it: `NO_TOKEN` where there was nothing to draw from."""
         return tokens.where(self._had_chance, NO_TOKEN) if self.stages.samples else tokens
 
-    def _shortlist(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Chances that need not sum to 1, and their tokens unless they cover the vocabulary in order."""
-        width, candidates = self.stages.shortlist, None
-        if width:
-            logits, candidates = logits.topk(width) if width < logits.shape[2] else logits.sort(descending=True)
-            least = logits.gather(2, self._last_of_top_k.expand(-1, logits.shape[1], -1))
-            logits.masked_fill_(logits < least, -torch.inf)
-        chances = (logits / self._temperature).float().softmax(2)
-        if width:
-            chances[..., 1:].masked_fill_(chances.cumsum(2)[..., :-1] >= self._top_p, 0)
-        best = chances[..., :1] if width else chances.amax(2, keepdim=True)
-        return chances.masked_fill_(chances < self._min_p * best, 0), candidates
+    def _draw(self, chances: Tensor, count: Tensor, candidates: Tensor | None = None) -> Tensor:
+        """[B, N]. A token's wait in the race depends only on its row's seed and on `count`."""
+        tokens = self._tokens.expand_as(chances) if candidates is None else candidates
+        winners, self._had_chance = race(chances, self._kernels.waits(self._seeds, count, tokens))
+        return tokens.gather(2, winners[..., None])[..., 0]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from sfi_compile.checks import checked_integer, checked_number
+from sfi_compile.checks import check_choice, checked_integer, checked_number
 from sfi_compile.decode.watch import Watch
 from sfi_compile.models.decoder import Decoder
 from sfi_compile.models.refusals import Unsupported
@@ -41,6 +41,8 @@ class Settings:
     output_logits: bool = False
     output_scores: bool = False
     exact: bool = False
+    draft_weights: str | None = None
+    cache_dtype: str | None = None
 
     def limits(self, rows: int) -> list[int]:
         return list(self.row_limits) or [self.max_new_tokens] * rows
@@ -132,7 +134,11 @@ def settings_for(values: Mapping[str, Any], keywords: Mapping[str, Any], shape: 
         output_logits=_flag("output_logits", get("output_logits", False)) and return_dict,
         output_scores=_flag("output_scores", get("output_scores", False)) and return_dict,
         exact=_flag("exact", exact),
+        draft_weights=_choice("draft_weights", values.get("draft_weights"), "int8"),
+        cache_dtype=_choice("cache_dtype", values.get("cache_dtype"), "fp8"),
     )
+    if settings.draft_weights and not exact:
+        raise ValueError("draft_weights needs exact=True. Without drafts, quantise the model itself with torchao.")
     if not do_sample:
         return settings
     return replace(
@@ -159,6 +165,12 @@ def _positive(name: str, value: Any) -> float:
     if (number := checked_number(name, value, 0)) == 0:
         raise ValueError(f"{name} must be above 0.")
     return number
+
+
+def _choice(name: str, value: Any, *choices: str) -> str | None:
+    if value is not None:
+        check_choice(name, value, choices)
+    return value
 
 
 def _flag(name: str, value: Any) -> bool:

@@ -30,6 +30,7 @@ _FUNCTIONS = {
     "selection": ("top_k", "pack"),
     "linear": ("project",),
     "noise": ("waits",),
+    "sampling": ("sample",),
 }
 _WIDEST_HEAD = 1024  # bytes; a tile of wider ones does not fit in shared memory
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -56,6 +57,7 @@ class Kernels:
     pack: Callable[..., None]
     project: Callable[..., list[torch.Tensor]]
     waits: Callable[..., torch.Tensor]
+    sample: Callable[..., tuple[torch.Tensor, torch.Tensor]]
 
 
 def absent(group: Any) -> Any:
@@ -83,6 +85,13 @@ def why_unfit(dtype: torch.dtype, widest_head: int, device: torch.device) -> str
         return "Triton is not installed"
     most = _WIDEST_HEAD // dtype.itemsize
     return f"heads are wider than {most}" if widest_head > most else None
+
+
+def why_no_fp8(device: torch.device) -> str | None:
+    """Triton has this format on NVIDIA's cards from sm_89 on."""
+    if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 9)):
+        return "it needs a CPU, or an NVIDIA GPU from sm_89 on"
+    return None
 
 
 def projects_faster_on(device: torch.device) -> bool:

@@ -51,19 +51,21 @@ def release_next(OVERLAP: tl.constexpr) -> None:
 
 
 class Upcoming(NamedTuple):
-    """A 16-bit weight, and how many cache lines of each of its rows to ask for."""
+    """A weight, and how many cache lines of each of its rows to ask for."""
 
     weight: Tensor
     rows: int
     stride: int
     lines: int
+    LINE: tl.constexpr  # elements
 
 
-def upcoming_of(weight: Tensor | None) -> Upcoming:
+def upcoming_of(weight: Tensor | None, most_bytes: int = 0) -> Upcoming:
     if weight is None or not can_overlap(weight.device):
         return absent(Upcoming)
     rows, width = weight.shape
-    return Upcoming(weight, rows, width, min(_PREFETCH_BYTES // rows, 2 * width) // 128)
+    lines = min((most_bytes or _PREFETCH_BYTES) // rows, weight.itemsize * width) // 128
+    return Upcoming(weight, rows, width, lines, tl.constexpr(128 // weight.itemsize))
 
 
 @triton.jit
@@ -71,5 +73,5 @@ def prefetch(upcoming: Upcoming, programs: tl.tensor, program: tl.tensor) -> Non
     """The first `programs` share the asking, and none waits for the answer."""
     for start in range(program * 128, upcoming.rows * upcoming.lines, programs * 128):
         line = tl.minimum(start + tl.arange(0, 128), upcoming.rows * upcoming.lines - 1)
-        targets = upcoming.weight + line // upcoming.lines * upcoming.stride + line % upcoming.lines * 64
+        targets = upcoming.weight + line // upcoming.lines * upcoming.stride + line % upcoming.lines * upcoming.LINE
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [targets], tl.int32, False, 1)

@@ -8,6 +8,13 @@ import triton.language as tl
 
 LN_2, LOG2_E = tl.constexpr(math.log(2)), tl.constexpr(1 / math.log(2))
 _STORE_IF = tl.constexpr("{.reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.b32 [$1], $2;} // $0")
+# Each byte is spread over 16 bits with its sign, and shifted to bfloat16's place. 2^120 corrects the exponent's bias.
+_E4M3_TO_BFLOAT16 = tl.constexpr(
+    "{.reg .b32 a, b, bias, zero; mov.b32 bias, 0x7b807b80; mov.b32 zero, 0x80008000;"
+    "prmt.b32 a, $2, 0, 0x9180; prmt.b32 b, $2, 0, 0xb3a2; shl.b32 a, a, 4; shl.b32 b, b, 4;"
+    "and.b32 a, a, 0x87f087f0; and.b32 b, b, 0x87f087f0;"
+    "fma.rn.bf16x2 $0, a, bias, zero; fma.rn.bf16x2 $1, b, bias, zero;}"
+)
 
 
 def has_ptx(device: torch.device) -> bool:
@@ -28,6 +35,16 @@ def masked_bytes(values: tl.tensor, MASK: tl.constexpr, PTX: tl.constexpr) -> tl
 @triton.constexpr_function
 def _and_each_byte(mask: int) -> str:
     return f"and.b32 $0, $1, {mask * 0x01010101};"
+
+
+@triton.jit
+def widened(codes: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """FP8 goes to bfloat16 by moving its bits, where Triton's way passes through two other formats."""
+    if PTX and codes.dtype == tl.float8e4nv and tl.bfloat16 == DTYPE:
+        result = tl.inline_asm_elementwise(_E4M3_TO_BFLOAT16, "=r,=r,r", [codes], tl.bfloat16, True, 4)
+    else:
+        result = codes.to(DTYPE)
+    return result
 
 
 @triton.jit

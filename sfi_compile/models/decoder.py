@@ -15,6 +15,7 @@ from sfi_compile.models.recurrent import TokenByToken, states_in
 from sfi_compile.models.refusals import Unsupported
 from sfi_compile.models.rotary import Rotary
 from sfi_compile.torch_private.modules import devices_of, uncompiled, with_replaced
+from sfi_compile.torch_private.tensors import bytes_of
 
 
 class Pass(NamedTuple):
@@ -84,7 +85,7 @@ class Decoder:
         """That one token reads: one row of the input embedding, unless the output layer shares it, and its experts."""
         is_shared = self.embedding is getattr(self.model.get_output_embeddings(), "weight", None)
         weights = (weight for weight in self.model.parameters() if weight is not self.embedding or is_shared)
-        return sum(weight.nbytes for weight in weights) - unread_expert_bytes(self.model)
+        return sum(map(bytes_of, weights)) - unread_expert_bytes(self.model)
 
     @property
     def copies_experts(self) -> bool:

@@ -30,6 +30,15 @@ def load_model(name: str, config: Any, device: torch.device, dtype: torch.dtype)
     return model.to(device)
 
 
+def with_8_bit_weights(model: Any, kind: str) -> Any:
+    """A copy whose linear layers torchao has quantised, to "int8" or "fp8"."""
+    from torchao import quantization
+
+    config = quantization.Int8WeightOnlyConfig() if kind == "int8" else quantization.Float8WeightOnlyConfig()
+    quantization.quantize_(model := copy.deepcopy(model), config)
+    return model
+
+
 def made_up_config(kind: str, **fields: Any) -> Any:
     from transformers import AutoConfig
 

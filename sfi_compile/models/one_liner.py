@@ -15,15 +15,17 @@ from typing import Any
 from torch import nn
 
 from sfi_compile.config import OPTION_NAMES, misplaced_option
+from sfi_compile.garbage import collecting_after_compile
 from sfi_compile.models.config import check_prompt_length, rope_variants
 from sfi_compile.models.dense_loops import CONTINUOUS, dense_loop, tell_of_dense_loop
 from sfi_compile.models.experts import experts_for_decoding
+from sfi_compile.models.late_stop import stopping_late
 from sfi_compile.models.masks import StepMasks, has_plain_masks
-from sfi_compile.runtime.garbage import collecting_after_compile
 from sfi_compile.runtime.notices import notices_for, sightings
 from sfi_compile.torch_private.modules import replace_child, stand_in
 
 _CONTINUOUS_BATCHING = ("generate_batch", "init_continuous_batching", "continuous_batching_context_manager")
+_OWN_CODE = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "custom_generate", "assistant_model")
 _CACHE_ARGUMENTS = ("past_key_values", "cache")
 
 
@@ -104,7 +106,9 @@ def _routed(model: Any, router: "_Router") -> Any:
     def generate(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = _prepare_transformers_call(model, args, kwargs)
         router.calls = 0
-        return own(*args, **kwargs) if own else type(model).generate(stand_in_of(), *args, **kwargs)
+        # A user's own code may keep state, so it never sees a step that is then taken back.
+        with stopping_late(not own and all(kwargs.get(name) in (None, []) for name in _OWN_CODE)):
+            return own(*args, **kwargs) if own else type(model).generate(stand_in_of(), *args, **kwargs)
 
     routed.generate = generate
     return routed

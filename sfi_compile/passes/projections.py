@@ -15,6 +15,7 @@ from sfi_compile.passes.calls import op_name
 from sfi_compile.passes.memory import write_count
 from sfi_compile.passes.nodes import argument
 from sfi_compile.passes.norms import fold_norms
+from sfi_compile.passes.weights import codes_of, is_8_bit, stored_form
 from sfi_compile.runtime import ops
 from sfi_compile.torch_private.graphs import example_value, is_plain_tensor
 
@@ -31,9 +32,10 @@ class _Launch:
 def fuse_projections(graph_module: fx.GraphModule, any_rows: bool = False) -> None:
     """Changes `graph_module`, which must be a copy of Dynamo's. `any_rows` lifts the limit on rows."""
     graph = graph_module.graph
-    by_input: dict[tuple[fx.Node, bool], list[fx.Node]] = defaultdict(list)
+    by_input: dict[tuple[fx.Node, bool, torch.dtype], list[fx.Node]] = defaultdict(list)
     for node in [node for node in graph.nodes if _is_plain_linear(node) and (any_rows or _has_few_rows(node))]:
-        by_input[argument(node, 0, "input"), _bias(node) is None].append(node)
+        stored = codes_of(example_value(_weight(node)))
+        by_input[argument(node, 0, "input"), _bias(node) is None, stored.dtype].append(node)
     for linears in by_input.values():
         for launch in _launches(linears):
             _replace(graph, launch)
@@ -61,7 +63,8 @@ def _is_plain_linear(node: fx.Node) -> bool:
     source, stored = argument(node, 0, "input"), [each for each in (_weight(node), _bias(node)) if each is not None]
     result, _, weight, *bias = tensors = [example_value(each) for each in (node, source, *stored)]
     return (
-        all(is_plain_tensor(tensor) and tensor.dtype == result.dtype for tensor in tensors)
+        all(tensor.dtype == result.dtype for tensor in tensors)
+        and all(is_plain_tensor(tensor) or (tensor is weight and is_8_bit(weight)) for tensor in tensors)
         and result.dtype in (torch.float16, torch.bfloat16)
         and not result.requires_grad
         # A launch takes the place of its first layer, so nothing that it reads may change on the way to the others.
@@ -97,11 +100,11 @@ def _gating(gate: fx.Node, up: fx.Node) -> tuple[fx.Node, ...]:
 
 def _replace(graph: fx.Graph, launch: _Launch) -> None:
     first, results = min(launch.linears), launch.gating[1:] or launch.linears
-    weights = [_weight(linear) for linear in launch.linears]
+    weights, scales = map(list, zip(*(stored_form(_weight(linear)) for linear in launch.linears), strict=True))
     biases = [bias for linear in launch.linears if (bias := _bias(linear)) is not None]
     with graph.inserting_before(first):
         arguments = (argument(first, 0, "input"), weights, biases, bool(launch.gating))
-        outputs = graph.call_function(ops.project, arguments)
+        outputs = graph.call_function(ops.project, arguments, {"scales": scales} if all(scales) else {})
         for index, old in enumerate(results):
             new = graph.call_function(operator.getitem, (outputs, index))
             new.meta.update(old.meta)

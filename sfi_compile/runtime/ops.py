@@ -16,9 +16,10 @@ from torch import Tensor
 from sfi_compile.kernels import kernels_for
 from sfi_compile.kernels.attention import empty_output
 from sfi_compile.kernels.linear import twin
+from sfi_compile.runtime.draft_weights import as_drafted, hint_as_drafted
 
 # Part of Inductor's cache key. Raise it with any change to a schema or a fake.
-VERSION = "6"
+VERSION = "7"
 
 _library = torch.library.Library("sfi", "DEF")
 _numbers = itertools.count()
@@ -62,13 +63,22 @@ def _without_autocast(device: torch.device) -> AbstractContextManager:
     return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
 
 
-def _project(hidden: Tensor, *arguments: Any) -> list[Tensor]:
+def _project(
+    hidden: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor],
+    gated: bool,
+    squares: Tensor | None = None,
+    epsilon: float = 0,
+    residual: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    upcoming: Tensor | None = None,
+    scales: list[Tensor] | None = None,
+) -> list[Tensor]:
     with made_current(hidden.device):
-        return kernels_for(hidden.device).project(hidden, *arguments)
-
-
-def _apply(values: Tensor, method: str) -> Tensor:
-    return getattr(values, method)()
+        (weights, scales), upcoming = as_drafted(weights, scales), hint_as_drafted(upcoming)
+        norm = squares, epsilon, residual, norm_weight
+        return kernels_for(hidden.device).project(hidden, weights, biases, gated, *norm, upcoming, scales)
 
 
 # Where the server holds the cache, `keys` and `values` are only the step's own.
@@ -81,8 +91,7 @@ attend = define_served(
 )
 project = define(
     "project(Tensor hidden, Tensor[] weights, Tensor[] biases, bool gated, Tensor? squares=None, float epsilon=0, "
-    "Tensor? residual=None, Tensor? norm_weight=None, Tensor? upcoming=None) -> Tensor[]",
+    "Tensor? residual=None, Tensor? norm_weight=None, Tensor? upcoming=None, Tensor[]? scales=None) -> Tensor[]",
     _project,
     twin.project,
 )
-unfused = define("unfused(Tensor values, str method) -> Tensor", _apply, _apply)

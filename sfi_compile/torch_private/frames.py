@@ -11,6 +11,7 @@ from typing import Any
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sfi_compile.checks import SFIWarning
+from sfi_compile.garbage import without_collecting
 from sfi_compile.torch_private.names import MissingName, private
 
 _RECOMPILE_LIMIT = 1024  # a block that is compiled on its own takes several graphs for each layer
@@ -44,7 +45,9 @@ class FrameCompiler:
         config = private("torch._dynamo.config")
         limit = max(config.recompile_limit, config.accumulated_recompile_limit, _RECOMPILE_LIMIT)
         limits = {"recompile_limit": limit, "accumulated_recompile_limit": limit}
-        with private("torch._dynamo.convert_frame:compile_lock"), config.patch(self._settings | limits):
+        lock = private("torch._dynamo.convert_frame:compile_lock")
+        # Tracing makes many objects that stay alive, which Python would search again and again.
+        with lock, config.patch(self._settings | limits), without_collecting():
             owner = self._owner()
             by_code: dict[CodeType, _Streak] = _streaks.setdefault(self if owner is None else owner, {})
             if frame.f_code in by_code:

@@ -88,6 +88,12 @@ def has_data_dependent_sizes(graph: fx.Graph) -> bool:
     return any(node.meta.get("unbacked_bindings") for node in graph.nodes)
 
 
+def changes_modes(node: fx.Node) -> bool:
+    """True for a switch, such as that of gradients, that nothing in the graph ties to the one that undoes it."""
+    name, module = (str(getattr(node.target, each, "")) for each in ("__name__", "__module__"))
+    return module.startswith("torch") and name.lstrip("_").startswith(("set_", "push_", "pop_", "vmap_"))
+
+
 def copy_graph_module(original: fx.GraphModule) -> tuple[fx.GraphModule, dict[fx.Node, fx.Node]]:
     """A copy that AOTAutograd accepts in place of the original, and the map from old nodes to new."""
     graph = fx.Graph()

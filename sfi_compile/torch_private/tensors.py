@@ -19,6 +19,26 @@ def times_written(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def inner_tensors(tensor: Any) -> list[Tensor]:
+    """Those that hold the data of a subclass, such as a quantised weight. A plain tensor has none."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    return [getattr(tensor, name) for name in names]
+
+
+def bytes_of(tensor: Tensor) -> int:
+    return sum(map(bytes_of, inner_tensors(tensor))) or tensor.nbytes
+
+
+def subclass_settings(tensor: Any) -> Any:
+    """All that such a subclass holds beside its data."""
+    return tensor.__tensor_flatten__()
+
+
+def storage_of(tensor: Tensor) -> int:
+    """The same for tensors that share memory, fake ones too."""
+    return tensor.untyped_storage()._cdata
+
+
 def mark_dynamic(tensor: Tensor, dim: int) -> None:
     private("torch._dynamo:maybe_mark_dynamic")(tensor, dim)
 

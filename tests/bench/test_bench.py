@@ -85,11 +85,11 @@ def test_exact_mode_is_projected_from_the_acceptance_at_the_same_kept_share(chec
     (tmp_path / "acceptance.json").write_text(json.dumps(measured))
     arguments = ["--layers", "2", "--sizes", "1x200,1x20", "--acceptance", str(tmp_path / "acceptance.json")]
     matching, other = bench(tmp_path, "tiny", *shared, *arguments)["exact"]["costs"]
-    assert all(time > 0 for name, time in matching["milliseconds"].items() if name != "host")
+    assert all(time > 0 for name, time in matching["milliseconds"].items() if name not in ("host", "select"))
     assert len(matching["projections"]) == 3 and not other["projections"]
     assert "A projection, not a measurement" in capsys.readouterr().out
 
-    matching["milliseconds"] |= {"tuned dense": 12, "draft": 2, "select": 1, "verify 8": 9, "host": 1}
+    matching["milliseconds"] |= {"tuned dense": 12, "draft": 2, "verify 8": 10, "host": 1}
     prose, code, _ = projection.project(matching, projection.read_acceptance(str(tmp_path / "acceptance.json")))
     assert (prose["draft_steps"], prose["tokens_per_round"], prose["milliseconds"]) == (7, 6.25, 4)
     assert (code["draft_steps"], code["milliseconds"]) == (0, 12)

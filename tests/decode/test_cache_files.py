@@ -91,7 +91,8 @@ def test_a_file_whose_parts_disagree_is_refused(saved):
     with safe_open(path, "pt") as file:
         about = file.metadata()
     for changed, other, message in [
-        ({}, {"version": "2"}, "version 2, and this release reads only 1"),
+        ({}, {"version": "3"}, "version 3, and this release reads only 1 and 2"),
+        ({}, {"version": "2"}, "it is damaged"),
         ({"table": tensors["table"] + 5}, {}, "it is damaged"),
         ({"marks.0": torch.zeros(9999, dtype=torch.int64)}, {}, "it is damaged"),
         ({"pages.1": tensors["pages.1"].half()}, {}, "it is damaged"),

@@ -6,10 +6,14 @@ import gc
 import pytest
 import torch
 from decoding import FAMILIES, SMALL, assert_close, decode_naive, left_padding, random_tokens, tiny_model
-from generating import SAMPLED, Recorder, generate, read_back, run_uncaptured
+from generating import FULL, SAMPLED, Recorder, generate, read_back, run_uncaptured
+from kernel_rig import DEVICE
 
 import sfi_compile
+from sfi_compile import kernels
 from sfi_compile.decode import prefill
+from sfi_compile.models.loading import with_8_bit_weights
+from sfi_compile.runtime import ops
 
 pytestmark = pytest.mark.gpu
 
@@ -100,3 +104,27 @@ def test_a_step_that_cannot_be_captured_runs_uncaptured_with_a_warning():
     with pytest.warns(sfi_compile.SFIWarning, match="without CUDA graphs"):
         assert torch.equal(generate(model, prompt, **SAMPLED).sequences, expected.sequences)
     assert torch.equal(generate(tiny_model(), prompt, new=5).sequences[:, :30], prompt)
+
+
+@pytest.mark.parametrize("kind", ["int8", "fp8"])
+def test_8_bit_weights_are_read_as_they_are_under_cuda_graphs_by_both_loops(kind, replays, monkeypatch):
+    pytest.importorskip("torchao")
+    if not kernels.projects_faster_on(DEVICE):
+        pytest.skip("needs Hopper")
+    wide = tiny_model("qwen3", torch.bfloat16, num_hidden_layers=3, initializer_range=0.05)
+    model, prompt, read, drafted = with_8_bit_weights(wide, kind), random_tokens(2, 40), set(), ops.as_drafted
+    monkeypatch.setattr(
+        ops, "as_drafted", lambda weights, scales: (read.add(weights[0].itemsize), drafted(weights, scales))[1]
+    )
+
+    def check(output):
+        assert read == {1} and len(replays) > 4
+        theirs = model(output.sequences[:, :-1]).logits[:, 39:].float()
+        torch.testing.assert_close(torch.stack(output.logits, 1), theirs, rtol=0, atol=0.04)
+        read.clear(), replays.clear()
+
+    check(torch.compile(model, backend="sfi").generate(prompt, max_new_tokens=10, **FULL))
+    check(generate(model, prompt, None, 10, {"compiler": "auto"}))
+    old, model.lm_head.weight.scale = model.lm_head.weight.scale, -model.lm_head.weight.scale
+    check(generate(model, prompt, None, 10, {"compiler": "auto"}))
+    assert old.data_ptr() != model.lm_head.weight.scale.data_ptr()

@@ -19,6 +19,7 @@ from sfi_compile import Config
 from sfi_compile.adapter.cache_state import CacheState
 from sfi_compile.kernels import load_kernels, overlap, ptx
 from sfi_compile.kernels.attention import Attention
+from sfi_compile.kernels.sampling import Cuts
 from sfi_compile.kernels.step import Batch, Shape
 from sfi_compile.kernels.view import KVView
 from sfi_compile.runtime import boundaries
@@ -43,8 +44,8 @@ OWN_CASES = [
     (torch.bfloat16, 4, 128, 1, SMALL),
     (torch.bfloat16, 4, 128, 1, SMALL, torch.bfloat16, 128),
     (torch.bfloat16, 4, 128, 1, {"max_interval": 1}, torch.float8_e5m2),
-    (torch.bfloat16, 4, 128, 16, CLASSIC),
-    (torch.float32, 1, 256, 2, {"selector": "paper"}),
+    (torch.bfloat16, 4, 128, 16, {}),
+    (torch.float32, 1, 256, 2, {}),
 ]
 
 
@@ -117,6 +118,9 @@ def run_projections():
     norm = {"squares": torch.zeros(4, 1, 32), "residual": hidden[..., :256], "norm_weight": bias}
     load_kernels("kernel").project(hidden, [weight], [], False, **norm)
     load_kernels("kernel").project(hidden.expand(4, 16, 512), [weight], [], False)
+    for dtype, count in ((torch.int8, 1), (torch.float8_e4m3fn, 2)):
+        codes, scales = [weight.to(dtype)] * count, [torch.ones(256, 1)] * count
+        load_kernels("kernel").project(hidden, codes, [], count == 2, upcoming=codes[0], scales=scales)
 
 
 if __name__ == "__main__":
@@ -133,6 +137,9 @@ if __name__ == "__main__":
     for case in CASES[not is_hopper :]:
         run_step(*case)
         print()
-    load_kernels("kernel").waits(*[torch.zeros(2, 1, 128, dtype=torch.int64)] * 3, 0)
+    load_kernels("kernel").waits(*[torch.zeros(2, 1, 128, dtype=torch.int64)] * 3)
+    ids, numbers = torch.zeros(2, 1, 1, dtype=torch.int64), torch.zeros(2, 1, 1)
+    logits = torch.zeros(2, 1, 151936, dtype=torch.bfloat16)
+    load_kernels("kernel").sample(logits, Cuts(ids, *[numbers] * 3), 128, ids[:, 0, 0], ids[:, 0])
     if is_hopper:
         run_projections()

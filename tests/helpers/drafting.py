@@ -1,23 +1,30 @@
 """Makes exact mode draft on tiny models, where by the clock it would never pay."""
 
+import math
+
 from decoding import SMALL
 
-from sfi_compile.decode.exact import costs, drafter, planner, rates
+from sfi_compile.decode import forward, loop
+from sfi_compile.decode.exact import costs, drafter, planner, purse, rates
 
-TINY = {**SMALL, "sink": 1, "recent": 1, "selected": 1, "max_interval": 64}  # most drafts fail
+TINY = {**SMALL, "sink": 1, "recent": 1, "selected": 1, "max_interval": 16}  # most drafts fail
+ROOMY = {**TINY, "sink": 2, "recent": 12, "selected": 30}  # most drafts stand
 
 
-def set_costs(monkeypatch, draft=0.01, verification=1.0):
+def set_costs(monkeypatch, draft=0.01, verification=1.0, lean_draft=99):
     """In dense steps."""
-    prices = {costs.DENSE: 1.0, costs.DRAFT: draft, costs.SELECT: 0.0}
+    prices = {costs.DRAFT: draft, costs.LEAN_DRAFT: lean_draft}
     prices |= {width: verification + width / 100 for width in planner.WIDTHS}
-    monkeypatch.setattr(costs.Costs, "of", lambda self, parts, uses: prices)
+    monkeypatch.setattr(costs.Costs, "of", lambda self, parts: prices)
+    monkeypatch.setattr(costs.Costs, "of_starting", lambda self, part: 0)
+    monkeypatch.setattr(costs.Costs, "of_sketching", lambda self: 0)
 
 
 def record_rounds(monkeypatch):
     """Each verified round's plan and results. Drafts are cheap, and the planner never learns that they fail."""
     set_costs(monkeypatch)
     monkeypatch.setattr(rates, "_PRIOR_WEIGHT", 1e6)
+    monkeypatch.setattr(purse, "_STAKE", 1e6)
     seen, count = [], drafter.Drafter.count
 
     def note(self, plan, results, *others):
@@ -25,17 +32,38 @@ def record_rounds(monkeypatch):
         count(self, plan, results, *others)
 
     monkeypatch.setattr(drafter.Drafter, "count", note)
+    _draft_in_short_rows(monkeypatch)
     return seen
 
 
+def _draft_in_short_rows(monkeypatch):
+    """A draft step reads those whole, and could not fail. So its logits are spoilt there, more so on a small budget."""
+    config_for, step = drafter.drafting_config, forward.Forward.__call__
+
+    def spoilt(self, tokens, batch):
+        logits, policy = step(self, tokens, batch), next((each.drafting for each in _draft_states(self)), None)
+        if policy is None:
+            return logits
+        is_short = (batch.lengths <= policy.most_read_whole)[:, None, None]
+        return logits + (997 * logits).sin() * is_short * (10 / max(policy.selected, 0.5))
+
+    def config(asked, decoder, longest):
+        has_full = any(store.window is None for store in decoder.anatomy.stores)
+        return config_for(asked, decoder, math.inf if has_full and asked.selected < 100 else longest)
+
+    monkeypatch.setattr(loop, "drafting_config", config)
+    monkeypatch.setattr(forward.Forward, "__call__", spoilt)
+
+
+def _draft_states(step):
+    return [state for state in step._layers.selecting if hasattr(state, "drafting")]
+
+
 def drafts_of(rounds, by_model=True):
-    """(drafted, accepted, taken) of each row's drafts from one source."""
+    """(drafted, accepted, taken) of the drafts that had draft steps, or of those that had none."""
     return [
         (count, accepted, taken)
         for plan, results in rounds
-        for count, flag, (taken, accepted, *_) in zip(plan.counts, plan.by_model, results, strict=True)
-        if count and flag == by_model
+        for count, steps, (taken, accepted, *_) in zip(plan.counts, plan.by_model, results, strict=True)
+        if count and bool(steps) == by_model
     ]
-
-
-ROOMY = {**TINY, "sink": 2, "recent": 12, "selected": 30}  # most drafts stand

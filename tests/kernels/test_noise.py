@@ -7,19 +7,19 @@ from scipy import stats
 from sfi_compile.kernels import load_kernels
 
 
-def waits(flavour, seeds, counts, tokens, stream=0):
+def waits(flavour, seeds, counts, tokens):
     seeds, counts = (torch.tensor(each, device=DEVICE) for each in (seeds, counts))
-    return load_kernels(flavour).waits(seeds, counts, tokens.to(DEVICE).expand(*counts.shape, -1), stream)
+    return load_kernels(flavour).waits(seeds, counts, tokens.to(DEVICE).expand(*counts.shape, -1))
 
 
 def test_the_kernel_gives_its_twins_numbers():
-    arguments = [0, -1, 2**63 - 1], [[0, 1], [5, 6], [2**40, 7]], torch.arange(3000) * 50, 2
+    arguments = [0, -1, 2**63 - 1], [[0, 1], [5, 6], [2**40, 7]], torch.arange(3000) * 50
     torch.testing.assert_close(waits("kernel", *arguments), waits("twin", *arguments), rtol=2e-5, atol=0)
 
 
-def test_they_are_exponential_and_independent_across_seeds_counts_tokens_and_streams():
+def test_they_are_exponential_and_independent_across_seeds_counts_and_tokens():
     tokens = torch.arange(20000)
-    lines = [each for stream in range(2) for each in waits("twin", [0, 1], [[0, 1]] * 2, tokens, stream).flatten(0, 1)]
+    lines = waits("twin", [0, 1], [[0, 1]] * 2, tokens).flatten(0, 1)
     lines = torch.stack([*lines, lines[0].roll(1)]).cpu()
     assert stats.kstest(lines[:-1].flatten(), "expon").pvalue > 1e-3
     assert (lines.corrcoef() - torch.eye(len(lines))).abs().max() < 0.03

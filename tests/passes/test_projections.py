@@ -68,6 +68,25 @@ def test_a_norm_split_over_two_launches_is_an_rms_norm(rows, size, width, flavou
         assert (ours - exact).norm() / exact.norm() < 2 * torch.finfo(dtype).eps
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("stored", [torch.int8, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "size", "widths", "gated"), [(3, 1040, [48], False), (16, 80, [112, 112], True), (40, 48, [64, 16], False)]
+)
+def test_the_kernel_matches_its_twin_on_8_bit_weights(rows, size, widths, gated, stored, dtype):
+    pytest.importorskip("triton")
+    hidden, biases = random(rows, 1, size, dtype=dtype), [random(width, dtype=dtype) for width in widths]
+    # Every code but FP8's two NaNs.
+    codes = [torch.randint(-128, 127, (width, size), dtype=torch.int8, device=DEVICE) for width in widths]
+    codes = [each.masked_fill(each == -1, 0).view(stored) for each in codes]
+    scales = [random(width, 1) * size**-0.5 / 100 for width in widths]
+    outputs = load_kernels("kernel").project(hidden, codes, biases, gated, upcoming=codes[0], scales=scales)
+    exact = load_kernels("twin").project(
+        hidden.double(), codes, [each.double() for each in biases], gated, scales=scales
+    )
+    torch.testing.assert_close([each.double() for each in outputs], exact, rtol=torch.finfo(dtype).eps, atol=1e-4)
+
+
 def gated(x, a, b, bias):
     return F.silu(F.linear(x, a)) * F.linear(x, b)
 
@@ -142,8 +161,7 @@ def test_only_a_plain_rms_norm_between_projections_is_folded(change):
     assert launches == (["1+", "n1"] if change == "none" else ["1", "1"])
 
 
-@pytest.mark.parametrize("family", FAMILIES[:2])
-def test_a_decoder_layer_needs_four_launches(family):
+def launches_in_a_model(model):
     seen = []
 
     def backend(gm, example_inputs):
@@ -151,10 +169,31 @@ def test_a_decoder_layer_needs_four_launches(family):
         fuse_projections(seen[0].graph_module)
         return seen[0].bind()
 
-    model, tokens = tiny_model(family, torch.bfloat16, initializer_range=0.05), random_tokens(2, 24)
+    tokens = random_tokens(2, 24)
     fused, plain = (
         decode(model, step, new_cache(model, "static"), tokens, 20)
         for step in (torch.compile(model, backend=backend), model)
     )
     torch.testing.assert_close(fused, plain, rtol=0, atol=0.03)
-    assert launches_of(seen[0].graph_module) == ["3", "1+", "n2g", "1+", "n3", "1+", "n2g", "1", "1"]
+    return launches_of(seen[0].graph_module)
+
+
+FOUR_A_LAYER = ["3", "1+", "n2g", "1+", "n3", "1+", "n2g", "1", "1"]
+
+
+@pytest.mark.parametrize("family", FAMILIES[:2])
+def test_a_decoder_layer_needs_four_launches(family):
+    assert launches_in_a_model(tiny_model(family, torch.bfloat16, initializer_range=0.05)) == FOUR_A_LAYER
+
+
+@pytest.mark.parametrize("kind", ["int8", "fp8", "int8 in groups", "int8 activations too"])
+def test_so_does_one_with_torchaos_8_bit_weights_and_no_other_kind_is_touched(kind):
+    quantization = pytest.importorskip("torchao.quantization")
+    config = {
+        "int8": quantization.Int8WeightOnlyConfig(),
+        "fp8": quantization.Float8WeightOnlyConfig(),
+        "int8 in groups": quantization.Int8WeightOnlyConfig(granularity=quantization.PerGroup(32)),
+        "int8 activations too": quantization.Int8DynamicActivationInt8WeightConfig(),
+    }[kind]
+    quantization.quantize_(model := tiny_model(dtype=torch.bfloat16, initializer_range=0.05), config)
+    assert launches_in_a_model(model) == ([] if " " in kind else FOUR_A_LAYER)

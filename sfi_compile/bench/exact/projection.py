@@ -9,7 +9,7 @@ from sfi_compile.bench.sizes import Size
 from sfi_compile.bench.sweep import TUNED_DENSE
 from sfi_compile.evaluation import texts
 from sfi_compile.evaluation.results import format_table
-from sfi_compile.instruments import DRAFT, SELECT
+from sfi_compile.instruments import DRAFT
 
 _SHARE_TOLERANCE = 0.1  # relative
 
@@ -30,7 +30,7 @@ def project(row: dict[str, Any], measured: list[Acceptance]) -> list[dict[str, A
             options = [(times[TUNED_DENSE], 0, 1.0)]
             for steps in range(1, len(each.reach) + 1):
                 tokens = 1 + sum(each.reach[:steps])
-                cost = times[SELECT] + steps * times[DRAFT] + times[VERIFY] + times[HOST]
+                cost = steps * times[DRAFT] + times[VERIFY] + times[HOST]
                 options.append((cost / tokens, steps, tokens))
             best = zip(("milliseconds", "draft_steps", "tokens_per_round"), min(options), strict=True)
             projections.append({"task": each.task, **dict(best)})

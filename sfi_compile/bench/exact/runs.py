@@ -17,12 +17,14 @@ from sfi_compile.bench.pacing import Pacer
 from sfi_compile.bench.timing import wall_seconds
 from sfi_compile.instruments import Hooks, OwnLoop, Settings
 
+LOOP, WITH_DRAFT_WEIGHTS = "loop", "loop_with_draft_weights"
+_GPU_CALLS = 3
 DRAFTED = 7  # tokens a round where the draft length is fixed, so that eight are verified
 
 
 @dataclass
 class FixedDrafts:
-    """What came of rounds in which every row drafts by fast steps, and nothing is looked up."""
+    """What came of rounds in which every row takes draft steps, and nothing is looked up."""
 
     accepted: list[int] = field(default_factory=list)  # of each whole draft
     written: list[int] = field(default_factory=list)  # by the first row
@@ -54,14 +56,28 @@ class Prompted:
                     break
         return run
 
-    def exact(self, new_tokens: int) -> dict[str, Any]:
-        with report() as counts:
-            milliseconds = self._time(self.config, self._settings(new_tokens, exact=True), Hooks())
-        shown = ("acceptance_rate", "tokens_per_round", "slow_share")
-        return {"milliseconds": milliseconds, **{name: getattr(counts, name) for name in shown}}
+    def loops(self, new_tokens: int, draft_weights: str | None) -> dict[str, dict[str, Any]]:
+        """The whole of exact mode, and again with any `draft_weights`."""
+        loops = {LOOP: self._exact(new_tokens, None)}
+        if draft_weights:
+            loops[WITH_DRAFT_WEIGHTS] = {**self._exact(new_tokens, draft_weights), "bytes": self.loop.draft_bytes}
+        return loops
+
+    def _exact(self, new_tokens: int, draft_weights: str | None) -> dict[str, Any]:
+        """On a GPU, the median of several calls, after one that compiles and captures."""
+        runs, on_gpu = [], self.loop.decoder.device.type == "cuda"
+        for seed in range(1 + _GPU_CALLS * on_gpu):
+            settings = replace(self._settings(new_tokens, exact=True, seed=seed), draft_weights=draft_weights)
+            with report() as counts:
+                milliseconds = self._time(self.config, settings, Hooks())
+            shown = ("acceptance_rate", "tokens_per_round", "slow_share")
+            runs.append({"milliseconds": milliseconds, **{name: getattr(counts, name) for name in shown}})
+        times = [run["milliseconds"] for run in runs]
+        return {**runs[times.index(statistics.median_low(times[on_gpu:]))], "milliseconds_by_call": times}
 
     def dense(self, new_tokens: int, sdpa: bool) -> float:
         hooks = Hooks(attend=sdpa_over(self.loop.ids.shape[1]) if sdpa else None)
+        self._time(dense_config(self.config), self._settings(new_tokens, exact=False), hooks)  # captures
         return self._time(dense_config(self.config), self._settings(new_tokens, exact=False), hooks)
 
     def dense_steps(self, steps: int = DENSE_STEPS) -> dict[bool, float]:
@@ -78,8 +94,8 @@ class Prompted:
         seconds = wall_seconds(lambda: list(self.loop.decode(config, settings, hooks)), self.loop.decoder.device)
         return seconds / (settings.max_new_tokens - 1) * 1000
 
-    def _settings(self, new_tokens: int, exact: bool) -> Settings:
-        torch.manual_seed(0)  # a seed in the settings would turn the loop's clock off
+    def _settings(self, new_tokens: int, exact: bool, seed: int = 0) -> Settings:
+        torch.manual_seed(seed)  # a seed in the settings would turn the loop's clock off
         return replace(loops.sampling(new_tokens), do_sample=self.samples, exact=exact)
 
 

@@ -2,14 +2,14 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from sfi_compile import Config
-from sfi_compile.bench.exact.costs import kept_share, loop_cells
+from sfi_compile.bench.exact.costs import kept_share, loop_lines
 from sfi_compile.bench.exact.runs import DRAFTED, Prompted
 from sfi_compile.bench.models import ModelSource
 from sfi_compile.bench.sweep import TUNED_DENSE, positions_for
@@ -28,8 +28,8 @@ _OPENING = 48  # more tokens of the reply that the prompt gives away, or a small
 @dataclass(frozen=True)
 class Prompt:
     task: str
-    seed: int
-    tokens: list[int]
+    seed: int  # of the first row; each other has the next
+    rows: list[list[int]]
 
 
 @dataclass(frozen=True)
@@ -41,39 +41,42 @@ class Acceptance:
     copied_share: float
 
 
-def write_prompts(source: ModelSource, prose: str, code: str, context: int, new: int, samples: int) -> list[Prompt]:
+def write_prompts(
+    source: ModelSource, tasks: Sequence[str], prose: str, code: str, context: int, new: int, samples: int, rows: int
+) -> list[Prompt]:
     """Those of `sfi eval`, but the model writes the reply itself."""
     writer = TaskWriter(load_tokenizer(source.name), context, _OPENING + new)
     corpora = (
         Corpus("The text (see --text)", writer.encode(prose)),
         Corpus("The code (see --code)", writer.encode(code)),
     )
-    prompts = [
-        Prompt(trial.task, seed, document.tokens + trial.question + trial.reply[:_OPENING])
-        for seed in range(samples)
-        for document in writer.write(TASKS, *corpora, seed)
-        for trial in document.trials
-    ]
-    source.check_length(max(len(prompt.tokens) for prompt in prompts) + new)
-    return prompts
+    batches: dict[tuple[str, int], list[list[int]]] = defaultdict(list)
+    for seed in range(samples * rows):
+        for document in writer.write(tasks, *corpora, seed):
+            for trial in document.trials:
+                batches[trial.task, seed - seed % rows].append(
+                    document.tokens + trial.question + trial.reply[:_OPENING]
+                )
+    source.check_length(max(len(row) for batch in batches.values() for row in batch) + new)
+    return [Prompt(*key, batch) for key, batch in batches.items()]
 
 
 def measure(
-    model: Any, prompts: list[Prompt], configs: list[Config], context: int, new_tokens: int
+    model: Any, prompts: list[Prompt], configs: list[Config], context: int, new_tokens: int, draft_weights: str | None
 ) -> Iterator[dict[str, Any]]:
     """Fixed drafts under each of `configs`, and the whole loop under the first."""
-    own = OwnLoop(model, 1)
+    own = OwnLoop(model, len(prompts[0].rows))
     for prompt in prompts:
         progress(f"exact mode on {prompt.task}, seed {prompt.seed}")
-        own.prefill(torch.tensor([prompt.tokens]), max(new_tokens, positions_for(_DENSE_STEPS)))
+        own.prefill([torch.tensor(row) for row in prompt.rows], max(new_tokens, positions_for(_DENSE_STEPS)))
         # A small model's greedy text soon repeats itself, which is easy to draft. But a sampled quote soon strays.
         prompted = Prompted(own, configs[0], samples=prompt.task != "quote")
         drafts = [_fixed_drafts(replace(prompted, config=config), context, new_tokens) for config in configs]
         # On either side of the loop, since a CPU's speed drifts.
-        before, loop = prompted.dense_steps(_DENSE_STEPS), prompted.exact(new_tokens)
+        before, loops = prompted.dense_steps(_DENSE_STEPS), prompted.loops(new_tokens, draft_weights)
         dense = min((before[sdpa] + after) / 2 for sdpa, after in prompted.dense_steps(_DENSE_STEPS).items())
-        loop["tuned_dense_milliseconds"] = dense
-        yield {"task": prompt.task, "seed": prompt.seed, "drafts": drafts, "loop": loop}
+        loops = {name: {**loop, "tuned_dense_milliseconds": dense} for name, loop in loops.items()}
+        yield {"task": prompt.task, "seed": prompt.seed, "batch": len(prompt.rows), "drafts": drafts, **loops}
 
 
 def _fixed_drafts(prompted: Prompted, context: int, new_tokens: int) -> dict[str, Any]:
@@ -113,8 +116,8 @@ def table(result: dict[str, Any]) -> str:
         fixed.append([each.task, f"{each.kept_share:.1%}", str(each.rounds), *rates, f"{each.copied_share:.0%}"])
     whole = [["task", "exact", TUNED_DENSE, "speed-up", "acceptance", "tokens a round", "slow share"]]
     for task in TASKS:
-        whole.append([task, *loop_cells([trial["loop"] for trial in result["trials"] if trial["task"] == task])])
+        whole += loop_lines(task, [trial for trial in result["trials"] if trial["task"] == task])
     return (
-        f"Drafts of {DRAFTED} fast steps, with no look-up\n{format_table(fixed)}\n\n"
+        f"Drafts of {DRAFTED} steps, with no look-up\n{format_table(fixed)}\n\n"
         f"Milliseconds a token, with drafts as exact mode chooses them\n{format_table(whole)}"
     )

@@ -26,16 +26,16 @@ def replies_of(cases: list[Case], length: int) -> Tensor:
 
 
 class Judge:
-    """Holds dense's logits, for a loop that holds these cases' prompts."""
+    """Holds dense's logits on these cases. Each loop that it is given must hold their prompts."""
 
     def __init__(self, loop: OwnLoop, cases: list[Case], dense: Config) -> None:
-        self._loop, self._cases = loop, cases
+        self._cases = cases
         self._replies = replies_of(cases, max(len(trial.reply) for _, trial in cases)).to(loop.decoder.device)
-        self._dense = [logits.to(loop.decoder.embedding.dtype) for logits in self._logits(dense)]
+        self._dense = [logits.to(loop.decoder.embedding.dtype) for logits in self._logits(loop, dense)]
 
-    def score(self, config: Config, attend: Callable[..., Tensor] | None = None) -> list[dict[str, Any]]:
+    def score(self, loop: OwnLoop, config: Config, attend: Callable[..., Tensor] | None = None) -> list[dict[str, Any]]:
         """One record a case."""
-        steps = zip(self._logits(config, attend), self._dense, self._replies.T[1:], strict=True)
+        steps = zip(self._logits(loop, config, attend), self._dense, self._replies.T[1:], strict=True)
         by_row, records = torch.stack([scores_of(*step) for step in steps], 1).cpu(), []
         for (document, trial), scores in zip(self._cases, by_row, strict=True):
             if not (scores := scores[: len(trial.reply) - 1]).isfinite().all():
@@ -45,7 +45,7 @@ class Judge:
             records.append({"task": trial.task, "seed": document.seed, **means, "kl_by_window": windows})
         return records
 
-    def _logits(self, config: Config, attend: Callable[..., Tensor] | None = None) -> Iterator[Tensor]:
+    def _logits(self, loop: OwnLoop, config: Config, attend: Callable[..., Tensor] | None = None) -> Iterator[Tensor]:
         columns = iter(self._replies.T)
 
         def feed(tokens: Tensor, forced: list[Tensor]) -> None:
@@ -53,6 +53,6 @@ class Judge:
 
         settings = Settings(max_new_tokens=self._replies.shape[1], output_logits=True)
         # The first column comes from the prefill.
-        for column in itertools.islice(self._loop.decode(config, settings, Hooks(feed, attend=attend)), 1, None):
+        for column in itertools.islice(loop.decode(config, settings, Hooks(feed, attend=attend)), 1, None):
             assert column.logits is not None
             yield column.logits

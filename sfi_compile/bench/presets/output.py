@@ -57,4 +57,5 @@ def plot_presets(results: dict[str, Any], path: Path) -> None:
 
 
 def _title(results: dict[str, Any], row: dict[str, Any]) -> str:
-    return f"{results['model']}{' (random weights)' * results['random_weights']}, {Size(row['batch'], row['context'])}"
+    parts = results["model"] + " (random weights)" * results["random_weights"], Size(row["batch"], row["context"])
+    return ", ".join(map(str, filter(None, (*parts, row.get("eight_bit")))))

@@ -1,6 +1,7 @@
 """On a checkpoint, the rows are `sfi eval`'s teacher-forced trials. Shapes with random weights give only speed."""
 
 import gc
+import importlib.util
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -30,7 +31,9 @@ from sfi_compile.evaluation.results import options_of
 from sfi_compile.evaluation.tasks import FORCED_TASKS
 from sfi_compile.instruments import PRESETS, OwnLoop, most_read_whole, preset_for
 from sfi_compile.models.config import layer_count
+from sfi_compile.models.loading import with_8_bit_weights
 
+EIGHT_BIT, DENSE = ("int8-weights", "fp8-weights", "fp8-cache"), "dense"
 POLICIES = (*PRESETS, "fp8")
 _GPU_SIZE, _CPU_SIZE = "4x32000", "1x7680"
 _GPU_STEPS, _CPU_STEPS = 256, 32  # also the most that are timed
@@ -50,6 +53,11 @@ class Presets:
             check_choice("policy", name, POLICIES)
         for name in request.tasks.split(","):
             check_choice("task", name, ("forced", *FORCED_TASKS))
+        self._variants = request.eight_bit or []
+        for name in self._variants:
+            check_choice("8-bit variant", name, EIGHT_BIT)
+            if name.endswith("weights") and importlib.util.find_spec("torchao") is None:
+                raise ValueError(f"{name} needs torchao. Install it with: pip install torchao")
         self._source, self._text, self._dense, self._has_fp8 = source, text, dense_config(config), "fp8" in names
         self._sizes = sizes or parse_sizes(_GPU_SIZE if on_gpu else _CPU_SIZE)
         if any(size.new_tokens for size in self._sizes):
@@ -77,16 +85,18 @@ class Presets:
         rows, rate = [], read_rate(model.device)
         result["read_bytes_per_second"] = rate
         for size in self._sizes:
-            progress(str(size))
-            gc.collect()  # the last size's cache
-            loop = OwnLoop(model, size.batch)
-            measured = self._on_shapes(loop, size) if self._source.is_random else self._on_cases(loop, size)
-            measured["dense_floor_milliseconds"] = loop.least_bytes(1) / rate * 1000
-            for policy in (each for each in measured["policies"].values() if "milliseconds" in each):
-                policy["floor_milliseconds"] = loop.least_bytes(policy["bytes_read_share"]) / rate * 1000
-            del loop
-            rows.append({"batch": size.batch, "context": size.context, **measured})
-            yield {**result, "rows": rows}
+            judges: dict[int, Judge] = {}  # by batch
+            for variant in (None, *self._variants):
+                progress(f"{size} with {variant}" if variant else str(size))
+                gc.collect()  # the last run's cache
+                loop = _loop_for(model, size.batch, variant)
+                measured = self._on_shapes(loop, size) if self._source.is_random else self._on_cases(loop, size, judges)
+                measured["dense_floor_milliseconds"] = loop.least_bytes(1) / rate * 1000
+                for policy in (each for each in measured["policies"].values() if "milliseconds" in each):
+                    policy["floor_milliseconds"] = loop.least_bytes(policy["bytes_read_share"]) / rate * 1000
+                del loop
+                rows.append({"batch": size.batch, "context": size.context, "eight_bit": variant, **measured})
+                yield {**result, "rows": rows}
 
     def _on_shapes(self, loop: OwnLoop, size: Size) -> dict[str, Any]:
         room = positions_for(self._steps)
@@ -94,7 +104,8 @@ class Presets:
         loop.fill_at_random(tokens[:, : size.context], room)
         return self._row([self._time(loop, tokens[:, size.context :].to(loop.decoder.device))], {})
 
-    def _on_cases(self, loop: OwnLoop, size: Size) -> dict[str, Any]:
+    def _on_cases(self, loop: OwnLoop, size: Size, judges: dict[int, Judge]) -> dict[str, Any]:
+        """A loop that finds `judges` has 8 bits somewhere, so its dense steps are scored too."""
         cases, device, timings, prefills = self._cases[size], loop.decoder.device, [], []
         trials: dict[str, list[dict[str, Any]]] = defaultdict(list)
         for start in range(0, len(cases), size.batch):
@@ -103,11 +114,15 @@ class Presets:
             room = max(positions_for(self._steps), *(len(trial.reply) for _, trial in batch))
             prefills.append(wall_seconds(partial(loop.prefill, prompts_of(batch), room), device))
             timings.append(self._time(loop, replies_of(batch, room).to(device)))
-            judge = Judge(loop, batch, self._dense)
+            if is_variant := start in judges:
+                trials[DENSE] += judges[start].score(loop, self._dense)[:fresh]
+            judge = judges[start] if is_variant else Judge(loop, batch, self._dense)
+            if self._variants:
+                judges[start] = judge
             for name, config in self._configs.items():
-                trials[name] += judge.score(config)[:fresh]
-            if self._has_fp8:  # last, since it spoils the cache
-                trials[FP8] += judge.score(self._dense, RoundedAttention(in_place=True))[:fresh]
+                trials[name] += judge.score(loop, config)[:fresh]
+            if self._has_fp8 and not is_variant:  # last, since it spoils the cache
+                trials[FP8] += judge.score(loop, self._dense, RoundedAttention(in_place=True))[:fresh]
         return {"prefill_seconds": statistics.median(prefills), **self._row(timings, trials)}
 
     def _time(self, loop: OwnLoop, text: Tensor) -> _Timings:
@@ -122,12 +137,14 @@ class Presets:
         is_close = loop.ids.shape[1] <= 2 * max(map(most_read_whole, self._configs.values()))
         dense_steps = self._steps if is_close else min(self._steps, DENSE_STEPS)
 
+        baselines = [OWN_KERNEL] if loop.cache_dtype else [OWN_KERNEL, UNMASKED_SDPA]  # which takes no FP8
+
         def turn() -> _Timings:
-            dense = {name: run(self._dense, dense_steps, name == UNMASKED_SDPA) for name in (OWN_KERNEL, UNMASKED_SDPA)}
+            dense = {name: run(self._dense, dense_steps, name == UNMASKED_SDPA) for name in baselines}
             return dense | {name: run(config, self._steps) for name, config in self._configs.items()}
 
         timings = _averaged([turn() for _ in range(_CLOSE_TURNS if is_close else 1)], statistics.median)
-        tuned = min(timings.pop(OWN_KERNEL), timings.pop(UNMASKED_SDPA), key=lambda each: each["milliseconds"])
+        tuned = min(map(timings.pop, baselines), key=lambda each: each["milliseconds"])
         return {**timings, TUNED_DENSE: tuned}
 
     def _row(self, timings: list[_Timings], trials: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
@@ -137,6 +154,13 @@ class Presets:
         for name, records in trials.items():
             policies.setdefault(name, {}).update(tasks=_by_task(records), trials=records)
         return {"tuned_dense_milliseconds": means[TUNED_DENSE]["milliseconds"], "policies": policies}
+
+
+def _loop_for(model: Any, rows: int, variant: str | None) -> OwnLoop:
+    kind, _, part = (variant or "").partition("-")
+    return OwnLoop(
+        with_8_bit_weights(model, kind) if part == "weights" else model, rows, kind if part == "cache" else None
+    )
 
 
 def _averaged(timings: list[_Timings], average: Callable[[list[float]], float]) -> _Timings:

@@ -1,1 +1,1 @@
-"""Exact mode: fast steps or a look-up draft some tokens, and one dense pass verifies them. docs/exact.md explains."""
+"""Exact mode: sampled steps or a look-up draft some tokens, and one dense pass verifies them. See docs/exact.md."""

@@ -4,7 +4,8 @@ import statistics
 from collections import defaultdict, deque
 from typing import NamedTuple
 
-DENSE, DRAFT, SELECT = "dense", "draft", "select"
+DENSE, DRAFT, LEAN_DRAFT = "dense", "draft", "lean draft"
+DRAFTS = {DRAFT: 1.0, LEAN_DRAFT: 0.5}  # the share of `selected` that each draws
 Part = str | int  # or the width of a verification
 
 _TIMINGS = 5  # that are remembered for each part
@@ -15,56 +16,69 @@ class _Machine(NamedTuple):
     step: float  # a step without attention, in reads of the weights
     verification: float  # the same with two tokens a row or more
     token: float  # one more token in a pass, in the same
+    aim: float  # what a draft step adds whatever the context, in the same
+    capture: float  # a part's warm-up and CUDA graph, in the same
     query: float  # one more query token, in reads of the cache
+    scan: float  # in the same
+    sketch: float  # making it, in the same
     gather: float  # a kept position, in positions that are read in order
-    select: float  # in reads of the cache
-    capture: float  # a part's warm-up and CUDA graph, in reads of the weights
 
 
 # Rough figures from an H100 and from two x86 cores.
-_GPU = _Machine(step=1.4, verification=1.6, token=0.005, query=0.008, gather=1.2, select=0.09, capture=20)
-_CPU = _Machine(step=1.3, verification=2.3, token=0.07, query=0.17, gather=4, select=2, capture=0)
+_GPU = _Machine(1.4, 1.6, token=0.005, aim=0.2, capture=20, query=0.02, scan=0.1, sketch=6, gather=1.2)
+_CPU = _Machine(1.3, 2.3, token=0.07, aim=0.2, capture=0, query=0.17, scan=0.5, sketch=20, gather=2)
+
+
+class Reads(NamedTuple):
+    """In bytes, but for the budgets."""
+
+    weights: int
+    spared: int  # of those, by a draft step
+    position: int
+    budgets: dict[str, int]  # positions, by draft
 
 
 class Costs:
     """All in one unit, which is arbitrary."""
 
-    def __init__(self, weight_bytes: int, position_bytes: int, budget: int, on_gpu: bool, trusts_clock: bool) -> None:
-        self._weights, self._position_bytes, self._budget = weight_bytes, position_bytes, budget
-        self._machine, self._trusts_clock = _GPU if on_gpu else _CPU, trusts_clock
+    def __init__(self, reads: Reads, on_gpu: bool) -> None:
+        self.reads, self._machine = reads, _GPU if on_gpu else _CPU
         self._corrections: dict[Part, deque[float]] = defaultdict(lambda: deque(maxlen=_TIMINGS))
         self._started: set[Part] = {DENSE}
-        self._rows = self._all = self._kept = 0
+        self._lengths: list[int] = []
 
     def set_lengths(self, lengths: list[int]) -> None:
         """Of all rows; 0 for one that has ended."""
-        self._rows, self._all = len(lengths), sum(lengths) * self._position_bytes
-        self._kept = sum(min(length, self._budget) for length in lengths) * self._position_bytes
+        self._lengths, self._all = list(lengths), sum(lengths) * self.reads.position
 
     def note(self, part: Part, seconds: float | None) -> None:
-        """Without `seconds` for a run that compiled or captured."""
+        """Without `seconds` if the time says nothing, as of a run that compiled."""
         self._started.add(part)
-        if seconds is not None and self._trusts_clock:
+        if seconds is not None:
             self._corrections[part].append(seconds / self._estimate(part))
 
-    def of(self, parts: tuple[Part, ...], uses: float) -> dict[Part, float]:
-        """A part that has not run yet spreads the cost of starting it over so many `uses`."""
+    def of(self, parts: tuple[Part, ...]) -> dict[Part, float]:
+        """In dense steps."""
         known = {
             part: statistics.median_low(each) for part, each in self._corrections.items() if len(each) >= _LEAST_TIMINGS
         }
         usual = statistics.median(known.values()) if known else 1.0
-        start = self._machine.capture * self._weights / uses
-        return {
-            part: (self._estimate(part) + start * (part not in self._started)) * known.get(part, usual)
-            for part in parts
-        }
+        dense = self._estimate(DENSE) * known.get(DENSE, usual)
+        return {part: self._estimate(part) * known.get(part, usual) / dense for part in parts}
+
+    def of_starting(self, part: Part) -> float:
+        return (part not in self._started) * self._machine.capture * self.reads.weights / self._estimate(DENSE)
+
+    def of_sketching(self) -> float:
+        return self._machine.sketch * self._all / self._estimate(DENSE)
 
     def _estimate(self, part: Part) -> float:
-        machine = self._machine
-        step = self._weights * (machine.step + machine.token * (self._rows - 1))
+        machine, (weights, spared, position, budgets), rows = self._machine, self.reads, len(self._lengths)
+        step = weights * (machine.step + machine.token * (rows - 1))
         if isinstance(part, int):
-            more = self._weights * machine.token * self._rows + self._all * machine.query
+            more = weights * machine.token * rows + self._all * machine.query
             return step * machine.verification / machine.step + self._all + (part - 1) * more
-        if part == SELECT:
-            return self._all * machine.select + step / 20
-        return step + (self._all if part == DENSE else self._kept * machine.gather)
+        if part == DENSE:
+            return step + self._all
+        kept = sum(min(length, budgets[part]) for length in self._lengths) * position
+        return step + weights * machine.aim - spared + self._all * machine.scan + kept * machine.gather

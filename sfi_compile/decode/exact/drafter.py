@@ -6,9 +6,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from sfi_compile.config import Config, with_top_k
-from sfi_compile.decode.exact.costs import DRAFT, SELECT, Costs, Part
-from sfi_compile.decode.exact.lookup import LookUp, Proposal
+from sfi_compile.backend.lowering import fuses_own_step
+from sfi_compile.config import Config, with_sampling
+from sfi_compile.decode.cache import RING_ROOM
+from sfi_compile.decode.exact.costs import DRAFT, DRAFTS, Costs, Part, Reads
+from sfi_compile.decode.exact.lookup import NOTHING, LookUp
 from sfi_compile.decode.exact.parts import Parts
 from sfi_compile.decode.exact.planner import WIDTHS, Planner, RoundPlan
 from sfi_compile.decode.exact.tally import Tally
@@ -17,26 +19,42 @@ from sfi_compile.decode.prompts import Prompt
 from sfi_compile.decode.replays import Replays, Timings
 from sfi_compile.decode.settings import Settings
 from sfi_compile.decode.transcript import Taken, Transcript
+from sfi_compile.kernels.linear import PROJECTED_ROWS
 from sfi_compile.kernels.step import Policy
-from sfi_compile.kernels.verification import MOST_QUERIES
 from sfi_compile.models.decoder import Decoder
 
 _WIDEST_WITH_EXPERTS = 4  # bounds the memory that their copies take
 _RECURRENT_WIDTH = 4  # the only one, since each token has its own part of the graph, and its own copy of the state
+_MOST_SKIPPED = 3  # plans in a row, while dense steps keep winning
 
 
 def drafting_config(config: Config, decoder: Decoder, longest: int) -> Config:
-    """With no fast steps where they would cost what dense ones do."""
-    config, anatomy = with_top_k(config), decoder.anatomy
+    """With no draft steps where they would read what dense ones do."""
+    sampled, anatomy = with_sampling(config), decoder.anatomy
     windows = [anatomy.stores[site.store].window for site in anatomy.sites if site.number not in config.dense_layers]
-    selects = longest > Policy.of(config).budget and any(longest <= (window or longest) for window in windows)
-    return config if selects else replace(config, max_interval=1)
+    is_long = longest > min(policy.most_read_whole for policy in _policies_of(sampled).values())
+    draws = is_long and config.max_interval > 1 and any(longest <= (window or longest) for window in windows)
+    return sampled if draws else replace(sampled, max_interval=1)
+
+
+def check_draft_weights(decoder: Decoder, config: Config, rows: int) -> None:
+    """Only the projection kernel reads them."""
+    gpu = decoder.device if decoder.device.type == "cuda" else None
+    if not fuses_own_step(config.compiler, gpu) or decoder.embedding.itemsize != 2 or rows > PROJECTED_ROWS:
+        needs = f"a 16-bit model on a Hopper GPU, Inductor, and at most {PROJECTED_ROWS} rows"
+        raise ValueError(f"draft_weights needs {needs}. Leave it out: the output is the same.")
+
+
+def _policies_of(config: Config) -> dict[str, Policy]:
+    policy = Policy.of(config)
+    return {draft: replace(policy, selected=math.ceil(policy.selected * share)) for draft, share in DRAFTS.items()}
 
 
 def _widths_for(decoder: Decoder) -> tuple[int, ...]:
     if decoder.anatomy.mixers:
         return (_RECURRENT_WIDTH,) if decoder.anatomy.can_verify else ()
-    return tuple(each for each in WIDTHS if each <= _WIDEST_WITH_EXPERTS) if decoder.copies_experts else WIDTHS
+    widest = RING_ROOM if any(store.window for store in decoder.anatomy.stores) else WIDTHS[-1]
+    return tuple(each for each in WIDTHS if each <= (_WIDEST_WITH_EXPERTS if decoder.copies_experts else widest))
 
 
 class Drafter:
@@ -45,6 +63,7 @@ class Drafter:
         decoder: Decoder,
         prompts: list[Prompt],
         config: Config,
+        most_steps: int,
         settings: Settings,
         parts: Parts,
         forward: Forward,
@@ -53,21 +72,20 @@ class Drafter:
         fixed_width: int | None,
     ) -> None:
         self.parts, self._forward, self._replays, self.transcript = parts, forward, replays, transcript
-        self._on_gpu, self._fixed_width, budget = decoder.device.type == "cuda", fixed_width, Policy.of(config).budget
-        stores = [decoder.anatomy.stores[site.store] for site in decoder.anatomy.sites]
-        position_bytes = sum(
-            each.position_bytes for each in stores if max(transcript.lengths) < (each.window or math.inf)
-        )
-        # The drafts decide how logits are rounded, so with a seed they must not depend on timing.
-        self._costs = Costs(decoder.weight_bytes, position_bytes, budget, self._on_gpu, settings.seed is None)
-        self._widths = _widths_for(decoder)
-        self._planner = Planner(self._costs, min(config.max_interval, MOST_QUERIES) - 1, self._widths)
-        self._lookup, self._tally = LookUp([prompt.ids.tolist() for prompt in prompts]), Tally(parts.layers, budget)
+        self._fixed_width, self._policies, self._widths = fixed_width, _policies_of(config), _widths_for(decoder)
+        # The drafts decide how logits are rounded, so with a seed they must not depend on timing or on earlier calls.
+        self._trusts_clock = settings.seed is None
+        planner = parts.planner if self._trusts_clock else None
+        self._planner = planner or Planner(Costs(self._reads(decoder), decoder.device.type == "cuda"))
+        if self._trusts_clock:
+            parts.planner = self._planner
+        self._planner.begin_call(max(transcript.left), most_steps * (config.max_interval > 1))
+        self._lookup, self._tally = LookUp([prompt.ids for prompt in prompts]), Tally(parts.layers, config.sketch_bits)
         # A model that counts on from one length does so for the tokens that are not fed too.
         is_bounded = decoder.anatomy.needs_length and decoder.position_limit and not decoder.can_pass_last_position
         widest = max(int(prompt.columns[-1]) + 1 - len(prompt) for prompt in prompts)
-        self._most_length = (decoder.position_limit or 0) - widest - MOST_QUERIES if is_bounded else math.inf
-        self.has_evidence = self._has_selected = False
+        self._room = (decoder.position_limit or 0) - widest if is_bounded else math.inf
+        self._skips = self._refusals = 0
 
     def warm_up(self) -> None:
         if self._widths:
@@ -75,57 +93,66 @@ class Drafter:
 
     def plan(self) -> RoundPlan | None:
         """None for dense steps."""
-        left = self.transcript.left
-        self._costs.set_lengths(self.transcript.lengths)
-        if not self._widths or max(self.transcript.lengths) > self._most_length:
+        left, lengths = self.transcript.left, self.transcript.lengths
+        self._planner.costs.set_lengths(lengths)
+        if self._fixed_width is not None:
+            counts = [max(min(self._fixed_width, count) - 1, 0) for count in left]
+            return RoundPlan(self._fixed_width, counts, counts, [[] for _ in counts])
+        if self._skips:
+            self._skips -= 1
             return None
-        proposals = [
-            self._lookup.propose(row, MOST_QUERIES - 1) if count else Proposal([], []) for row, count in enumerate(left)
-        ]
-        plan = self._planner.plan(left, proposals, self.has_evidence)
-        if self._fixed_width is None:
-            return plan
-        counts = [max(min(self._fixed_width, count) - 1, 0) * self.has_evidence for count in left]
-        return RoundPlan(self._fixed_width, counts, [count > 0 for count in counts], [[] for _ in counts])
+        if not (widths := [width for width in self._widths if max(lengths) + width <= self._room]):
+            return None
+        proposals = [self._lookup.propose(row) if count else NOTHING for row, count in enumerate(left)]
+        plan = self._planner.plan(left, proposals, widths)
+        self._refusals = 0 if plan else self._refusals + 1
+        self._skips = min(self._refusals // 2, _MOST_SKIPPED)
+        return plan
 
     def queue(self, plan: RoundPlan) -> Any:
         """Returns what `Parts.verify` does, or in lockstep `Parts.run_densely`."""
         parts, extras = self.parts, self.parts.extras
         parts.load(plan)
         if plan.draft_steps:
-            if not self._has_selected:
-                self._run(SELECT, parts.select)
             if extras.states:
                 self._replays.run("save", extras.save)
-            self._run(DRAFT, partial(parts.draft_step, self._forward), plan.draft_steps)
+            step = partial(parts.draft_step, self._forward, self._policies[plan.draft])
+            self._run(plan.draft, step, plan.draft_steps)
             if extras.states:
                 self._replays.run("restore", extras.restore)
         dense_pass = parts.run_densely if parts.in_lockstep else parts.verify
         return self._run(plan.width, partial(dense_pass, self._forward, plan.width))
 
-    def look_ahead(self, plan: RoundPlan) -> None:
-        """The next round will probably draft too, and the Selector keeps a GPU busy while the host plans it."""
-        self.has_evidence, self._has_selected = True, self._on_gpu and plan.draft_steps > 0
-        if self._has_selected:
-            self._run(SELECT, self.parts.select)
-
-    def count(self, plan: RoundPlan | None, taken: list[Taken], timings: Timings, lengths: list[int]) -> None:
-        """`lengths` are the transcript's before the round."""
+    def count(
+        self, plan: RoundPlan | None, taken: list[Taken], timings: Timings, lengths: list[int], left: list[int]
+    ) -> None:
+        """`lengths` and `left` are the transcript's before the round."""
         for part, seconds in timings:
-            self._costs.note(part, seconds)
+            self._planner.costs.note(part, seconds if self._trusts_clock else None)
         self._planner.acceptance.fade(max(each.number for each in taken))
+        if plan is not None:
+            still_left = max(count - each.number for count, each in zip(left, taken, strict=True))
+            self._planner.learn(plan, [each.accepted for each in taken], max(left) - still_left)
+        policy = self._policies[plan.draft if plan else DRAFT]
         for row, ((number, accepted, _), length) in enumerate(zip(taken, lengths, strict=True)):
-            drafted, by_model = (plan.counts[row], plan.by_model[row]) if plan else (0, False)
-            if by_model:
-                self._planner.acceptance.note(accepted, accepted < drafted)
             if number:
-                self._tally.add_row(length, drafted * by_model, drafted, min(accepted, number), number)
+                steps, drafted = (plan.by_model[row], plan.counts[row]) if plan else (0, 0)
+                self._tally.add_row(length, policy, steps, drafted, min(accepted, number), number)
         self._tally.close_round(1 + plan.draft_steps if plan else 1)
 
     def extend(self, taken: list[Taken]) -> None:
         for row, each in enumerate(taken):
             if each.tokens:
                 self._lookup.extend(row, each.tokens)
+
+    def _reads(self, decoder: Decoder) -> Reads:
+        stores, longest = (
+            [decoder.anatomy.stores[site.store] for site in decoder.anatomy.sites],
+            max(self.transcript.lengths),
+        )
+        position = sum(each.position_bytes for each in stores if longest < (each.window or math.inf))
+        weights, budgets = decoder.weight_bytes, {draft: policy.budget for draft, policy in self._policies.items()}
+        return Reads(weights, 0 if self.parts.weights is None else weights // 2, position, budgets)
 
     def _run(self, part: Part, work: Callable[[], Any], times: int = 1) -> Any:
         with self._replays.timing(part):

@@ -1,6 +1,6 @@
 """How often drafted tokens are accepted, lately."""
 
-_PRIOR_WEIGHT = 4  # tokens
+_PRIOR_WEIGHT = 8  # tokens
 _MEMORY = 256  # tokens
 
 
@@ -14,7 +14,7 @@ class Rate:
     def value(self) -> float:
         return (self._accepted + self._prior * _PRIOR_WEIGHT) / (self._accepted + self._rejected + _PRIOR_WEIGHT)
 
-    def note(self, accepted: int, rejected: int) -> None:
+    def note(self, accepted: float, rejected: int) -> None:
         self._accepted += accepted
         self._rejected += rejected
 

@@ -30,7 +30,16 @@ from sfi_compile.kernels.attention.softmax import (
 )
 from sfi_compile.kernels.overlap import Upcoming, await_inputs, overlap_arguments, prefetch, register_limit, upcoming_of
 from sfi_compile.kernels.step import BLOCK, Batch, Evidence, Heads, Step
-from sfi_compile.kernels.view.kernel import Cache, cache_of, first_position, open_head, positions_of, read, tile_side
+from sfi_compile.kernels.view.kernel import (
+    Cache,
+    cache_of,
+    first_position,
+    open_head,
+    positions_of,
+    read_codes,
+    tile_side,
+    units_of,
+)
 
 # As timed on an H100 for heads of 128 16-bit elements, with the Selector running beside.
 PROGRAMS_PER_SM = 3
@@ -90,6 +99,7 @@ def _attend(
     start = pick(starts, share.is_mine) if FAST else 0
     origin, first = open_head(cache, row, head), first_position(batch, row)
     q = load_query(query, cache, share.index, members, 0, members < query.G)
+    key_unit, value_unit = units_of(cache, origin)
     own, kept_count = (slot * cache.H + head) * heads.width, tl.minimum(start, most_kept)
     kept_tiles, recent_tiles = tl.cdiv(kept_count, BLOCK_N), tl.cdiv(length - start, BLOCK_N)
     if evidence.logits is not None:
@@ -111,15 +121,17 @@ def _attend(
                     live = places < kept_count
                     where = positions_of(batch, row, first, tl.load(heads.kept + own + places, live, 0), live, HOLES)
                     if packed.k is None:
-                        k, v = read(cache, origin, where, live)
+                        k, v = read_codes(cache, origin, where, live, q.dtype)
                     else:
-                        k, v = read(packed, open_head(packed, slot, head), places, live)
-                    logits = tile_logits(query, q, k, origin, where, live)
+                        k, v = read_codes(packed, open_head(packed, slot, head), places, live, q.dtype)
+                    logits = tile_logits(query, q, k, key_unit if packed.k is None else 1.0, origin, where, live)
                     if heads.boosts is not None:
                         logits += tl.load(heads.boosts + own + places, live, 0.0)[None, :]
-                    top, total, weighted, weights, shrink = absorb(top, total, weighted, logits, v.to(q.dtype))
+                    top, total, weighted, weights, shrink = absorb(top, total, weighted, logits, v)
                     if parts.far is not None:
                         far = far * shrink + tl.sum(tl.where(places[None, :] >= sink, weights, 0.0), 1)
+                if packed.k is not None:  # whose copies hold their units
+                    weighted /= value_unit
 
             for tile in tl.range(
                 tl.maximum(share.first_tile - kept_tiles, 0),
@@ -129,19 +141,22 @@ def _attend(
                 places = tile * BLOCK_N + tl.arange(0, BLOCK_N)
                 live = start + places < length
                 where = positions_of(batch, row, first, start + places, live, HOLES)
-                k, v = read(cache, origin, where, live)
-                logits = tile_logits(query, q, k, origin, where, live)
+                k, v = read_codes(cache, origin, where, live, q.dtype)
+                logits = tile_logits(query, q, k, key_unit, origin, where, live)
                 if evidence.logits is not None:
                     targets = evidence.logits + (head * query.G + members[:, None]) * evidence.size + offset
                     is_wanted = is_slow & (members[:, None] < query.G)
                     tl.store(targets + places[None, :], logits, is_wanted, eviction_policy="evict_last")
                     if evidence.key_norms is not None:
-                        tl.store(evidence.key_norms + head * evidence.size + offset + places, norms_of(k), is_slow)
-                top, total, weighted, weights, shrink = absorb(top, total, weighted, logits, v.to(q.dtype))
+                        norms = norms_of(k) * key_unit
+                        tl.store(evidence.key_norms + head * evidence.size + offset + places, norms, is_slow)
+                top, total, weighted, weights, shrink = absorb(top, total, weighted, logits, v)
                 if parts.far is not None:
                     far *= shrink
 
-    store_part(parts, share, program * query.G + members, members < query.G, (top, total, weighted), cache.E)
+    store_part(
+        parts, share, program * query.G + members, members < query.G, (top, total, weighted * value_unit), cache.E
+    )
     if parts.far is not None:
         tl.store(parts.far + program * query.G + members, far / tl.maximum(total, 1.0), members < query.G)
     if upcoming.weight is not None:

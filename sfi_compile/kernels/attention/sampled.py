@@ -30,10 +30,20 @@ from sfi_compile.kernels.pieces.turns import my_turns, piece_at
 from sfi_compile.kernels.ptx import has_ptx
 from sfi_compile.kernels.sketch import Aim
 from sfi_compile.kernels.step import BLOCK, Batch, Heads, Step
-from sfi_compile.kernels.view.kernel import Cache, cache_of, first_position, open_head, positions_of, read, tile_side
+from sfi_compile.kernels.view.kernel import (
+    Cache,
+    cache_of,
+    first_position,
+    open_head,
+    positions_of,
+    read_codes,
+    tile_side,
+    units_of,
+)
 
 _BLOCK = tl.constexpr(BLOCK)
 # As timed on an H100 and an H200.
+KNOBS = {"FACTOR": 1e30}
 _TILE, _REGISTERS = 32, 128
 _DEALT_REGISTERS = 96  # as many as the usual heads take without the loop over pieces
 _WIDEST_LIMITED = 512
@@ -47,6 +57,7 @@ class _Plan(NamedTuple):
     recent: int
     selected: int
     exact_programs: int
+    most_factor: float
     BLOCK_G: tl.constexpr
     BLOCK_N: tl.constexpr
     PTX: tl.constexpr
@@ -74,6 +85,7 @@ def _attend_sampled(
         own, offset = tl.load(batch.slots + row).to(tl.int64) * cache.H + head, tl.load(plan.offsets + row)
         origin, first = open_head(cache, row, head), first_position(batch, row)
         q = load_query(query, cache, index, members, 0, members < query.G)
+        key_unit, value_unit = units_of(cache, origin)
         stop = tl.maximum(length - plan.recent, 0)
         stratum = stratum_of(program - plan.exact_programs, own * heads.width + plan.sink, stop, plan.selected, length)
         exact = tl.where(is_slow, plan.exact_programs, piece.count)
@@ -88,8 +100,10 @@ def _attend_sampled(
                 firsts, entries = pieces_of(stratum, plan.ENTRIES)
                 sources = aim.weights + (head * aim.blocks + offset) * _BLOCK + entries
                 halves = tl.load(sources, firsts < stop, 0, cache_modifier=".cg")
-                draw_stratum(stratum, (halves.to(tl.int32) << 16).to(tl.float32, bitcast=True), heads, plan.PTX)
-                begin, stride, count = 0, plan.BLOCK_N, stratum.draws
+                drawn = draw_stratum(
+                    stratum, (halves.to(tl.int32) << 16).to(tl.float32, bitcast=True), plan.most_factor, heads, plan.PTX
+                )
+                begin, stride, count = 0, plan.BLOCK_N, tl.minimum(tl.maximum(drawn, 1), stratum.draws)
                 tl.debug_barrier()
 
             release_next(OVERLAP)
@@ -105,14 +119,14 @@ def _attend_sampled(
                 boosts = tl.load(heads.boosts + stratum.first + places, is_stratum, 0.0)
                 every = tl.full([plan.BLOCK_N], True, tl.int1)
                 where = positions_of(batch, row, first, ranks, every)
-                k, v = read(cache, origin, where, every, ONCE=True)
+                k, v = read_codes(cache, origin, where, every, q.dtype, ONCE=True)
                 live = start + tl.arange(0, plan.BLOCK_N) < count
-                logits = tile_logits(query, q, k, origin, where, live) + boosts[None, :]
-                top, total, weighted, _, _ = absorb(top, total, weighted, logits, v.to(q.dtype))
+                logits = tile_logits(query, q, k, key_unit, origin, where, live) + boosts[None, :]
+                top, total, weighted, _, _ = absorb(top, total, weighted, logits, v)
 
             share = Share(index, is_slow, program, program, piece.first, piece.first + used, used)
             lines = (piece.first + program) * query.G + members
-            store_part(parts, share, lines, members < query.G, (top, total, weighted), cache.E)
+            store_part(parts, share, lines, members < query.G, (top, total, weighted * value_unit), cache.E)
 
 
 def attend_sampled(attention: Attention, step: Step, aim: Aim) -> Tensor:
@@ -131,7 +145,7 @@ def attend_sampled(attention: Attention, step: Step, aim: Aim) -> Tensor:
     # A latent key's tiles would spill, and their shared memory leaves room for only two programs anyway.
     limit = register_limit(device, registers) if attention.query.shape[3] <= _WIDEST_LIMITED else {}
     constants = tile_side(attention.group), tile, has_ptx(device), STRATUM // (1 + is_narrow)
-    limits = policy.sink, policy.recent, policy.selected, exact
+    limits = policy.sink, policy.recent, policy.selected, exact, KNOBS["FACTOR"]
     plan = _Plan._make((step.slow, step.offsets, *limits, *map(tl.constexpr, constants)))
     _attend_sampled[grid](
         query_of(attention), cache_of(attention.view), step.batch, step.heads, aim, plan, parts, pieces,

@@ -63,9 +63,10 @@ def empty_softmax(LINES: tl.constexpr, BLOCK_E: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def tile_logits(
-    query: Query, q: tl.tensor, k: tl.tensor, origin: tl.tuple, positions: tl.tensor, live: tl.tensor
+    query: Query, q: tl.tensor, k: tl.tensor, unit: tl.tensor, origin: tl.tuple, positions: tl.tensor, live: tl.tensor
 ) -> tl.tensor:
-    logits = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee") * query.scale
+    """`unit` multiplies `k`."""
+    logits = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee") * (query.scale * unit)
     return with_terms(
         query, logits, origin[2], origin[3], tl.arange(0, q.shape[0])[:, None], positions[None, :], live[None, :]
     )

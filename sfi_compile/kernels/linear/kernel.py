@@ -7,15 +7,27 @@ from torch import Tensor
 
 from sfi_compile.kernels.linear import PROJECTED_ROWS, SQUARED_COLUMNS
 from sfi_compile.kernels.overlap import Upcoming, await_inputs, overlap_arguments, prefetch, release_next, upcoming_of
+from sfi_compile.kernels.ptx import has_ptx, widened
 
 _SQUARED = tl.constexpr(SQUARED_COLUMNS)
-# Columns and inputs a tile, warps and stages, by rows a tile, as timed on an H100: for a gated pair, for a layer that
-# widens, and for any other. Narrow tiles fill the GPU with the last, until re-reading the rows costs more.
+# Columns and inputs a tile, the slices that its inputs are dealt out to, warps and stages. By a weight's bytes and rows a
+# tile, as timed on an H100: for a gated pair, for a layer that widens, and for any other. Narrow tiles fill the GPU with
+# the last, until re-reading the rows costs more.
 _TILINGS = {
-    16: ((32, 128, 2, 4), (64, 128, 4, 6), (16, 512, 2, 4)),
-    32: ((64, 64, 4, 4), (64, 128, 4, 6), (64, 128, 4, 8)),
-    64: ((64, 64, 4, 4), (64, 128, 4, 6), (64, 128, 4, 6)),
+    (2, 16): ((32, 128, 1, 2, 4), (64, 128, 1, 4, 6), (16, 512, 1, 2, 4)),
+    (2, 32): ((64, 64, 1, 4, 4), (64, 128, 1, 4, 6), (64, 128, 1, 4, 8)),
+    (2, 64): ((64, 64, 1, 4, 4), (64, 128, 1, 4, 6), (64, 128, 1, 4, 6)),
+    (1, 16): ((32, 256, 1, 2, 4), (64, 256, 1, 4, 4), (16, 512, 4, 4, 4)),
+    (1, 32): ((64, 128, 1, 4, 4), (64, 128, 1, 4, 6), (64, 128, 1, 4, 8)),
+    (1, 64): ((64, 128, 1, 4, 4), (64, 128, 1, 4, 6), (64, 128, 1, 4, 6)),
 }
+MOST_TILE_ROWS = 64
+KNOBS = {"EARLY": False, "ROWS": 16, "ASM": True}
+
+
+@triton.jit
+def _added(sums: tl.tensor, sources: tl.tensor, live: tl.tensor, inputs: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    return tl.dot(widened(tl.load(sources, live, 0.0, eviction_policy="evict_first"), inputs.dtype, PTX), inputs, sums)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -23,6 +35,7 @@ def _project(
     hidden: tl.tensor,
     row_count: tl.tensor,
     weights: tl.tuple,
+    scales: tl.tuple,
     biases: tl.tuple,
     outputs: tl.tuple,
     widths: tl.tuple,
@@ -36,19 +49,27 @@ def _project(
     ROWS: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    SLICES: tl.constexpr,
     BLOCK_SQUARES: tl.constexpr,
+    PTX: tl.constexpr,
+    EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """One program computes `BLOCK_N` columns of one output, for `ROWS` rows."""
     await_inputs(OVERLAP)
+    if EARLY:
+        release_next(OVERLAP)
     block, weight, output, width = tl.program_id(0), weights[0], outputs[0], widths[0].to(tl.int32)
     bias = biases[0] if biases is not None else None
+    scale = scales[0] if scales is not None else None
     for which in tl.static_range(1, len(widths)):
         if block >= tl.cdiv(width, BLOCK_N):
             block -= tl.cdiv(width, BLOCK_N)
             weight, output, width = weights[which], outputs[which], widths[which].to(tl.int32)
             if biases is not None:
                 bias = biases[which]
+            if scales is not None:
+                scale = scales[which]
     columns, rows = (block * BLOCK_N + tl.arange(0, BLOCK_N))[:, None], tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     targets, inside = rows[None, :] * width + columns, (rows[None, :] < row_count) & (columns < width)
 
@@ -61,21 +82,32 @@ def _project(
     if residual is not None:
         skipped, gain = tl.load(residual + targets, inside, 0.0), tl.load(norm_weight + columns, columns < width, 0.0)
 
-    result, second = tl.zeros([BLOCK_N, ROWS], tl.float32), tl.zeros([BLOCK_N, ROWS], tl.float32)
+    if scales is not None:
+        unit = tl.load(scale + columns, columns < width, 0.0).to(tl.float32)
+        second_unit = tl.load(scales[1] + columns, columns < width, 0.0).to(tl.float32) if GATED else unit
+
+    # Each slice has a warp of its own, so that no two widen the same codes.
+    places = tl.arange(0, BLOCK_K) if SLICES == 1 else tl.reshape(tl.arange(0, BLOCK_K), SLICES, BLOCK_K // SLICES)
+    across, down = tl.expand_dims(places, -2), tl.expand_dims(places, -1)
+    result = tl.zeros([BLOCK_N, ROWS] if SLICES == 1 else [SLICES, BLOCK_N, ROWS], tl.float32)
+    second = result
     for start in range(0, size, BLOCK_K):
-        along = (start + tl.arange(0, BLOCK_K))[None, :]
-        inputs = tl.load(hidden + rows[:, None] * size + along, (rows[:, None] < row_count) & (along < size), 0.0)
-        offsets, live = columns * size + along, (columns < width) & (along < size)
-        result = tl.dot(tl.load(weight + offsets, live, 0.0, eviction_policy="evict_first"), inputs.T, result)
+        inputs = tl.load(hidden + rows * size + (start + down), (rows < row_count) & (start + down < size), 0.0)
+        offsets, live = columns * size + (start + across), (columns < width) & (start + across < size)
+        result = _added(result, weight + offsets, live, inputs, PTX)
         if GATED:
-            second = tl.dot(tl.load(weights[1] + offsets, live, 0.0, eviction_policy="evict_first"), inputs.T, second)
+            second = _added(second, weights[1] + offsets, live, inputs, PTX)
     release_next(OVERLAP)
     if upcoming.weight is not None:
         prefetch(upcoming, tl.num_programs(0), tl.program_id(0))
 
+    if SLICES > 1:
+        result, second = tl.sum(result, 0), tl.sum(second, 0)
+    if scales is not None:
+        result, second = result * unit, second * second_unit
     if squares is not None:
-        scale = tl.rsqrt(tl.sum(sums, 1) / size + epsilon)[None, :]
-        result, second = result * scale, second * scale
+        shrink = tl.rsqrt(tl.sum(sums, 1) / size + epsilon)[None, :]
+        result, second = result * shrink, second * shrink
     if biases is not None:
         result += tl.load(bias + columns, columns < width, 0.0).to(tl.float32)
         if GATED:
@@ -102,6 +134,7 @@ def project(
     residual: Tensor | None = None,
     norm_weight: Tensor | None = None,
     upcoming: Tensor | None = None,
+    scales: list[Tensor] | None = None,
 ) -> list[Tensor]:
     *rows, size = hidden.shape
     widths = tuple(len(weight) for weight in weights[: 1 if gated else None])
@@ -113,14 +146,15 @@ def project(
         ]
     squares, residual = (None if each is None else each.contiguous() for each in (squares, residual))
     row_count = hidden.numel() // size
-    tile_rows = min(max(triton.next_power_of_2(row_count), PROJECTED_ROWS), max(_TILINGS))
-    gating, wide, narrow = _TILINGS[tile_rows]
-    block_n, block_k, warps, stages = gating if gated else wide if sum(widths) > size else narrow
+    tile_rows = min(max(triton.next_power_of_2(row_count), PROJECTED_ROWS), MOST_TILE_ROWS)
+    gating, wide, narrow = _TILINGS[weights[0].itemsize, tile_rows]
+    block_n, block_k, slices, warps, stages = gating if gated else wide if sum(widths) > size else narrow
+    tile_rows = KNOBS["ROWS"] if row_count <= 8 else tile_rows
     _project[(sum(triton.cdiv(width, block_n) for width in widths), triton.cdiv(row_count, tile_rows))](
         hidden=hidden.contiguous(), row_count=row_count, size=size, weights=tuple(weights), widths=widths,
         biases=tuple(biases) or None, outputs=tuple(outputs), squares=squares, epsilon=float(epsilon),
-        residual=residual, norm_weight=norm_weight, upcoming=upcoming_of(upcoming),
-        GATED=gated, ROWS=tile_rows, BLOCK_N=block_n, BLOCK_K=block_k,
+        residual=residual, norm_weight=norm_weight, upcoming=upcoming_of(upcoming), scales=scales and tuple(scales),
+        GATED=gated, ROWS=tile_rows, BLOCK_N=block_n, BLOCK_K=block_k, SLICES=slices, PTX=has_ptx(hidden.device) and KNOBS["ASM"], EARLY=KNOBS["EARLY"],
         BLOCK_SQUARES=1 if squares is None else triton.next_power_of_2(squares.shape[-1]),
         num_warps=warps, num_stages=stages, **overlap_arguments(hidden.device),
     )  # fmt: skip

@@ -14,14 +14,19 @@ def project(
     residual: Tensor | None = None,
     norm_weight: Tensor | None = None,
     upcoming: Tensor | None = None,
+    scales: list[Tensor] | None = None,
 ) -> list[Tensor]:
     """`hidden` is [..., K] and each weight [N, K]. `biases` is empty, or has one for each weight.
 
     If `gated`, the one result is silu(first) * second. `upcoming` is only a hint: the weight that is read next.
 
+    With `scales`, each [N, 1], the weights are int8 or FP8 codes that these multiply.
+
     An RMS norm between two calls is split over them. With `residual`, the first returns its result plus that, the sum
     times `norm_weight`, and partial sums of the sum's squares. The second takes those two as `hidden` and `squares`.
     """
+    if scales is not None:
+        weights = [(codes.float() * scale).to(hidden.dtype) for codes, scale in zip(weights, scales, strict=True)]
     if squares is not None:
         hidden = (hidden * (squares.sum(-1, keepdim=True) / hidden.shape[-1] + epsilon).rsqrt()).to(hidden.dtype)
     results = [F.linear(hidden, weight, biases[index] if biases else None) for index, weight in enumerate(weights)]

@@ -18,33 +18,37 @@ def _mixed(numbers: tl.tensor) -> tl.tensor:
     return numbers ^ (numbers >> 31)
 
 
-@triton.jit(do_not_specialize=["stream", "places"])
+@triton.jit
+def waits_of(seed: tl.tensor, count: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    key = _mixed(_mixed(_mixed(seed.to(tl.uint64)) + count.to(tl.uint64)))
+    bits = _mixed(key + tokens.to(tl.uint64) * _STRIDE)
+    uniform = tl.minimum(((bits >> 1) | 1).to(tl.float32) * 2.0**-63, _BELOW_ONE)
+    # The shortest waits decide how often a rare token wins, and 1 - uniform would round them away.
+    series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))
+    return tl.where(uniform < 0.04, series, -tl.log(1 - uniform))
+
+
+@triton.jit(do_not_specialize=["places"])
 def _waits(
     seeds: tl.tensor,
     counts: tl.tensor,
     tokens: tl.tensor,
     strides: tl.tuple,
     output: tl.tensor,
-    stream: tl.tensor,
     places: tl.tensor,
     size: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     line, entries = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    key = _mixed(tl.load(seeds + line // places).to(tl.uint64))
-    key = _mixed(_mixed(key + tl.load(counts + line).to(tl.uint64)) + stream.to(tl.uint64))
     sources = tokens + line // places * strides[0] + line % places * strides[1] + entries * strides[2]
-    bits = _mixed(key + tl.load(sources, entries < size, 0).to(tl.uint64) * _STRIDE)
-    uniform = tl.minimum(((bits >> 1) | 1).to(tl.float32) * 2.0**-63, _BELOW_ONE)
-    # The shortest waits decide how often a rare token wins, and 1 - uniform would round them away.
-    series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))
-    tl.store(output + line * size + entries, tl.where(uniform < 0.04, series, -tl.log(1 - uniform)), entries < size)
+    waits = waits_of(tl.load(seeds + line // places), tl.load(counts + line), tl.load(sources, entries < size, 0))
+    tl.store(output + line * size + entries, waits, entries < size)
 
 
-def waits(seeds: Tensor, counts: Tensor, tokens: Tensor, stream: int) -> Tensor:
+def waits(seeds: Tensor, counts: Tensor, tokens: Tensor) -> Tensor:
     (rows, places, size), output = tokens.shape, tokens.new_empty(tokens.shape, dtype=torch.float32)
     block = min(_BLOCK, triton.next_power_of_2(size))
     _waits[(rows * places, triton.cdiv(size, block))](
-        seeds, counts.contiguous(), tokens, tokens.stride(), output, stream, places, size, BLOCK=block
+        seeds, counts.contiguous(), tokens, tokens.stride(), output, places, size, BLOCK=block
     )
     return output

@@ -4,9 +4,9 @@ from torch import Tensor
 from sfi_compile.kernels.noise import BELOW_ONE, MULTIPLIERS, STRIDE
 
 
-def waits(seeds: Tensor, counts: Tensor, tokens: Tensor, stream: int) -> Tensor:
-    """Exponential, one for each of `tokens` [B, N, K], by `seeds` [B] and `counts` [B, N]. Streams are independent."""
-    keys = mixed(mixed(mixed(seeds)[:, None] + counts) + stream)
+def waits(seeds: Tensor, counts: Tensor, tokens: Tensor) -> Tensor:
+    """Exponential, one for each of `tokens` [B, N, K], by `seeds` [B] and `counts` [B, N]."""
+    keys = mixed(mixed(mixed(seeds)[:, None] + counts))
     uniform = (_shifted(mixed(keys[..., None] + tokens * STRIDE), 1) | 1).float() * 2.0**-63
     return -torch.log1p(-uniform.clamp(max=BELOW_ONE))
 

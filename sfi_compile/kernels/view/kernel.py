@@ -5,7 +5,10 @@ import triton.language as tl
 from torch import Tensor
 
 from sfi_compile.kernels import absent
+from sfi_compile.kernels.ptx import has_ptx, widened
 from sfi_compile.kernels.view import KVView
+
+KNOBS = {"ASM": True}
 
 
 class Cache(NamedTuple):
@@ -31,6 +34,7 @@ class Cache(NamedTuple):
     E: tl.constexpr
     BLOCK_D: tl.constexpr
     BLOCK_E: tl.constexpr
+    PTX: tl.constexpr
 
 
 def cache_of(view: KVView | None) -> Cache:
@@ -38,7 +42,15 @@ def cache_of(view: KVView | None) -> Cache:
         return absent(Cache)
     (_, heads, page, head_size), value_size = view.keys.shape, view.values.shape[3]
     pages_stride, page = (0, 0) if view.pages is None else (view.pages.stride(0), page)
-    sizes = (page, heads, head_size, value_size, tile_side(head_size), tile_side(value_size))
+    sizes = (
+        page,
+        heads,
+        head_size,
+        value_size,
+        tile_side(head_size),
+        tile_side(value_size),
+        has_ptx(view.keys.device) and KNOBS["ASM"],
+    )
     # Constants make each position's address cheaper. A pool's strides never change, nor does that of positions.
     constant = [view.pages is not None or axis == 2 for axis in range(4)]
     k, v = (
@@ -85,18 +97,41 @@ def address(cache: Cache, origin: tl.tuple, positions: tl.tensor, live: tl.tenso
 
 
 @triton.jit
-def _scales(cache: Cache, origin: tl.tuple, positions: tl.tensor) -> tl.tuple:
-    spread, own = tl.zeros(positions.shape, tl.float32), cache.scales + origin[3]
-    return (spread + tl.load(own))[:, None], (spread + tl.load(own + cache.H))[:, None]
+def units_of(cache: Cache, origin: tl.tuple) -> tl.tuple:
+    """What a stored key, and a stored value, is multiplied by."""
+    if cache.scales is None:
+        return 1.0, 1.0
+    else:
+        return tl.load(cache.scales + origin[3]), tl.load(cache.scales + cache.H + origin[3])
 
 
 @triton.jit
-def read(cache: Cache, origin: tl.tuple, positions: tl.tensor, live: tl.tensor, ONCE: tl.constexpr = False) -> tl.tuple:
-    """What is read only `ONCE` is the first to leave the L2 cache."""
+def _scales(cache: Cache, origin: tl.tuple, positions: tl.tensor) -> tl.tuple:
+    spread, units = tl.zeros(positions.shape, tl.float32), units_of(cache, origin)
+    return (spread + units[0])[:, None], (spread + units[1])[:, None]
+
+
+@triton.jit
+def read_codes(
+    cache: Cache,
+    origin: tl.tuple,
+    positions: tl.tensor,
+    live: tl.tensor,
+    DTYPE: tl.constexpr,
+    ONCE: tl.constexpr = False,
+) -> tl.tuple:
+    """K and V without their units, which cost less after a product. What is read `ONCE` is the first to leave L2."""
     EVICTION: tl.constexpr = "evict_first" if ONCE else ""
     k_sources, k_live, v_sources, v_live = address(cache, origin, positions, live)
     k = tl.load(k_sources, k_live, 0.0, eviction_policy=EVICTION)
     v = tl.load(v_sources, v_live, 0.0, eviction_policy=EVICTION)
+    return widened(k, DTYPE, cache.PTX), widened(v, DTYPE, cache.PTX)
+
+
+@triton.jit
+def read(cache: Cache, origin: tl.tuple, positions: tl.tensor, live: tl.tensor) -> tl.tuple:
+    k_sources, k_live, v_sources, v_live = address(cache, origin, positions, live)
+    k, v = tl.load(k_sources, k_live, 0.0), tl.load(v_sources, v_live, 0.0)
     if cache.scales is not None:
         k_scale, v_scale = _scales(cache, origin, positions)
         k, v = k.to(tl.float32) * k_scale, v.to(tl.float32) * v_scale

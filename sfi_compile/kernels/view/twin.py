@@ -25,11 +25,16 @@ def read(view: KVView, row: int, heads: int | slice, positions: slice | Tensor) 
     return keys * view.scales[0, heads, None, None], values * view.scales[1, heads, None, None]
 
 
+def encoded(new: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """From [..., H, positions, size], and a scale for each head."""
+    largest = torch.finfo(dtype).max
+    return (new / scales[..., None, None]).clamp_(-largest, largest).to(dtype)
+
+
 def write(view: KVView, row: int, heads: int | slice, positions: slice | Tensor, keys: Tensor, values: Tensor) -> None:
     for which, (stored, new) in enumerate(((view.keys, keys), (view.values, values))):
         if view.scales is not None:
-            largest = torch.finfo(stored.dtype).max
-            new = (new.float() / view.scales[which, heads, None, None]).clamp(-largest, largest)
+            new = encoded(new, view.scales[which, heads], stored.dtype)
         if stored.stride(1) == 0:  # one head that poses as several
             stored, new = stored[:, :1], new[:1]
         stored.transpose(0, 1)[address(view, row, heads, positions)] = new.to(stored.dtype)

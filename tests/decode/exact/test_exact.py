@@ -1,7 +1,5 @@
 """Exact mode against the uncompiled model."""
 
-import itertools
-
 import pytest
 import torch
 import transformers
@@ -22,6 +20,7 @@ from kernel_rig import DEVICE
 
 import sfi_compile
 from sfi_compile.decode import forward
+from sfi_compile.decode.exact import lookup, planner, purse
 from sfi_compile.evaluation.texts import python_reference
 
 
@@ -30,7 +29,7 @@ def test_greedy_is_the_dense_models_whatever_the_budget(family, rounds):
     model, prompt = tiny_model(family), random_tokens(3, 49)
     mask = left_padding(prompt, 0, 48, 9)
     mask[2, 20:24] = 0
-    for options, (least, most) in ((TINY, (0, 0.1)), (ROOMY, (0.3, 0.99))):
+    for options, (least, most) in ((TINY, (0, 0.1)), (ROOMY, (0.15, 0.99))):
         rounds.clear()
         with sfi_compile.report() as report:
             assert_as_transformers(model, prompt, mask, 24, options, exact=True)
@@ -80,28 +79,33 @@ def test_a_draft_never_passes_the_table_of_positions(rounds, monkeypatch):
     assert len({sum(results[row][0] > 0 for _, results in rounds) for row in range(2)}) == 2, "one row ended first"
 
 
-def test_selection_follows_the_last_accepted_token(rounds, monkeypatch):
-    """A selector sees the group's summed attention, here that of the query whose output came last."""
-    model, prompt, seen = tiny_model(num_key_value_heads=4), random_tokens(2, 60), []
-    options = {**ROOMY, "selector": lambda step: (seen.append(step.logits[:, :, 0].clone()), step.logits[:, :, 0])[1]}
+def test_drafts_draw_from_the_sketch_with_either_budget_and_may_be_long(rounds, monkeypatch):
+    """A draft step's logits are those of the default's step with that budget."""
+    model, prompt, drafted, step = tiny_model(), random_tokens(1, 400), [], forward.Forward.__call__
+
+    def record(self, tokens, batch):
+        drafted.append(logits := step(self, tokens, batch))
+        return logits
+
     run_uncaptured(monkeypatch)
-    sequences = generate(model, prompt, None, 20, options, exact=True).sequences
-    model.config._attn_implementation = "eager"
-    attentions, lengths, evidence = model(sequences, output_attentions=True).attentions, [60, 60], iter(seen)
-    for plan, results in rounds:
-        for attention in attentions if plan.draft_steps else ():
-            logits = next(evidence)
-            for row in (row for row in range(2) if plan.by_model[row]):
-                expected = attention[row, :, lengths[row] - 1, : lengths[row]]
-                ratios = logits[row, :, : lengths[row]].softmax(-1) / expected
-                assert ratios[expected > 1e-4].log().abs().max() < 0.13
-        lengths = [length + taken for length, (taken, *_) in zip(lengths, results, strict=True)]
-    assert len({accepted for _, accepted, _ in drafts_of(rounds)}) > 2
+    monkeypatch.setattr(planner, "_PRIOR_ACCEPTANCE", 0.99)
+    for prices, selected in (((0.001, 1, 99), 60), ((99, 1, 0.001), 30)):
+        set_costs(monkeypatch, *prices)
+        start = generate(model, prompt, None, 2, exact=False)
+        expected = generate(model, prompt, None, 3, {"selected": selected, "recent": 128}).logits[2]
+        rounds.clear(), drafted.clear()
+        with monkeypatch.context() as patch, sfi_compile.report() as report:
+            patch.setattr(forward.Forward, "__call__", record)
+            options = {"selected": 60, "recent": 128}
+            assert_as_transformers(model, start.sequences[:, :-1], None, 45, options, exact=True)
+        assert_close(next(each for each in drafted if each.shape[1] == 1)[:, 0], expected)
+        assert rounds[0][0].draft_steps > 32 and report.bytes_read_share > report.kv_read_share
+        assert 0 < report.acceptance_rate < 1
 
 
 @pytest.mark.slow
 def test_every_option_leaves_the_output_alone(rounds):
-    model, prompt = tiny_model(num_hidden_layers=7), random_tokens(2, 50)
+    model, prompt = tiny_model(num_hidden_layers=7, initializer_range=0.1), random_tokens(2, 300)
     rates = {}
     for name, options in {
         "default": {},
@@ -155,7 +159,7 @@ def test_other_lengths_widths_and_modes_compile_nothing(rows, rounds, monkeypatc
     compiles, lower = [], forward.lower_own_step
     monkeypatch.setattr(forward, "lower_own_step", lambda *args: (compiles.append(1), lower(*args))[1])
     model = tiny_model()
-    for length, most in ((30, 64), (700, 4), (1, 2), (40, 8), (50, 1)):
+    for length, most in ((30, 16), (700, 4), (1, 2), (40, 8), (50, 1)):
         generate(model, random_tokens(rows, length), None, 20, {**TINY, "max_interval": most}, exact=True)
     generate(model, random_tokens(rows, 30))
     assert len(compiles) == 2 and len({plan.width for plan, _ in rounds}) == 4
@@ -178,6 +182,8 @@ def test_a_refusal_never_points_to_an_approximate_way(family, overrides, message
     ("arguments", "message"),
     [
         ({"exact": "yes"}, "exact must be True or False"),
+        ({"draft_weights": "int8"}, "draft_weights needs exact=True"),
+        ({"exact": True, "draft_weights": "int8"}, "draft_weights needs a 16-bit model on a Hopper GPU"),
         ({"exakt": True}, "Did you mean 'exact'"),
         ({"exact": True, "num_beams": 2}, "The uncompiled model.generate may"),
     ],
@@ -209,36 +215,21 @@ def test_a_checkpoint_gives_its_own_tokens_though_most_drafts_fail(rounds):
         assert least < report.acceptance_rate < most and report.slow_share < 0.5
 
 
-def test_the_report_counts_each_rows_rounds(rounds):
-    """The budget covers the context whenever it selects, so every draft stands."""
+def test_the_report_counts_each_rows_rounds(rounds, monkeypatch):
+    monkeypatch.setattr(lookup.LookUp, "propose", lambda self, row: lookup.NOTHING)
+    model, options = tiny_model(), {"sink": 2, "selected": 20, "recent": 128, "max_interval": 4}
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.zero_()  # so that every draft stands
     with sfi_compile.report() as report:
-        options = {"sink": 2, "selected": 14, "recent": 20, "max_interval": 4}
-        generate(tiny_model(), random_tokens(2, 30), None, 10, options, exact=True)
-    assert [(plan.draft_steps, results[0][0]) for plan, results in rounds] == [(0, 1), (3, 4), (3, 4)]
-    assert (report.steps, report.acceptance_rate, report.tokens_per_round, report.slow_share) == (9, 1, 3, 3 / 9)
-    assert report.kv_read_share == 1
+        generate(model, random_tokens(2, 300), None, 9, options, exact=True)
+    assert [(plan.draft_steps, results[0][0]) for plan, results in rounds] == [(3, 4), (3, 4)]
+    assert (report.steps, report.acceptance_rate, report.tokens_per_round, report.slow_share) == (8, 1, 4, 2 / 8)
+    assert report.kv_read_share == (6 * 150 + 304 + 308) / sum(range(301, 309))
 
 
-def test_a_draft_step_reads_sink_selected_and_recent(rounds, monkeypatch):
-    model, prompt, steps, step = tiny_model(), random_tokens(1, 50), [], forward.Forward.__call__
-
-    def record(self, tokens, batch):
-        logits = step(self, tokens, batch)
-        if batch.queries is None and not batch.is_new:
-            steps.append((len(rounds), int(tokens), int(batch.lengths) - 1, logits[0, 0].clone()))
-        return logits
-
-    def oldest_first(step):
-        return -torch.arange(step.key_norms.shape[-1], device=DEVICE).expand_as(step.key_norms)
-
-    monkeypatch.setattr(forward.Forward, "__call__", record)
-    run_uncaptured(monkeypatch)
-    options = {"sink": 2, "selected": 9, "recent": 5, "max_interval": 4, "selector": oldest_first}
-    sequences = generate(model, prompt, None, 12, options, exact=True).sequences
-    for _, group in itertools.groupby(steps, lambda each: each[0]):
-        _, tokens, (start, *_), logits = zip(*group, strict=True)
-        fed = torch.cat([sequences[:, :start], sequences.new_tensor([tokens])], 1)
-        visible = torch.ones(fed.shape[1], fed.shape[1], dtype=torch.bool, device=DEVICE).tril()
-        visible[start:, 11 : start - 5] = False
-        assert_close(torch.stack(logits), model(fed, attention_mask=visible[None, None]).logits[0, start:])
-    assert len(steps) > 6
+@pytest.mark.parametrize("new", [20, 100])
+def test_drafts_that_all_fail_cost_no_more_than_the_stake(new, rounds, monkeypatch):
+    set_costs(monkeypatch, draft=0.1)
+    monkeypatch.setattr(purse, "_STAKE", 0.02)
+    assert_as_transformers(tiny_model(), random_tokens(4, 20), None, new, TINY, exact=True)
+    assert rounds and 0 < sum(plan.draft_steps / 10 + plan.width / 100 for plan, _ in rounds) <= 0.02 * new

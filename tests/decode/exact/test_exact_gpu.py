@@ -11,6 +11,8 @@ from drafting import ROOMY, drafts_of, set_costs
 from generating import SAMPLED, Recorder, assert_as_transformers, generate, read_back, run_uncaptured
 
 import sfi_compile
+from sfi_compile.decode import engine
+from sfi_compile.kernels import projects_faster_on
 
 pytestmark = pytest.mark.gpu
 
@@ -20,10 +22,10 @@ def test_on_inductor_drafts_and_verifications_replay(family, rounds, replays):
     model, prompt = tiny_model(family), random_tokens(2, 50)
     with sfi_compile.report() as report:
         assert_as_transformers(model, prompt, left_padding(prompt, 0, 7), 60, {**ROOMY, "compiler": "auto"}, exact=True)
-    selections, widths = sum(plan.draft_steps > 0 for plan, _ in rounds), {plan.width for plan, _ in rounds}
-    assert max(widths) == (4 if family == "qwen3_moe" else 16)
+    widths = {plan.width for plan, _ in rounds}
+    assert max(widths) == 4 if family == "qwen3_moe" else max(widths) >= 16
     first_runs = len(widths) + 2
-    assert report.steps + selections - first_runs - 1 <= len(replays) and report.slow_share < 0.5
+    assert report.steps - first_runs - 1 <= len(replays) and report.slow_share < 0.5
 
 
 @pytest.mark.parametrize("rows", [1, 7, 20])
@@ -37,6 +39,17 @@ def test_in_16_bits_the_error_is_no_larger_than_transformers_own(rows, rounds):
     errors = [(each - exact).square().mean((0, 2)).sqrt() for each in (torch.stack(output.logits, 1), theirs)]
     assert errors[0].max() < 1.3 * errors[1].max()
     assert drafts_of(rounds)
+
+
+def test_drafts_on_8_bit_copies_change_the_drafts_and_not_the_output(rounds):
+    model, prompt = tiny_model("qwen3", torch.bfloat16, num_hidden_layers=3), random_tokens(2, 600)
+    if not projects_faster_on(model.device):
+        pytest.skip("needs Hopper")
+    output = generate(model, prompt, None, 40, {"selected": 150, "compiler": "auto"}, exact=True, draft_weights="int8")
+    ours, theirs = torch.stack(output.logits, 1), model(output.sequences[:, :-1]).logits[:, 599:].float()
+    assert (ours - theirs).norm() < 0.1 * theirs.norm() and any(accepted for _, accepted, _ in drafts_of(rounds))
+    linear = sum(each.weight.nbytes for each in model.modules() if isinstance(each, torch.nn.Linear))
+    assert 0.5 < engine._idle[model.get_input_embeddings().weight].parts.weights.nbytes / linear < 0.55
 
 
 def test_a_sample_from_replays_equals_the_uncaptured_one(rounds, monkeypatch):

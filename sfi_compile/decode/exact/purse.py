@@ -1,0 +1,27 @@
+"""Bounds what drafts can lose: a round may risk only a small stake, and what earlier rounds have gained."""
+
+_STAKE = 0.02  # of the dense steps that a call could take
+_MOST_CARRIED = 8.0  # from one call to the next
+_AT_RISK = 0.5  # of the balance, in one round
+
+
+class Purse:
+    """In dense steps."""
+
+    def __init__(self) -> None:
+        self._balance = self._owed = 0.0
+
+    def begin_call(self, steps: int) -> None:
+        self._balance, self._owed = min(self._balance - self._owed, _MOST_CARRIED) + _STAKE * steps, 0.0
+
+    @property
+    def most_at_risk(self) -> float:
+        return self._balance * _AT_RISK
+
+    def settle(self, cost: float, progress: int) -> None:
+        """`progress` is that of the row that is furthest from its end, since the call waits for it."""
+        self._balance += progress - cost
+
+    def owe(self, cost: float) -> None:
+        """For the sketch. It is charged after the call, which could otherwise not go on to earn it back."""
+        self._owed += cost

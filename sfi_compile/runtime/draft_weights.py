@@ -1,0 +1,54 @@
+"""8-bit copies of a model's weights, which stand in for them while exact mode drafts."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+from torch import Tensor
+
+_LEVELS = 127
+_ROWS_AT_A_TIME = 4096  # which bounds the float32 scratch
+_in_use: ContextVar["DraftWeights | None"] = ContextVar("draft_weights", default=None)
+
+
+class DraftWeights:
+    """Each copy is made when a draft first needs it. A stale one would only make drafts fail."""
+
+    def __init__(self) -> None:
+        self._copies: dict[tuple[int, torch.Size], tuple[Tensor, Tensor]] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(codes.nbytes + scale.nbytes for codes, scale in self._copies.values())
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        outer = _in_use.set(self)
+        try:
+            yield
+        finally:
+            _in_use.reset(outer)
+
+    def copy_of(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """Its codes, and a scale for each output."""
+        if (key := (weight.data_ptr(), weight.shape)) not in self._copies:
+            largest = torch.linalg.vector_norm(weight, torch.inf, 1, keepdim=True).float()
+            codes, scale = torch.empty_like(weight, dtype=torch.int8), largest.clamp(min=1e-30) / _LEVELS
+            for start in range(0, len(weight), _ROWS_AT_A_TIME):
+                rows = slice(start, start + _ROWS_AT_A_TIME)
+                codes[rows] = (weight[rows] / scale[rows]).round_()
+            self._copies[key] = codes, scale
+        return self._copies[key]
+
+
+def as_drafted(weights: list[Tensor], scales: list[Tensor] | None) -> tuple[list[Tensor], list[Tensor] | None]:
+    """What a projection is to read. Weights that have scales are in 8 bits already."""
+    if (drafted := _in_use.get()) is None or scales is not None:
+        return weights, scales
+    copies = [drafted.copy_of(weight) for weight in weights]
+    return [codes for codes, _ in copies], [scale for _, scale in copies]
+
+
+def hint_as_drafted(upcoming: Tensor | None) -> Tensor | None:
+    return upcoming if upcoming is None or upcoming.itemsize == 1 else as_drafted([upcoming], None)[0][0]
