@@ -14,7 +14,7 @@ from torch import Tensor
 
 from sfi_compile.kernels import absent
 
-_PREFETCH_BYTES = 8 * 2**20  # about what the memory can deliver in the gap between two large kernels
+_PREFETCHED = 4 * 2**20  # elements: about what the memory can deliver in the gap between two large kernels
 
 
 @functools.cache
@@ -60,12 +60,11 @@ class Upcoming(NamedTuple):
     LINE: tl.constexpr  # elements
 
 
-def upcoming_of(weight: Tensor | None, most_bytes: int = 0) -> Upcoming:
+def upcoming_of(weight: Tensor | None) -> Upcoming:
     if weight is None or not can_overlap(weight.device):
         return absent(Upcoming)
-    rows, width = weight.shape
-    lines = min((most_bytes or _PREFETCH_BYTES) // rows, weight.itemsize * width) // 128
-    return Upcoming(weight, rows, width, lines, tl.constexpr(128 // weight.itemsize))
+    (rows, width), line = weight.shape, 128 // weight.itemsize
+    return Upcoming(weight, rows, width, min(_PREFETCHED // rows, width) // line, tl.constexpr(line))
 
 
 @triton.jit

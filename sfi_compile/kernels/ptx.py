@@ -15,6 +15,12 @@ _E4M3_TO_BFLOAT16 = tl.constexpr(
     "and.b32 a, a, 0x87f087f0; and.b32 b, b, 0x87f087f0;"
     "fma.rn.bf16x2 $0, a, bias, zero; fma.rn.bf16x2 $1, b, bias, zero;}"
 )
+# Under the high byte of 128, a byte's low seven bits add to it, and its sign doubles it. The value is the difference.
+_INT8_TO_BFLOAT16 = tl.constexpr(
+    "{.reg .b32 a, b, c, d, less; mov.b32 less, 0xbf80bf80;"
+    "prmt.b32 a, $2, 0x43, 0x4140; prmt.b32 b, $2, 0x43, 0x4342; and.b32 c, a, 0xff80ff80; and.b32 d, b, 0xff80ff80;"
+    "and.b32 a, a, 0xff7fff7f; and.b32 b, b, 0xff7fff7f; fma.rn.bf16x2 $0, c, less, a; fma.rn.bf16x2 $1, d, less, b;}"
+)
 
 
 def has_ptx(device: torch.device) -> bool:
@@ -42,6 +48,8 @@ def widened(codes: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr) -> tl.tens
     """FP8 goes to bfloat16 by moving its bits, where Triton's way passes through two other formats."""
     if PTX and codes.dtype == tl.float8e4nv and tl.bfloat16 == DTYPE:
         result = tl.inline_asm_elementwise(_E4M3_TO_BFLOAT16, "=r,=r,r", [codes], tl.bfloat16, True, 4)
+    elif PTX and codes.dtype == tl.int8 and tl.bfloat16 == DTYPE:
+        result = tl.inline_asm_elementwise(_INT8_TO_BFLOAT16, "=r,=r,r", [codes], tl.bfloat16, True, 4)
     else:
         result = codes.to(DTYPE)
     return result

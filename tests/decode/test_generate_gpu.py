@@ -70,7 +70,7 @@ def test_the_host_waits_once_a_burst_and_only_while_later_steps_are_queued(repla
         generate(model, prompt, new=65, streamer=Strict(), eos_token_id=1000, **SAMPLED)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert waits == [*range(15, 64, 8), 63, 63]
+    assert waits == [*range(16, 65, 8), 64, 64]
 
 
 def test_a_sample_is_the_same_when_the_graph_is_captured_again_at_the_budget(replays, monkeypatch):

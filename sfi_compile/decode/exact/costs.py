@@ -18,15 +18,16 @@ class _Machine(NamedTuple):
     token: float  # one more token in a pass, in the same
     aim: float  # what a draft step adds whatever the context, in the same
     capture: float  # a part's warm-up and CUDA graph, in the same
-    query: float  # one more query token, in reads of the cache
+    free: int  # query tokens that cost no more than reading the cache
+    query: float  # each further one, in reads of the cache
     scan: float  # in the same
     sketch: float  # making it, in the same
     gather: float  # a kept position, in positions that are read in order
 
 
 # Rough figures from an H100 and from two x86 cores.
-_GPU = _Machine(1.4, 1.6, token=0.005, aim=0.2, capture=20, query=0.02, scan=0.1, sketch=6, gather=1.2)
-_CPU = _Machine(1.3, 2.3, token=0.07, aim=0.2, capture=0, query=0.17, scan=0.5, sketch=20, gather=2)
+_GPU = _Machine(1.4, 1.6, token=0.005, aim=0.2, capture=20, free=24, query=0.028, scan=0.1, sketch=6, gather=1.2)
+_CPU = _Machine(1.3, 2.3, token=0.07, aim=0.2, capture=0, free=1, query=0.17, scan=0.5, sketch=20, gather=2)
 
 
 class Reads(NamedTuple):
@@ -76,8 +77,8 @@ class Costs:
         machine, (weights, spared, position, budgets), rows = self._machine, self.reads, len(self._lengths)
         step = weights * (machine.step + machine.token * (rows - 1))
         if isinstance(part, int):
-            more = weights * machine.token * rows + self._all * machine.query
-            return step * machine.verification / machine.step + self._all + (part - 1) * more
+            attention = self._all * (1 + max(part - machine.free, 0) * machine.query)
+            return step * machine.verification / machine.step + (part - 1) * weights * machine.token * rows + attention
         if part == DENSE:
             return step + self._all
         kept = sum(min(length, budgets[part]) for length in self._lengths) * position

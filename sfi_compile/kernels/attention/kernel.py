@@ -180,6 +180,8 @@ def _launch(
         attention, programs_for(step.slow.numel(), resident_programs(device, PROGRAMS_PER_SM)), far=only == 0
     )
     block_g, block_n = tile_side(attention.group), tile_positions(attention)
+    if policy.is_dense and attention.view.keys.itemsize == 1 and attention.view.pages is None:
+        block_n *= 2  # as many bytes
     # Wider elements or tiles would spill under the limit, and with a group of four it costs more than it saves.
     is_narrow = attention.query.element_size() == 2 and block_n == TILE_POSITIONS and not query.BIAS_PER_HEAD
     limit = register_limit(device, _REGISTERS) if is_narrow and evidence is not None and attention.group <= 2 else {}

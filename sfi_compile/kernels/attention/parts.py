@@ -13,11 +13,10 @@ from torch import Tensor
 from sfi_compile.kernels import absent
 from sfi_compile.kernels.attention import Attention, output_of
 from sfi_compile.kernels.masks import MASKED_BIAS
-from sfi_compile.kernels.overlap import Upcoming, await_inputs, overlap_arguments, prefetch, release_next, upcoming_of
+from sfi_compile.kernels.overlap import await_inputs, overlap_arguments
 from sfi_compile.kernels.step import Batch, Evidence, Heads, Step
 
 # As timed on an H100.
-KNOBS = {"MERGE": 0, "EARLY": False}
 _PROGRAMS = 512
 _TILE_PER_WARP = 1024
 _MASKED_BIAS = tl.constexpr(MASKED_BIAS)
@@ -107,8 +106,6 @@ def _merge(
     sink_strides: tl.tuple,
     slow: tl.tensor,
     far_limit: tl.tensor,
-    upcoming: Upcoming,
-    EARLY: tl.constexpr,
     ONLY: tl.constexpr,
     H: tl.constexpr,
     G: tl.constexpr,
@@ -120,11 +117,6 @@ def _merge(
 ) -> None:
     """One program for each head, line and slice of its output. With `parts.far` it is also the far guard."""
     await_inputs(OVERLAP)
-    if EARLY:
-        release_next(OVERLAP)
-    if upcoming.weight is not None:
-        number = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0) + tl.program_id(0)
-        prefetch(upcoming, tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2), number)
     index, line, lines = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     row, query_head = index // H, index % H * G + line % G
     first_part, end_part = tl.load(parts.ranges + 2 * index), tl.load(parts.ranges + 2 * index + 1)
@@ -181,7 +173,6 @@ def merge(
     _merge[(head_count, lines, triton.cdiv(value_size, block_e))](
         parts, step.batch, step.heads, evidence or absent(Evidence), output=output, slow=step.slow,
         far_limit=step.policy.far_limit, sinks=sinks, sink_strides=(0, 0) if sinks is None else sinks.stride(),
-        upcoming=upcoming_of(attention.upcoming if KNOBS["MERGE"] else None, KNOBS["MERGE"]), EARLY=KNOBS["EARLY"],
         ONLY=only, H=step.slow.shape[1], G=attention.group, E=value_size,
         BIAS_PER_HEAD=attention.bias is not None and attention.bias.shape[1] > 1,
         BLOCK_E=block_e, BLOCK_PARTS=max(1, _TILE_PER_WARP * warps // block_e), num_warps=warps,

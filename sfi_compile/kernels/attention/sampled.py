@@ -43,9 +43,9 @@ from sfi_compile.kernels.view.kernel import (
 
 _BLOCK = tl.constexpr(BLOCK)
 # As timed on an H100 and an H200.
-KNOBS = {"FACTOR": 1e30}
 _TILE, _REGISTERS = 32, 128
 _DEALT_REGISTERS = 96  # as many as the usual heads take without the loop over pieces
+_PLAIN_REGISTERS = 80  # for those heads with no page table, so that more programs fit beside the scan
 _WIDEST_LIMITED = 512
 _STAGES = tl.constexpr(3)
 
@@ -57,7 +57,6 @@ class _Plan(NamedTuple):
     recent: int
     selected: int
     exact_programs: int
-    most_factor: float
     BLOCK_G: tl.constexpr
     BLOCK_N: tl.constexpr
     PTX: tl.constexpr
@@ -100,10 +99,8 @@ def _attend_sampled(
                 firsts, entries = pieces_of(stratum, plan.ENTRIES)
                 sources = aim.weights + (head * aim.blocks + offset) * _BLOCK + entries
                 halves = tl.load(sources, firsts < stop, 0, cache_modifier=".cg")
-                drawn = draw_stratum(
-                    stratum, (halves.to(tl.int32) << 16).to(tl.float32, bitcast=True), plan.most_factor, heads, plan.PTX
-                )
-                begin, stride, count = 0, plan.BLOCK_N, tl.minimum(tl.maximum(drawn, 1), stratum.draws)
+                draw_stratum(stratum, (halves.to(tl.int32) << 16).to(tl.float32, bitcast=True), heads, plan.PTX)
+                begin, stride, count = 0, plan.BLOCK_N, stratum.draws
                 tl.debug_barrier()
 
             release_next(OVERLAP)
@@ -142,10 +139,12 @@ def attend_sampled(attention: Attention, step: Step, aim: Aim) -> Tensor:
     tile = min(tile_positions(attention), _TILE)
     is_usual = tile_positions(attention) == TILE_POSITIONS
     registers = _DEALT_REGISTERS if step.deal is not None and is_usual else _REGISTERS
+    if is_usual and attention.view.pages is None and attention.view.scales is None:
+        registers = _PLAIN_REGISTERS
     # A latent key's tiles would spill, and their shared memory leaves room for only two programs anyway.
     limit = register_limit(device, registers) if attention.query.shape[3] <= _WIDEST_LIMITED else {}
     constants = tile_side(attention.group), tile, has_ptx(device), STRATUM // (1 + is_narrow)
-    limits = policy.sink, policy.recent, policy.selected, exact, KNOBS["FACTOR"]
+    limits = policy.sink, policy.recent, policy.selected, exact
     plan = _Plan._make((step.slow, step.offsets, *limits, *map(tl.constexpr, constants)))
     _attend_sampled[grid](
         query_of(attention), cache_of(attention.view), step.batch, step.heads, aim, plan, parts, pieces,

@@ -5,29 +5,37 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sfi_compile.kernels.linear import PROJECTED_ROWS, SQUARED_COLUMNS
+from sfi_compile.kernels.linear import SQUARED_COLUMNS
 from sfi_compile.kernels.overlap import Upcoming, await_inputs, overlap_arguments, prefetch, release_next, upcoming_of
 from sfi_compile.kernels.ptx import has_ptx, widened
 
 _SQUARED = tl.constexpr(SQUARED_COLUMNS)
-# Columns and inputs a tile, the slices that its inputs are dealt out to, warps and stages. By a weight's bytes and rows a
-# tile, as timed on an H100: for a gated pair, for a layer that widens, and for any other. Narrow tiles fill the GPU with
-# the last, until re-reading the rows costs more.
+# Columns and inputs a tile, the slices of those inputs, warps and stages. By a weight's bytes and rows a tile, as timed
+# on an H100: for a gated pair, for a layer that widens, and for any other. Narrow tiles fill the GPU with the last,
+# until re-reading the rows costs more.
+_LEAST_ROWS, _MOST_ROWS = 8, 64
 _TILINGS = {
+    (2, 8): ((16, 128, 1, 1, 4), (64, 128, 1, 4, 4), (16, 512, 1, 2, 4)),
     (2, 16): ((32, 128, 1, 2, 4), (64, 128, 1, 4, 6), (16, 512, 1, 2, 4)),
     (2, 32): ((64, 64, 1, 4, 4), (64, 128, 1, 4, 6), (64, 128, 1, 4, 8)),
     (2, 64): ((64, 64, 1, 4, 4), (64, 128, 1, 4, 6), (64, 128, 1, 4, 6)),
-    (1, 16): ((32, 256, 1, 2, 4), (64, 256, 1, 4, 4), (16, 512, 4, 4, 4)),
-    (1, 32): ((64, 128, 1, 4, 4), (64, 128, 1, 4, 6), (64, 128, 1, 4, 8)),
-    (1, 64): ((64, 128, 1, 4, 4), (64, 128, 1, 4, 6), (64, 128, 1, 4, 6)),
+    (1, 8): ((16, 256, 2, 2, 3), (16, 512, 2, 2, 4), (16, 512, 2, 2, 6)),
+    (1, 16): ((16, 128, 1, 1, 4), (32, 256, 1, 2, 4), (16, 512, 1, 2, 4)),
+    **dict.fromkeys([(1, 32), (1, 64)], ((64, 128, 1, 4, 4), (64, 128, 1, 4, 6), (64, 128, 1, 4, 6))),
 }
-MOST_TILE_ROWS = 64
-KNOBS = {"EARLY": False, "ROWS": 16, "ASM": True}
 
 
 @triton.jit
 def _added(sums: tl.tensor, sources: tl.tensor, live: tl.tensor, inputs: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     return tl.dot(widened(tl.load(sources, live, 0.0, eviction_policy="evict_first"), inputs.dtype, PTX), inputs, sums)
+
+
+@triton.jit
+def _summed(products: tl.tensor, SLICES: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
+    """Over the slices, of each one's weights with its own inputs."""
+    is_own = tl.arange(0, SLICES * COLUMNS)[:, None] // COLUMNS == tl.arange(0, SLICES * ROWS)[None, :] // ROWS
+    by_slice = tl.sum(tl.reshape(tl.where(is_own, products, 0.0), SLICES * COLUMNS, SLICES, ROWS), 1)
+    return tl.sum(tl.reshape(by_slice, SLICES, COLUMNS, ROWS), 0)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -52,13 +60,10 @@ def _project(
     SLICES: tl.constexpr,
     BLOCK_SQUARES: tl.constexpr,
     PTX: tl.constexpr,
-    EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """One program computes `BLOCK_N` columns of one output, for `ROWS` rows."""
     await_inputs(OVERLAP)
-    if EARLY:
-        release_next(OVERLAP)
     block, weight, output, width = tl.program_id(0), weights[0], outputs[0], widths[0].to(tl.int32)
     bias = biases[0] if biases is not None else None
     scale = scales[0] if scales is not None else None
@@ -86,14 +91,17 @@ def _project(
         unit = tl.load(scale + columns, columns < width, 0.0).to(tl.float32)
         second_unit = tl.load(scales[1] + columns, columns < width, 0.0).to(tl.float32) if GATED else unit
 
-    # Each slice has a warp of its own, so that no two widen the same codes.
-    places = tl.arange(0, BLOCK_K) if SLICES == 1 else tl.reshape(tl.arange(0, BLOCK_K), SLICES, BLOCK_K // SLICES)
-    across, down = tl.expand_dims(places, -2), tl.expand_dims(places, -1)
-    result = tl.zeros([BLOCK_N, ROWS] if SLICES == 1 else [SLICES, BLOCK_N, ROWS], tl.float32)
+    # Each slice of a tile's inputs has lines of its own in one product, which keeps more warps busy.
+    SLICE: tl.constexpr = BLOCK_K // SLICES
+    lines, uses = tl.arange(0, SLICES * BLOCK_N)[:, None], tl.arange(0, SLICES * ROWS)[None, :]
+    own_columns, own_rows = block * BLOCK_N + lines % BLOCK_N, tl.program_id(1) * ROWS + uses % ROWS
+    across = lines // BLOCK_N * SLICE + tl.arange(0, SLICE)[None, :]
+    down = uses // ROWS * SLICE + tl.arange(0, SLICE)[:, None]
+    result = tl.zeros([SLICES * BLOCK_N, SLICES * ROWS], tl.float32)
     second = result
     for start in range(0, size, BLOCK_K):
-        inputs = tl.load(hidden + rows * size + (start + down), (rows < row_count) & (start + down < size), 0.0)
-        offsets, live = columns * size + (start + across), (columns < width) & (start + across < size)
+        inputs = tl.load(hidden + own_rows * size + (start + down), (own_rows < row_count) & (start + down < size), 0.0)
+        offsets, live = own_columns * size + (start + across), (own_columns < width) & (start + across < size)
         result = _added(result, weight + offsets, live, inputs, PTX)
         if GATED:
             second = _added(second, weights[1] + offsets, live, inputs, PTX)
@@ -102,7 +110,7 @@ def _project(
         prefetch(upcoming, tl.num_programs(0), tl.program_id(0))
 
     if SLICES > 1:
-        result, second = tl.sum(result, 0), tl.sum(second, 0)
+        result, second = _summed(result, SLICES, BLOCK_N, ROWS), _summed(second, SLICES, BLOCK_N, ROWS)
     if scales is not None:
         result, second = result * unit, second * second_unit
     if squares is not None:
@@ -146,15 +154,14 @@ def project(
         ]
     squares, residual = (None if each is None else each.contiguous() for each in (squares, residual))
     row_count = hidden.numel() // size
-    tile_rows = min(max(triton.next_power_of_2(row_count), PROJECTED_ROWS), MOST_TILE_ROWS)
+    tile_rows = min(max(triton.next_power_of_2(row_count), _LEAST_ROWS), _MOST_ROWS)
     gating, wide, narrow = _TILINGS[weights[0].itemsize, tile_rows]
     block_n, block_k, slices, warps, stages = gating if gated else wide if sum(widths) > size else narrow
-    tile_rows = KNOBS["ROWS"] if row_count <= 8 else tile_rows
     _project[(sum(triton.cdiv(width, block_n) for width in widths), triton.cdiv(row_count, tile_rows))](
         hidden=hidden.contiguous(), row_count=row_count, size=size, weights=tuple(weights), widths=widths,
         biases=tuple(biases) or None, outputs=tuple(outputs), squares=squares, epsilon=float(epsilon),
         residual=residual, norm_weight=norm_weight, upcoming=upcoming_of(upcoming), scales=scales and tuple(scales),
-        GATED=gated, ROWS=tile_rows, BLOCK_N=block_n, BLOCK_K=block_k, SLICES=slices, PTX=has_ptx(hidden.device) and KNOBS["ASM"], EARLY=KNOBS["EARLY"],
+        GATED=gated, ROWS=tile_rows, BLOCK_N=block_n, BLOCK_K=block_k, SLICES=slices, PTX=has_ptx(hidden.device),
         BLOCK_SQUARES=1 if squares is None else triton.next_power_of_2(squares.shape[-1]),
         num_warps=warps, num_stages=stages, **overlap_arguments(hidden.device),
     )  # fmt: skip

@@ -13,15 +13,7 @@ from sfi_compile.kernels import absent, sketch
 from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
 from sfi_compile.kernels.attention.parts import resident_programs
 from sfi_compile.kernels.attention.softmax import Query, load_query, query_of, tile_logits
-from sfi_compile.kernels.overlap import (
-    Upcoming,
-    await_inputs,
-    overlap_arguments,
-    prefetch,
-    register_limit,
-    release_next,
-    upcoming_of,
-)
+from sfi_compile.kernels.overlap import await_inputs, overlap_arguments, register_limit, release_next
 from sfi_compile.kernels.pieces import AIM_PROGRAMS, Pieces
 from sfi_compile.kernels.pieces.turns import my_turns, piece_at
 from sfi_compile.kernels.sketch import Aim
@@ -44,7 +36,6 @@ _PARTS, _PROBES, _SINK_PROBES = map(tl.constexpr, (sketch.PROBE_PARTS, sketch.PR
 _LARGEST_HALF = tl.constexpr(sketch.LARGEST_HALF)
 _SPREAD_FLOOR = tl.constexpr(sketch.SPREAD_FLOOR)
 _LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
-KNOBS = {"AIM": 0}
 _TILE_ELEMENTS = 8192
 _PROGRAMS_PER_SM = 3
 _DEALT_REGISTERS = 168  # the most with which so many fit; the loop over pieces would take more
@@ -216,15 +207,10 @@ def _aim(
     aim: Aim,
     plan: _Plan,
     pieces: Pieces,
-    upcoming: Upcoming,
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
     release_next(OVERLAP)
-    if upcoming.weight is not None:
-        prefetch(
-            upcoming, tl.num_programs(0) * tl.num_programs(1), tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
-        )
     turns = my_turns(pieces, cache.H)
     for turn in tl.range(turns[0], turns[1], turns[2], disable_licm=True):
         piece, members = piece_at(pieces, turn, cache.H), tl.arange(0, plan.BLOCK_G)
@@ -276,5 +262,5 @@ def aim(attention: Attention, step: Step, scratch: Aim) -> None:
     codes, scales, centres = sketch_of(attention.view)
     _aim[grid](
         query_of(attention), cache_of(attention.view), cache_of(attention.new), codes, scales, centres, step.batch,
-        aim=scratch, plan=plan, pieces=pieces, upcoming=upcoming_of(attention.upcoming if KNOBS["AIM"] else None, KNOBS["AIM"]), num_warps=4, num_stages=1, **limit, **overlap_arguments(device),
+        aim=scratch, plan=plan, pieces=pieces, num_warps=4, num_stages=1, **limit, **overlap_arguments(device),
     )  # fmt: skip

@@ -16,7 +16,7 @@ from sfi_compile.kernels.attention.parts import (
     store_part,
 )
 from sfi_compile.kernels.attention.softmax import Query, absorb, capped, empty_softmax, load_query, query_of
-from sfi_compile.kernels.overlap import Upcoming, await_inputs, overlap_arguments, prefetch, upcoming_of
+from sfi_compile.kernels.overlap import Upcoming, await_inputs, can_overlap, overlap_arguments, prefetch, upcoming_of
 from sfi_compile.kernels.step import Batch, Step
 from sfi_compile.kernels.view.kernel import (
     Cache,
@@ -34,7 +34,6 @@ _LEAST_LINES, _MOST_LINES = 16, 64
 _PROGRAMS_PER_SM = 2
 _STAGES = 2 if torch.version.hip else 3  # a third would not fit in AMD's 64 KB of shared memory
 
-KNOBS = {"WARPS": 8}
 _LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
 
 
@@ -96,7 +95,9 @@ def _verify(
 def verify(attention: Attention, step: Step) -> Tensor:
     cache, query, block_g = cache_of(attention.view), attention.query, triton.next_power_of_2(attention.group)
     widening = max(1, max(cache.BLOCK_D.value, cache.BLOCK_E.value) * query.element_size() // 256)
-    lines = max(min(triton.next_power_of_2(query.shape[2]) * block_g, _MOST_LINES // widening), _LEAST_LINES, block_g)
+    # Twice the lines, on twice the warps, need Hopper's shared memory.
+    most_lines = _MOST_LINES * (2 if widening == 1 and can_overlap(query.device) else 1)
+    lines = max(min(triton.next_power_of_2(query.shape[2]) * block_g, most_lines // widening), _LEAST_LINES, block_g)
     blocks = triton.cdiv(query.shape[2], lines // block_g)
     parts = allocate_parts(
         attention, programs_for(step.slow.numel(), max(resident_programs(query.device, _PROGRAMS_PER_SM) // blocks, 1))
@@ -105,8 +106,9 @@ def verify(attention: Attention, step: Step) -> Tensor:
         query_of(attention), cache, step.batch, parts, upcoming_of(attention.upcoming),
         head_count=len(parts.ranges), width=query.shape[2],
         BLOCK_W=lines // block_g, BLOCK_G=block_g,
-        BLOCK_N=max(16, _TILE_POSITIONS // widening // max(1, lines // _MOST_LINES)),
+        BLOCK_N=max(16, _TILE_POSITIONS // widening // max(1, lines // most_lines)),
         BLOCK_HEADS=max(32, triton.next_power_of_2(len(parts.ranges))),
-        num_warps=KNOBS["WARPS"] if lines > 64 else 4, num_stages=_STAGES if widening == 1 else 2, **overlap_arguments(query.device),
+        num_warps=8 if _MOST_LINES < lines <= most_lines else 4, num_stages=_STAGES if widening == 1 else 2,
+        **overlap_arguments(query.device),
     )  # fmt: skip
     return merge(attention, step, parts)

@@ -8,8 +8,6 @@ from sfi_compile.kernels import absent
 from sfi_compile.kernels.ptx import has_ptx, widened
 from sfi_compile.kernels.view import KVView
 
-KNOBS = {"ASM": True}
-
 
 class Cache(NamedTuple):
     """A `KVView` as a kernel takes it. `k_block` to `k_element` are K's strides."""
@@ -49,7 +47,7 @@ def cache_of(view: KVView | None) -> Cache:
         value_size,
         tile_side(head_size),
         tile_side(value_size),
-        has_ptx(view.keys.device) and KNOBS["ASM"],
+        has_ptx(view.keys.device),
     )
     # Constants make each position's address cheaper. A pool's strides never change, nor does that of positions.
     constant = [view.pages is not None or axis == 2 for axis in range(4)]
