@@ -27,6 +27,9 @@ def sdpa_over(length: int) -> Callable[..., Tensor]:
         if keys.data_ptr() == values.data_ptr():  # a latent store, which is too wide for SDPA's fast kernels
             weights = (attention.query[:, :, 0] * attention.scale @ keys[:, 0].mT).softmax(2)
             return (weights @ values[:, 0])[:, :, None]
+        if keys.is_cpu:  # where it is faster if a group's queries pose as tokens of one head
+            query = attention.query[:, :, 0].unflatten(1, (keys.shape[1], -1))
+            return F.scaled_dot_product_attention(query, keys, values, scale=attention.scale).flatten(1, 2)[:, :, None]
         with sdpa_kernel(_PREFERENCE, set_priority=True):
             output = F.scaled_dot_product_attention(
                 attention.query, keys, values, scale=attention.scale, enable_gqa=True

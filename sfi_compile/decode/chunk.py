@@ -34,7 +34,7 @@ class Writer:
     def write(self, store: int, keys: Tensor, values: Tensor) -> None:
         stored, form = self._stored[store], self._cache.stores[store]
         if (scales := self._cache.scales_of(store)) is not None:
-            keys, values = (encoded(new, own, FP8) for new, own in zip((keys, values), scales, strict=True))
+            keys, values = (encoded(new, own[:, None], FP8) for new, own in zip((keys, values), scales, strict=True))
         pairs = list(zip(stored, (keys, values), strict=True))[: 1 if form.is_latent else 2]
         ring = stored[0].shape[2] if form.window else None
         if ring is None and self._is_one_block:

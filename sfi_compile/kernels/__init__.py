@@ -1,6 +1,7 @@
 """Triton kernels, in a folder for each job. `kernel.py` holds a kernel and its launch, and `twin.py` its PyTorch twin.
 
-A twin has the same signature as the launch. It is the specification, and what runs off the GPU.
+A twin has the same signature as the launch. It is the specification, and what runs off the GPU, but
+for what `cpu/` has in C.
 
 Kernels take their arguments in named groups. Triton 3.6 needs these to be flat NamedTuples, with no field called
 `values` or `type`, and no bool but a constexpr. It cannot compare one with None either, so a group that a launch does
@@ -11,7 +12,7 @@ import functools
 import importlib
 import importlib.util
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ _FUNCTIONS = {
     "noise": ("waits",),
     "sampling": ("sample",),
 }
+_IN_C = ("prepare", "aim", "scan", "attend", "note_misses", "lookahead_scores", "top_k")
 _WIDEST_HEAD = 1024  # bytes; a tile of wider ones does not fit in shared memory
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -66,13 +68,16 @@ def absent(group: Any) -> Any:
 
 @functools.cache
 def load_kernels(flavour: str) -> Kernels:
-    """`flavour` is "twin" or "kernel". Loading is lazy because Triton is not on every platform."""
+    """`flavour` is "twin", "kernel" or "cpu". Loading is lazy because Triton is not on every platform."""
+    if flavour == "cpu":
+        launch = importlib.import_module(f"{__name__}.cpu.launch")
+        return replace(load_kernels("twin"), **{name: getattr(launch, name) for name in _IN_C})
     modules = {job: importlib.import_module(f"{__name__}.{job}.{flavour}") for job in _FUNCTIONS}
     return Kernels(**{name: getattr(modules[job], name) for job, names in _FUNCTIONS.items() for name in names})
 
 
 def kernels_for(device: torch.device) -> Kernels:
-    return load_kernels("kernel" if device.type == "cuda" else "twin")
+    return load_kernels({"cuda": "kernel", "cpu": "cpu"}.get(device.type, "twin"))
 
 
 def why_unfit(dtype: torch.dtype, widest_head: int, device: torch.device) -> str | None:

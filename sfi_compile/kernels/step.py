@@ -8,7 +8,6 @@ only to reach K and V. That way they never read a masked or unwritten position, 
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -49,6 +48,15 @@ class Batch(NamedTuple):
         if self.positions is not None and first < 0:
             return self.positions[row, ranks]
         return slice(first + ranks.start, first + ranks.stop) if isinstance(ranks, slice) else first + ranks
+
+    def positions_in(self, rows: Tensor, ranks: Tensor) -> Tensor:
+        """The same for `rows` [n, 1]."""
+        if self.firsts is None:
+            return ranks
+        firsts = self.firsts[rows]
+        if self.positions is None or (firsts >= 0).all():
+            return firsts + ranks
+        return torch.where(firsts < 0, self.positions[rows, ranks], firsts + ranks)
 
 
 @dataclass(frozen=True)
@@ -221,12 +229,8 @@ class Step:
     weighed: "Aim | None" = None  # a scan has left weights there, and attention is to draw by them
     deal: "Deal | None" = None  # of a ragged batch
 
-    def slow_heads(self) -> Iterator[tuple[int, int, int]]:
-        """For the twins, like the methods below: each one's row, slot and head."""
-        return ((row, int(self.batch.slots[row]), head) for row, head in torch.nonzero(self.slow).tolist())
-
     def candidates(self, row: int) -> slice:
-        """Their ranks. Sink ends where they start, and recent starts where they stop."""
+        """For the twins: their ranks. Sink ends where they start, and recent starts where they stop."""
         recent_start = max(int(self.batch.lengths[row]) - self.policy.recent, 0)
         return slice(min(self.policy.sink, recent_start), recent_start)
 

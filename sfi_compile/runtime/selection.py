@@ -31,9 +31,6 @@ def rows_of(blocks: Tensor, offsets: Tensor) -> Tensor:
 def _custom_scores(selector: CustomSelector, step: Step, evidence: Evidence, ranking: Ranking) -> None:
     """A user's selector sees every head at a fixed length, so that a CUDA graph can hold it."""
     slow, lengths, policy = step.slow != 0, step.batch.lengths[:, None, None], step.policy
-    # On a GPU, asking would wait for the device.
-    if slow.is_cpu and not slow.any():
-        return
     assert evidence.key_norms is not None
     ranks, starts = torch.arange(ranking.capacity, device=slow.device), step.offsets.long() * BLOCK
     places = (starts[:, None] + ranks).clamp(max=evidence.size - 1)

@@ -86,7 +86,8 @@ class State:
         output = self.kernels.attend(attention, step, evidence)
         # While all is kept there is nothing to choose, but the far guard weighs it, and a user's selector may watch it.
         is_idle = self.fits_budget and self.policy.far_limit is None and not callable(self._selector)
-        if evidence is not None and not is_idle:
+        # On a GPU, asking would wait for the device.
+        if evidence is not None and not is_idle and (not step.slow.is_cpu or step.slow.any()):
             with self.second_stream.fork(layer % _RING):
                 self.select(attention.view, step, evidence)
         return output

@@ -203,3 +203,34 @@ def test_questions_share_their_document(tmp_path, capsys):
 def test_shapes_have_their_models_size(name, billions):
     model = models.ModelSource.of(name, None).load(torch.device("meta"), torch.bfloat16)
     assert model.num_parameters() / 1e9 == pytest.approx(billions, rel=0.003)
+
+
+def test_8_bit_variants_are_scored_against_the_16_bit_dense_model(checkpoint, tmp_path, capsys):
+    pytest.importorskip("torchao")
+    arguments = ["--only", "presets", "--sizes", "1x600", "--steps", "4", "--tasks", "prose", "--policies", "default"]
+    rows = bench(tmp_path, checkpoint, *arguments, "--eight-bit", "int8-weights,fp8-cache")["presets"]["rows"]
+    assert [row["eight_bit"] for row in rows] == [None, "int8-weights", "fp8-cache"]
+    assert "dense" not in rows[0]["policies"] and "1 × 600, fp8-cache" in capsys.readouterr().out
+    assert all(row["policies"]["dense"]["tasks"]["prose"]["kl"] > 1e-6 for row in rows[1:])
+    floors = [row["dense_floor_milliseconds"] for row in rows]
+    assert max(floors[1:]) < floors[0]
+
+
+def test_the_one_liner_is_timed_beside_generate(tmp_path):
+    result = bench(tmp_path, "tiny", "--only", "one-liner", "--layers", "1", "--context", "600", "--steps", "4")
+    assert [row["name"] for row in result["one_liner"]["rows"]] == ["sfi_compile.generate", "one-liner"]
+    assert all(row["milliseconds"] > 0 and row["bytes_read_share"] < 0.9 for row in result["one_liner"]["rows"])
+
+
+@pytest.mark.slow
+@pytest.mark.by_hand
+def test_start_up_is_timed_in_new_processes(checkpoint, tmp_path):
+    rows = bench(tmp_path, checkpoint, "--only", "start-up")["start_up"]["rows"]
+    assert [row["exact"] for row in rows] == [False, True]
+    assert all(min(row["cold_seconds"], row["second_process_seconds"]) > 0 for row in rows)
+
+
+def test_exact_mode_takes_a_batch_of_a_checkpoints_prompts(checkpoint, tmp_path):
+    arguments = ["--only", "exact", "--new-tokens", "16", "--context", "300", "--batch", "2", "--tasks", "quote"]
+    (trial,) = bench(tmp_path, checkpoint, *arguments)["exact"]["trials"]
+    assert (trial["task"], trial["batch"]) == ("quote", 2) and sum(trial["drafts"][0]["rounds_by_accepted"]) > 1

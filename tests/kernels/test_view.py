@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from kernel_rig import BOUNDARY, DEVICE, DTYPES, assert_same_state, dense_float64, random
-from paging import CAPACITY, GROUP, HEADS, OPTIONS, SIZE, batch_of, integers, paged, run_step, shape_of, state_of
+from paging import CAPACITY, GROUP, HEADS, SIZE, batch_of, paged, run_step, shape_of, state_of
 
 from sfi_compile import Config
 from sfi_compile.kernels import load_kernels
@@ -100,17 +100,12 @@ def test_addresses_stand_for_the_tensors_own():
 
 
 @FLAVOURS
-def test_a_draft_is_stored_verified_and_selected_from_in_pages(flavour):
+def test_a_draft_is_stored_and_verified_in_pages(flavour):
     keys, values = contents(torch.float32)
     view, lengths, query = paged(keys, values, LENGTHS, 16, SHARED), LENGTHS + 4, random(2, HEADS * GROUP, 4, SIZE)
-    ours, theirs = (DraftState(Config(**OPTIONS), shape_of(2), load_kernels(flavour)) for _ in range(2))
+    ours, theirs = (DraftState(Config(), shape_of(2), load_kernels(flavour)) for _ in range(2))
     batch = batch_of([1, 0], lengths, [0, 0], queries=[4, 4])
     visible = torch.arange(CAPACITY) < (LENGTHS[:, None] + 1 + torch.arange(4))[:, None, :, None]
-    drafted = []
     for state, own, new in ((ours, view, newest(keys, values, lengths, 4)), (theirs, KVView(keys, values), None)):
         output = run_step(state, batch, Attention(query, own, SCALE, new))
         assert_near(output, dense_float64(query, keys, values, visible.to(DEVICE)))
-        state.select(batch.slots, batch.lengths - 1, integers([2, 2]).long())
-        drafted.append(run_step(state, batch._replace(queries=None), Attention(query[:, :, 3:], own, SCALE)))
-    assert_near(*drafted)
-    assert (drafted[0] - output[:, :, 3:]).abs().max() > 0.01

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from sfi_compile.kernels import draw as constants
 from sfi_compile.kernels.attention import LOWEST_LOGIT
+from sfi_compile.kernels.cohorts import Cohort, cohorts_of
 from sfi_compile.kernels.draw import CERTAIN, DRAW_BOUND, GRANULE, strata_for
 from sfi_compile.kernels.sketch import Aim
 from sfi_compile.kernels.step import Ranking, Step
@@ -13,69 +14,71 @@ from sfi_compile.kernels.step import Ranking, Step
 
 def draw(step: Step, ranking: Ranking) -> None:
     """Draw each slow head's candidates in proportion to the exponentials of their scores."""
-    for row, slot, head in step.slow_heads():
-        candidates = step.candidates(row)
-        if (count := candidates.stop - candidates.start) > step.policy.selected:
-            scores = _by_stratum(step, row, step.part_of(ranking.scores[head], row)[:count], -math.inf)
+    for cohort in cohorts_of(step):
+        if (count := cohort.candidates.stop - cohort.candidates.start) > step.policy.selected:
+            by_candidate = cohort.part_of(ranking.scores, slice(0, count))
+            scores = _by_stratum(step, cohort, by_candidate, -math.inf)
             weights = (scores - scores.amax(-1, keepdim=True)).exp().nan_to_num().clamp(min=constants.WEIGHT_FLOOR)
-            _draw_strata(step, row, slot, head, weights)
+            _draw_strata(step, cohort, weights * _by_stratum(step, cohort, torch.ones_like(by_candidate[:1]), 0))
 
 
 def draw_weighed(step: Step, aim: Aim) -> None:
     """The same by the weights that a scan left."""
-    for row, slot, head in step.slow_heads():
-        halves = step.part_of(aim.weights[head], row)[step.candidates(row)]
-        _draw_strata(step, row, slot, head, _by_stratum(step, row, (halves.int() << 16).view(torch.float32), 0))
+    for cohort in cohorts_of(step):
+        halves = cohort.part_of(aim.weights, cohort.candidates)
+        _draw_strata(step, cohort, _by_stratum(step, cohort, (halves.int() << 16).view(torch.float32), 0))
 
 
-def _by_stratum(step: Step, row: int, by_candidate: Tensor, other: float) -> Tensor:
-    """A line for each, with `other` where there is no candidate."""
-    candidates = step.candidates(row)
+def _by_stratum(step: Step, cohort: Cohort, by_candidate: Tensor, other: float) -> Tensor:
+    """[n, strata, entries], with `other` where there is no candidate."""
+    candidates = cohort.candidates
     strata = strata_for(candidates.stop, step.policy.selected)
     by_rank = F.pad(by_candidate, (candidates.start, -candidates.stop % (strata * GRANULE)), value=other)
-    return by_rank.view(-1, strata, GRANULE).transpose(0, 1).flatten(1)
+    return by_rank.unflatten(1, (-1, strata, GRANULE)).transpose(1, 2).flatten(2)
 
 
-def _draw_strata(step: Step, row: int, slot: int, head: int, weights: Tensor) -> None:
-    """Fill the head's `kept` and `boosts`. A place that no draw fills gets rank 0, and no weight."""
+def _draw_strata(step: Step, cohort: Cohort, weights: Tensor) -> None:
+    """Fill the heads' `kept` and `boosts`. A place that no draw fills gets rank 0, and no weight."""
     assert step.heads.boosts is not None
-    candidates, selected, device = step.candidates(row), step.policy.selected, weights.device
-    ranks = _by_stratum(step, row, torch.arange(candidates.start, candidates.stop, device=device), -1)
-    strata = torch.arange(len(ranks) + 1, device=device)[:, None]
-    firsts = strata * (selected // len(ranks)) + strata.clamp(max=selected % len(ranks))
-    draws = firsts.diff(dim=0)
-    chances = _chances(weights * (ranks >= 0), draws)
-    ends = chances.cumsum(1) + _start(int(step.batch.lengths[row]), strata[:-1])
-    places = ends // CERTAIN - 1
-    is_drawn = (ends % CERTAIN < chances) & (places < draws)
-    kept, boosts = (each[slot, head, candidates.start :][:selected] for each in (step.heads.kept, step.heads.boosts))
-    places = (firsts[:-1] + places)[is_drawn]
-    kept.zero_()[places] = ranks[is_drawn].int()
-    boosts.fill_(LOWEST_LOGIT)[places] = (CERTAIN / chances[is_drawn]).log()
+    (count, strata, _), selected, start = weights.shape, step.policy.selected, cohort.candidates.start
+    draws = torch.tensor([[selected // strata + (each < selected % strata)] for each in range(strata)]).to(cohort.rows)
+    chances = _chances(weights, draws)
+    ends = chances.cumsum(2) + cohort.rows.new_tensor([[_start(cohort.length, each)] for each in range(strata)])
+    # Each draw is the entry at which the running sum passes another whole number.
+    numbers = torch.arange(1, -(-selected // strata) + 1, device=weights.device)
+    entries = torch.searchsorted(ends, (numbers * CERTAIN).expand(count, strata, -1).contiguous())
+    is_spare, is_place = entries == ends.shape[2], numbers <= draws
+    ranks = (
+        entries // GRANULE * strata + torch.arange(strata, device=ends.device)[:, None]
+    ) * GRANULE + entries % GRANULE
+    boosts = (CERTAIN / chances.gather(2, entries.masked_fill(is_spare, 0))).log_()
+    own = cohort.slots, cohort.heads, slice(start, start + selected)
+    step.heads.kept[own] = ranks.masked_fill_(is_spare, 0)[:, is_place].int()
+    step.heads.boosts[own] = boosts.masked_fill_(is_spare, LOWEST_LOGIT)[:, is_place]
 
 
 def _chances(weights: Tensor, draws: Tensor) -> Tensor:
     """min(1, weight · factor), in units of 1 / CERTAIN. Each round hands on the draws that certain ones cannot use."""
     budget = (draws - constants.SLACK).clamp(min=0)
-    factor = budget / weights.sum(1, keepdim=True).clamp(min=constants.WEIGHT_FLOOR)
+    factor = budget / weights.sum(-1, keepdim=True).clamp(min=constants.WEIGHT_FLOOR)
     for _ in range(constants.LEVELLING_ROUNDS):
-        chances = (weights * factor).unflatten(1, (-1, constants.PIECE))
-        pieces = chances.masked_fill(chances >= 1, 2 * DRAW_BOUND).sum(2)
-        both = (pieces * constants.LEVELLING_UNITS).ceil().long().sum(1, keepdim=True)
+        chances = (weights * factor).unflatten(-1, (-1, constants.PIECE))
+        pieces = chances.masked_fill_(chances >= 1, 2 * DRAW_BOUND).sum(-1)
+        both = (pieces * constants.LEVELLING_UNITS).ceil().long().sum(-1, keepdim=True)
         certain, rest = (
             both // (2 * DRAW_BOUND * constants.LEVELLING_UNITS),
             both % (2 * DRAW_BOUND * constants.LEVELLING_UNITS),
         )
         left = (budget - certain).clamp(min=0)
         factor = (factor * (left * constants.LEVELLING_UNITS / rest.clamp(min=1))).clamp(max=1 / constants.WEIGHT_FLOOR)
-    return ((weights * factor).clamp(max=1) * CERTAIN).ceil().long()
+    return (weights * factor).clamp_(max=1).mul_(CERTAIN).ceil_().long()
 
 
-def _start(length: int, strata: Tensor) -> Tensor:
+def _start(length: int, stratum: int) -> int:
     """A hash, uniform below CERTAIN. Heads share it, since their numbers depend on how a model is split up."""
-    mixed = torch.zeros_like(strata)
-    for part in (length, strata):
-        mixed = mixed ^ part
+    mixed = 0
+    for part in (length, stratum):
+        mixed ^= part
         for mixer in constants.MIXERS:
             mixed = mixed * mixer % 2**32
             mixed ^= mixed >> 15

@@ -4,7 +4,7 @@ from torch import Tensor
 from sfi_compile.kernels.masks import PROBES, Trail, masked_from
 from sfi_compile.kernels.step import Batch
 from sfi_compile.kernels.view import KVView
-from sfi_compile.kernels.view.twin import read
+from sfi_compile.kernels.view.twin import read_rows
 
 
 def read_mask(mask: Tensor | None, probed: KVView, batch: Batch, trail: Trail) -> None:
@@ -43,4 +43,4 @@ def save_probes(probed: KVView, batch: Batch, trail: Trail) -> None:
 def _probes(probed: KVView, batch: Batch, row: int) -> Tensor:
     newest = int(batch.lengths[row]) - 1
     ranks = newest - newest * torch.arange(PROBES, device=batch.slots.device) // PROBES
-    return read(probed, row, slice(None), batch.positions_of(row, ranks))[0]
+    return read_rows(probed, slice(row, row + 1), batch.positions_of(row, ranks))[0][0]

@@ -1,37 +1,44 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.attention.twin import with_terms
+from sfi_compile.kernels.cohorts import Cohort, cohorts_of
 from sfi_compile.kernels.scan import LOG2_WEIGHTS, TEMPERING
 from sfi_compile.kernels.sketch import Aim
-from sfi_compile.kernels.sketch.twin import stored
-from sfi_compile.kernels.step import BLOCK, Evidence, Step
+from sfi_compile.kernels.sketch.twin import address_of, block_numbers
+from sfi_compile.kernels.step import BLOCK, Evidence, Step, round_up
+from sfi_compile.kernels.view.twin import gather
 
 
 def scan(attention: Attention, step: Step, aim: Aim, evidence: Evidence | None) -> None:
     """With no `evidence`, it fills `aim.weights`."""
-    for row, _, head in step.slow_heads():
-        candidates, probed = step.candidates(row), aim.terms[row, head, 2:]
-        logits = _estimates(attention, step, aim, row, head)
+    for cohort in cohorts_of(step):
+        (start, stop), terms = (cohort.candidates.start, cohort.candidates.stop), aim.terms[cohort.rows, cohort.heads]
+        logits = _estimates(attention, step, aim, cohort, terms)
         if evidence is not None:
-            targets = step.part_of(evidence.logits[head], row)
-            targets[:, : candidates.start], targets[:, candidates] = -math.inf, logits
-            evidence.log_sums[row, head] = logits.logsumexp(1).logaddexp(probed[0])
+            cohort.put(evidence.logits, F.pad(logits, (start, 0), value=-math.inf))
+            evidence.log_sums[cohort.rows, cohort.heads] = logits.logsumexp(2).logaddexp(terms[:, 2])
             continue
-        log2_weights = TEMPERING / math.log(2) * (logits - probed.logsumexp(0)[:, None]).amax(0)
-        weights = log2_weights.nan_to_num(-math.inf).clamp(*LOG2_WEIGHTS).exp2()
-        step.part_of(aim.weights[head], row).zero_()[candidates] = weights.view(torch.int32) >> 16
+        log2_weights = logits.sub_(terms[:, 2:].logsumexp(1)[..., None]).amax(1).mul_(TEMPERING / math.log(2))
+        weights = log2_weights.nan_to_num_(-math.inf).clamp_(*LOG2_WEIGHTS).exp2_()
+        cohort.put(aim.weights, F.pad(weights.view(torch.int32) >> 16, (start, cohort.length - stop)))
 
 
-def _estimates(attention: Attention, step: Step, aim: Aim, row: int, head: int) -> Tensor:
-    """[G, candidates]."""
-    candidates, bits = step.candidates(row), step.policy.bits
-    codes, scales, _ = stored(attention.view, row, head, candidates)
-    levels = torch.cat([*(codes >> shift & 2**bits - 1 for shift in range(0, 8 - bits, bits)), codes >> 8 - bits], 1)
-    unit, shift = aim.terms[row, head, :2, :, None]
-    blocks = int(step.offsets[row]) + torch.arange(candidates.start, candidates.stop, device=codes.device) // BLOCK
-    logits = (aim.query[row, head].float() @ levels.float().T * unit + shift) * scales.T + aim.offsets[head, blocks].T
-    return with_terms(attention, row, head, logits, step.batch.positions_of(row, candidates))
+def _estimates(attention: Attention, step: Step, aim: Aim, cohort: Cohort, terms: Tensor) -> Tensor:
+    """[n, G, candidates]."""
+    sketch, bits, candidates = attention.view.sketch, step.policy.bits, cohort.candidates
+    assert sketch is not None
+    ranks = torch.arange(round_up(candidates.stop, BLOCK), device=terms.device)
+    where = address_of(attention.view, cohort, ranks)
+    codes, planes = gather(sketch.codes, where), aim.query[cohort.rows, cohort.heads].float().chunk(8 // bits, 2)
+    logits = planes[-1] @ (codes >> 8 - bits).float().mT
+    for shift, plane in zip(range(0, 8 - bits, bits), planes, strict=False):
+        logits.baddbmm_(plane / 2**shift, (codes & 2**bits - 1 << shift).float().mT)
+    logits.mul_(terms[:, 0, :, None]).add_(terms[:, 1, :, None]).mul_(gather(sketch.scales, where).mT.float())
+    logits.unflatten(2, (-1, BLOCK)).add_(aim.offsets[block_numbers(cohort, len(ranks) // BLOCK)].mT[..., None])
+    own = cohort.rows[:, None], cohort.heads[:, None]
+    return with_terms(attention, *own, logits[..., candidates], step.batch.positions_in(own[0], ranks[candidates]))

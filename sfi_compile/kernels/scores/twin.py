@@ -3,20 +3,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sfi_compile import selectors
+from sfi_compile.kernels.cohorts import cohorts_of
 from sfi_compile.kernels.step import Evidence, Ranking, Step
 from sfi_compile.selectors import NORM_FLOOR, LookaheadSelector, PaperSelector
 
 
 def lookahead_scores(selector: LookaheadSelector, step: Step, evidence: Evidence, ranking: Ranking) -> None:
-    for row, _, head in step.slow_heads():
-        logits = step.part_of(evidence.logits[head], row)[:, step.candidates(row)]
-        mass = (logits - evidence.log_sums[row, head, :, None]).logsumexp(0)
+    for cohort in cohorts_of(step):
+        logits = cohort.part_of(evidence.logits, cohort.candidates)
+        mass = logits.sub_(evidence.log_sums[cohort.rows, cohort.heads, :, None]).logsumexp(1)
         # The ramp reaches thousands in a long context, which would cost float32 its last digits.
-        ramp = selector.decay * torch.arange(len(mass), dtype=torch.float64)
-        inherited = (mass.cpu() + ramp).cummax(0).values - ramp - selector.penalty
-        distance = step.policy.recent + torch.arange(len(mass), device=mass.device).flip(0)
-        scores = mass.maximum(inherited.to(mass)) - selector.recency * distance.log()
-        step.part_of(ranking.scores[head], row)[: len(mass)] = scores
+        ramp = selector.decay * torch.arange(mass.shape[1], dtype=torch.float64)
+        inherited = (mass.cpu() + ramp).cummax(1).values - ramp - selector.penalty
+        distance = step.policy.recent + torch.arange(mass.shape[1], device=mass.device).flip(0)
+        cohort.put(ranking.scores, mass.maximum(inherited.to(mass)) - selector.recency * distance.log())
 
 
 def paper_scores(selector: PaperSelector, step: Step, evidence: Evidence, ranking: Ranking) -> None:
