@@ -25,8 +25,8 @@ def rounded_logits(model, sequence, prompt_length, scales):
         return [(each / scale).to(torch.float8_e4m3fn).float() * scale for each, scale in scaled]
 
     class Rounding(transformers.DynamicCache):
-        def update(self, keys, values, layer, *others):
-            stored = super().update(*rounded((keys, values), layer), layer, *others)
+        def update(self, keys, values, layer, *others, **named):
+            stored = super().update(*rounded((keys, values), layer), layer, *others, **named)
             return stored if keys.shape[2] == 1 else (keys, values)
 
     cache, parts = Rounding(), [sequence[:, :prompt_length], *sequence[:, prompt_length:-1].split(1, 1)]

@@ -54,7 +54,7 @@ class Planner:
         looked_up = np.stack([each.reach for each in proposals]) * is_wanted
         by_lookup = _expected(looked_up)
         # The call ends with its last row. So rows that are ahead count for less, and the mean over rows is geometric.
-        worth = (remaining > 0) / (1 + (remaining.max() - remaining) / _LEAD)
+        worth = (remaining > 0) / (1 + ((remaining.max() - remaining) / _LEAD) ** 2)
         worth /= worth.sum()
 
         options, helps = [], {}

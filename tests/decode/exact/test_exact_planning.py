@@ -79,7 +79,7 @@ def test_one_slow_timing_rules_nothing_out():
 
 
 def test_each_row_gets_its_better_draft_within_its_limit():
-    plan = plan_of(planner_at(65536), [SURE, NOTHING, NOTHING, NOTHING], [500, 500, 3, 0])
+    plan = plan_of(planner_at(65536), [SURE, NOTHING, NOTHING, NOTHING], [400, 500, 3, 0])
     assert plan.by_model == [0, plan.draft_steps, 2, 0] and plan.looked_up[0] == SURE.tokens[: plan.width - 1]
     assert plan.counts == [plan.width - 1, plan.draft_steps, 2, 0]
     assert plan_of(planner_at(65536), [SURE] * 4).draft_steps == 0
@@ -87,7 +87,7 @@ def test_each_row_gets_its_better_draft_within_its_limit():
 
 
 def test_a_doubtful_look_up_goes_on_where_the_draft_steps_end():
-    plan = plan_of(planner_at(65536), [Proposal(SURE.tokens, SURE.reach / 8)] * 4)
+    plan = plan_of(planner_at(65536), [Proposal(SURE.tokens, 0.06 * (np.arange(63) < 15))] * 4)
     assert 0 < plan.draft_steps < plan.counts[0] == len(plan.looked_up[0])
 
 
