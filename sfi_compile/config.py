@@ -50,6 +50,7 @@ class Config:
     sink: int = 4
     recent: int = 256
     selected: int = _FROM_PRESET
+    tolerance: float = 0.0004
     scan: str = _FROM_PRESET
     sketch_bits: int = _FROM_PRESET
     selection: str = _FROM_PRESET
@@ -91,6 +92,7 @@ class Config:
         elif self.guard is not None:
             settle("guard", checked_number("guard", self.guard, 0, 1))
         settle("drift_limit", checked_number("drift_limit", self.drift_limit, 0))
+        settle("tolerance", checked_number("tolerance", self.tolerance, 0, 1))
         if self.max_interval is _FROM_PRESET:
             settle("max_interval", _usual_interval(self.guard))
         for name, least in _LEAST.items():
@@ -126,7 +128,7 @@ def with_top_k(config: Config) -> Config:
 
 def with_sampling(config: Config) -> Config:
     """The default method, with the same sizes."""
-    kept = ("sink", "recent", "selected", "sketch_bits", "dense_layers", "compiler", "strict")
+    kept = ("sink", "recent", "selected", "tolerance", "sketch_bits", "dense_layers", "compiler", "strict")
     return Config(**{name: getattr(config, name) for name in kept})
 
 

@@ -44,6 +44,7 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "sink": (int, "first positions that are always read"),
     "recent": (int, "last positions that are always read"),
     "selected": (int, "positions that each head selects"),
+    "tolerance": (float, "the share of attention that one drawn position may stand for; 0 always draws --selected"),
     "scan": (str, "what a slow step reads: sketch or keys"),
     "sketch_bits": (int, "2 or 4"),
     "selection": (str, "sample or top_k"),

@@ -89,6 +89,7 @@ class Policy:
     sink: int
     recent: int
     selected: int
+    tolerance: float
     max_interval: int
     min_interval: int
     far_limit: float | None  # at most one of the two guards is on
@@ -131,6 +132,7 @@ class Policy:
             sink=sink,
             recent=max(recent, BLOCK) if bits else recent,  # only whole blocks are sketched
             selected=selected,
+            tolerance=config.tolerance,
             max_interval=max_interval if config.reuse else 1,
             min_interval=min_interval,
             far_limit=None if isinstance(guard, str) else guard,

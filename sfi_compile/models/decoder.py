@@ -81,9 +81,13 @@ class Decoder:
         self._verifier = with_replaced(self.runner, dict(mixers) if self.anatomy.can_verify else {})
 
     @property
+    def output_weight(self) -> Tensor | None:
+        return getattr(self.model.get_output_embeddings(), "weight", None)
+
+    @property
     def weight_bytes(self) -> int:
         """That one token reads: one row of the input embedding, unless the output layer shares it, and its experts."""
-        is_shared = self.embedding is getattr(self.model.get_output_embeddings(), "weight", None)
+        is_shared = self.embedding is self.output_weight
         weights = (weight for weight in self.model.parameters() if weight is not self.embedding or is_shared)
         return sum(map(bytes_of, weights)) - unread_expert_bytes(self.model)
 

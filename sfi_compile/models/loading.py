@@ -31,11 +31,11 @@ def load_model(name: str, config: Any, device: torch.device, dtype: torch.dtype)
 
 
 def with_8_bit_weights(model: Any, kind: str) -> Any:
-    """A copy whose linear layers torchao has quantised, to "int8" or "fp8"."""
+    """A copy whose linear layers torchao has quantised, to "int8" or "fp8". As in transformers, not the last."""
     from torchao import quantization
 
     config = quantization.Int8WeightOnlyConfig() if kind == "int8" else quantization.Float8WeightOnlyConfig()
-    quantization.quantize_(model := copy.deepcopy(model), config)
+    quantization.quantize_((model := copy.deepcopy(model)).base_model, config)
     return model
 
 

@@ -15,7 +15,9 @@ _in_use: ContextVar["DraftWeights | None"] = ContextVar("draft_weights", default
 class DraftWeights:
     """Each copy is made when a draft first needs it. A stale one would only make drafts fail."""
 
-    def __init__(self) -> None:
+    def __init__(self, output_layer: Tensor | None) -> None:
+        """That is left as it is, since rounding it spoils more drafts than all the others together."""
+        self._left_alone = None if output_layer is None else output_layer.data_ptr()
         self._copies: dict[tuple[int, torch.Size], tuple[Tensor, Tensor]] = {}
 
     @property
@@ -30,6 +32,9 @@ class DraftWeights:
         finally:
             _in_use.reset(outer)
 
+    def covers(self, weight: Tensor) -> bool:
+        return weight.itemsize > 1 and weight.data_ptr() != self._left_alone
+
     def copy_of(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         """Its codes, and a scale for each output."""
         if (key := (weight.data_ptr(), weight.shape)) not in self._copies:
@@ -43,12 +48,12 @@ class DraftWeights:
 
 
 def as_drafted(weights: list[Tensor], scales: list[Tensor] | None) -> tuple[list[Tensor], list[Tensor] | None]:
-    """What a projection is to read. Weights that have scales are in 8 bits already."""
-    if (drafted := _in_use.get()) is None or scales is not None:
+    """What a projection is to read."""
+    if (drafted := _in_use.get()) is None or not all(map(drafted.covers, weights)):
         return weights, scales
     copies = [drafted.copy_of(weight) for weight in weights]
     return [codes for codes, _ in copies], [scale for _, scale in copies]
 
 
 def hint_as_drafted(upcoming: Tensor | None) -> Tensor | None:
-    return upcoming if upcoming is None or upcoming.itemsize == 1 else as_drafted([upcoming], None)[0][0]
+    return None if upcoming is None else as_drafted([upcoming], None)[0][0]

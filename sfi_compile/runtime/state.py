@@ -39,7 +39,7 @@ class State:
         self.packed: list[KVView] = []
         self.evidence: list[Evidence] = []
         self.ranking = None if self.policy.is_dense or self.policy.draws_in_scan else Ranking.allocate(shape)
-        self.aim = Aim.allocate(shape) if self.policy.bits else None
+        self.aim = Aim.allocate(shape, counters[3:4]) if self.policy.bits else None
         self.deal = Deal.allocate(shape, self.policy) if shape.is_ragged and self.can_scan else None
         if self.ranking is None:
             return

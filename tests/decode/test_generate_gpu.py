@@ -118,13 +118,14 @@ def test_8_bit_weights_are_read_as_they_are_under_cuda_graphs_by_both_loops(kind
     )
 
     def check(output):
-        assert read == {1} and len(replays) > 4
+        assert read == {1, 2} and len(replays) > 4
         theirs = model(output.sequences[:, :-1]).logits[:, 39:].float()
         torch.testing.assert_close(torch.stack(output.logits, 1), theirs, rtol=0, atol=0.04)
         read.clear(), replays.clear()
 
     check(torch.compile(model, backend="sfi").generate(prompt, max_new_tokens=10, **FULL))
     check(generate(model, prompt, None, 10, {"compiler": "auto"}))
-    old, model.lm_head.weight.scale = model.lm_head.weight.scale, -model.lm_head.weight.scale
+    weight = model.model.layers[1].mlp.down_proj.weight
+    old, weight.scale = weight.scale, -weight.scale
     check(generate(model, prompt, None, 10, {"compiler": "auto"}))
-    assert old.data_ptr() != model.lm_head.weight.scale.data_ptr()
+    assert old.data_ptr() != weight.scale.data_ptr()

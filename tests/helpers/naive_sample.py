@@ -70,7 +70,7 @@ def rms(lines):
     return lines.square().mean(1, keepdim=True).sqrt()
 
 
-def chances(estimates, logits, sink_logits, sink, recent, selected):
+def chances(estimates, logits, sink_logits, sink, recent, selected, tolerance=0.0004):
     """Of each position. `estimates` and the exact `logits` are [G, positions], and `sink_logits` is [G]."""
     length = logits.shape[1]
     candidates = torch.arange(sink, length - recent, device=logits.device)
@@ -90,5 +90,5 @@ def chances(estimates, logits, sink_logits, sink, recent, selected):
         for _ in range(2):
             is_certain = f * w[members] >= 1
             f = (draws - is_certain.sum()) / w[members][~is_certain].sum()
-        p[members] = (f * w[members]).clamp(max=1)
+        p[members] = (min(f, tolerance**-0.8) * w[members]).clamp(max=1)
     return p

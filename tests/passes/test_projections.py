@@ -10,6 +10,7 @@ import sfi_compile
 from sfi_compile.kernels import load_kernels, projects_faster_on
 from sfi_compile.passes.projections import fuse_projections
 from sfi_compile.runtime import ops
+from sfi_compile.runtime.draft_weights import DraftWeights
 from sfi_compile.torch_private.graphs import copy_graph_module
 
 pytestmark = pytest.mark.skipif(DEVICE.type == "cuda" and not projects_faster_on(DEVICE), reason="needs Hopper")
@@ -197,3 +198,12 @@ def test_so_does_one_with_torchaos_8_bit_weights_and_no_other_kind_is_touched(ki
     }[kind]
     quantization.quantize_(model := tiny_model(dtype=torch.bfloat16, initializer_range=0.05), config)
     assert launches_in_a_model(model) == ([] if " " in kind else FOUR_A_LAYER)
+
+
+def test_while_drafting_a_projection_reads_an_8_bit_copy_of_all_but_the_output_layer():
+    hidden, inner, last = (random(*shape, dtype=torch.float16) for shape in ((2, 1, 64), (48, 64), (48, 64)))
+    copies, exact = DraftWeights(last), [ops.project(hidden, [each], [], False)[0] for each in (inner, last)]
+    with copies.in_use():
+        drafted = [ops.project(hidden, [each], [], False, upcoming=inner)[0] for each in (inner, last)]
+    assert 0 < (drafted[0] - exact[0]).norm() < 0.02 * exact[0].norm() and torch.equal(drafted[1], exact[1])
+    assert copies.nbytes == 48 * (64 + 4) and torch.equal(ops.project(hidden, [inner], [], False)[0], exact[0])

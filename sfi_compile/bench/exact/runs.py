@@ -27,7 +27,7 @@ class FixedDrafts:
     """What came of rounds in which every row takes draft steps, and nothing is looked up."""
 
     accepted: list[int] = field(default_factory=list)  # of each whole draft
-    written: list[int] = field(default_factory=list)  # by the first row
+    written: list[torch.Tensor] = field(default_factory=list)  # columns
     seconds: dict[Any, list[float]] = field(default_factory=lambda: defaultdict(list))  # by part
     round_ends: list[float] = field(default_factory=list)
 
@@ -51,7 +51,7 @@ class Prompted:
         hooks = Hooks(after_round=run.note, draft_width=width)
         with closing(self.loop.decode(self.config, self._settings(new_tokens, exact=True), hooks)) as columns:
             for column in columns:
-                run.written.append(int(column.tokens[0]))
+                run.written.append(column.tokens)
                 if len(run.round_ends) > (rounds or new_tokens):
                     break
         return run

@@ -81,10 +81,12 @@ def measure(
 
 def _fixed_drafts(prompted: Prompted, context: int, new_tokens: int) -> dict[str, Any]:
     loop = prompted.with_fixed_drafts(new_tokens)
+    copied = list(map(_copied_share, prompted.loop.ids.tolist(), torch.stack(loop.written, 1).tolist()))
     return {
         "kept_share": kept_share(prompted.config, context),
         "rounds_by_accepted": [loop.accepted.count(count) for count in range(DRAFTED + 1)],
-        "copied_share": _copied_share(prompted.loop.ids[0].tolist(), loop.written),
+        "copied_share": statistics.fmean(copied),
+        "least_copied_share": min(copied),
     }
 
 

@@ -16,6 +16,7 @@ from sfi_compile.runtime.counters import Counts, Skipped, by_reason
 def announce(config: Config, layers: int, skipped: Skipped, drafts: bool) -> None:
     names = ["preset", "sink", "recent", "selected", "scan", "selection", "reuse"]
     names += ["sketch_bits"] * (config.scan == "sketch") + ["trigger"] * wants_trigger(config)
+    names += ["tolerance"] * Policy.of(config).draws_in_scan
     names += ["max_interval", "guard", "selector", "layout"] * config.reuse
     options = ", ".join(f"{name}={getattr(config, name)}" for name in names)
     if layers:

@@ -28,6 +28,7 @@ from sfi_compile.kernels.overlap import overlap_arguments, register_limit, relea
 from sfi_compile.kernels.pieces import PROGRAMS, Pieces, exact_pieces
 from sfi_compile.kernels.pieces.turns import my_turns, piece_at
 from sfi_compile.kernels.ptx import has_ptx
+from sfi_compile.kernels.scan import most_factor
 from sfi_compile.kernels.sketch import Aim
 from sfi_compile.kernels.step import BLOCK, Batch, Heads, Step
 from sfi_compile.kernels.view.kernel import (
@@ -56,6 +57,7 @@ class _Plan(NamedTuple):
     sink: int
     recent: int
     selected: int
+    most_factor: float
     exact_programs: int
     BLOCK_G: tl.constexpr
     BLOCK_N: tl.constexpr
@@ -99,8 +101,13 @@ def _attend_sampled(
                 firsts, entries = pieces_of(stratum, plan.ENTRIES)
                 sources = aim.weights + (head * aim.blocks + offset) * _BLOCK + entries
                 halves = tl.load(sources, firsts < stop, 0, cache_modifier=".cg")
-                draw_stratum(stratum, (halves.to(tl.int32) << 16).to(tl.float32, bitcast=True), heads, plan.PTX)
-                begin, stride, count = 0, plan.BLOCK_N, stratum.draws
+                weights = (halves.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+                begin, stride, count = (
+                    0,
+                    plan.BLOCK_N,
+                    draw_stratum(stratum, weights, plan.most_factor, heads, plan.PTX),
+                )
+                tl.atomic_add(aim.reads, (count - stratum.draws).to(tl.int64), count < stratum.draws, sem="relaxed")
                 tl.debug_barrier()
 
             release_next(OVERLAP)
@@ -144,7 +151,7 @@ def attend_sampled(attention: Attention, step: Step, aim: Aim) -> Tensor:
     # A latent key's tiles would spill, and their shared memory leaves room for only two programs anyway.
     limit = register_limit(device, registers) if attention.query.shape[3] <= _WIDEST_LIMITED else {}
     constants = tile_side(attention.group), tile, has_ptx(device), STRATUM // (1 + is_narrow)
-    limits = policy.sink, policy.recent, policy.selected, exact
+    limits = policy.sink, policy.recent, policy.selected, most_factor(policy.tolerance), exact
     plan = _Plan._make((step.slow, step.offsets, *limits, *map(tl.constexpr, constants)))
     _attend_sampled[grid](
         query_of(attention), cache_of(attention.view), step.batch, step.heads, aim, plan, parts, pieces,

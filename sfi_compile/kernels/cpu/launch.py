@@ -9,6 +9,7 @@ from torch import Tensor
 from sfi_compile.kernels import DTYPES, load_kernels
 from sfi_compile.kernels.attention import Attention, output_of
 from sfi_compile.kernels.cpu.build import library_for, selector_library
+from sfi_compile.kernels.scan import most_factor
 from sfi_compile.kernels.sketch import Aim
 from sfi_compile.kernels.sketch.twin import extend_sketch
 from sfi_compile.kernels.step import Evidence, Ranking, Step
@@ -50,7 +51,7 @@ def attend(attention: Attention, step: Step, evidence: Evidence | None) -> Tenso
         return _twins.attend(attention, step, evidence)
     packed, output = _step(step), output_of(attention)
     if step.weighed is not None:
-        library.draw(packed, _aim(attention, step, step.weighed))
+        library.draw(packed, _aim(attention, step, step.weighed), c_double(most_factor(step.policy.tolerance)))
     wide = (
         output if output.dtype == torch.float32 and output.is_contiguous() else output.new_empty(output.shape).float()
     )
@@ -142,7 +143,7 @@ def _layer(attention: Attention) -> bytes:
 
 def _aim(attention: Attention, step: Step, aim: Aim) -> bytes:
     assert attention.view.sketch is not None
-    scratch = aim.query, aim.terms, aim.offsets, aim.weights, aim.rotation
+    scratch = aim.query, aim.terms, aim.offsets, aim.weights, aim.rotation, aim.reads
     return _packed(*_stored(*attention.view.sketch.tensors), *scratch, step.heads.sketched, aim.blocks)
 
 

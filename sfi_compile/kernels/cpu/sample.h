@@ -9,6 +9,7 @@ typedef struct {
     float *terms, *offsets;
     uint16_t *weights;
     _Float16 *rotation;
+    int64_t *reads;
     int32_t *sketched;
     int64_t blocks;
 } Aim;
@@ -28,7 +29,8 @@ static void probe(const Step *step, const Layer *layer, const Head *head, float 
     EACH(part, PROBE_PARTS) {
         float logits[G][PROBES_A_PART];
         EACH(place, PROBES_A_PART) {
-            int64_t anchor = place < MIN(step->sink, MOST_SINK_PROBES) ? place : head->length - 1 - PROBES_A_PART + place;
+            int64_t newest = head->length - 1 - PROBES_A_PART + place;
+            int64_t anchor = place < MIN(step->sink, MOST_SINK_PROBES) ? place : newest;
             int64_t rank = part ? head->start + ((part - 1) * PROBES_A_PART + place) * count / spread : anchor;
             const Element *key = locate(layer, layer->keys, head, position_of(step, head->row, rank));
             logits_of(layer, queries, key, &logits[0][place], PROBES_A_PART);
@@ -173,7 +175,8 @@ static float factor_for(const float *weights, int64_t count, int64_t draws) {
     return factor;
 }
 
-static void draw_stratum(const Step *step, const Aim *aim, const Head *head, int64_t number, int64_t strata) {
+// Returns how many places need not be read.
+static int draw_stratum(const Step *step, const Aim *aim, const Head *head, int number, int strata, float most) {
     int64_t share = step->selected / strata, extra = step->selected % strata, draws = share + (number < extra);
     int64_t first = head->own * step->kept_width + head->start + number * share + MIN(number, extra);
     int64_t count = divide_up(head->stop, strata * GRANULE) * GRANULE, drawn = 0;
@@ -186,7 +189,7 @@ static void draw_stratum(const Step *step, const Aim *aim, const Head *head, int
         EACH(entry, live) weights[granule * GRANULE + entry] = as_float((uint32_t)halves[rank + entry] << 16);
     }
     float factor = factor_for(weights, count, draws);
-    EACH(entry, count) chances[entry] = ceilf(MIN(weights[entry] * factor, 1) * CERTAIN);
+    EACH(entry, count) chances[entry] = ceilf(MIN(weights[entry] * MIN(factor, most), 1) * CERTAIN);
     uint32_t end = mixed(mixed(0, head->length), number) % CERTAIN;
     // Each place is written until a draw takes it, which spares a branch that no processor could predict.
     int32_t entries[DRAW_BOUND + 1];
@@ -196,15 +199,18 @@ static void draw_stratum(const Step *step, const Aim *aim, const Head *head, int
         step->kept[first + place] = place < drawn ? (entry / GRANULE * strata + number) * GRANULE + entry % GRANULE : 0;
         step->boosts[first + place] = place < drawn ? logf((float)CERTAIN / chances[entry]) : LOWEST_LOGIT;
     }
+    return factor > most ? MAX(draws - MAX(drawn, 1), 0) : 0;
 }
 
-void draw(const Step *step, const Aim *aim) {
+void draw(const Step *step, const Aim *aim, double most_factor) {
     enum { TASKS = 8 };  // a head
     IN_PARALLEL EACH(task, step->rows * step->heads * TASKS) {
         Head head = head_at(step, task / TASKS);
         int64_t draws = head.stop <= SHORT_ROW ? SHORT_DRAWS : MOST_DRAWS;
         int64_t strata = MAX(divide_up(head.stop, STRATUM), divide_up(MIN(step->selected, head.stop), draws));
-        for (int64_t number = task % TASKS; head.is_slow && number < strata; number += TASKS)
-            draw_stratum(step, aim, &head, number, strata);
+        for (int64_t number = task % TASKS; head.is_slow && number < strata; number += TASKS) {
+            int spared = draw_stratum(step, aim, &head, number, strata, most_factor);
+            __atomic_sub_fetch(aim->reads, spared, __ATOMIC_RELAXED);
+        }
     }
 }

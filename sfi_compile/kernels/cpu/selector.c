@@ -72,7 +72,8 @@ void top_k(const Step *step, const float *all_scores, int64_t size) {
         if (!head.is_slow || !wanted) continue;
         const float *scores = all_scores + head.head * size + head.offset;
         uint32_t least = 0;
-        for (uint32_t bit = 1u << 31; bit; bit >>= 1) least |= count_from(scores, count, least | bit) >= wanted ? bit : 0;
+        for (uint32_t bit = 1u << 31; bit; bit >>= 1)
+            least |= count_from(scores, count, least | bit) >= wanted ? bit : 0;
         int64_t older_ties = count_from(scores, count, least) - wanted;  // which give way
         int32_t *kept = step->kept + head.own * step->kept_width + head.start;
         EACH(place, count) {

@@ -70,8 +70,10 @@ def pieces_of(stratum: Stratum, ENTRIES: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def draw_stratum(stratum: Stratum, weights: tl.tensor, heads: Heads, PTX: tl.constexpr) -> None:
-    """Fill its places in `kept` and `boosts`. `weights` are those of `pieces_of`."""
+def draw_stratum(
+    stratum: Stratum, weights: tl.tensor, most_factor: tl.tensor, heads: Heads, PTX: tl.constexpr
+) -> tl.tensor:
+    """Fill its places in `kept` and `boosts`, and return how many to read. `weights` are those of `pieces_of`."""
     budget = tl.maximum(stratum.draws - _SLACK, 0.0)
     factor = budget / tl.maximum(tl.sum(tl.sum(weights, 1), 0), _FLOOR)
     for _ in tl.range(_ROUNDS):
@@ -80,7 +82,7 @@ def draw_stratum(stratum: Stratum, weights: tl.tensor, heads: Heads, PTX: tl.con
         both = tl.sum(ceiling(tl.sum(tl.where(chances >= 1, 2.0 * _BOUND, chances), 1) * _UNITS, PTX), 0).to(tl.uint32)
         certain, rest = both // (2 * _BOUND * _UNITS), both % (2 * _BOUND * _UNITS)
         factor = tl.minimum(factor * (tl.maximum(budget - certain, 0.0) * _UNITS / tl.maximum(rest, 1)), 1 / _FLOOR)
-    shares = ceiling(tl.minimum(weights * (factor * _CERTAIN), _CERTAIN), PTX)
+    shares = ceiling(tl.minimum(weights * (tl.minimum(factor, most_factor) * _CERTAIN), _CERTAIN), PTX)
     by_piece = tl.sum(shares, 1)
     ends = tl.cumsum(shares, 1) + (tl.cumsum(by_piece, 0) - by_piece + stratum.start)[:, None]
 
@@ -95,9 +97,11 @@ def draw_stratum(stratum: Stratum, weights: tl.tensor, heads: Heads, PTX: tl.con
     scatter(kept + places, ranks, is_drawn, PTX)
     scatter(boosts + places, log2(shares.to(tl.float32), PTX) * -LN_2 + _LN_CERTAIN, is_drawn, PTX)
     spare = tl.arange(0, _BOUND) + 1
-    is_spare = (spare > (tl.sum(by_piece, 0) + stratum.start) // _CERTAIN) & (spare <= stratum.draws)
+    drawn = (tl.sum(by_piece, 0) + stratum.start) // _CERTAIN
+    is_spare = (spare > drawn) & (spare <= stratum.draws)
     tl.store(kept + spare, 0, is_spare)
     tl.store(boosts + spare, _LOWEST_LOGIT, is_spare)
+    return tl.minimum(tl.where(factor > most_factor, tl.maximum(drawn, 1), stratum.draws), stratum.draws)
 
 
 @triton.jit
@@ -112,7 +116,7 @@ def _draw(work: Work, heads: Heads, PTX: tl.constexpr) -> None:
     scores = tl.load(line(work.scores, work, head) + ranks - head.start, live, float("-inf"))
     weights = tl.exp(scores - tl.max(scores))
     weights = tl.where(weights > _FLOOR, weights, _FLOOR)  # NaN too
-    draw_stratum(stratum, tl.where(live, weights, 0.0), heads, PTX)
+    draw_stratum(stratum, tl.where(live, weights, 0.0), 1 / _FLOOR, heads, PTX)
 
 
 def draw(step: Step, ranking: Ranking) -> None:

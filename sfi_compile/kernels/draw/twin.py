@@ -8,6 +8,7 @@ from sfi_compile.kernels import draw as constants
 from sfi_compile.kernels.attention import LOWEST_LOGIT
 from sfi_compile.kernels.cohorts import Cohort, cohorts_of
 from sfi_compile.kernels.draw import CERTAIN, DRAW_BOUND, GRANULE, strata_for
+from sfi_compile.kernels.scan import most_factor
 from sfi_compile.kernels.sketch import Aim
 from sfi_compile.kernels.step import Ranking, Step
 
@@ -26,7 +27,8 @@ def draw_weighed(step: Step, aim: Aim) -> None:
     """The same by the weights that a scan left."""
     for cohort in cohorts_of(step):
         halves = cohort.part_of(aim.weights, cohort.candidates)
-        _draw_strata(step, cohort, _by_stratum(step, cohort, (halves.int() << 16).view(torch.float32), 0))
+        weights = _by_stratum(step, cohort, (halves.int() << 16).view(torch.float32), 0)
+        aim.reads.sub_(_draw_strata(step, cohort, weights, most_factor(step.policy.tolerance)))
 
 
 def _by_stratum(step: Step, cohort: Cohort, by_candidate: Tensor, other: float) -> Tensor:
@@ -37,12 +39,16 @@ def _by_stratum(step: Step, cohort: Cohort, by_candidate: Tensor, other: float) 
     return by_rank.unflatten(1, (-1, strata, GRANULE)).transpose(1, 2).flatten(2)
 
 
-def _draw_strata(step: Step, cohort: Cohort, weights: Tensor) -> None:
-    """Fill the heads' `kept` and `boosts`. A place that no draw fills gets rank 0, and no weight."""
+def _draw_strata(step: Step, cohort: Cohort, weights: Tensor, most: float = math.inf) -> Tensor:
+    """Fill the heads' `kept` and `boosts`. A place that no draw fills gets rank 0, and no weight.
+
+    Returns how many places need not be read, since their strata's factors were cut to `most`.
+    """
     assert step.heads.boosts is not None
     (count, strata, _), selected, start = weights.shape, step.policy.selected, cohort.candidates.start
     draws = torch.tensor([[selected // strata + (each < selected % strata)] for each in range(strata)]).to(cohort.rows)
-    chances = _chances(weights, draws)
+    factors = _factors(weights, draws)
+    chances = (weights * factors.clamp(max=most)).clamp_(max=1).mul_(CERTAIN).ceil_().long()
     ends = chances.cumsum(2) + cohort.rows.new_tensor([[_start(cohort.length, each)] for each in range(strata)])
     # Each draw is the entry at which the running sum passes another whole number.
     numbers = torch.arange(1, -(-selected // strata) + 1, device=weights.device)
@@ -55,10 +61,11 @@ def _draw_strata(step: Step, cohort: Cohort, weights: Tensor) -> None:
     own = cohort.slots, cohort.heads, slice(start, start + selected)
     step.heads.kept[own] = ranks.masked_fill_(is_spare, 0)[:, is_place].int()
     step.heads.boosts[own] = boosts.masked_fill_(is_spare, LOWEST_LOGIT)[:, is_place]
+    return (is_spare & is_place & (numbers > 1) & (factors > most)).sum()
 
 
-def _chances(weights: Tensor, draws: Tensor) -> Tensor:
-    """min(1, weight · factor), in units of 1 / CERTAIN. Each round hands on the draws that certain ones cannot use."""
+def _factors(weights: Tensor, draws: Tensor) -> Tensor:
+    """A chance is min(1, weight · factor). Each round hands on the draws that certain ones cannot use."""
     budget = (draws - constants.SLACK).clamp(min=0)
     factor = budget / weights.sum(-1, keepdim=True).clamp(min=constants.WEIGHT_FLOOR)
     for _ in range(constants.LEVELLING_ROUNDS):
@@ -71,7 +78,7 @@ def _chances(weights: Tensor, draws: Tensor) -> Tensor:
         )
         left = (budget - certain).clamp(min=0)
         factor = (factor * (left * constants.LEVELLING_UNITS / rest.clamp(min=1))).clamp(max=1 / constants.WEIGHT_FLOOR)
-    return (weights * factor).clamp_(max=1).mul_(CERTAIN).ceil_().long()
+    return factor
 
 
 def _start(length: int, stratum: int) -> int:

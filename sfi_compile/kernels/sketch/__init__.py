@@ -34,12 +34,13 @@ class Aim(NamedTuple):
     offsets: Tensor  # [H, N / BLOCK, G]: the logit of each block's centre
     weights: Tensor  # [H, N], by rank: what the scan leaves for the draw, as the upper halves of float32 values
     scanned: Tensor  # [B, H]: how many of those are ready, where launches overlap
+    reads: Tensor  # [1], int64: the count of positions read, from which the draw takes those that it spares
     rotation: Tensor  # [padded size, padded size], of ±1
     blocks: int  # N / BLOCK
     capacity: int
 
     @classmethod
-    def allocate(cls, shape: Shape) -> "Aim":
+    def allocate(cls, shape: Shape, reads: Tensor) -> "Aim":
         size, blocks, by_head = padded_size(shape.head_size), shape.scratch // BLOCK, (shape.slots, shape.heads)
         return cls(
             query=torch.zeros(*by_head, shape.group, size, dtype=torch.int8, device=shape.device),
@@ -47,6 +48,7 @@ class Aim(NamedTuple):
             offsets=shape.empty(shape.heads, blocks, shape.group),
             weights=torch.zeros(shape.heads, shape.scratch, dtype=torch.int16, device=shape.device),
             scanned=torch.zeros(by_head, dtype=torch.int32, device=shape.device),
+            reads=reads,
             rotation=_rotation(size).to(shape.device, non_blocking=True),
             blocks=blocks,
             capacity=shape.capacity,

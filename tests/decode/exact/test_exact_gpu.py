@@ -48,7 +48,7 @@ def test_drafts_on_8_bit_copies_change_the_drafts_and_not_the_output(rounds):
     output = generate(model, prompt, None, 40, {"selected": 150, "compiler": "auto"}, exact=True, draft_weights="int8")
     ours, theirs = torch.stack(output.logits, 1), model(output.sequences[:, :-1]).logits[:, 599:].float()
     assert (ours - theirs).norm() < 0.1 * theirs.norm() and any(accepted for _, accepted, _ in drafts_of(rounds))
-    linear = sum(each.weight.nbytes for each in model.modules() if isinstance(each, torch.nn.Linear))
+    linear = sum(each.weight.nbytes for each in model.model.modules() if isinstance(each, torch.nn.Linear))
     assert 0.5 < engine._idle[model.get_input_embeddings().weight].parts.weights.nbytes / linear < 0.55
 
 
