@@ -19,14 +19,16 @@ class _NoMatch(Exception):
 
 
 def fold_norms(graph: fx.Graph) -> None:
+    # Once, since each change to the graph would have all its writes counted again.
+    written = set(filter(write_count, graph.nodes))
     for launch in graph.find_nodes(op="call_function", target=ops.project):
         try:
-            _fold(graph, launch)
+            _fold(graph, launch, written)
         except _NoMatch:
             continue
 
 
-def _fold(graph: fx.Graph, launch: fx.Node) -> None:
+def _fold(graph: fx.Graph, launch: fx.Node, written: set[fx.Node]) -> None:
     _, weights, _, gated = launch.args
     _require(isinstance(weights, list) and len(weights) == 1 and not gated)
     result = _only_user(launch, "getitem")
@@ -40,9 +42,7 @@ def _fold(graph: fx.Graph, launch: fx.Node) -> None:
     tensors = [example_value(each) for each in (result, residual, gain, steps[-2], steps[-1])]
     _require(all(is_plain_tensor(tensor) and tensor.dtype == torch.bfloat16 for tensor in tensors))
     _require(gain.op == "placeholder" and gain < launch and tensors[2].is_contiguous())
-    _require(
-        equal(shape_of(gain), shape_of(result)[-1:]) and not any(map(write_count, (residual, total, gain, *steps)))
-    )
+    _require(equal(shape_of(gain), shape_of(result)[-1:]) and written.isdisjoint((residual, total, gain, *steps)))
 
     launch.kwargs = {**launch.kwargs, "residual": residual, "norm_weight": gain}
     with graph.inserting_after(result):
