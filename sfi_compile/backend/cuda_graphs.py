@@ -180,12 +180,8 @@ def _as_input_view(output: Any, inputs: Sequence[Any]) -> _InputView | None:
         if value is output:
             return _InputView(index, None)
     for index, value in enumerate(inputs):
-        if (
-            _on_gpu(value)
-            and _on_gpu(output)
-            and not inner_tensors(value)
-            and value.untyped_storage() is output.untyped_storage()
-        ):
+        is_plain = _on_gpu(value) and not inner_tensors(value)
+        if is_plain and _on_gpu(output) and value.untyped_storage() is output.untyped_storage():
             return _InputView(index, (output.shape, output.stride(), output.storage_offset() - value.storage_offset()))
     return None
 

@@ -62,12 +62,10 @@ def take_engine(
     del engine  # before its successor takes memory
     layers, extras = Layers(decoder, cache, kinds, config, exact, attend), Extras(decoder, cache, exact)
     rounds = Rounds(Sampler(stages, len(cache.rows), vocabulary, decoder.device), len(cache.rows), decoder.device)
-    parts = (
-        Parts(rounds, layers, extras, in_lockstep, DraftWeights(decoder.output_weight) if copied else None)
-        if exact
-        else None
+    copies = DraftWeights(decoder.output_weight) if copied else None
+    return Engine(
+        purpose, layers, extras, rounds, Parts(rounds, layers, extras, in_lockstep, copies) if exact else None
     )
-    return Engine(purpose, layers, extras, rounds, parts)
 
 
 def give_back(decoder: Decoder, engine: Engine) -> None:

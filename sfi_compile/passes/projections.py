@@ -20,6 +20,7 @@ from sfi_compile.runtime import ops
 from sfi_compile.torch_private.graphs import example_value, is_plain_tensor
 
 _MOST_IN_A_LAUNCH = 4
+_MOST_OUTPUTS = 2**19  # so that a grid's second axis can hold them
 _ALIGNMENT = 16  # elements; the kernel's loads are slow without it
 
 
@@ -77,6 +78,7 @@ def _is_plain_linear(node: fx.Node) -> bool:
         and all(each.shape == weight.shape[:1] for each in bias)
         and all(isinstance(size, int) and size % _ALIGNMENT == 0 for size in weight.shape)
         and 0 < weight.numel() < 2**31
+        and len(weight) <= _MOST_OUTPUTS
     )
 
 

@@ -215,3 +215,15 @@ def test_a_window_that_the_sequence_does_not_fill_gets_sfi_until_a_later_turn_do
     with sfi_compile.report() as report:
         second = assert_as_transformers(model, longer, left_padding(longer, 0, 9, 497), 4, cache=first.cache)
     assert report.rewritten == 1 and min(second.reused_tokens[:2]) >= 491
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind",
+    [each if each in ("latent", "shared K and V") else pytest.param(each, marks=pytest.mark.by_hand) for each in KINDS],
+)
+def test_an_fp8_cache_stays_near_transformers(kind):
+    model, (prompt, mask) = model_of(kind), padded_batch()
+    output = generate(model, prompt, mask, 4, cache_dtype="fp8", prefill_chunk_size=32)
+    ours, theirs = torch.stack(output.logits, 1), forced_logits(model, output.sequences, mask)
+    assert 1e-5 < (ours - theirs).norm() / theirs.norm() < 0.2 and output.cache.pools[0].itemsize == 1

@@ -80,7 +80,9 @@ class Drafter:
         if self._trusts_clock:
             parts.planner = self._planner
         self._planner.begin_call(max(transcript.left), most_steps * (config.max_interval > 1))
-        self._lookup, self._tally = LookUp([prompt.ids for prompt in prompts]), Tally(parts.layers, config.sketch_bits)
+        # An image's placeholder may lie outside the embedding, and must not be drafted.
+        self._lookup = LookUp([prompt.ids.clamp(0, decoder.vocabulary - 1) for prompt in prompts])
+        self._tally = Tally(parts.layers, config.sketch_bits)
         # A model that counts on from one length does so for the tokens that are not fed too.
         is_bounded = decoder.anatomy.needs_length and decoder.position_limit and not decoder.can_pass_last_position
         widest = max(int(prompt.columns[-1]) + 1 - len(prompt) for prompt in prompts)

@@ -62,9 +62,9 @@ def _project(
     PTX: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """One program computes `BLOCK_N` columns of one output, for `ROWS` rows."""
+    """One program computes `BLOCK_N` columns of one output, for `ROWS` rows. Neighbours find its weights in L2."""
     await_inputs(OVERLAP)
-    block, weight, output, width = tl.program_id(0), weights[0], outputs[0], widths[0].to(tl.int32)
+    block, weight, output, width = tl.program_id(1), weights[0], outputs[0], widths[0].to(tl.int32)
     bias = biases[0] if biases is not None else None
     scale = scales[0] if scales is not None else None
     for which in tl.static_range(1, len(widths)):
@@ -75,7 +75,7 @@ def _project(
                 bias = biases[which]
             if scales is not None:
                 scale = scales[which]
-    columns, rows = (block * BLOCK_N + tl.arange(0, BLOCK_N))[:, None], tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    columns, rows = (block * BLOCK_N + tl.arange(0, BLOCK_N))[:, None], tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     targets, inside = rows[None, :] * width + columns, (rows[None, :] < row_count) & (columns < width)
 
     # Loaded now, so that nothing waits for them after the loop.
@@ -94,7 +94,7 @@ def _project(
     # Each slice of a tile's inputs has lines of its own in one product, which keeps more warps busy.
     SLICE: tl.constexpr = BLOCK_K // SLICES
     lines, uses = tl.arange(0, SLICES * BLOCK_N)[:, None], tl.arange(0, SLICES * ROWS)[None, :]
-    own_columns, own_rows = block * BLOCK_N + lines % BLOCK_N, tl.program_id(1) * ROWS + uses % ROWS
+    own_columns, own_rows = block * BLOCK_N + lines % BLOCK_N, tl.program_id(0) * ROWS + uses % ROWS
     across = lines // BLOCK_N * SLICE + tl.arange(0, SLICE)[None, :]
     down = uses // ROWS * SLICE + tl.arange(0, SLICE)[:, None]
     result = tl.zeros([SLICES * BLOCK_N, SLICES * ROWS], tl.float32)
@@ -107,7 +107,7 @@ def _project(
             second = _added(second, weights[1] + offsets, live, inputs, PTX)
     release_next(OVERLAP)
     if upcoming.weight is not None:
-        prefetch(upcoming, tl.num_programs(0), tl.program_id(0))
+        prefetch(upcoming, tl.num_programs(1), tl.program_id(1))
 
     if SLICES > 1:
         result, second = _summed(result, SLICES, BLOCK_N, ROWS), _summed(second, SLICES, BLOCK_N, ROWS)
@@ -157,7 +157,7 @@ def project(
     tile_rows = min(max(triton.next_power_of_2(row_count), _LEAST_ROWS), _MOST_ROWS)
     gating, wide, narrow = _TILINGS[weights[0].itemsize, tile_rows]
     block_n, block_k, slices, warps, stages = gating if gated else wide if sum(widths) > size else narrow
-    _project[(sum(triton.cdiv(width, block_n) for width in widths), triton.cdiv(row_count, tile_rows))](
+    _project[(triton.cdiv(row_count, tile_rows), sum(triton.cdiv(width, block_n) for width in widths))](
         hidden=hidden.contiguous(), row_count=row_count, size=size, weights=tuple(weights), widths=widths,
         biases=tuple(biases) or None, outputs=tuple(outputs), squares=squares, epsilon=float(epsilon),
         residual=residual, norm_weight=norm_weight, upcoming=upcoming_of(upcoming), scales=scales and tuple(scales),
