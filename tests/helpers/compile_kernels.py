@@ -84,6 +84,7 @@ def run_step(dtype, group, head_size, mask_dtype, options, is_varied=False):
     values, cap, sinks = (keys[..., :192], 50.0, query[..., :1]) if is_varied else (keys, None, None)
     bias = None if mask_dtype == torch.bool else mask
     state.trigger(query, mask, torch.zeros(2, 1, dtype=torch.int64), keys, values.shape[3])
+    state.buffers.state.step.slow.fill_(1)  # as no kernel runs; on a CPU the Selector is otherwise skipped
     state.attend(0, query, keys, values, None, bias, cap, sinks, torch.zeros(32, 64, dtype=dtype))
     state.join([keys], [values])
 
@@ -107,6 +108,8 @@ def run_own_step(dtype, group, head_size, width, options, stored=None, page=16):
     if width == 1:
         view = replace(view, sketch=state.new_sketch(len(view.keys), view.keys.shape[2]))
     state.open(Batch(ones, ones, None, ones, ones if width > 1 else None, oldest=ones if width == 2 else None))
+    if width == 1:
+        state.step.slow.fill_(1)
     state.attend(0, Attention(query, view, 0.1, KVView(new, new), cap=5.0 if width == 2 else None, upcoming=new[0, 0]))
     state.close()
 
