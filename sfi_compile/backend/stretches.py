@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from sfi_compile.runtime import ops
 from sfi_compile.torch_private.graphs import changes_modes, example_value, has_data_dependent_sizes
-from sfi_compile.torch_private.tensors import inner_tensors, storage_of, subclass_settings
+from sfi_compile.torch_private.tensors import inner_tensors, subclass_settings
 
 Compiler = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 
@@ -96,7 +96,7 @@ def _form_of(value: Any, storages: dict[int, int]) -> str:
     geometry = value.shape, value.stride(), value.storage_offset(), value.dtype, value.device, value.requires_grad
     if parts := inner_tensors(value):
         return repr((type(value), geometry, subclass_settings(value), [_form_of(each, storages) for each in parts]))
-    return repr((geometry, storages.setdefault(storage_of(value), len(storages))))
+    return repr((geometry, storages.setdefault(id(value.untyped_storage()), len(storages))))
 
 
 def _as_function(compiled: Callable[..., Any]) -> Callable[..., Any]:

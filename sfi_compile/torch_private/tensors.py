@@ -34,11 +34,6 @@ def subclass_settings(tensor: Any) -> Any:
     return tensor.__tensor_flatten__()
 
 
-def storage_of(tensor: Tensor) -> int:
-    """The same for tensors that share memory, fake ones too."""
-    return tensor.untyped_storage()._cdata
-
-
 def mark_dynamic(tensor: Tensor, dim: int) -> None:
     private("torch._dynamo:maybe_mark_dynamic")(tensor, dim)
 

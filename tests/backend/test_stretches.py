@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from decoding import assert_close, random_tokens, tiny_model
+from decoding import SMALL, assert_close, random_tokens, tiny_model
 from generating import generate
 
+import sfi_compile
 from sfi_compile.backend import lowering, stretches
 
 
@@ -17,8 +18,10 @@ def compiled(monkeypatch):
 
 
 def assert_same_as_eager(model, **settings):
-    prompt = random_tokens(2, 20)
-    ours, eager = (generate(model, prompt, None, 4, {"compiler": name}, **settings) for name in ("inductor", "eager"))
+    prompt, options = random_tokens(2, 40), [{**SMALL, "compiler": name} for name in ("inductor", "eager")]
+    with sfi_compile.report() as report:
+        ours, eager = (generate(model, prompt, None, 6, each, **settings) for each in options)
+    assert report.rewritten == model.config.num_hidden_layers and (settings.get("exact") or report.kv_read_share < 0.9)
     assert_close(torch.stack(ours.logits), torch.stack(eager.logits))
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from decoding import compile_sfi, random_tokens, tiny_model
+from decoding import SMALL, assert_close, assert_differs, compile_sfi, random_tokens, tiny_model
 from generating import FULL, Recorder
 from kernel_rig import DEVICE
 
@@ -24,19 +24,21 @@ class Done(dict):
 
 
 def test_the_extra_step_shows_in_neither_the_result_nor_the_stream_nor_the_cache():
-    model, prompt = tiny_model(), random_tokens(1, 20)
-    compiled, end = compile_sfi(model), int(model.generate(prompt, max_new_tokens=5)[0, -1])
+    model, prompt = tiny_model(), random_tokens(1, 40)
+    compiled, on_time = compile_sfi(model, **SMALL), {"logits_processor": [lambda ids, scores: scores]}
+    end = int(compiled.generate(prompt, max_new_tokens=5, **on_time)[0, -1])
 
     def turns(generator, **settings):
-        cache, streamer = {cache_argument(model): transformers.StaticCache(model.config, 64)}, Recorder()
+        cache, streamer = {cache_argument(model): transformers.StaticCache(model.config, 128)}, Recorder()
         with sfi_compile.report() as report:
             first = generator.generate(
                 prompt, max_new_tokens=12, eos_token_id=end, streamer=streamer, **cache, **FULL, **settings
             )
-        second = generator.generate(torch.cat([first.sequences, prompt], 1), max_new_tokens=3, **cache, **FULL)
+        longer = torch.cat([first.sequences, prompt], 1)
+        second = generator.generate(longer, max_new_tokens=5, **cache, **FULL, **settings)
         return torch.stack(first.logits + second.logits), streamer.calls, report.steps - (len(first.logits) - 1)
 
-    ours, theirs = turns(compiled), turns(model)
-    torch.testing.assert_close(ours[0], theirs[0], rtol=0, atol=1e-4)
-    assert ours[1] == theirs[1] and ours[2] == 1
-    assert turns(compiled, logits_processor=[lambda ids, scores: scores])[2] == 0
+    late, expected = turns(compiled), turns(compiled, **on_time)
+    assert_close(late[0], expected[0])
+    assert late[1] == expected[1] and (late[2], expected[2]) == (1, 0)
+    assert_differs(late[0][:5], turns(model)[0][:5])
