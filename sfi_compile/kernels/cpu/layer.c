@@ -64,14 +64,16 @@ static void attend_part(
     Part *part
 ) {
     int64_t kept = start ? step->sink + step->selected : 0, own = head->own * step->kept_width + first;
-    int64_t count = MIN(count_read(step, head, start) - first, PART);
+    int64_t places = MIN(count_read(step, head, start) - first, PART), count = 0;
     const Element *keys[PART], *values[PART];
-    float queries[G][D], logits[G][PART], weighted[G][E] = {0};
+    float queries[G][D], logits[G][PART], boosts[PART], weighted[G][E] = {0};
     load_queries(layer, head, queries);
-    EACH(place, count) {
+    EACH(place, places) {
         int64_t rank = first + place < kept ? step->kept[own + place] : start + first + place - kept;
-        keys[place] = locate(layer, layer->keys, head, position_of(step, head->row, rank));
-        values[place] = locate(layer, layer->values, head, position_of(step, head->row, rank));
+        keys[count] = locate(layer, layer->keys, head, position_of(step, head->row, rank));
+        values[count] = locate(layer, layer->values, head, position_of(step, head->row, rank));
+        boosts[count] = step->boosts && first + place < kept ? step->boosts[own + place] : 0;
+        count += boosts[count] > (float)LOWEST_LOGIT;  // or no draw filled the place
     }
     EACH(place, count) {
         ask_for(keys[MIN(place + AHEAD, count - 1)], D);
@@ -79,7 +81,7 @@ static void attend_part(
         logits_of(layer, queries, keys[place], &logits[0][place], PART);
     }
     EACH(member, G) {
-        if (step->boosts) EACH(place, MIN(count, kept - first)) logits[member][place] += step->boosts[own + place];
+        EACH(place, count) logits[member][place] += boosts[place];
         if (evidence->logits && head->is_slow) {
             float *line = evidence->logits + (head->head * G + member) * evidence->size;
             memcpy(line + head->offset + first, logits[member], count * sizeof(float));
