@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from decoding import SMALL, assert_close, assert_differs, compile_sfi, random_tokens, tiny_model
+from decoding import SMALL, assert_differs, compile_sfi, random_tokens, tiny_model
 from generating import FULL, Recorder
 from kernel_rig import DEVICE
 
@@ -23,9 +23,10 @@ class Done(dict):
     record = synchronize = staticmethod(lambda: None)
 
 
-def test_the_extra_step_shows_in_neither_the_result_nor_the_stream_nor_the_cache():
+@pytest.mark.parametrize("options", [{}, SMALL], ids=["read whole", "cut"])
+def test_the_extra_step_shows_in_neither_the_result_nor_the_stream_nor_the_cache(options):
     model, prompt = tiny_model(), random_tokens(1, 40)
-    compiled, on_time = compile_sfi(model, **SMALL), {"logits_processor": [lambda ids, scores: scores]}
+    compiled, on_time = compile_sfi(model, **options), {"logits_processor": [lambda ids, scores: scores]}
     end = int(compiled.generate(prompt, max_new_tokens=5, **on_time)[0, -1])
 
     def turns(generator, **settings):
@@ -38,7 +39,9 @@ def test_the_extra_step_shows_in_neither_the_result_nor_the_stream_nor_the_cache
         second = generator.generate(longer, max_new_tokens=5, **cache, **FULL, **settings)
         return torch.stack(first.logits + second.logits), streamer.calls, report.steps - (len(first.logits) - 1)
 
-    late, expected = turns(compiled), turns(compiled, **on_time)
-    assert_close(late[0], expected[0])
-    assert late[1] == expected[1] and (late[2], expected[2]) == (1, 0)
-    assert_differs(late[0][:5], turns(model)[0][:5])
+    late, punctual, dense = turns(compiled), turns(compiled, **on_time), turns(model)
+    expected = punctual if options else dense
+    torch.testing.assert_close(late[0], expected[0], rtol=0, atol=1e-4)
+    assert late[1] == expected[1] and (late[2], punctual[2]) == (1, 0)
+    if options:
+        assert_differs(late[0][:5], dense[0][:5])
