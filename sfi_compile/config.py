@@ -50,7 +50,7 @@ class Config:
     sink: int = 4
     recent: int = 256
     selected: int = _FROM_PRESET
-    tolerance: float = 0.0004
+    tolerance: float = 0.0001
     scan: str = _FROM_PRESET
     sketch_bits: int = _FROM_PRESET
     selection: str = _FROM_PRESET

@@ -70,7 +70,7 @@ def rms(lines):
     return lines.square().mean(1, keepdim=True).sqrt()
 
 
-def chances(estimates, logits, sink_logits, sink, recent, selected, tolerance=0.0004):
+def chances(estimates, logits, sink_logits, sink, recent, selected, tolerance=0.0001):
     """Of each position. `estimates` and the exact `logits` are [G, positions], and `sink_logits` is [G]."""
     length = logits.shape[1]
     candidates = torch.arange(sink, length - recent, device=logits.device)
