@@ -269,22 +269,32 @@ def test_keys_and_queries_of_any_value_spoil_no_other_row(flavour, value):
 
 
 @pytest.mark.parametrize("flavour", [*FLAVOURS, *["cpu"] * (DEVICE.type == "cpu")])
-def test_a_head_that_looks_mostly_at_its_sink_draws_fewer_within_the_tolerance(flavour):
+@pytest.mark.parametrize(
+    ("options", "tolerance", "sink_product"),
+    [({"tolerance": 0.004}, 0.004, 62), ({}, 0.0001, 83)],
+    ids=["set", "default"],
+)
+def test_a_head_that_looks_mostly_at_its_sink_draws_fewer_within_the_tolerance(
+    flavour, options, tolerance, sink_product
+):
     length, query = 1100, random(1, 2, 1, 32)
     keys, values = (random(1, 2, length, 32) for _ in "kv")
-    keys[0, 0, 0] = 62 * query[0, 0, 0] / query[0, 0, 0].square().sum()
+    keys[0, 0, 0] = sink_product * query[0, 0, 0] / query[0, 0, 0].square().sum()
     logits, counts = exact_logits(query, keys), {}
-    for tolerance in (0, 0.004):
-        rig = Rig(flavour, layers=1, **BUDGET, tolerance=tolerance)
+    for name, given in {"whole": {"tolerance": 0}, "cut": options}.items():
+        rig = Rig(flavour, layers=1, **BUDGET, **given)
         for end in (length - 1, length):
             rig.counters.zero_()
             output = rig.step(query, keys[:, :, :end], values[:, :, :end], None)
         ranks, boosts = (each[0, 0, :, SINK : SINK + SELECTED] for each in (rig.heads.kept, rig.heads.boosts))
-        counts[tolerance] = (ranks > 0).sum(1).tolist()
-        assert 0 <= rig.counters[3] - 2 * (SINK + RECENT) - sum(counts[tolerance]) <= 2
+        counts[name] = (ranks > 0).sum(1).tolist()
+        assert 0 <= rig.counters[3] - 2 * (SINK + RECENT) - sum(counts[name]) <= 2
         mask = torch.ones(1, 1, 1, length, dtype=torch.bool, device=DEVICE)
         expected = attention_over_the_selection(rig.heads, logits, values, mask)
         torch.testing.assert_close(output.double(), expected, rtol=0, atol=5e-5)
-    assert min(counts[0]) >= SELECTED - 2 and 0 < counts[0.004][0] < 0.7 * SELECTED and counts[0.004][1] == counts[0][1]
+    whole, cut = counts.values()
+    assert min(whole) >= SELECTED - 2 and 0 < cut[0] < 0.7 * SELECTED and cut[1] == whole[1]
     stood_for = logits[0, 0, 0].softmax(0)[ranks[0]] * boosts[0].exp()
-    assert stood_for.max() < 2 * 0.004, "by the estimate, it is within the tolerance itself"
+    assert stood_for.max() < 2 * tolerance, "by the estimate, it is within the tolerance itself"
+    implied = logits[0, 0, 0].softmax(0)[ranks[0]] * (boosts[0] / 0.8).exp()  # the share whose chance would be 1
+    assert implied[ranks[0] > 0].median().item() == pytest.approx(tolerance, rel=0.3)
