@@ -46,7 +46,8 @@ def test_models_of_one_class_and_other_sizes_follow_the_method():
 
 def test_another_cause_is_named_at_the_fifth_step():
     def attend(layer, q, k, v, step):
-        layer.keys[:, :, step.index], layer.values[:, :, step.index] = k[:, :, 0], v[:, :, 0]
+        place = [*range(99)][step.index]  # so Dynamo must know the number
+        layer.keys[:, :, place], layer.values[:, :, place] = k[:, :, 0], v[:, :, 0]
         return sdpa(q, layer.keys, layer.values, step.valid)
 
     with pytest.warns(sfi_compile.SFIWarning, match=r"keeps compiling forward again.*guard fails: index == 43") as told:
