@@ -18,8 +18,6 @@ from sfi_compile.runtime.ops import new_handle
 from sfi_compile.runtime.state import State, tensors_in
 from sfi_compile.torch_private.tensors import times_written
 
-_STEPS_BETWEEN_SKETCHES = 64
-
 
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
@@ -44,8 +42,8 @@ class Buffers:
         self.batch = Batch(slots, lengths, None, is_new, firsts=firsts, positions=positions, width=shape.capacity)
         probes = slots.new_zeros(shape.slots, shape.heads, PROBES, shape.head_size, dtype=shape.dtype)
         self.trail = Trail(ends, closed, restarts, probes)
-        self.sketches = [state.new_sketch(shape.slots, shape.capacity) for _ in range(shape.layers)]
-        self._sketched = [each for sketch in self.sketches if sketch for each in sketch.tensors]
+        self.sketches = [state.new_sketch(shape.slots, shape.capacity, is_checked=True) for _ in range(shape.layers)]
+        self._sketched = tensors_in(*((*sketch.tensors, sketch.hashes) for sketch in self.sketches if sketch))
         self._lasting: list[Tensor] = [*tensors_in(self.batch, self.trail), *state.lasting, *self._sketched]
         # Packed copies or sketches come last. The first may have been given up, and the second may be new.
         for old, new in zip(earlier._lasting if earlier else (), self._lasting, strict=False):
@@ -76,7 +74,6 @@ class CacheState:
         self._packs = config.layout == "packed" and self._layers > 1
         self._cache_marks: list[tuple[int, int | None]] | None = None  # as the last step left K and V
         self._captured: set[Buffers] = set()  # a CUDA graph may point into these, so they outlive their use here
-        self._is_stale, self._steps_to_wait = False, 0
         vars(self).pop("buffers", None)
 
     @property
@@ -93,17 +90,17 @@ class CacheState:
             self._fed.fill_(-1) if token_ids is None else self._fed.copy_(token_ids.flatten())
 
     def check_copies(self, cache: Iterable[Tensor], only_appends: bool) -> None:
-        """Before a step, if copies of `cache` could be stale: make the sketch anew, or go on indexed, not packed."""
+        """Before a step, if copies of `cache` could be stale: make the sketch anew, or go on indexed, not packed.
+
+        Not every write is counted, so the step also checks the sketch against some of its keys.
+        """
         if not self._has_copies:
             return
         marks = _marks(cache)
         is_unchanged = only_appends and (self._cache_marks in (None, marks) or is_capturing(self.device))
         if not self._packs:
-            # A stale sketch only misleads the draw, so a cache that changes at each step is not sketched each time.
-            self._is_stale, self._steps_to_wait = self._is_stale or not is_unchanged, self._steps_to_wait - 1
-            if self._is_stale and self._steps_to_wait <= 0 and not is_capturing(self.device):
+            if not is_unchanged:
                 self.buffers.state.heads.sketched.zero_()
-                self._is_stale, self._steps_to_wait = False, _STEPS_BETWEEN_SKETCHES
         elif not is_unchanged or any(count is None for _, count in marks):
             self._packs = False
             if hasattr(self, "buffers"):

@@ -9,7 +9,7 @@ from torch import fx
 
 from sfi_compile.backend.stretches import compile_in_stretches
 from sfi_compile.garbage import has_compiled
-from sfi_compile.kernels import projects_faster_on
+from sfi_compile.kernels import is_hopper
 from sfi_compile.passes import RewriteResult
 from sfi_compile.passes.projections import fuse_projections
 from sfi_compile.passes.view_writes import written_in_place
@@ -27,7 +27,7 @@ def lower(
     graph_module, compiler, gpu = result.graph_module, result._plan.config.compiler, gpu_of(example_inputs)
     if result.rewritten and _uses_inductor(compiler, gpu):
         graph_module = written_in_place(graph_module, result._plan.cache_inputs)
-        if is_replayed and gpu is not None and projects_faster_on(gpu):
+        if is_replayed and gpu is not None and is_hopper(gpu):
             fuse_projections(graph_module)
     return _compile(graph_module, example_inputs, compiler, mode, is_replayed)
 
@@ -47,7 +47,7 @@ def lower_own_step(graph_module: fx.GraphModule, example_inputs: Sequence[Any], 
 
 
 def fuses_own_step(compiler: str, gpu: torch.device | None) -> bool:
-    return gpu is not None and _uses_inductor(compiler, gpu) and projects_faster_on(gpu)
+    return gpu is not None and _uses_inductor(compiler, gpu) and is_hopper(gpu)
 
 
 def _uses_inductor(compiler: str, gpu: torch.device | None) -> bool:

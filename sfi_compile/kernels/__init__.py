@@ -26,12 +26,14 @@ _FUNCTIONS = {
     "scan": ("scan",),
     "draw": ("draw",),
     "attention": ("attend",),
+    "latent": ("attend_latent",),
     "verification": ("verify",),
     "scores": ("lookahead_scores", "paper_scores"),
     "selection": ("top_k", "pack"),
     "linear": ("project",),
     "noise": ("waits",),
     "sampling": ("sample",),
+    "checksum": ("checksums",),
 }
 _IN_C = ("prepare", "aim", "scan", "attend", "note_misses", "lookahead_scores", "top_k")
 _WIDEST_HEAD = 1024  # bytes; a tile of wider ones does not fit in shared memory
@@ -52,6 +54,7 @@ class Kernels:
     scan: Callable[..., None]
     draw: Callable[..., None]
     attend: Callable[..., torch.Tensor]
+    attend_latent: Callable[..., torch.Tensor]
     verify: Callable[..., torch.Tensor]
     lookahead_scores: Callable[..., None]
     paper_scores: Callable[..., None]
@@ -60,6 +63,7 @@ class Kernels:
     project: Callable[..., list[torch.Tensor]]
     waits: Callable[..., torch.Tensor]
     sample: Callable[..., tuple[torch.Tensor, torch.Tensor]]
+    checksums: Callable[..., torch.Tensor]
 
 
 def absent(group: Any) -> Any:
@@ -99,6 +103,6 @@ def why_no_fp8(device: torch.device) -> str | None:
     return None
 
 
-def projects_faster_on(device: torch.device) -> bool:
-    """The projection kernel is tuned for Hopper, needs its shared memory, and was compared with cuBLAS only there."""
+def is_hopper(device: torch.device) -> bool:
+    """The projection kernel and the wide latent one need its shared memory, and beat cuBLAS there."""
     return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from sfi_compile.config import Config
+from sfi_compile.kernels.draw import STRATUM, draws_for
 from sfi_compile.kernels.view import KVView
 
 if TYPE_CHECKING:
@@ -104,6 +105,11 @@ class Policy:
     def most_kept(self) -> int:
         return self.sink + self.selected
 
+    def kept_before(self, recent_starts: Tensor) -> Tensor:
+        """For the twins: how many ranks heads keep. A sample exceeds `selected` if it has more strata."""
+        least = -(-recent_starts // STRATUM) * (self.samples and self.selected > 0)
+        return recent_starts.minimum(self.sink + least.clamp(min=self.selected))
+
     @property
     def budget(self) -> int:
         return self.most_kept + self.recent
@@ -165,7 +171,8 @@ class Heads(NamedTuple):
 
     @classmethod
     def allocate(cls, shape: Shape, policy: Policy) -> "Heads":
-        width = round_up(1 if policy.is_dense else min(max(policy.most_kept, 1), shape.capacity), 16)
+        most = policy.sink + draws_for(shape.capacity, policy.selected)
+        width = round_up(1 if policy.is_dense else min(max(most, 1), shape.capacity), 16)
         counts = [shape.by_head() for _ in range(6)]
         # Layers share a selection's memory if it serves one step alone.
         keeping = shape if policy.reuses else replace(shape, layers=1)

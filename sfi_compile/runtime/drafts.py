@@ -24,13 +24,13 @@ class DraftState:
         self._dense = self._open = State(Config(max_interval=1), shape, kernels, None, unread)
         self._sampled = None if config.max_interval == 1 else State(config, shape, kernels, None, unread)
 
-    def new_sketch(self, blocks: int, positions: int, heads_are_alike: bool = False) -> Sketch | None:
+    def new_sketch(self, blocks: int, positions: int) -> Sketch | None:
         """The next draft step fills it."""
         if self._sampled is None:
             return None
         self._sampled.heads.sketched.zero_()
         self._sampled.policy = replace(self._sampled.policy, selected=0)  # whichever budget is chosen
-        return self._sampled.new_sketch(blocks, positions, heads_are_alike)
+        return self._sampled.new_sketch(blocks, positions)
 
     def open(self, batch: Batch) -> None:
         self._open = self._dense

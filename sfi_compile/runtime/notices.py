@@ -15,6 +15,7 @@ from sfi_compile.runtime import counters
 
 LEFT_DENSE = "it is listed in dense_layers"
 SLIDING = "it attends to a sliding window, which stays exact"
+LATENT = "it is latent attention, whose compressed cache is as fast to read whole"
 _UNSEEN = ("model", "no compiled graph shows its attention, which Dynamo may have left to eager PyTorch")
 _STEPS_BEFORE_UNSEEN = 2  # the first may be a one-token prompt
 _by_model = WeakIdKeyDictionary()

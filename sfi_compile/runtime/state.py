@@ -67,8 +67,11 @@ class State:
         packed = self.packed[layer] if self.packed else None
         return replace(self.step, heads=self._layers[layer], slow=self.step.slow[layer], packed=packed)
 
-    def attend(self, layer: int, attention: Attention) -> Tensor:
-        """If the policy scans a sketch, the view needs one from `new_sketch`. The state keeps it up to date."""
+    def attend(self, layer: int, attention: Attention, is_counted: bool = True) -> Tensor:
+        """If the policy scans a sketch, the view needs one from `new_sketch`. The state keeps it up to date.
+
+        Without `reuse`, a layer may attend again in the same step. Only one of its calls `is_counted`.
+        """
         step = self.layer_step(layer)
         evidence = self.evidence[layer % len(self.evidence)] if self.evidence else None
         self.second_stream.reclaim(layer % _RING)
@@ -81,7 +84,8 @@ class State:
         if self.aim is not None:
             if scans:
                 self.select_from_sketch(attention, step, evidence)
-                step = replace(step, weighed=self.aim if evidence is None else None)
+                aim = self.aim if is_counted else self.aim._replace(reads=torch.empty_like(self.aim.reads))
+                step = replace(step, weighed=aim if evidence is None else None)
             return self.kernels.attend(attention, step, None)
         output = self.kernels.attend(attention, step, evidence)
         # While all is kept there is nothing to choose, but the far guard weighs it, and a user's selector may watch it.
@@ -92,15 +96,12 @@ class State:
                 self.select(attention.view, step, evidence)
         return output
 
-    def new_sketch(self, blocks: int, positions: int, heads_are_alike: bool = False) -> Sketch | None:
-        """For one layer's view, which has so many blocks of so many positions; None if no step would read it."""
-        if not self.can_scan:
-            return None
-        own = empty_sketch(
-            replace(self.shape, heads=1) if heads_are_alike else self.shape, self.policy.bits, blocks, positions
-        )
-        codes, scales, centres = (each.expand(-1, self.shape.heads, -1, -1) for each in own.tensors)
-        return Sketch(codes, scales, centres)
+    def new_sketch(self, blocks: int, positions: int, is_checked: bool = False) -> Sketch | None:
+        """For one layer's view, which has so many blocks of so many positions; None if no step would read it.
+
+        Steps keep checking one that `is_checked` against K, for a cache that others may edit.
+        """
+        return empty_sketch(self.shape, self.policy.bits, blocks, positions, is_checked) if self.can_scan else None
 
     def select_from_sketch(self, attention: Attention, step: Step, evidence: Evidence | None) -> None:
         self.kernels.aim(attention, step, self.aim)

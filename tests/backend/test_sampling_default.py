@@ -23,7 +23,6 @@ from generating import generate, run_uncaptured
 from kernel_rig import DEVICE
 
 import sfi_compile
-from sfi_compile.adapter import store
 
 SAMPLED = {"selected": 96, "recent": 128}
 WHOLE = 4 + 128 + 3 * 96  # positions up to which a row reads everything
@@ -93,8 +92,8 @@ def test_it_equals_dense_until_a_scan_pays_and_then_reads_less():
     assert_differs(logits[:, 5], dense[:, 5])
     lengths = range(WHOLE - 4, WHOLE + 6)
     assert report.kv_read_share == pytest.approx((sum(lengths[:5]) + 5 * (4 + 96 + 128)) / sum(lengths))
-    # Heads of 32 are padded to 64, which takes 16 bytes of codes, 2 of scale and 1 of centre.
-    sketch_share = 19 / (2 * 32 * 4) * (sum(lengths[5:]) - 5 * 128) / sum(lengths)
+    # Heads of 32 are padded to 64, which takes 16 bytes of codes, 2 of scale and 2 of centre.
+    sketch_share = 20 / (2 * 32 * 4) * (sum(lengths[5:]) - 5 * 128) / sum(lengths)
     assert report.bytes_read_share - report.kv_read_share == pytest.approx(sketch_share, rel=0.02)
 
 
@@ -151,16 +150,26 @@ def test_a_conversation_in_generate_never_meets_an_earlier_sketch():
     assert_close(second.logits, generate(copy.deepcopy(model), edited, None, STEPS, SAMPLED).logits)
 
 
-def test_keys_that_are_edited_between_steps_are_sketched_anew():
-    model, tokens = tiny_model(), random_tokens(1, PROMPT + 4)
-    compiled, cache = compile_sfi(model, **SAMPLED), new_cache(model, "static", 700)
-    decode(model, compiled, cache, tokens[:, :-1], PROMPT)
-    (state,) = store.states_of(cache.layers[-1].keys)
-    scales = state.buffers.sketches[0].scales[:, :, 128:256]
-    before = scales.clone()
-    cache.layers[0].keys[:, :, :256] *= 2
-    feed(compiled, cache, tokens, PROMPT + 3, PROMPT + 4)
-    torch.testing.assert_close(scales, 2 * before, rtol=0.01, atol=0)
+@pytest.mark.parametrize("way", ["counted", "in inference mode", "through .data"])
+def test_keys_that_are_edited_again_and_again_are_sketched_anew_at_once(way, replays):
+    """A copy of the edited cache makes its own sketch, once it has taken the last step again."""
+    model, tokens = unrounded_model(), random_tokens(1, PROMPT + 8)
+    compiled = compile_sfi(model, **SAMPLED)
+    with torch.inference_mode(way == "in inference mode"), torch.no_grad():
+        decode(model, compiled, cache := new_cache(model, "static", 700), tokens[:, : PROMPT + 3], PROMPT)
+        for step in (PROMPT + 3, PROMPT + 5):
+            keys = cache.layers[0].keys.data if way == "through .data" else cache.layers[0].keys
+            for start in (5, 84, 164, 243, 323):  # between the keys by which a row is known to continue
+                keys[:, :, start : start + 72] = keys[:, :, start : start + 72].flip(3)
+            twin = copy.deepcopy(cache)
+            twin.layers[0].cumulative_length -= 1
+            feed(compiled, twin, tokens, step - 1, step)
+            for each in (step, step + 1):
+                with sfi_compile.report() as report:
+                    logits = feed(compiled, cache, tokens, each, each + 1)
+                assert_sampled(report, 1, 1)
+                assert_close(logits, feed(compiled, twin, tokens, each, each + 1))
+    assert bool(replays) == (DEVICE.type == "cuda")
 
 
 @pytest.mark.gpu

@@ -114,6 +114,15 @@ def run_own_step(dtype, group, head_size, width, options, stored=None, page=16):
     state.close()
 
 
+def run_latent_step():
+    ones, keys = torch.ones(2, dtype=torch.int32), torch.zeros(2, 1, 4096, 576, dtype=torch.bfloat16)
+    shape = Shape(1, 2, 1, 16, 576, 512, 4096, 8192, keys.dtype, keys.device)
+    state = State(Config(max_interval=1), shape, load_kernels("kernel"), None, torch.zeros(6, dtype=torch.int64))
+    state.open(Batch(ones, ones, None, ones))
+    attention = Attention(keys.new_zeros(2, 16, 1, 576), KVView(keys, keys[..., :512], addresses=ones.long()), 0.1)
+    state.kernels.attend_latent(attention, state.layer_step(0), None)
+
+
 def run_projections():
     hidden, weight, bias = (torch.zeros(size, dtype=torch.bfloat16) for size in ((4, 1, 512), (256, 512), 256))
     for count, biased, gated in ((1, False, False), (3, True, False), (2, True, True)):
@@ -140,6 +149,8 @@ if __name__ == "__main__":
     for case in CASES[not is_hopper :]:
         run_step(*case)
         print()
+    run_latent_step()
+    load_kernels("kernel").checksums([torch.zeros(9)])
     load_kernels("kernel").waits(*[torch.zeros(2, 1, 128, dtype=torch.int64)] * 3)
     ids, numbers = torch.zeros(2, 1, 1, dtype=torch.int64), torch.zeros(2, 1, 1)
     logits = torch.zeros(2, 1, 151936, dtype=torch.bfloat16)

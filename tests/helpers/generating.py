@@ -40,6 +40,13 @@ def forced_logits(model, sequences, mask):
     return torch.stack(model.generate(sequences[:, : mask.shape[1]], **settings, **FULL).logits, 1)
 
 
+def lora(**settings):
+    import peft
+
+    usual = {"task_type": "CAUSAL_LM", "target_modules": ["k_proj", "v_proj"], "init_lora_weights": False}
+    return peft.LoraConfig(**usual | settings)
+
+
 class Recorder:
     def __init__(self, fail_at=None):
         self.calls, self.fail_at = [], fail_at

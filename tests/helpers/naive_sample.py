@@ -56,13 +56,13 @@ def estimated_products(queries, keys, rotation, bits):
     queries, keys = (F.pad(each, (0, len(rotation) - each.shape[1])) for each in (queries, keys))
     unit = rms(queries) / 32
     rotated = (queries @ rotation / unit).round().clamp(-127, 127) * unit
-    centre, products = torch.zeros_like(keys[0]), []
+    centre, products = keys[:128].mean(0), []
     for block in keys[: len(keys) // 128 * 128].split(128):
         x = (block - centre) @ rotation
         c = (x / ({2: 0.996, 4: 0.335}[bits] * rms(x))).floor().clamp(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) + 0.5
         s = x.square().sum(1) / (c * x).sum(1)
         products.append(s * (rotated @ c.T) + (queries @ centre)[:, None])
-        centre = block.mean(0).half().double()
+        centre = block.mean(0)
     return torch.cat(products, 1)
 
 

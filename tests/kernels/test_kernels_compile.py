@@ -21,7 +21,7 @@ KERNELS = {
     *("_lookahead_mass", "_lookahead_spread", "_paper_normalisers", "_paper_terms", "_paper_fuse", "_paper_compete"),
     *("_sum_squares", "_note_misses", "_bound", "_shortlist", "_choose", "_note_far", "_pack"),
     *("_aim", "_scan", "_sum_estimates", "_draw", "_attend_sampled", "_deal", "_waits"),
-    *("_find_maxima", "_list_best", "_draw_token"),
+    *("_find_maxima", "_list_best", "_draw_token", "_attend_latent", "_checksums"),
 }
 
 

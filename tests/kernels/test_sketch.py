@@ -102,7 +102,9 @@ def test_steps_match_the_twin_and_attend_exactly_over_what_they_drew(group, head
             each.adapter.buffers.sketches[0].tensors for each in (rig, twin)
         )
         assert agreement(codes[:, :, :384], twin_codes[:, :, :384]) > 0.999
-        torch.testing.assert_close(scales[:, :, :384], twin_scales[:, :, :384], rtol=0.03, atol=0)
+        torch.testing.assert_close(
+            *(each[:, :, :384].view(torch.bfloat16) for each in (scales, twin_scales)), rtol=0.03, atol=0
+        )
         torch.testing.assert_close(rig.state.aim.terms, twin.state.aim.terms, rtol=0.02, atol=0.02)
 
 
@@ -168,8 +170,7 @@ def test_estimates_err_as_little_as_their_bits_allow_whatever_the_keys_offset_an
     rig = Rig(flavour, layers=1, **BUDGET, sketch_bits=bits, selection="top_k")
     for end in (899, 900):
         rig.step(query, keys[:, :, :end], keys[:, :, :end], None)
-    # The first block has no centre.
-    errors = (rig.state.evidence[0].logits[0, :, :900] - exact_logits(query, keys)[0, 0])[:, 128 : 900 - RECENT]
+    errors = (rig.state.evidence[0].logits[0, :, :900] - exact_logits(query, keys)[0, 0])[:, SINK : 900 - RECENT]
     assert 0.5 * most_error < errors.square().mean().sqrt() / spread < most_error
 
 

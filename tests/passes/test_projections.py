@@ -7,13 +7,13 @@ from decoding import FAMILIES, decode, new_cache, random_tokens, tiny_model
 from kernel_rig import DEVICE, DTYPES, random
 
 import sfi_compile
-from sfi_compile.kernels import load_kernels, projects_faster_on
+from sfi_compile.kernels import is_hopper, load_kernels
 from sfi_compile.passes.projections import fuse_projections
 from sfi_compile.runtime import ops
 from sfi_compile.runtime.draft_weights import DraftWeights
 from sfi_compile.torch_private.graphs import copy_graph_module
 
-pytestmark = pytest.mark.skipif(DEVICE.type == "cuda" and not projects_faster_on(DEVICE), reason="needs Hopper")
+pytestmark = pytest.mark.skipif(DEVICE.type == "cuda" and not is_hopper(DEVICE), reason="needs Hopper")
 
 
 def launches_of(gm):

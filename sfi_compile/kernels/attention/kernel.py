@@ -28,6 +28,7 @@ from sfi_compile.kernels.attention.softmax import (
     tile_logits,
     tile_positions,
 )
+from sfi_compile.kernels.draw.kernel import kept_before
 from sfi_compile.kernels.overlap import Upcoming, await_inputs, overlap_arguments, prefetch, register_limit, upcoming_of
 from sfi_compile.kernels.step import BLOCK, Batch, Evidence, Heads, Step
 from sfi_compile.kernels.view.kernel import (
@@ -48,7 +49,7 @@ _PAGED_REGISTERS = 168  # the most with which all programs fit; look-ups would t
 _BLOCK = tl.constexpr(BLOCK)
 
 
-@triton.jit(do_not_specialize=["head_count", "sink", "most_kept", "recent"])
+@triton.jit(do_not_specialize=["head_count", "sink", "selected", "recent"])
 def _attend(
     query: Query,
     cache: Cache,
@@ -62,7 +63,7 @@ def _attend(
     offsets: tl.tensor,
     head_count: tl.tensor,
     sink: tl.tensor,
-    most_kept: tl.tensor,
+    selected: tl.tensor,
     recent: tl.tensor,
     FAST: tl.constexpr,
     ONLY: tl.constexpr,
@@ -85,10 +86,10 @@ def _attend(
         starts = tl.load(heads.recent_start + slots * cache.H + every_head % cache.H, lengths > 0, 0)
         starts = tl.where(flags == 0, starts, 0 if recent is None else lengths - recent)
         if parts.far is None:  # a head that leaves nothing out needs no look-ups
-            starts = tl.where(starts > most_kept, starts, 0)
+            starts = tl.where(starts > sink + selected, starts, 0)
     if ONLY is not None:
         exists &= flags == ONLY
-    head_tiles = tl.cdiv(tl.minimum(starts, most_kept), BLOCK_N) + tl.cdiv(lengths - starts, BLOCK_N)
+    head_tiles = tl.cdiv(kept_before(starts, sink, selected, heads), BLOCK_N) + tl.cdiv(lengths - starts, BLOCK_N)
     # An empty row still gets a tile, so that some program writes its result.
     share = share_out(tl.where(exists, tl.maximum(head_tiles, 1), 0), program, tl.num_programs(0) - head_count)
     if program >= share.all_parts:
@@ -100,7 +101,7 @@ def _attend(
     origin, first = open_head(cache, row, head), first_position(batch, row)
     q = load_query(query, cache, share.index, members, 0, members < query.G)
     key_unit, value_unit = units_of(cache, origin)
-    own, kept_count = (slot * cache.H + head) * heads.width, tl.minimum(start, most_kept)
+    own, kept_count = (slot * cache.H + head) * heads.width, kept_before(start, sink, selected, heads)
     kept_tiles, recent_tiles = tl.cdiv(kept_count, BLOCK_N), tl.cdiv(length - start, BLOCK_N)
     if evidence.logits is not None:
         offset = tl.load(offsets + row).to(tl.int64) * _BLOCK
@@ -190,7 +191,7 @@ def _launch(
     _attend[(len(parts.outputs),)](
         query, cache, cache_of(step.packed), step.batch, step.heads, parts, evidence or absent(Evidence),
         upcoming=upcoming_of(None if only == 0 else attention.upcoming), slow=step.slow, offsets=step.offsets,
-        head_count=len(parts.ranges), sink=policy.sink, most_kept=policy.most_kept,
+        head_count=len(parts.ranges), sink=policy.sink, selected=policy.selected,
         recent=policy.recent if policy.bits else None,
         FAST=not policy.is_dense and only != 1, ONLY=only,
         BLOCK_G=block_g, BLOCK_N=block_n,

@@ -47,7 +47,6 @@ _BLOCK = tl.constexpr(BLOCK)
 _TILE, _REGISTERS = 32, 128
 _DEALT_REGISTERS = 96  # as many as the usual heads take without the loop over pieces
 _PLAIN_REGISTERS = 80  # for those heads with no page table, so that more programs fit beside the scan
-_WIDEST_LIMITED = 512
 _STAGES = tl.constexpr(3)
 
 
@@ -148,13 +147,11 @@ def attend_sampled(attention: Attention, step: Step, aim: Aim) -> Tensor:
     registers = _DEALT_REGISTERS if step.deal is not None and is_usual else _REGISTERS
     if is_usual and attention.view.pages is None and attention.view.scales is None:
         registers = _PLAIN_REGISTERS
-    # A latent key's tiles would spill, and their shared memory leaves room for only two programs anyway.
-    limit = register_limit(device, registers) if attention.query.shape[3] <= _WIDEST_LIMITED else {}
     constants = tile_side(attention.group), tile, has_ptx(device), STRATUM // (1 + is_narrow)
     limits = policy.sink, policy.recent, policy.selected, most_factor(policy.tolerance), exact
     plan = _Plan._make((step.slow, step.offsets, *limits, *map(tl.constexpr, constants)))
     _attend_sampled[grid](
         query_of(attention), cache_of(attention.view), step.batch, step.heads, aim, plan, parts, pieces,
-        num_warps=4, **limit, **overlap_arguments(device),
+        num_warps=4, **register_limit(device, registers), **overlap_arguments(device),
     )  # fmt: skip
     return merge(attention, step, parts)

@@ -46,7 +46,7 @@ def _recent_starts(step: Step) -> Tensor:
 def _subsets(attention: Attention, step: Step, rows: Tensor, heads: Tensor, starts: Tensor) -> Tensor:
     """Over sink + selected + recent. Places past a head's own count repeat its newest position, with no weight."""
     batch, policy, view, slots = step.batch, step.policy, attention.view, step.batch.slots[rows].long()
-    lengths, counts = batch.lengths[rows, None], starts.clamp(max=policy.most_kept)[:, None]
+    lengths, counts = batch.lengths[rows, None], policy.kept_before(starts)[:, None]
     places = torch.arange(width := int(counts.max()), device=rows.device)
     recent = starts[:, None] + torch.arange(int((lengths[:, 0] - starts).max()), device=rows.device)
     is_spare = torch.cat([places >= counts, recent >= lengths], 1)

@@ -32,7 +32,7 @@ def aim(attention: Attention, step: Step, scratch: Aim) -> None:
         return _twins.aim(attention, step, scratch)
     packed, layer, own = _step(step), _layer(attention), _aim(attention, step, scratch)
     library.prepare(packed, layer, c_double(-1))
-    if library.unsketched(packed, own):
+    if library.unsketched(packed, layer, own):
         extend_sketch(attention.view, step, scratch.rotation)
     library.aim(packed, layer, own)
 
@@ -142,9 +142,10 @@ def _layer(attention: Attention) -> bytes:
 
 
 def _aim(attention: Attention, step: Step, aim: Aim) -> bytes:
-    assert attention.view.sketch is not None
+    sketch = attention.view.sketch
+    assert sketch is not None
     scratch = aim.query, aim.terms, aim.offsets, aim.weights, aim.rotation, aim.reads
-    return _packed(*_stored(*attention.view.sketch.tensors), *scratch, step.heads.sketched, aim.blocks)
+    return _packed(*_stored(*sketch.tensors, sketch.hashes), *scratch, step.heads.sketched, aim.blocks)
 
 
 def _evidence(evidence: Evidence | None) -> bytes:

@@ -51,7 +51,7 @@ static int64_t recent_start(const Step *step, const Head *head, enum Method meth
 }
 
 static int64_t count_read(const Step *step, const Head *head, int64_t start) {
-    return start ? step->sink + step->selected + head->length - start : head->length;
+    return start ? step->sink + count_selected(step, start) + head->length - start : head->length;
 }
 
 static inline void ask_for(const Element *line, int64_t count) {
@@ -63,7 +63,7 @@ static void attend_part(
     const Step *step, const Layer *layer, const Evidence *evidence, const Head *head, int64_t start, int64_t first,
     Part *part
 ) {
-    int64_t kept = start ? step->sink + step->selected : 0, own = head->own * step->kept_width + first;
+    int64_t kept = start ? step->sink + count_selected(step, start) : 0, own = head->own * step->kept_width + first;
     int64_t places = MIN(count_read(step, head, start) - first, PART), count = 0;
     const Element *keys[PART], *values[PART];
     float queries[G][D], logits[G][PART], boosts[PART], weighted[G][E] = {0};

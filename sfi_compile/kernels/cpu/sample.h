@@ -4,7 +4,7 @@
 enum { CODE_BYTES = SIZE * BITS / 8, CENTRE_WIDTH = MAX(1, SIZE / BLOCK), TERMS = 2 + PROBE_PARTS, RUN = 4 * BLOCK };
 
 typedef struct {
-    Stored codes, scales, centres;
+    Stored codes, scales, centres, hashes;
     int8_t *query;
     float *terms, *offsets;
     uint16_t *weights;
@@ -14,11 +14,27 @@ typedef struct {
     int64_t blocks;
 } Aim;
 
-// How many slow heads have candidates that are not yet in the sketch.
-int unsketched(const Step *step, const Aim *aim) {
+static int has_changed(const Step *step, const Layer *layer, const Aim *aim, const Head *head) {
+    int differing = 0;
+    EACH(block, aim->sketched[head->own]) {
+        int64_t rank = block * BLOCK + head->length * CHECK_STRIDE % BLOCK;
+        const Element *key = locate(layer, layer->keys, head, position_of(step, head->row, rank));
+        uint32_t sum = 0;
+        EACH(element, D) {
+            uint32_t bits = as_bits(widened(key[element]));
+            sum += (bits ^ bits >> 15) * (uint32_t)((2 * element + 1) * HASH_MIXER);
+        }
+        differing |= sum >> 16 != *(uint16_t *)locate(layer, aim->hashes, head, rank);
+    }
+    return differing;
+}
+
+// How many slow heads have candidates that are not yet in the sketch, or no longer.
+int unsketched(const Step *step, const Layer *layer, const Aim *aim) {
     int count = 0;
     EACH(index, step->rows * step->heads) {
         Head head = head_at(step, index);
+        if (head.is_slow && aim->hashes.data && has_changed(step, layer, aim, &head)) aim->sketched[head.own] = 0;
         count += head.is_slow && (int64_t)aim->sketched[head.own] * BLOCK < head.stop;
     }
     return count;
@@ -43,13 +59,13 @@ static void probe(const Step *step, const Layer *layer, const Head *head, float 
 }
 
 static void aim_head(const Step *step, const Layer *layer, const Aim *aim, const Head *head) {
-    float queries[G][D], lines[G][SIZE] = {0}, spreads[G], (*terms)[G] = (void *)(aim->terms + head->index * TERMS * G);
+    float queries[G][D], spreads[G], (*terms)[G] = (void *)(aim->terms + head->index * TERMS * G);
     load_queries(layer, head, queries);
     EACH(member, G) {
         float rotated[SIZE] = {0}, sum = 0, root = sqrtf(product(queries[member], queries[member], D) / SIZE);
         spreads[member] = MAX(SPREAD_FLOOR, root);
         EACH(element, D) {
-            float own = lines[member][element] = (_Float16)(queries[member][element] / spreads[member]);
+            float own = (_Float16)(queries[member][element] / spreads[member]);
             const uint16_t *signs = (uint16_t *)aim->rotation + element * SIZE;
             EACH(column, SIZE) rotated[column] += signs[column] >> 15 ? -own : own;
         }
@@ -62,12 +78,12 @@ static void aim_head(const Step *step, const Layer *layer, const Aim *aim, const
     }
     probe(step, layer, head, queries, terms + 2);
     EACH(block, divide_up(head->stop, BLOCK)) {
-        float centre[SIZE], *offsets = aim->offsets + (head->head * aim->blocks + head->offset / BLOCK + block) * G;
-        EACH(element, SIZE) {
-            const _Float16 *share = locate(layer, aim->centres, head, block * BLOCK + element / CENTRE_WIDTH);
-            centre[element] = share[element % CENTRE_WIDTH];
+        float centre[D], *offsets = aim->offsets + (head->head * aim->blocks + head->offset / BLOCK + block) * G;
+        EACH(element, D) {
+            const Element *share = locate(layer, aim->centres, head, block * BLOCK + element / CENTRE_WIDTH);
+            centre[element] = widened(share[element % CENTRE_WIDTH]);
         }
-        EACH(member, G) offsets[member] = product(centre, lines[member], SIZE) * spreads[member] * layer->scale;
+        EACH(member, G) offsets[member] = product(centre, queries[member], D) * layer->scale;
     }
 }
 
@@ -85,7 +101,7 @@ static void products_of(const Layer *layer, const Aim *aim, const Head *head, fl
     EACH(lane, LANES) {
         const int32_t *codes = locate(layer, aim->codes, head, first + lane);
         EACH(word, CODE_BYTES / 4) words[word][lane] = codes[word];
-        (*scales)[lane] = *(_Float16 *)locate(layer, aim->scales, head, first + lane);
+        (*scales)[lane] = as_float((uint32_t)*(uint16_t *)locate(layer, aim->scales, head, first + lane) << 16);
     }
     Floats sums[G][2] = {0};  // two, since each addition waits for the last
     EACH(word, CODE_BYTES / 4) {
@@ -175,9 +191,15 @@ static float factor_for(const float *weights, int64_t count, int64_t draws) {
     return factor;
 }
 
+// Of a head whose candidates end at `stop`.
+static int64_t count_selected(const Step *step, int64_t stop) {
+    return step->boosts && step->selected ? MAX(step->selected, divide_up(stop, STRATUM)) : step->selected;
+}
+
 // Returns how many places need not be read.
 static int draw_stratum(const Step *step, const Aim *aim, const Head *head, int number, int strata, float most) {
-    int64_t share = step->selected / strata, extra = step->selected % strata, draws = share + (number < extra);
+    int64_t selected = count_selected(step, head->stop);
+    int64_t share = selected / strata, extra = selected % strata, draws = share + (number < extra);
     int64_t first = head->own * step->kept_width + head->start + number * share + MIN(number, extra);
     int64_t count = divide_up(head->stop, strata * GRANULE) * GRANULE, drawn = 0;
     const uint16_t *halves = aim->weights + head->head * aim->blocks * BLOCK + head->offset;

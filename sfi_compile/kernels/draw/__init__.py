@@ -16,6 +16,11 @@ SLACK = 1 / 64  # draws that a stratum leaves for the rounding of its chances
 MIXERS = (0x2C1B3C6D, 0x297A2D39)  # odd multipliers of the hash
 
 
+def draws_for(stop: int, selected: int) -> int:
+    """Of a head whose candidates end at this rank: at least one a stratum, unless it is to select nothing."""
+    return selected and max(selected, -(-stop // STRATUM))
+
+
 def strata_for(stop: int, selected: int) -> int:
     """How many there are, if the candidates end at this rank."""
     draws = SHORT_DRAWS if stop <= SHORT_ROW else MOST_DRAWS

@@ -42,6 +42,18 @@ def _mixed(bits: tl.tensor, part: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def draws_count(stop: tl.tensor, selected: tl.tensor) -> tl.tensor:
+    return tl.maximum(selected, tl.minimum(selected, 1) * tl.cdiv(stop, _STRATUM))
+
+
+@triton.jit
+def kept_before(recent_starts: tl.tensor, sink: tl.tensor, selected: tl.tensor, heads: Heads) -> tl.tensor:
+    return tl.minimum(
+        recent_starts, sink + (selected if heads.boosts is None else draws_count(recent_starts, selected))
+    )
+
+
+@triton.jit
 def strata_count(stop: tl.tensor, selected: tl.tensor) -> tl.tensor:
     for_draws = tl.where(stop <= _SHORT_ROW, tl.cdiv(selected, _SHORT_DRAWS), tl.cdiv(selected, _MOST_DRAWS))
     return tl.maximum(tl.maximum(tl.cdiv(stop, _STRATUM), for_draws), 1)
@@ -50,9 +62,9 @@ def strata_count(stop: tl.tensor, selected: tl.tensor) -> tl.tensor:
 @triton.jit
 def stratum_of(number: tl.tensor, first: tl.tensor, stop: tl.tensor, selected: tl.tensor, length: tl.tensor) -> Stratum:
     """`first` is the head's first place after sink."""
-    count = strata_count(stop, selected)
-    share = selected // count
-    extra = selected - share * count
+    count, draws = strata_count(stop, selected), draws_count(stop, selected)
+    share = draws // count
+    extra = draws - share * count
     start = (_mixed(_mixed(tl.zeros([], tl.uint32), length), number) % _CERTAIN).to(tl.int32)
     return Stratum(number, count, first + (number * share + tl.minimum(number, extra)), share + (number < extra), start)
 

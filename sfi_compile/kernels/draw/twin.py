@@ -7,7 +7,7 @@ from torch import Tensor
 from sfi_compile.kernels import draw as constants
 from sfi_compile.kernels.attention import LOWEST_LOGIT
 from sfi_compile.kernels.cohorts import Cohort, cohorts_of
-from sfi_compile.kernels.draw import CERTAIN, DRAW_BOUND, GRANULE, strata_for
+from sfi_compile.kernels.draw import CERTAIN, DRAW_BOUND, GRANULE, draws_for, strata_for
 from sfi_compile.kernels.scan import most_factor
 from sfi_compile.kernels.sketch import Aim
 from sfi_compile.kernels.step import Ranking, Step
@@ -45,7 +45,8 @@ def _draw_strata(step: Step, cohort: Cohort, weights: Tensor, most: float = math
     Returns how many places need not be read, since their strata's factors were cut to `most`.
     """
     assert step.heads.boosts is not None
-    (count, strata, _), selected, start = weights.shape, step.policy.selected, cohort.candidates.start
+    (count, strata, _), start = weights.shape, cohort.candidates.start
+    selected = draws_for(cohort.candidates.stop, step.policy.selected)
     draws = torch.tensor([[selected // strata + (each < selected % strata)] for each in range(strata)]).to(cohort.rows)
     factors = _factors(weights, draws)
     chances = (weights * factors.clamp(max=most)).clamp_(max=1).mul_(CERTAIN).ceil_().long()

@@ -11,7 +11,7 @@ _BLOCK = 1024
 
 
 @triton.jit
-def _mixed(numbers: tl.tensor) -> tl.tensor:
+def mixed(numbers: tl.tensor) -> tl.tensor:
     numbers += _STRIDE
     numbers = (numbers ^ (numbers >> 30)) * _FIRST
     numbers = (numbers ^ (numbers >> 27)) * _SECOND
@@ -20,8 +20,8 @@ def _mixed(numbers: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def waits_of(seed: tl.tensor, count: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    key = _mixed(_mixed(_mixed(seed.to(tl.uint64)) + count.to(tl.uint64)))
-    bits = _mixed(key + tokens.to(tl.uint64) * _STRIDE)
+    key = mixed(mixed(mixed(seed.to(tl.uint64)) + count.to(tl.uint64)))
+    bits = mixed(key + tokens.to(tl.uint64) * _STRIDE)
     uniform = tl.minimum(((bits >> 1) | 1).to(tl.float32) * 2.0**-63, _BELOW_ONE)
     # The shortest waits decide how often a rare token wins, and 1 - uniform would round them away.
     series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))

@@ -140,11 +140,11 @@ def _scan_chunk(
                 eviction_policy="evict_first",
             )
             sources = locate_in_tile(scales, scale_start, cache, row, paged, start, places, is_sketched, plan.TILE)
-            scale = tl.load(sources, is_sketched)
+            scale = (tl.load(sources, is_sketched).to(tl.int32) << 16).to(tl.float32, bitcast=True)
             centres = aim.offsets + (head * aim.blocks + offset + blocks) * query.G + members[None, :]
             centre = tl.load(centres, (blocks * _BLOCK < stop) & exists[None, :], 0.0)
 
-            logits = (_products(lines, planes, plan) * unit[None, :] + shift[None, :]) * scale.to(tl.float32)[:, None]
+            logits = (_products(lines, planes, plan) * unit[None, :] + shift[None, :]) * scale[:, None]
             logits = tl.reshape(
                 tl.reshape(logits, BLOCKS, _BLOCK, plan.MEMBERS) + centre[:, None, :], plan.TILE, plan.MEMBERS
             )
@@ -226,7 +226,7 @@ def _sum_estimates(
 
 
 def scan(attention: Attention, step: Step, aim: Aim, evidence: Evidence | None) -> None:
-    (codes, scales, _), policy, device = sketch_of(attention.view), step.policy, step.slow.device
+    (codes, scales, *_), policy, device = sketch_of(attention.view), step.policy, step.slow.device
     members = 4 if attention.group <= 4 else 8
     tile, head_count = 1024 // members, step.slow.numel()
     share = triton.cdiv(head_count * aim.capacity, resident_programs(device, _PROGRAMS_PER_SM))

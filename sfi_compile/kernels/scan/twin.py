@@ -38,7 +38,8 @@ def _estimates(attention: Attention, step: Step, aim: Aim, cohort: Cohort, terms
     logits = planes[-1] @ (codes >> 8 - bits).float().mT
     for shift, plane in zip(range(0, 8 - bits, bits), planes, strict=False):
         logits.baddbmm_(plane / 2**shift, (codes & 2**bits - 1 << shift).float().mT)
-    logits.mul_(terms[:, 0, :, None]).add_(terms[:, 1, :, None]).mul_(gather(sketch.scales, where).mT.float())
+    scales = (gather(sketch.scales, where).int() << 16).view(torch.float32)
+    logits.mul_(terms[:, 0, :, None]).add_(terms[:, 1, :, None]).mul_(scales.mT)
     logits.unflatten(2, (-1, BLOCK)).add_(aim.offsets[block_numbers(cohort, len(ranks) // BLOCK)].mT[..., None])
     own = cohort.rows[:, None], cohort.heads[:, None]
     return with_terms(attention, *own, logits[..., candidates], step.batch.positions_in(own[0], ranks[candidates]))

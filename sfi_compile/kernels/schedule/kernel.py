@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sfi_compile.kernels import absent
+from sfi_compile.kernels.draw.kernel import kept_before
 from sfi_compile.kernels.guard import TRIGGER_MISS
 from sfi_compile.kernels.schedule import BoundaryTable
 from sfi_compile.kernels.sketch import position_bytes
@@ -22,7 +23,8 @@ class _Schedule(NamedTuple):
     counters: Tensor
     layer_stride: int  # in heads
     recent: int
-    most_kept: int
+    sink: int
+    selected: int
     max_interval: int
     most_read_whole: int
     SKETCH_BYTES: tl.constexpr  # of a position, or 0
@@ -56,8 +58,10 @@ def _my_row(batch: Batch, schedule: _Schedule) -> tl.tuple:
 
 
 @triton.jit
-def _count_fast_reads(schedule: _Schedule, starts: tl.tensor, is_fast: tl.tensor, length: tl.tensor) -> None:
-    reads = tl.where(is_fast, tl.minimum(starts, schedule.most_kept) + length - starts, 0)
+def _count_fast_reads(
+    schedule: _Schedule, heads: Heads, starts: tl.tensor, is_fast: tl.tensor, length: tl.tensor
+) -> None:
+    reads = tl.where(is_fast, kept_before(starts, schedule.sink, schedule.selected, heads) + length - starts, 0)
     tl.atomic_add(schedule.counters + 3, tl.sum(reads.to(tl.int64)), sem="relaxed")
 
 
@@ -97,7 +101,7 @@ def _open_step(batch: Batch, heads: Heads, schedule: _Schedule, trigger: _Trigge
     tl.store(flags, is_slow.to(tl.int32), exists)
     tl.store(schedule.offsets + row, offset)
     if schedule.FAR_GUARD:
-        _count_fast_reads(schedule, starts, live & (is_slow == 0), length)
+        _count_fast_reads(schedule, heads, starts, live & (is_slow == 0), length)
 
 
 @triton.jit
@@ -125,7 +129,7 @@ def _close_step(batch: Batch, heads: Heads, schedule: _Schedule) -> None:
     for which in tl.static_range(6):
         tl.atomic_add(schedule.counters + which, counts[which], sem="relaxed")
     if not schedule.FAR_GUARD:
-        _count_fast_reads(schedule, starts, is_subset, length)
+        _count_fast_reads(schedule, heads, starts, is_subset, length)
 
 
 def _schedule_of(step: Step, shape: Shape, counters: Tensor) -> _Schedule:
@@ -133,7 +137,7 @@ def _schedule_of(step: Step, shape: Shape, counters: Tensor) -> _Schedule:
     blocks = triton.next_power_of_2(layers * heads), max(32, triton.next_power_of_2(rows))
     sizes = position_bytes(shape, policy.bits)
     constants = map(tl.constexpr, (*sizes, policy.far_limit is not None, layers, heads, *blocks))
-    limits = policy.recent, policy.most_kept, policy.max_interval, policy.most_read_whole
+    limits = policy.recent, policy.sink, policy.selected, policy.max_interval, policy.most_read_whole
     return _Schedule._make((step.slow, step.offsets, counters, step.slow.stride(0), *limits, *constants))
 
 

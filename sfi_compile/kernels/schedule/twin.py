@@ -65,4 +65,4 @@ def close_step(step: Step, shape: Shape, counters: Tensor) -> None:
 
 def _subset_reads(step: Step, slot: int, length: int, which: Tensor) -> Tensor:
     recent_start = step.heads.recent_start[:, slot][which]
-    return (recent_start.clamp(max=step.policy.most_kept) + length - recent_start).sum()
+    return (step.policy.kept_before(recent_start) + length - recent_start).sum()

@@ -1,7 +1,8 @@
 """The sketch of K, and a step's queries in the form that scans it. docs/method.md has the formulas.
 
-Keys are sketched a block of `BLOCK` ranks at a time, less a *centre*: the mean of the block before. So a block's
-sketch depends on no later key, and rows that share a prefix agree on it. Each position stores its share of the centre.
+Keys are sketched a block of `BLOCK` ranks at a time, less a *centre*: the mean of the block before, or the first
+block's own. So a block's sketch depends on no later block, and rows that share a prefix agree on it. Each position
+stores its share of the centre. That has the keys' dtype, and a scale has float32's range, so any K fits.
 
 A key is padded to `padded_size` and rotated. Byte i of its codes holds elements i, i + W, ..., from the low bits up.
 Their levels count from 0, but for the highest, which is signed. So a mask alone gives any of them, times a power of 2.
@@ -21,9 +22,11 @@ LEVEL_WIDTHS = {2: 0.996, 4: 0.335}
 QUERY_LEVELS = 32  # a root mean square, so that int8 holds all but 4 of them
 # Exact logits that estimate a softmax's denominator, in parts of one size: anchors, then evenly spread candidates.
 PROBE_PARTS, PROBES_A_PART, MOST_SINK_PROBES = 4, 64, 4
-LARGEST_HALF = torch.finfo(torch.float16).max
 SPREAD_FLOOR = 1e-15
 LEAST_RUN = 16  # blocks that one program sketches and weighs
+# Each step checks one key of every block against its hash. This stride visits all, and any span of them soon.
+CHECK_STRIDE = 79
+HASH_MIXER = 0x2C1B3C6D
 
 
 class Aim(NamedTuple):
@@ -64,23 +67,23 @@ def longest_run(size: int) -> int:
     return max(LEAST_RUN, 16384 // size)
 
 
-def sketch_parts(head_size: int, bits: int) -> list[tuple[int, torch.dtype]]:
-    """A position's elements in each tensor of a `Sketch`."""
+def sketch_parts(head_size: int, bits: int, dtype: torch.dtype) -> list[tuple[int, torch.dtype]]:
+    """A position's elements in each tensor of a `Sketch`, for keys that are read in `dtype`."""
     size = padded_size(head_size)
-    return [(size * bits // 8, torch.int8), (1, torch.float16), (max(1, size // BLOCK), torch.float16)]
+    return [(size * bits // 8, torch.int8), (1, torch.int16), (max(1, size // BLOCK), dtype)]
 
 
-def empty_sketch(shape: Shape, bits: int, blocks: int, positions: int) -> Sketch:
+def empty_sketch(shape: Shape, bits: int, blocks: int, positions: int, is_checked: bool) -> Sketch:
     """For one layer."""
-    parts, layout = sketch_parts(shape.head_size, bits), (blocks, shape.heads, round_up(positions, 16))
+    parts, layout = sketch_parts(shape.head_size, bits, shape.dtype), (blocks, shape.heads, round_up(positions, 16))
     codes, scales, centres = (torch.empty(*layout, count, dtype=dtype, device=shape.device) for count, dtype in parts)
-    return Sketch(codes, scales, centres)
+    return Sketch(codes, scales, centres, hashes=torch.empty_like(scales) if is_checked else None)
 
 
 def position_bytes(shape: Shape, bits: int) -> tuple[int, int]:
     """A position's bytes that a scan reads, and its bytes of K and V."""
     size = padded_size(shape.head_size)
-    scanned = size * bits // 8 + 2 + 2 * size // BLOCK if bits else 0
+    scanned = size * bits // 8 + 2 + shape.dtype.itemsize * size // BLOCK if bits else 0
     return scanned, (shape.head_size + shape.value_size) * (shape.stored or shape.dtype).itemsize
 
 

@@ -33,12 +33,12 @@ from sfi_compile.kernels.view.sketch import Stored, locate, open_stored, sketch_
 _BLOCK = tl.constexpr(BLOCK)
 _QUERY_LEVELS = tl.constexpr(sketch.QUERY_LEVELS)
 _PARTS, _PROBES, _SINK_PROBES = map(tl.constexpr, (sketch.PROBE_PARTS, sketch.PROBES_A_PART, sketch.MOST_SINK_PROBES))
-_LARGEST_HALF = tl.constexpr(sketch.LARGEST_HALF)
+_CHECK_STRIDE, _HASH_MIXER = map(tl.constexpr, (sketch.CHECK_STRIDE, sketch.HASH_MIXER))
 _SPREAD_FLOOR = tl.constexpr(sketch.SPREAD_FLOOR)
 _LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
 _TILE_ELEMENTS = 8192
 _PROGRAMS_PER_SM = 3
-_DEALT_REGISTERS = 168  # the most with which so many fit; the loop over pieces would take more
+_REGISTERS = 168  # the most with which so many fit; the loop over pieces or the check of hashes would take more
 
 
 class _Plan(NamedTuple):
@@ -66,8 +66,9 @@ def _in_spreads(lines: tl.tensor, plan: _Plan) -> tl.tuple:
 
 
 @triton.jit
-def _as_half(values: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(values, -_LARGEST_HALF), _LARGEST_HALF).to(tl.float16)
+def _hashed(keys: tl.tensor) -> tl.tensor:
+    bits, odd = keys.to(tl.float32).to(tl.uint32, bitcast=True), 2 * tl.arange(0, keys.shape[1]).to(tl.uint32) + 1
+    return (tl.sum((bits ^ (bits >> 15)) * (odd * _HASH_MIXER)[None, :], 1) >> 16).to(tl.int16)
 
 
 @triton.jit
@@ -95,11 +96,19 @@ def _locate_centres(centres: Stored, cache: Cache, origin: tl.tuple, blocks: tl.
 
 
 @triton.jit
+def _has_changed(cache: Cache, hashes: Stored, batch: Batch, origin: tl.tuple, ranks: tl.tensor) -> tl.tensor:
+    """Any of those keys, but for negative ranks, since it was sketched."""
+    sources = locate(hashes, open_stored(hashes, cache, origin[2], origin[3]), cache, origin[2], ranks, ranks >= 0)
+    return tl.max((tl.load(sources, ranks >= 0, 0) != _hashed(_keys(cache, batch, origin, ranks)[0])).to(tl.int32)) > 0
+
+
+@triton.jit
 def _sketch_blocks(
     cache: Cache,
     codes: Stored,
     scales: Stored,
     centres: Stored,
+    hashes: Stored,
     batch: Batch,
     aim: Aim,
     plan: _Plan,
@@ -108,17 +117,22 @@ def _sketch_blocks(
 ) -> None:
     row, head, places = origin[2], origin[3], tl.arange(0, plan.TILE)
     code_start, scale_start = open_stored(codes, cache, row, head), open_stored(scales, cache, row, head)
+    CENTRE: tl.constexpr = open_stored(centres, cache, row, head).dtype.element_ty
     COLUMNS: tl.constexpr = min(codes.WIDTH, 32)
     MIDDLE: tl.constexpr = 2 ** (plan.BITS - 1)
     for block in range(blocks[0], blocks[1]):
-        total = tl.zeros([cache.BLOCK_D], tl.float32)
-        for start in range(block * _BLOCK - _BLOCK, block * _BLOCK, plan.TILE):
+        total, before = tl.zeros([cache.BLOCK_D], tl.float32), tl.maximum(block - 1, 0) * _BLOCK
+        for start in range(before, before + _BLOCK, plan.TILE):
             total += tl.sum(_keys(cache, batch, origin, start + places)[0].to(tl.float32), 0)
-        centre, alone = _as_half(total / _BLOCK)[None, :], tl.zeros([1, 1], tl.int32) + block
+        centre, alone = (total / _BLOCK).to(CENTRE)[None, :], tl.zeros([1, 1], tl.int32) + block
         tl.store(_locate_centres(centres, cache, origin, alone, alone >= 0), centre)
         for start in range(block * _BLOCK, block * _BLOCK + _BLOCK, plan.TILE):
             ranks = start + places
-            centred, spread = _in_spreads(_keys(cache, batch, origin, ranks)[0].to(tl.float32) - centre, plan)
+            keys = _keys(cache, batch, origin, ranks)[0]
+            if hashes.data is not None:
+                hash_start = open_stored(hashes, cache, row, head)
+                tl.store(locate(hashes, hash_start, cache, row, ranks, ranks >= 0), _hashed(keys))
+            centred, spread = _in_spreads(keys.to(tl.float32) - centre.to(tl.float32), plan)
             products = tl.zeros([plan.TILE, COLUMNS], tl.float32)
             for first in range(0, codes.WIDTH, COLUMNS):
                 columns, packed = first + tl.arange(0, COLUMNS), tl.zeros([plan.TILE, COLUMNS], tl.int32)
@@ -130,7 +144,8 @@ def _sketch_blocks(
                 targets = locate(codes, code_start, cache, row, ranks, ranks >= 0)[:, None] + columns[None, :]
                 tl.store(targets, (packed - 128).to(tl.int8))
             scale = spread * plan.SIZE / tl.maximum(tl.sum(products, 1), 1.0)
-            tl.store(locate(scales, scale_start, cache, row, ranks, ranks >= 0), _as_half(scale))
+            halves = ((scale.to(tl.int32, bitcast=True) + 2**15) >> 16).to(tl.int16)
+            tl.store(locate(scales, scale_start, cache, row, ranks, ranks >= 0), halves)
     tl.debug_barrier()
 
 
@@ -206,6 +221,7 @@ def _aim(
     batch: Batch,
     aim: Aim,
     plan: _Plan,
+    hashes: Stored,
     pieces: Pieces,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -230,15 +246,18 @@ def _aim(
             elif run == -1:
                 _rotate_queries(query, aim, plan, index, q)
             elif first < stop:
-                if sketched < stop:
-                    _sketch_blocks(
-                        cache, codes, scales, centres, batch, aim, plan, origin, (tl.maximum(first, sketched), stop)
-                    )
+                begin = tl.maximum(first, sketched)
+                if hashes.data is not None:
+                    numbers = first + tl.arange(0, plan.RUN)
+                    checked = numbers * _BLOCK + length % _BLOCK * _CHECK_STRIDE % _BLOCK
+                    checked = tl.where(numbers < tl.minimum(sketched, stop), checked, -1)
+                    begin = tl.where(_has_changed(cache, hashes, batch, origin, checked), first, begin)
+                if begin < stop:
+                    _sketch_blocks(cache, codes, scales, centres, hashes, batch, aim, plan, origin, (begin, stop))
                 blocks = first + tl.arange(0, plan.RUN)[:, None]
                 stored = tl.load(_locate_centres(centres, cache, origin, blocks, blocks < stop), blocks < stop, 0.0)
-                lines, spread = _in_spreads(q.to(tl.float32), plan)
                 targets = aim.offsets + (head * aim.blocks + offset + blocks) * query.G + members[None, :]
-                logits = tl.dot(stored, tl.trans(lines)) * (spread * query.scale)[None, :]
+                logits = tl.dot(stored.to(q.dtype), tl.trans(q), input_precision="ieee") * query.scale
                 tl.store(targets, logits, (blocks < stop) & (members[None, :] < query.G))
 
 
@@ -253,14 +272,15 @@ def aim(attention: Attention, step: Step, scratch: Aim) -> None:
     grid, pieces = (triton.cdiv(blocks, run) + sketch.PROBE_PARTS + 1, head_count), absent(Pieces)
     if step.deal is not None:
         grid, pieces, run = (min(AIM_PROGRAMS, grid[0] * grid[1]), 1), step.deal.aim, longest
-    limit = {} if step.deal is None else register_limit(device, _DEALT_REGISTERS)
     terms = sinks, *((0, 0) if sinks is None else sinks.stride()), policy.sink
     constants = policy.bits, sketch.LEVEL_WIDTHS[policy.bits], size, size**0.5, tile, run, tile_side(attention.group)
     plan = _Plan._make(
         (step.slow, step.offsets, step.heads.sketched, *terms, policy.recent, *map(tl.constexpr, constants))
     )
-    codes, scales, centres = sketch_of(attention.view)
+    codes, scales, centres, hashes = sketch_of(attention.view)
+    limit = {} if step.deal is None and hashes.data is None else register_limit(device, _REGISTERS)
     _aim[grid](
         query_of(attention), cache_of(attention.view), cache_of(attention.new), codes, scales, centres, step.batch,
-        aim=scratch, plan=plan, pieces=pieces, num_warps=4, num_stages=1, **limit, **overlap_arguments(device),
+        aim=scratch, plan=plan, hashes=hashes, pieces=pieces, num_warps=4, num_stages=1, **limit,
+        **overlap_arguments(device),
     )  # fmt: skip

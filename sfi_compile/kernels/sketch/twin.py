@@ -18,13 +18,15 @@ def aim(attention: Attention, step: Step, scratch: Aim) -> None:
     store_new(attention, step)
     view, size = attention.view, len(scratch.rotation)
     assert view.sketch is not None
+    if view.sketch.hashes is not None:
+        _forget_if_changed(view, step, view.sketch.hashes)
     extend_sketch(view, step, scratch.rotation)
     for cohort in cohorts_of(step):
         own = cohort.rows, cohort.heads
         ranks = torch.arange(round_up(cohort.candidates.stop, BLOCK), device=step.slow.device)
         query = by_group(attention, attention.query[:, :, 0])[own].float()
-        query, spread = _in_spreads(F.pad(query, (0, size - query.shape[2])))
-        rotated = (query @ scratch.rotation.float() * (sketch.QUERY_LEVELS / size**0.5) + 0.5).floor().clamp(-127, 127)
+        lines, spread = _in_spreads(query := F.pad(query, (0, size - query.shape[2])))
+        rotated = (lines @ scratch.rotation.float() * (sketch.QUERY_LEVELS / size**0.5) + 0.5).floor().clamp(-127, 127)
         unit = spread[..., 0] * attention.scale / sketch.QUERY_LEVELS
         unsigned = rotated[..., : size - size * step.policy.bits // 8]
         shift = unit * (rotated.sum(2) / 2 - unsigned.sum(2) * 2 ** (step.policy.bits - 1))
@@ -32,7 +34,7 @@ def aim(attention: Attention, step: Step, scratch: Aim) -> None:
         scratch.terms[own] = torch.stack([unit, shift, *_probe(attention, step, cohort)], 1)
         shares = gather(view.sketch.centres, address_of(view, cohort, ranks))
         centres = shares.view(len(query), len(ranks) // BLOCK, -1)[..., :size].float()
-        scratch.offsets[block_numbers(cohort, centres.shape[1])] = centres @ query.mT * spread.mT * attention.scale
+        scratch.offsets[block_numbers(cohort, centres.shape[1])] = centres @ query.mT * attention.scale
 
 
 def extend_sketch(view: KVView, step: Step, rotation: Tensor) -> None:
@@ -54,6 +56,23 @@ def block_numbers(cohort: Cohort, count: int) -> tuple[Tensor, Tensor]:
     return cohort.heads[:, None], cohort.offsets[:, None] + torch.arange(count, device=cohort.heads.device)
 
 
+def _forget_if_changed(view: KVView, step: Step, hashes: Tensor) -> None:
+    """A head starts afresh if a checked key has changed. The kernel sketches only the run of blocks around that."""
+    sketched = step.heads.sketched
+    for cohort in cohorts_of(step, apart=sketched):
+        ranks = torch.arange(int(sketched[cohort.slots[0], cohort.heads[0]]), device=hashes.device) * BLOCK
+        ranks += cohort.length * sketch.CHECK_STRIDE % BLOCK
+        is_same = _hashed(_keys_at(view, step, cohort, ranks)[0]) == gather(hashes, address_of(view, cohort, ranks))
+        sketched[cohort.slots, cohort.heads] *= is_same.flatten(1).all(1)
+
+
+def _hashed(keys: Tensor) -> Tensor:
+    """Of float32 keys. The sum wraps round at 32 bits, of which the upper half is kept."""
+    bits, odd = keys.view(torch.int32), 2 * torch.arange(keys.shape[-1], dtype=torch.int32, device=keys.device) + 1
+    terms = (bits ^ (bits >> 15 & 2**17 - 1)) * (odd * sketch.HASH_MIXER)
+    return (terms.sum(-1, keepdim=True) >> 16).short()
+
+
 def _keys_at(view: KVView, step: Step, cohort: Cohort, ranks: Tensor) -> tuple[Tensor, Tensor]:
     """And their positions."""
     positions = step.batch.positions_in(cohort.rows[:, None], ranks)
@@ -64,8 +83,9 @@ def _sketch(view: KVView, step: Step, cohort: Cohort, ranks: Tensor, first: int,
     """From rank `first` on. `ranks` begin a block earlier, if there is one."""
     assert view.sketch is not None
     size, bits, keys = len(rotation), step.policy.bits, _keys_at(view, step, cohort, ranks)[0]
-    blocks = F.pad(keys, (0, size - keys.shape[2], BLOCK * (first == 0), 0)).unflatten(1, (-1, BLOCK))
-    centres = _as_half(blocks[:, :-1].mean(2))
+    keys = keys if first else torch.cat([keys[:, :BLOCK], keys], 1)
+    blocks = F.pad(keys, (0, size - keys.shape[2])).unflatten(1, (-1, BLOCK))
+    centres = blocks[:, :-1].mean(2).to(view.sketch.centres.dtype)
     centred, spread = _in_spreads((blocks[:, 1:] - centres[:, :, None]).flatten(1, 2))
     rotated, middle = centred @ rotation.float() / size**0.5, 2 ** (bits - 1)
     levels = ((rotated / sketch.LEVEL_WIDTHS[bits]).floor() + middle).nan_to_num().clamp(0, 2 * middle - 1)
@@ -74,18 +94,16 @@ def _sketch(view: KVView, step: Step, cohort: Cohort, ranks: Tensor, first: int,
     codes = (levels.unflatten(2, (len(places), -1)) * places).sum(2).sub(128)
     shares = F.pad(centres, (0, max(BLOCK - size, 0))).view(*codes.shape[:2], -1)
     where = address_of(view, cohort, ranks[-codes.shape[1] :])
-    for target, new in zip(view.sketch.tensors, (codes, _as_half(scales), shares), strict=True):
+    for target, new in zip(view.sketch.tensors, (codes, scales.view(torch.int32) + 2**15 >> 16, shares), strict=True):
         scatter(target, where, new)
+    if view.sketch.hashes is not None:
+        scatter(view.sketch.hashes, where, _hashed(keys[:, BLOCK:]))
 
 
 def _in_spreads(lines: Tensor) -> tuple[Tensor, Tensor]:
     """Each line over its root mean square, rounded to float16, and that root mean square."""
     spread = lines.square().mean(-1, keepdim=True).sqrt().clamp(min=sketch.SPREAD_FLOOR)
     return (lines / spread).half().float(), spread
-
-
-def _as_half(values: Tensor) -> Tensor:
-    return values.clamp(-sketch.LARGEST_HALF, sketch.LARGEST_HALF).half()
 
 
 def _probe(attention: Attention, step: Step, cohort: Cohort) -> list[Tensor]:

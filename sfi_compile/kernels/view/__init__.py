@@ -13,9 +13,10 @@ class Sketch:
     """
 
     codes: Tensor  # [blocks, H, P, bytes a key], int8
-    scales: Tensor  # [blocks, H, P, 1], float16
-    centres: Tensor  # [blocks, H, P, elements a position], float16
+    scales: Tensor  # [blocks, H, P, 1], int16: the upper halves of float32 values
+    centres: Tensor  # [blocks, H, P, elements a position], in the dtype that K is read in
     addresses: Tensor | None = None  # [3]: of those three, as in `KVView`
+    hashes: Tensor | None = None  # [blocks, H, P, 1], int16: of each key as it was sketched, if others may edit K
 
     @property
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]:

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sfi_compile.kernels import absent
 from sfi_compile.kernels.step import BLOCK
 from sfi_compile.kernels.view import KVView
 from sfi_compile.kernels.view.kernel import Cache
@@ -26,13 +27,15 @@ class Stored(NamedTuple):
 
 
 def sketch_of(view: KVView) -> list[Stored]:
-    """Codes, scales and centres."""
+    """Codes, scales, centres and hashes."""
     assert view.sketch is not None and (view.pages is None or view.keys.shape[2] % 16 == 0)
-    addresses, tensors = view.sketch.addresses, enumerate(view.sketch.tensors)
-    return [
-        Stored._make((each, *each.stride()[:2], addresses, *map(tl.constexpr, (which, each.stride(2), each.shape[3]))))
-        for which, each in tensors
-    ]
+    parts = [_stored(each, view.sketch.addresses, which) for which, each in enumerate(view.sketch.tensors)]
+    return [*parts, absent(Stored) if view.sketch.hashes is None else _stored(view.sketch.hashes, None, 0)]
+
+
+def _stored(tensor: Tensor, addresses: Tensor | None, which: int) -> Stored:
+    constants = map(tl.constexpr, (which, tensor.stride(2), tensor.shape[3]))
+    return Stored._make((tensor, *tensor.stride()[:2], addresses, *constants))
 
 
 @triton.jit
