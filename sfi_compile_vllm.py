@@ -1,15 +1,19 @@
 """vLLM's entry point. It stands outside the package, so that a vLLM that does not choose SFI imports none of it."""
 
+import functools
 import logging
 from typing import Any
 
+_log = logging.getLogger("vllm.sfi")
+
 
 def register() -> None:
-    """Only the name. Choosing it imports the backend, which checks vLLM's version."""
+    """Only the name, and a line in the log. Choosing it imports the backend, which checks vLLM's version."""
     try:
         _member()
+        _watch_workers()
     except Exception as error:  # another version's registry, which must not stop those who do not want SFI
-        logging.getLogger("vllm.sfi").info("SFI cannot be chosen in this version of vLLM; it needs 0.35: %r", error)
+        _log.info("SFI cannot be chosen in this version of vLLM; it needs 0.35: %r", error)
 
 
 def _member() -> Any:
@@ -20,3 +24,32 @@ def _member() -> Any:
         # A spawned worker unpickles vLLM's config before it loads any plug-in.
         AttentionBackendEnum["SFI"].__reduce_ex__ = lambda protocol: (_member, ())
     return AttentionBackendEnum["SFI"]
+
+
+def _watch_workers() -> None:
+    """Where no layer has the backend, nothing else of SFI's runs that could say so."""
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    initialize = WorkerWrapperBase.initialize_from_config
+
+    @functools.wraps(initialize)
+    def initialize_from_config(worker: Any, *args: Any, **keywords: Any) -> Any:
+        _tell_if_unused(worker.vllm_config)
+        return initialize(worker, *args, **keywords)
+
+    WorkerWrapperBase.initialize_from_config = initialize_from_config
+
+
+def _tell_if_unused(config: Any) -> None:
+    additional = config.additional_config if isinstance(config.additional_config, dict) else {}
+    is_chosen = getattr(config.attention_config.backend, "name", None) == "SFI"
+    layers = config.compilation_config.static_forward_context.values()
+    if any(getattr(getattr(layer, "impl", None), "is_sfi", False) for layer in layers):
+        return
+    if is_chosen:
+        message = "SFI is off, although it was chosen: no layer of this model takes the chosen attention backend."
+        if isinstance(options := additional.get("sfi"), dict) and options.get("strict"):
+            raise RuntimeError(message)
+        _log.warning(message)
+    elif "sfi" in additional:
+        _log.warning("SFI is off, so its options do nothing. To turn it on, add --attention-backend SFI.")

@@ -3,10 +3,12 @@
 import argparse
 import json
 import os
+from pathlib import Path
 from typing import Any
 
+from sfi_compile.checks import first_line
 from sfi_compile.cli import flags
-from sfi_compile.instruments import check_vllm, choosing_flags, serve_command
+from sfi_compile.instruments import PRIVATE_ENVIRONMENT, check_vllm, choosing_flags, serve_command
 
 
 def add_command(commands: Any) -> None:
@@ -14,12 +16,14 @@ def add_command(commands: Any) -> None:
         "serve",
         help="start vLLM's OpenAI-compatible server with SFI",
         usage="sfi serve MODEL [SFI options] [vLLM's flags]",
-        epilog="All other arguments go to `vllm serve`; `vllm serve --help` lists them.",
+        epilog="All other arguments go to `vllm serve`; `vllm serve --help` lists them. Without --host, it listens "
+        "only on this machine. With one, also pass --api-key.",
         allow_abbrev=False,
     )
     parser.set_defaults(run=_serve, passed_on=[])
     parser.add_argument("--additional-config", "--additional_config", type=_json_object, help=argparse.SUPPRESS)
     parser.add_argument("--attention-backend", "--attention_backend", help=argparse.SUPPRESS)
+    parser.add_argument("--host", help="the address to listen on; default: 127.0.0.1")
     flags.add_option_flags(parser)
 
 
@@ -39,5 +43,26 @@ def _serve(arguments: argparse.Namespace) -> None:
     if arguments.attention_backend not in (None, "SFI"):
         raise ValueError("sfi serve chooses the attention backend. For another, run vllm serve.")
     own = choosing_flags(flags.options_of(arguments), arguments.additional_config)
-    command = serve_command([*arguments.passed_on, *own])
+    if (host := arguments.host) is None and not _file_names_host(arguments.passed_on):
+        host = "127.0.0.1"
+    command = serve_command([*arguments.passed_on, *(() if host is None else ("--host", host)), *own])
+    # Whoever gives vLLM an address of its own has workers on several machines.
+    names = ["VLLM_NO_USAGE_STATS"] if "VLLM_HOST_IP" in os.environ else PRIVATE_ENVIRONMENT
+    for name in names:
+        os.environ.setdefault(name, PRIVATE_ENVIRONMENT[name])
     os.execv(command[0], command)
+
+
+def _file_names_host(passed_on: list[str]) -> bool:
+    """In vLLM's --config, which a flag would override."""
+    import yaml
+
+    parser = argparse.ArgumentParser(prog="sfi serve", add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", type=Path)
+    if (path := parser.parse_known_args(passed_on)[0].config) is None:
+        return False
+    try:
+        settings = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not YAML: {first_line(error)}") from None
+    return isinstance(settings, dict) and settings.get("host") is not None

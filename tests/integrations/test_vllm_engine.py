@@ -48,7 +48,7 @@ def test_a_covering_budget_gives_what_dense_vllm_does_and_the_sketch_is_counted(
         assert (report.steps > 0) == (options is not None) and report.kv_read_share == 1
     for dense, ours in zip(*answers, strict=True):
         assert_same(ours, dense)
-    assert blocks[1] == blocks[0] * 256 // (256 + 20)
+    assert blocks[1] == blocks[0] * 256 // (256 + 24)
 
 
 def test_sink_logits_and_a_shared_cache_are_read_as_dense_vllm_reads_them(folder, monkeypatch):
@@ -180,7 +180,7 @@ def test_rows_that_decode_are_found_between_drafts_and_prefills_and_made_up_rows
         lengths, starts = np.array(slots) + 50, np.cumsum([0, *counts])
         tensors = torch.tensor(lengths, device=DEVICE), torch.arange(100, 120, device=DEVICE)
         return rows.take(
-            Scheduled(np.array(slots), np.array(counts), starts, np.array(is_prefilling), lengths, *tensors), 4
+            Scheduled(np.array(slots), np.array(counts), starts, np.array(is_prefilling), lengths, *tensors, []), 4
         )
 
     rows = Rows(4, DEVICE, wants_tokens=True)

@@ -38,6 +38,8 @@ def installed(monkeypatch):
     """Sets vLLM's version, and collects the commands that `sfi serve` would become."""
     commands, real = [], metadata.version
     monkeypatch.setattr(os, "execv", lambda program, command: commands.append(command))
+    own = ("VLLM_", "GLOO_", "NCCL_")
+    monkeypatch.setattr(os, "environ", {name: each for name, each in os.environ.items() if not name.startswith(own)})
 
     def install(version):
         monkeypatch.setattr(
@@ -67,9 +69,26 @@ def test_serve_passes_vllms_flags_on_and_merges_its_options_into_the_users_confi
     commands, own = installed("0.35.2"), json.dumps({"other": [1], "sfi": {"sink": 8, "recent": 5}})
     assert main(["serve", "m", "--recent", "300", "--port", "1", "--additional-config", own, "--seed=3", "-O2"]) == 0
     assert commands[0][3:] == [
-        *("serve", "m", "--port", "1", "--seed=3", "-O2", "--attention-backend", "SFI"),
+        *("serve", "m", "--port", "1", "--seed=3", "-O2", "--host", "127.0.0.1", "--attention-backend", "SFI"),
         *("--additional-config.other=[1]", '--additional-config.sfi={"sink": 8, "recent": 300}'),
     ]
+
+
+def test_serve_keeps_to_this_machine_unless_told_otherwise(installed, tmp_path):
+    commands, settings = installed("0.35.0"), tmp_path / "settings.yaml"
+
+    def host_of(*flags):
+        assert main(["serve", "m", *flags]) == 0
+        return [commands[-1][at + 1] for at, flag in enumerate(commands[-1]) if flag == "--host"]
+
+    assert host_of() == ["127.0.0.1"] and host_of("--host=::1") == ["::1"]
+    names = "VLLM_NO_USAGE_STATS", "VLLM_HOST_IP", "GLOO_SOCKET_IFNAME"
+    assert [os.environ.pop(name) for name in names] == ["1", "127.0.0.1", "lo"]
+    for text, hosts in (("port: 1", ["127.0.0.1"]), ("\ufeffport: 1\r\nhost: localhost\r\n", [])):
+        settings.write_bytes(text.encode())
+        assert host_of("--config", str(settings)) == hosts
+    os.environ = {"VLLM_HOST_IP": "127.0.0.2", "VLLM_NO_USAGE_STATS": "0"}  # noqa: B003
+    assert host_of() and os.environ == {"VLLM_HOST_IP": "127.0.0.2", "VLLM_NO_USAGE_STATS": "0"}
 
 
 @pytest.mark.parametrize(
@@ -114,10 +133,11 @@ def test_the_paper_preset_is_packed_only_if_asked():
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32, torch.float8_e4m3fn], ids=str)
 @pytest.mark.parametrize(("head_size", "bits"), [(32, 2), (80, 4), (128, 2), (256, 2), (512, 4)])
 def test_each_byte_of_a_page_has_at_most_one_use_and_no_other_page_is_touched(head_size, bits, stored):
-    width = 2 * head_size * stored.itemsize + pages.sketch_bytes(head_size, bits)
+    read = torch.bfloat16 if stored.itemsize == 1 else stored
+    width = 2 * head_size * stored.itemsize + pages.sketch_bytes(head_size, bits, read)
     memory = torch.zeros(3, 2, 3, 16, width, dtype=torch.uint8)  # blocks hold two layers' pages
     allocated = memory[:, 1].view(torch.uint8 if stored.itemsize == 1 else stored)
-    view = pages.view_of(pages.without_sketch(allocated, head_size), stored, bits)
+    view = pages.view_of(pages.without_sketch(allocated, head_size), read, stored, bits)
     for part in (parts := [view.keys, view.values, *view.sketch.tensors]):
         part[1].view(torch.uint8).add_(1)
         assert part[1].data_ptr() % 16 == 0

@@ -20,6 +20,9 @@ def serving_table(results: dict[str, Any]) -> str:
         parts += [f"{title}, {what}\n{_speeds(rows, run, rate)}" for run, (what, rate) in _RUNS.items() if run in first]
     if "fidelity" in servers[DENSE]:
         parts.append(_fidelity({name: each["fidelity"]["tasks"] for name, each in servers.items()}))
+        read = {name: each["fidelity"].get("bytes_read_share", 1) for name, each in servers.items()}
+        if whole := [name for name in servers if name not in (DENSE, DENSE_FP8) and read[name] == 1]:
+            parts[-1] += f"\nNothing was skipped by: {', '.join(whole)}. So this does not show SFI's fidelity."
     return "\n\n".join(parts)
 
 

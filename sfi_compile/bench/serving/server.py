@@ -15,13 +15,11 @@ from typing import Any
 
 import psutil
 
-from sfi_compile.instruments import serve_command
+from sfi_compile.instruments import PRIVATE_ENVIRONMENT, serve_command
 
 HOST, MODEL = "127.0.0.1", "served"
 _LOG_SECONDS, _STOP_SECONDS, _KILL_SECONDS = 0.5, 20, 3
-# Without the first two, vLLM looks for its own address on the network, and reports its use.
-_ENVIRONMENT = {"VLLM_HOST_IP": HOST, "VLLM_NO_USAGE_STATS": "1", "VLLM_LOG_STATS_INTERVAL": str(_LOG_SECONDS)}
-_ENVIRONMENT |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_LOGGING_LEVEL": "INFO"}
+_ENVIRONMENT = PRIVATE_ENVIRONMENT | {"VLLM_LOG_STATS_INTERVAL": str(_LOG_SECONDS), "VLLM_LOGGING_LEVEL": "INFO"}
 _SHARES = re.compile(r"SFI: (\d+) decode steps, slow share: ([\d.]+)%, bytes read share: ([\d.]+)%")
 _ERROR = re.compile(r"\w*(?:Error|error): (?!.*root cause).+")  # its last error mostly points to the one before
 

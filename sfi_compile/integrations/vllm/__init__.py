@@ -11,6 +11,9 @@ from sfi_compile.config import Config, as_config
 
 NAME, OPTIONS_KEY = "SFI", "sfi"  # in vLLM's `attention_backend` and `additional_config`
 _VERSION = "0.35"
+# Without these, vLLM reports its use, looks for its own address on the network, and has its workers listen there.
+PRIVATE_ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+PRIVATE_ENVIRONMENT |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 log = logging.getLogger("vllm.sfi")  # under vLLM's, whose handlers and level it shares
 
 

@@ -16,6 +16,7 @@ class _Impl:
     """One layer's attention."""
 
     supports_dcp = supports_pcp = False
+    is_sfi = True  # for the entry point, which cannot import this
     head_size: int
     _layers: Layers | None = None
 
@@ -36,7 +37,8 @@ class _Impl:
         # Dense layers too: vLLM would pad their pages to the same size anyway.
         if self._policy.scans_within(self._engine.longest):
             shown = functools.partial(pages.without_sketch, head_size=self.head_size)
-            self._layer.widen_pages(functools.partial(_with_sketch, bits=self._policy.bits), shown)
+            extra = pages.sketch_bytes(self.head_size, self._policy.bits, act_dtype)
+            self._layer.widen_pages(functools.partial(_with_sketch, sketch_bytes=extra), shown)
 
     def fused_output_quant_supported(self, quant_key: Any) -> bool:
         return False
@@ -63,13 +65,16 @@ class _Impl:
         output: Tensor,
         **keywords: Any,
     ) -> Tensor:
+        is_first_call = self.layers.note_call(self._layer)
         is_sparse = self._layer.name in self.layers.places and attn_metadata is not None
-        taken, dense = attn_metadata.sfi if is_sparse else (None, attn_metadata)
-        if dense is not None or taken is None:
+        taken, lengths = attn_metadata.sfi if is_sparse else (None, None)
+        if taken is None or not taken.is_all:
+            # Copied only now, since a model may change its metadata until its layers run.
+            dense = attn_metadata if lengths is None else private.with_lengths(attn_metadata, lengths)
             rounded = query if self._round_query is None else self._round_query(query)
             self._dense.forward(layer, rounded, key, value, kv_cache, dense, output, **keywords)
         if taken is not None:
-            self.layers.attend(self._layer, taken, query, kv_cache, attn_metadata.block_table, output)
+            self.layers.attend(self._layer, taken, query, kv_cache, attn_metadata.block_table, output, is_first_call)
         return output
 
 
@@ -96,21 +101,18 @@ class _Builder:
         if self._layers is None:
             return metadata
         taken = self._layers.take(common_attn_metadata.num_reqs, common_attn_metadata.max_query_len)
-        if taken is not None and taken.is_all:
-            metadata.sfi = taken, None
-            return metadata
-        lengths = metadata.seq_lens
-        if taken is not None and self._layers.serves(taken):
+        lengths = None
+        if taken is not None and not taken.is_all and self._layers.serves(taken):
             # Dense attention still passes over SFI's rows, but reads one position of each.
-            lengths = lengths.clone()
+            lengths = metadata.seq_lens.clone()
             lengths[taken.rows] = 1
-        metadata.sfi = taken, private.with_lengths(metadata, lengths)
+        metadata.sfi = taken, lengths
         return metadata
 
 
 class _Backend:
     supported_kv_cache_dtypes = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
-    sketch_bits = 0
+    sketch_bytes = 0
 
     @staticmethod
     def get_name() -> str:
@@ -120,11 +122,11 @@ class _Backend:
     def get_preferred_block_size(cls, default_block_size: int) -> int:
         """The scan is faster if a block of the sketch is in one page."""
         dense: Any = super()
-        return dense.get_preferred_block_size(BLOCK if cls.sketch_bits else default_block_size)
+        return dense.get_preferred_block_size(BLOCK if cls.sketch_bytes else default_block_size)
 
     @classmethod
     def customize_spec(cls, spec: Any) -> Any:
-        return private.widened(spec, pages.sketch_bytes(spec.head_size, cls.sketch_bits)) if cls.sketch_bits else spec
+        return private.widened(spec, cls.sketch_bytes) if cls.sketch_bytes else spec
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
@@ -146,8 +148,8 @@ def _extended(dense: Any) -> Any:
 
 
 @functools.cache
-def _with_sketch(backend: Any, bits: int) -> Any:
-    return type(backend.__name__, (backend,), {"__module__": backend.__module__, "sketch_bits": bits})
+def _with_sketch(backend: Any, sketch_bytes: int) -> Any:
+    return type(backend.__name__, (backend,), {"__module__": backend.__module__, "sketch_bytes": sketch_bytes})
 
 
 _BACKENDS = {dense: _extended(dense) for dense in private.DENSE_BACKENDS}

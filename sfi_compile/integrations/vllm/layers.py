@@ -1,9 +1,13 @@
-"""A worker's attention layers: which run SFI, their states, and their steps. Layers of one shape share a state."""
+"""A worker's attention layers: which run SFI, their states, and their steps. Layers of one shape share a state.
+
+A model may run its layers in any order, and more than once. So the host opens and closes a step, around vLLM's graph.
+"""
 
 from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -32,6 +36,20 @@ class _Place(NamedTuple):
     scales: Tensor | None
 
 
+class _Scales:
+    """Of some layers' FP8 caches, as views take them. New weights bring new ones, and vLLM tells no backend."""
+
+    def __init__(self, layers: list[Layer], heads: int) -> None:
+        self._layers, self.by_layer = layers, torch.empty(len(layers), 2, heads, device=layers[0].device).float()
+        counts = [each.numel() for layer in layers for each in layer.scales]
+        places = (each.expand(heads) for each in torch.arange(sum(counts), device=layers[0].device).split(counts))
+        self._places = torch.cat(list(places))
+
+    def refresh(self) -> None:
+        stored = torch.cat([each.view(-1) for layer in self._layers for each in layer.scales]).float()
+        torch.index_select(stored, 0, self._places, out=self.by_layer.view(-1))
+
+
 def why_dense(layer: Layer, config: Config, longest: int) -> str | None:
     policy = Policy.of(config)
     if layer.oddity or layer.slides:
@@ -55,7 +73,8 @@ class Layers:
         if engine.is_speaker:
             monitor.announce(config, len(layers), skipped, engine.drafts)
         self.places: dict[str, _Place] = {}
-        self._policy = Policy.of(config)
+        self._policy, self._states, self._scales = Policy.of(config), list[State](), list[_Scales]()
+        self._pass, self._called = None, set[str]()
         if not layers:
             Notices().runs_dense(*skipped[0], config.strict)
             return
@@ -75,24 +94,54 @@ class Layers:
             _check_room(config, shape)
             tallies.append(counters.counters_for(device, tuple(layer.name for layer in own), skipped))
             state = State(config, shape, kernels.kernels_for(device), table, tallies[-1])
-            self.places |= {layer.name: _Place(state, number, layer.scales()) for number, layer in enumerate(own)}
+            self._states.append(state)
+            self._scales += [_Scales(own, shape.heads)] if own[0].scales else []
+            for number, layer in enumerate(own):
+                scales = self._scales[-1].by_layer[number] if layer.scales else None
+                self.places[layer.name] = _Place(state, number, scales)
         self._rows, self._views = Rows(engine.slots, device, table is not None), WeakIdKeyDictionary()
         self._monitor = monitor.Monitor(tallies, private.log_interval()) if engine.is_speaker else None
         self._newest: tuple[Scheduled | None, Taken | None] = None, None
         self._has_overflowed = False
 
     def take(self, rows: int, most_tokens: int) -> Taken | None:
-        """Of the step that is being prepared, which has so many rows with up to so many tokens each."""
+        """Opens the step that is being prepared, which has so many rows with up to so many tokens each."""
         if (step := private.scheduled()) is None:
-            return self._rows.take_made_up(rows) if most_tokens == 1 else None
+            return self._open(self._rows.take_made_up(rows)) if most_tokens == 1 else None
         if step is not self._newest[0]:  # each of vLLM's groups of layers asks
             self._newest = step, (taken := self._rows.take(step, rows))
-            if self._monitor is not None:
-                self._monitor.refresh()
+            if taken is not None:
+                self._open(taken)
+                step.afterwards.append(self._close)
             if taken and taken.positions > self._scratch and not self._has_overflowed:
                 self._has_overflowed = True
                 log.warning("SFI has room for %d tokens a step. Requests past that run dense.", self._scratch)
         return self._newest[1]
+
+    def _open(self, taken: Taken) -> Taken:
+        for scales in self._scales:
+            scales.refresh()
+        for state in self._states:
+            state.fits_budget = self._are_read_whole(taken)
+            state.open(taken.batch)
+        return taken
+
+    def _close(self) -> None:
+        for state in self._states:
+            state.close()
+        if self._monitor is not None:
+            self._monitor.refresh()
+
+    def note_call(self, layer: Layer) -> bool:
+        """True if it is the layer's first in this forward pass. The first pass of all comes at vLLM's start."""
+        if (current := private.forward_pass()) is not self._pass:
+            self._pass, self._called = current, set()
+        is_first = layer.name not in self._called
+        if not is_first and layer.name in self.places and self._policy.reuses and not self._policy.is_dense:
+            problem = f"{layer.name} runs more than once a step, so it cannot reuse one selection"
+            raise ValueError(f"{problem}. Use the preset 'default' or 'fast', without reuse.")
+        self._called.add(layer.name)
+        return is_first
 
     def serves(self, taken: Taken) -> bool:
         """Beside a prefill, rows that are too short to scan are left to dense attention, which spares many launches."""
@@ -101,22 +150,20 @@ class Layers:
     def _are_read_whole(self, taken: Taken) -> bool:
         return taken.longest is not None and taken.longest <= self._policy.most_read_whole
 
-    def attend(self, layer: Layer, taken: Taken, query: Tensor, cache: Tensor, table: Tensor, output: Tensor) -> None:
+    def attend(
+        self, layer: Layer, taken: Taken, query: Tensor, cache: Tensor, table: Tensor, output: Tensor, is_counted: bool
+    ) -> None:
         """For the rows that are `taken`."""
+        if not self.serves(taken):
+            return
         state, number, scales = self.places[layer.name]
-        if number == 0:
-            state.fits_budget = self._are_read_whole(taken)
-            state.open(taken.batch)
-        if self.serves(taken):
-            if cache not in self._views:
-                self._views[cache] = pages.view_of(cache, layer.dtypes[1], state.policy.bits)
-            view, impl = replace(self._views[cache], pages=table[taken.rows], scales=scales), layer.impl
-            query, output = query[taken.tokens, :, None], output[taken.tokens, :, None]
-            sinks = None if impl.sinks is None else impl.sinks.expand(len(query), -1)
-            cap = impl.logits_soft_cap or None
-            state.attend(number, Attention(query, view, impl.scale, cap=cap, sink_logits=sinks, output=output))
-        if number == state.shape.layers - 1:
-            state.close()
+        if cache not in self._views:
+            self._views[cache] = pages.view_of(cache, *layer.dtypes, state.policy.bits)
+        view, impl = replace(self._views[cache], pages=table[taken.rows], scales=scales), layer.impl
+        query, output = query[taken.tokens, :, None], output[taken.tokens, :, None]
+        sinks, cap = None if impl.sinks is None else impl.sinks.expand(len(query), -1), impl.logits_soft_cap or None
+        state.attend(number, Attention(query, view, impl.scale, cap=cap, sink_logits=sinks, output=output), is_counted)
+        state.second_stream.join()  # the graph may end here
 
 
 def _scratch_for(engine: Engine, config: Config, layers: list[Layer]) -> int:

@@ -7,10 +7,10 @@ from sfi_compile.kernels.sketch import padded_size, sketch_parts
 from sfi_compile.kernels.view import KVView, Sketch
 
 
-def sketch_bytes(head_size: int, bits: int) -> int:
+def sketch_bytes(head_size: int, bits: int, dtype: torch.dtype) -> int:
     """For a position and head. It is in proportion to the head's size, so that one layer's pages divide another's."""
     size = padded_size(head_size)
-    return size * bits // 8 + max(4, size // 32)
+    return size * bits // 8 + max(2, size // 64) * dtype.itemsize
 
 
 def without_sketch(pages: Tensor, head_size: int) -> Tensor:
@@ -19,12 +19,12 @@ def without_sketch(pages: Tensor, head_size: int) -> Tensor:
     return pages.as_strided((*pages.shape[:3], width), (pages.stride(0), width, heads * width, 1))
 
 
-def view_of(cache: Tensor, stored: torch.dtype, bits: int) -> KVView:
+def view_of(cache: Tensor, read: torch.dtype, stored: torch.dtype, bits: int) -> KVView:
     """`cache` is from `without_sketch`, unless `bits` is 0. The view still lacks its page table."""
     blocks, heads, page, width = cache.shape
     keys, values = cache.view(stored).chunk(2, -1)
     start, parts = heads * page * width * cache.itemsize, []
-    for count, dtype in sketch_parts(width // 2, bits) if bits else ():
+    for count, dtype in sketch_parts(width // 2, bits, read) if bits else ():
         typed = cache.view(dtype)
         strides, offset = (typed.stride(0), page * count, count, 1), typed.storage_offset() + start // dtype.itemsize
         parts.append(typed.as_strided((blocks, heads, page, count), strides, offset))

@@ -23,6 +23,7 @@ check_version()
 # ruff: noqa: E402
 from vllm import envs
 from vllm.config import get_current_vllm_config, get_current_vllm_config_or_none
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.platforms import current_platform
@@ -94,7 +95,7 @@ class Engine:
 
     @property
     def layers(self) -> list["Layer"]:
-        """This worker's attention, in the order in which it runs."""
+        """This worker's attention, in the order in which it was built."""
         modules = self.config.compilation_config.static_forward_context.values()
         return [Layer(module) for module in modules if isinstance(module, Attention)]
 
@@ -142,13 +143,10 @@ class Layer:
             return f"it is not plain causal attention, but vLLM's {type(self.module).__name__}"
         return None if self.impl.alibi_slopes is None else "it adds ALiBi's biases"
 
-    def scales(self) -> Tensor | None:
-        """As a `KVView` takes them."""
-        if not self.module.kv_cache_dtype.startswith("fp8"):
-            return None
-        stored = self.module._k_scale, self.module._v_scale
-        both = [each.float().flatten().expand(self.impl.num_kv_heads) for each in stored]
-        return None if all((each == 1).all() for each in both) else torch.stack(both)
+    @property
+    def scales(self) -> tuple[Tensor, ...]:
+        """Of an FP8 cache's keys and values. Each has one element, or one for each head."""
+        return (self.module._k_scale, self.module._v_scale) if self.module.kv_cache_dtype.startswith("fp8") else ()
 
     def take_query_rounding(self) -> Callable[[Tensor], Tensor] | None:
         """With an FP8 cache, the layer rounds its queries for dense attention. From now on the caller does."""
@@ -181,6 +179,7 @@ class Scheduled(NamedTuple):
     most_lengths: np.ndarray  # too large by rejected drafts
     lengths: Tensor
     tokens: Tensor
+    afterwards: list[Callable[[], None]]  # what to call once the model has run
 
 
 _running = threading.local()
@@ -188,6 +187,11 @@ _running = threading.local()
 
 def scheduled() -> Scheduled | None:
     return getattr(_running, "step", None)
+
+
+def forward_pass() -> Any:
+    """Another object in each."""
+    return get_forward_context()
 
 
 @functools.cache
@@ -202,14 +206,18 @@ def watch_steps() -> None:
         batch = prepare(*args, **keywords)
         _running.step = Scheduled(
             batch.idx_mapping_np, batch.num_scheduled_tokens, batch.query_start_loc_np, batch.is_prefilling_np,
-            batch.seq_lens_cpu_upper_bound.numpy(), batch.seq_lens, batch.input_ids,
+            batch.seq_lens_cpu_upper_bound.numpy(), batch.seq_lens, batch.input_ids, [],
         )  # fmt: skip
         return batch
 
     @functools.wraps(execute)
     def execute_model(*args: Any, **keywords: Any) -> Any:
         try:
-            return execute(*args, **keywords)
+            output = execute(*args, **keywords)
+            step = scheduled()
+            for call in step.afterwards if step else ():
+                call()
+            return output
         finally:
             _running.step = None
 
