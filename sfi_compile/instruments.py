@@ -21,8 +21,8 @@ from sfi_compile.decode.rows import Row
 from sfi_compile.decode.settings import Settings
 from sfi_compile.decode.transcript import Column
 from sfi_compile.decode.watch import Watch
+from sfi_compile.integrations.vllm import PRIVATE_ENVIRONMENT, choosing_flags, serve_command
 from sfi_compile.integrations.vllm import check_version as check_vllm
-from sfi_compile.integrations.vllm import choosing_flags, serve_command
 from sfi_compile.kernels import kernels_for
 from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.step import Batch, Policy, Shape, Step, capacity_for
@@ -39,7 +39,7 @@ __all__ = [
     "OwnLoop", "Hooks", "Settings", "DRAFT", "WIDTHS",
     "CompiledModel", "forced_flags",
     "lone_state", "State", "Step", "Batch", "Attention", "KVView", "kernels_for",
-    "check_vllm", "choosing_flags", "serve_command", "generate_load",
+    "check_vllm", "choosing_flags", "serve_command", "generate_load", "PRIVATE_ENVIRONMENT",
     "PRESETS", "preset_for", "budget_of", "most_read_whole", "with_sampling", "with_top_k",
     "check_memory", "is_boundary",
 ]  # fmt: skip
@@ -87,9 +87,9 @@ class OwnLoop:
         """Take that cache's memory, and what it holds for the K and V of `ids`. All first tokens are equally likely."""
         if not self._cache.rows:
             self.prefill(ids[:, :1], 1)
-        self._cache.pools = [each for layer in filled.layers for each in (layer.keys, layer.values)]
-        self._cache.layout = Layout.side_by_side(len(ids), filled.capacity)
-        self._cache.rows = [Row(each) for each in ids]
+        pools = [each for layer in filled.layers for each in (layer.keys, layer.values)]
+        layout = Layout.side_by_side(len(ids), filled.capacity)
+        self._cache.hold(pools, layout, [Row(each) for each in ids], self._cache.local)
         self._set_prompts(ids)
         self._logits = torch.zeros_like(self._logits)
 

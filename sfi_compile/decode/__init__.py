@@ -89,8 +89,8 @@ def generate(
         rules = Rules(decoder.inner, values, all_ids, all_mask, chosen)
         is_kept = given_cache is not None or chosen.return_dict_in_generate
         call = Call(decoder, cache, config, chosen, rules, watch, streamer, is_kept)
-        with made_current(decoder.device), collecting_after_compile(), cache.in_use():
-            call.run(prompts, ids, mask, media)
+        with made_current(decoder.device), collecting_after_compile():
+            cache.use(lambda: call.run(prompts, ids, mask, media))
         device = (embeddings if input_ids is None else input_ids).device
         sequences = torch.cat([all_ids, *(column.tokens[:, None] for column in call.columns)], 1).to(device)
     if not chosen.return_dict_in_generate:

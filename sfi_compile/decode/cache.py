@@ -4,10 +4,9 @@ import copy
 import math
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,14 +19,33 @@ from sfi_compile.models.anatomy import Store
 from sfi_compile.models.decoder import Decoder
 from sfi_compile.models.recurrent import states_in
 from sfi_compile.runtime.room import check_memory
+from sfi_compile.torch_private.modules import calling_frames
 
 FP8 = torch.float8_e4m3fn
 RING_ROOM = 16  # positions beyond its window, for a draft
 Kept = list[tuple[int, int]]  # for each new row: an old row, and how many of its first positions
+_Copier = Callable[[Tensor, Tensor], Tensor]
+_Result = TypeVar("_Result")
+
+
+class _Pool(NamedTuple):
+    tensor: Tensor
+    layout: Layout  # the cache's, unless a move has not finished
+
+
+class _Retreat(NamedTuple):
+    """Undoes a move that has not finished."""
+
+    copy_back: _Copier
+    rows: list[Row]  # cut to what the move keeps
 
 
 class Cache:
-    """Opaque to users, who only copy it, save it, or hand it back to `generate`."""
+    """Opaque to users, who only copy it, save it, or hand it back to `generate`.
+
+    An interrupt may come between any two statements. So a row never claims more than its tensors hold, and what must
+    change together does so in one `update`.
+    """
 
     def __init__(self, decoder: Decoder, scales: list[Tensor] | None = None) -> None:
         """With `scales`, [2, H] for each store, those that have no window hold FP8 codes."""
@@ -35,25 +53,28 @@ class Cache:
         if scales and (unfit := why_no_fp8(self.device)):
             raise ValueError(f"Cannot use an FP8 cache: {unfit}.")
         self.rows: list[Row] = []
+        self.origin: object = None  # of all that the rows hold, if the cache is kept
         self.layout = Layout.side_by_side(0, 0)
         self._state_forms = _state_forms(decoder)
         # A store with no window is in `pools`, by the layout. The others have rings [rows, H, size, D] in `local`,
         # where position p is at p % size. After them come the recurrent states.
-        self.pools = [
-            self._allocate(self.layout.shape(each.heads, size), FP8 if scales else each.dtype)
+        self._pools = [
+            _Pool(self._allocate(self.layout.shape(each.heads, size), FP8 if scales else each.dtype), self.layout)
             for each, size in self._parts(False)
         ]
         self.local = self._new_local(0, 0)
-        self._embedding, self._dtype = weakref.ref(decoder.embedding), decoder.embedding.dtype
-        self._lock, self._is_in_use = threading.RLock(), False
+        self._retreat: _Retreat | None = None
+        self._model, self._dtype = [*map(weakref.ref, _identity_of(decoder))], decoder.embedding.dtype
+        self._lock = threading.RLock()
 
     def __copy__(self) -> "Cache":
         """A fork, which shares nothing that either would write."""
         fork = object.__new__(Cache)
         with self._lock, torch.inference_mode(False):
-            vars(fork).update(vars(self), rows=list(self.rows))
-            fork.pools, fork.local = ([each.clone() for each in tensors] for tensors in (self.pools, self.local))
-        fork._lock, fork._is_in_use = threading.RLock(), False
+            self._recover()
+            vars(fork).update(vars(self), _lock=threading.RLock())
+            pools, local = ([each.clone() for each in tensors] for tensors in (self.pools, self.local))
+            fork.hold(pools, self.layout, list(self.rows), local)
         return fork
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Cache":
@@ -63,6 +84,15 @@ class Cache:
     def nbytes(self) -> int:
         saved = {id(each): each for row in self.rows for checkpoint in row.checkpoints for each in checkpoint.tensors}
         return sum(each.nbytes for each in (*self.pools, *self.local, *saved.values()))
+
+    @property
+    def pools(self) -> list[Tensor]:
+        return [each.tensor for each in self._pools]
+
+    @property
+    def ring_stores(self) -> list[Store]:
+        """Of each ring in `local`."""
+        return [each for each, _ in self._parts(True)]
 
     @property
     def has_media(self) -> bool:
@@ -84,26 +114,49 @@ class Cache:
             pairs.append((keys, keys[..., : store.value_size] if store.is_latent else next(source)))
         return pairs
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """For one call, while other threads wait. If it fails, the room that it made is given back."""
+    def first_positions(self, store: int, row: int, count: int) -> list[Tensor]:
+        """Copies of their K and V, as [count, elements]. A ring holds them only until it comes round."""
+        rows, positions = torch.full((count,), row, device="cpu"), torch.arange(count, device="cpu")
+        pair, scales = self.keys_and_values()[store], self.scales_of(store)
+        if self.stores[store].window:
+            positions %= pair[0].shape[2]
+        else:
+            rows, positions = self.layout.locate(rows, positions)
+        held = [each[rows, :, positions] for each in pair]
+        if scales is not None:
+            held = [codes.float() * own[:, None] for codes, own in zip(held, scales, strict=True)]
+        return [each.flatten(1) for each in held]
+
+    def use(self, work: Callable[[], _Result]) -> _Result:
+        """Runs it while other threads wait. If it fails, the room that it made is given back."""
         with self._lock:
-            if self._is_in_use:
+            # The stack says so, since an interrupt could leave a flag set.
+            if (
+                sum(each.f_code is Cache.use.__code__ and each.f_locals["self"] is self for each in calling_frames())
+                > 1
+            ):
                 raise ValueError("The cache is in use by a call that has not returned. Pass copy.copy(cache).")
-            self._is_in_use, pages = True, self.layout.pages
+            self._recover()
+            pages = self.layout.pages
             try:
-                yield
+                return work()
             except BaseException:
-                if 0 < pages < self.layout.pages:
+                self._recover()
+                if 0 < pages < self.layout.pages and self.rows:
                     kept = [(number, len(row.marks)) for number, row in enumerate(self.rows)]
                     self._move(self.layout.successor(kept, [count + 1 for _, count in kept]), kept)
                 raise
-            finally:
-                self._is_in_use = False
+
+    def hold(self, pools: list[Tensor], layout: Layout, rows: list[Row], local: list[Tensor]) -> None:
+        vars(self).update(_pools=[_Pool(each, layout) for each in pools], layout=layout, rows=rows, local=local)
+
+    def restart(self, decoder: Decoder, origin: object, scales: list[Tensor] | None) -> None:
+        """Empty, for a model that computes something else."""
+        vars(self).update(rows=[], origin=origin, scales=scales, _model=[*map(weakref.ref, _identity_of(decoder))])
 
     def check_fits(self, decoder: Decoder) -> None:
         moved = decoder.embedding.dtype != self._dtype or self.device != decoder.device
-        if self._embedding() is decoder.embedding and not moved:
+        if not moved and any(own() is each for own, each in zip(self._model, _identity_of(decoder), strict=True)):
             if (ours := self.stores[0].dtype) != (theirs := decoder.anatomy.stores[0].dtype):
                 raise ValueError(
                     f"The cache holds {ours}, but the model now gives {theirs}. "
@@ -129,23 +182,21 @@ class Cache:
         has_rings = [each.shape for each in self.local] == [
             form[0] for form in self._local_forms(len(kept), layout.capacity)
         ]
-        old_local = self.local
-        local = old_local if is_in_place and has_rings else self._new_local(len(kept), layout.capacity)
-        if layout is not self.layout:
-            self._move(layout, kept)
-        rows = [self.rows[old].cut_to(count) if count else Row() for old, count in kept]
-        # In case what follows is interrupted.
-        self.rows, self.local = [replace(row, rewinds=not local, is_live=False) for row in rows], local
-        for number, ((old, count), row) in enumerate(zip(kept, rows, strict=True)):
+        local = self.local if is_in_place and has_rings else self._new_local(len(kept), layout.capacity)
+        cut, rows = [self.rows[old].cut_to(count) if count else Row() for old, count in kept], []
+        if local is self.local:  # which is about to be written
+            self.rows = cut
+        for number, ((old, count), row) in enumerate(zip(kept, cut, strict=True)):
             if not count:
-                for state in self.states:
+                for state in local[len(self.ring_stores) :]:
                     state[number].zero_()
             elif not (row.rewinds or row.is_live):
                 _restore(row.checkpoints[-1].tensors, local, number)
-            elif local is not old_local:
-                _restore(tuple(each[old] for each in old_local), local, number)
+            elif local is not self.local:
+                _restore(tuple(each[old] for each in self.local), local, number)
             rewinds = not self._state_forms and all(needs[number] <= each.window for each in self.stores if each.window)
-            self.rows[number] = replace(row, rewinds=rewinds, is_live=True)
+            rows.append(replace(row, rewinds=rewinds, is_live=True))
+        self._move(layout, kept, rows=rows, local=local)
 
     def take_checkpoints(self, sources: list[Any]) -> None:
         """For each row that lacks one at its end. Rows whose `sources` are equal are alike, and share it."""
@@ -160,8 +211,7 @@ class Cache:
         return [self._allocate(shape, dtype) for shape, dtype in self._local_forms(rows, capacity)]
 
     def _local_forms(self, rows: int, capacity: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
-        """A ring has room for a window and a draft."""
-        sizes = [(each, min(capacity, round_up(each.window + RING_ROOM, 16)), size) for each, size in self._parts(True)]
+        sizes = [(each, min(capacity, ring_size(each)), size) for each, size in self._parts(True)]
         rings = [((rows, each.heads, length, size), each.dtype) for each, length, size in sizes]
         return [*rings, *(((rows, *shape), dtype) for shape, dtype in self._state_forms)]
 
@@ -169,26 +219,29 @@ class Cache:
         """The store and the size of each of their tensors."""
         return [(each, size) for each in self.stores if bool(each.window) == has_window for size in _sizes(each)]
 
-    def _move(self, layout: Layout, kept: Kept) -> None:
-        """One tensor at a time, so that it never needs the memory of two caches. If that fails, they move back."""
-        before, (sources, targets), moved = self.layout, self.layout.moved_pages(layout, kept), 0
+    def _move(self, layout: Layout, kept: Kept, **with_it: Any) -> None:
+        """One tensor at a time, so that it never needs the memory of two caches. The other attributes change last."""
+        if layout is not self.layout:
+            (sources, targets), counts = self.layout.moved_pages(layout, kept), dict(sorted(kept))
+            rows = [row.cut_to(counts.get(number, 0)) for number, row in enumerate(self.rows)]
+            self._retreat = _Retreat(layout.copier(targets, self.layout, sources), rows)
+            copy_forth = self.layout.copier(sources, layout, targets)
+            for index in range(len(self._pools)):
+                self._move_pool(index, layout, copy_forth)
+        vars(self).update(with_it, layout=layout, _retreat=None)
 
-        def move(index: int, new: Layout, copy_pages: Callable[[Tensor, Tensor], Tensor]) -> None:
-            old = self.pools[index]
-            self.pools[index] = copy_pages(old, self._allocate(new.shape(old.shape[1], old.shape[3]), old.dtype))
+    def _recover(self) -> None:
+        """From a move that has not finished. If this fails too, a later one goes on from there."""
+        for index in range(len(self._pools)):
+            if self._retreat is not None and self._pools[index].layout is not self.layout:
+                self.rows = self._retreat.rows
+                self._move_pool(index, self.layout, self._retreat.copy_back)
+        self._retreat = None
 
-        forth, back = before.copier(sources, layout, targets), layout.copier(targets, before, sources)
-        try:
-            for moved in range(len(self.pools)):
-                move(moved, layout, forth)
-        except BaseException:
-            if moved:
-                counts = [max((count for old, count in kept if old == row), default=0) for row in range(len(self.rows))]
-                self.rows = [row.cut_to(count) for row, count in zip(self.rows, counts, strict=True)]
-            for index in range(moved):
-                move(index, before, back)
-            raise
-        self.layout = layout
+    def _move_pool(self, index: int, layout: Layout, copy_pages: _Copier) -> None:
+        old = self._pools[index].tensor
+        new = self._allocate(layout.shape(old.shape[1], old.shape[3]), old.dtype)
+        self._pools[index] = _Pool(copy_pages(old, new), layout)
 
     def _check_memory(self, rows: int, capacity: int, positions: int) -> None:
         pooled = positions * sum(each.shape[1] * each.shape[3] * each.itemsize for each in self.pools)
@@ -198,6 +251,16 @@ class Cache:
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device)
+
+
+def ring_size(store: Store) -> int:
+    """Room for a window and a draft, in a cache that is long enough."""
+    return round_up((store.window or 0) + RING_ROOM, 16)
+
+
+def _identity_of(decoder: Decoder) -> tuple[Any, Any]:
+    """A model is the same as long as it keeps either."""
+    return decoder.embedding, decoder.inner.config
 
 
 def _sizes(store: Store) -> tuple[int, ...]:

@@ -12,7 +12,9 @@ from torch import Tensor
 from sfi_compile.checks import SFIWarning
 from sfi_compile.config import Config
 from sfi_compile.decode.cache import Cache
+from sfi_compile.decode.fp8 import scales_for
 from sfi_compile.decode.loop import Hooks, Loop
+from sfi_compile.decode.origin import Origin
 from sfi_compile.decode.prefill import Prefill
 from sfi_compile.decode.prompts import Prompt
 from sfi_compile.decode.sampling import NoChances
@@ -22,6 +24,8 @@ from sfi_compile.decode.transcript import Column
 from sfi_compile.decode.watch import Watch
 from sfi_compile.models.decoder import Decoder
 from sfi_compile.models.generation import penalised_ids
+from sfi_compile.models.makeup import Makeup
+from sfi_compile.models.media import has_placeholders
 from sfi_compile.models.rules import Rules
 
 
@@ -54,6 +58,7 @@ class Call:
         if has_media and (most := rotary.tokens_before_turn(longest)) and most < max(limits):
             problem = "the rotary embedding changes its frequencies, and images or the like cannot be fed again"
             raise ValueError(f"After {most} new tokens {problem}. Lower max_new_tokens.")
+        origin = self._checked_origin([] if media else prompts) if self.is_cache_kept else None
         logits = self._prefill(prompts, limits, ids, mask, media)
         prompts = [prompt for prompt in prompts for _ in range(copies)]
         penalised = penalised_ids(ids, mask).repeat_interleave(copies, 0)
@@ -72,6 +77,18 @@ class Call:
             with self.watch.prefilling():
                 needs = [len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True)]
                 logits = self._sharing.feed(prompts, self._sharing.matches(prompts, True), needs, True)
+        if origin is not None:
+            self.cache.origin = origin.after_running(self.decoder)
+
+    def _checked_origin(self, prompts: list[Prompt]) -> Origin:
+        """Empties the cache if the model now computes something else. It must give the images in those `prompts`."""
+        decoder, cache = self.decoder, self.cache
+        if cache.origin == (origin := Origin.of(Makeup(decoder))):
+            return origin
+        if cache.has_media and any(has_placeholders(decoder, each.ids) for each in prompts):
+            raise ValueError("The model has changed since it filled the cache. Pass the images or the like again.")
+        cache.restart(decoder, origin, scales_for(decoder) if cache.scales and cache.origin else cache.scales)
+        return origin
 
     def _prefill(
         self, prompts: list[Prompt], limits: list[int], ids: Tensor, mask: Tensor, media: Mapping[str, Any]

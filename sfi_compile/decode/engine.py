@@ -19,7 +19,7 @@ from sfi_compile.decode.sampling import Sampler, Stages
 from sfi_compile.decode.settings import Settings
 from sfi_compile.models.decoder import Decoder
 from sfi_compile.runtime.draft_weights import DraftWeights
-from sfi_compile.runtime.notices import notices_for
+from sfi_compile.runtime.notices import LEFT_DENSE, notices_for
 from sfi_compile.torch_private.tensors import times_written
 
 _idle = WeakIdKeyDictionary()  # by the model's embedding
@@ -49,7 +49,7 @@ def take_engine(
     """No other call gets it until it is given back."""
     kinds, stages = kinds_of(decoder, cache, config, settings), Stages.of(settings, vocabulary, decoder.device)
     sites, exact = decoder.anatomy.sites, settings.exact
-    unasked = [(site.name, kind.dense) for site, kind in zip(sites, kinds, strict=True) if kind.unfit or kind.window]
+    unasked = [(site.name, kind.dense) for site, kind in zip(sites, kinds, strict=True) if kind.dense != LEFT_DENSE]
     if unasked and all(kind.dense for kind in kinds):
         notices_for(decoder.embedding).runs_dense(unasked[0][0], str(unasked[0][1]), config.strict)
     form = sites, cache.layout.capacity, cache.layout.is_paged, [(each.shape, each.dtype) for each in cache.local]

@@ -4,12 +4,10 @@ import torch
 from torch import Tensor
 
 from sfi_compile.decode.cache import FP8, Cache, own_cache
-from sfi_compile.decode.prefill import Prefill
-from sfi_compile.decode.prompts import Prompt
-from sfi_compile.decode.watch import Watch
+from sfi_compile.decode.probe import filled_with, made_up_ids
 from sfi_compile.models.decoder import Decoder
 
-_PROBE_TOKENS, _PROBE_STRIDE = 64, 7919
+_PROBE_TOKENS = 64
 _HEADROOM = 16  # over the probe's largest value. FP8 then keeps its precision down to about a thousandth of that.
 
 
@@ -18,19 +16,15 @@ def cache_for(decoder: Decoder, given: object, cache_dtype: str | None, exact: b
     if exact and (cache_dtype or (given is not None and own_cache(given).scales)):
         raise ValueError("An FP8 cache changes the output, so exact=True cannot use one.")
     if given is None:
-        return Cache(decoder, _scales_for(decoder) if cache_dtype else None)
+        return Cache(decoder, scales_for(decoder) if cache_dtype else None)
     if cache_dtype and not own_cache(given).scales:
         raise ValueError("The cache was begun without cache_dtype='fp8', and keeps its dtype. Begin a new one.")
     return own_cache(given)
 
 
-def _scales_for(decoder: Decoder) -> list[Tensor]:
+def scales_for(decoder: Decoder) -> list[Tensor]:
     """From a fixed, made-up prompt, so that they depend on the model alone. As powers of two, they add no rounding."""
-    cache, count = Cache(decoder), min(_PROBE_TOKENS, decoder.position_limit or _PROBE_TOKENS)
-    ids = torch.arange(count, device="cpu") * _PROBE_STRIDE % -(-decoder.vocabulary // 2)  # special ones come last
-    decoder.rotary.longest = count
-    cache.arrange([(0, 0)], [count])
-    Prefill(decoder, cache, Watch()).feed([Prompt.of(ids)])
+    cache = filled_with(decoder, made_up_ids(decoder, _PROBE_TOKENS))
     scales = []
     for store, (keys, values) in zip(cache.stores, cache.keys_and_values(), strict=True):
         largest = torch.stack([each.abs().amax((0, 2, 3)) for each in (keys, keys if store.is_latent else values)])

@@ -25,11 +25,11 @@ from sfi_compile.models.tokenizers import find_tokenizer
 from sfi_compile.runtime import counters
 from sfi_compile.runtime.draft_weights import hint_as_drafted
 from sfi_compile.runtime.drafts import DraftState
-from sfi_compile.runtime.notices import LEFT_DENSE, SLIDING, notices_for
+from sfi_compile.runtime.notices import LATENT, LEFT_DENSE, SLIDING, notices_for
 from sfi_compile.runtime.ops import new_handle
 from sfi_compile.runtime.state import State
 
-_LATENT_GROUP = 16  # the most query heads that read a latent store together; more would not fit in a program
+_LATENT_GROUP = 16  # the most query heads that verify on a latent store together; more would not fit in a program
 
 
 class Kind(NamedTuple):
@@ -37,6 +37,7 @@ class Kind(NamedTuple):
     window: Store | None  # whose window the rows may outgrow
     unfit: str | None  # why the kernels cannot take it
     dense: str | None  # why it reads all that it sees
+    is_latent: bool
 
 
 def kinds_of(decoder: Decoder, cache: Cache, config: Config, settings: Settings) -> list[Kind]:
@@ -55,8 +56,9 @@ def kinds_of(decoder: Decoder, cache: Cache, config: Config, settings: Settings)
         window = store if store.window and store.window < max(needs) else None
         if (unfit := kernels.why_unfit(store.dtype, widest, cache.device)) and settings.exact:
             raise Unsupported(unfit)
-        dense = unfit or (SLIDING if window else LEFT_DENSE if site.number in config.dense_layers else None)
-        kinds.append(Kind(shape, window, unfit, dense))
+        reasons = {SLIDING: window, LEFT_DENSE: site.number in config.dense_layers, LATENT: store.is_latent}
+        dense = unfit or next((reason for reason, holds in reasons.items() if holds), None)
+        kinds.append(Kind(shape, window, unfit, dense, store.is_latent))
     return kinds
 
 
@@ -105,6 +107,8 @@ class Layers:
         for kind, layers in members.items():
             own, shape = Config(max_interval=1) if kind.dense else config, replace(kind.shape, layers=len(layers))
             kernel_set = kernels.load_kernels("twin") if kind.unfit else kernels.kernels_for(self.device)
+            if kind.is_latent:
+                kernel_set = replace(kernel_set, attend=kernel_set.attend_latent)
             if attend is not None and kind.window is None:
                 kernel_set = replace(kernel_set, attend=attend)
             if exact:
@@ -128,7 +132,7 @@ class Layers:
                 scales.copy_(cache.scales_of(site.store))  # type: ignore[arg-type]
             state, (keys, values) = self.states[kind], _with_heads(stored[site.store], kind)
             if not sketches.get(site.store):
-                sketches[site.store] = state.new_sketch(len(keys), keys.shape[2], cache.stores[site.store].is_latent)
+                sketches[site.store] = state.new_sketch(len(keys), keys.shape[2])
             sketch = None if kind.dense else sketches.get(site.store)
             addresses.append([each.data_ptr() for each in (keys, values, *(sketch.tensors if sketch else [keys] * 3))])
             pages = self._ring_pages if kind.window else None if cache.stores[site.store].window else self._pages

@@ -52,10 +52,9 @@ class Prefill:
         inputs = ids.to(decoder.device), mask.to(decoder.device), media
         logits, following = feed_with_media(decoder, *inputs, Writer(cache, rows, 0, mask).write, layers)
         for number, (prompt, position) in enumerate(zip(prompts, following.tolist(), strict=True)):
-            self._note(number, prompt.marks)
             filled = torch.isin(prompt.ids, prompt.ids.new_tensor(placeholders_of(decoder))).nonzero()
             media_end = int(filled[-1]) + 1 if len(filled) else len(prompt)
-            cache.rows[number] = replace(cache.rows[number], media_end=media_end, shift=position - len(prompt))
+            self._note(number, prompt.marks, media_end=media_end, shift=position - len(prompt))
         return logits
 
     def _groups(self, prompts: list[Prompt]) -> Iterator[tuple[slice, int, list[int]]]:
@@ -108,9 +107,9 @@ class Prefill:
         """If the pass fails, their local state is half-way."""
         self._cache.rows[rows] = [replace(row, is_live=False) for row in self._cache.rows[rows]]
 
-    def _note(self, number: int, marks: Tensor) -> None:
-        rotary, row = self._decoder.rotary, self._cache.rows[number]
-        self._cache.rows[number] = replace(row.extended(marks, densely=True), regime=rotary.regime(rotary.longest))
+    def _note(self, number: int, marks: Tensor, **media: Any) -> None:
+        rotary, row = self._decoder.rotary, self._cache.rows[number].extended(marks, densely=True)
+        self._cache.rows[number] = replace(row, regime=rotary.regime(rotary.longest), **media)
 
 
 def _feed(decoder: Decoder, cache: Cache, prompts: list[Prompt], rows: slice, start: int, stops: list[int]) -> Tensor:

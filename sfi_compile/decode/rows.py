@@ -4,14 +4,14 @@
 a *checkpoint*, which is a copy of it.
 """
 
+import itertools
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-_MOST_CHECKPOINTS = 2
 _WORTH_A_SEARCH = 128  # positions that a prompt's own row leaves to be fed
 _CHECKPOINT_SPACING = 64  # positions that are fed again rather than given a checkpoint of their own
 
@@ -32,12 +32,18 @@ class Row:
     stem: int = 0  # positions that its last call reused, or else that call's prompt
     media_end: int = 0  # after the last position that an image or the like has filled
     shift: int = 0  # what the positions after that are moved by
+    # Near the end of the last prompt that started afresh or went far back. A chat template that drops thoughts at each
+    # user's turn will go back to there, however many tool calls follow.
+    turn: int = 0
 
     def resumable(self, shared: int) -> int:
         """How many of its first `shared` positions a prompt can go on from."""
         if not (self.rewinds or (self.is_live and shared == len(self.marks))):
             shared = max((each.length for each in self.checkpoints if each.length <= shared), default=0)
         return shared if shared >= self.media_end else 0
+
+    def goes_far_back(self, shared: int) -> bool:
+        return bool(self.checkpoints) and shared < self.checkpoints[-1].length
 
     def cut_to(self, count: int) -> "Row":
         if not count:
@@ -58,8 +64,11 @@ class Row:
         return not self.rewinds and length > 0 and length >= newest + _CHECKPOINT_SPACING
 
     def with_checkpoint(self, tensors: tuple[Tensor, ...]) -> "Row":
+        """It keeps the first, which follows a document or a system prompt, the turn's, and the newest two."""
         checkpoints = *self.checkpoints, Checkpoint(len(self.marks), tensors)
-        return replace(self, checkpoints=checkpoints[-_MOST_CHECKPOINTS:])
+        lengths = [each.length for each in checkpoints]
+        kept = {lengths[0], max((each for each in lengths if each <= self.turn), default=0), *lengths[-2:]}
+        return replace(self, checkpoints=tuple(each for each in checkpoints if each.length in kept))
 
 
 class Match(NamedTuple):
@@ -68,32 +77,42 @@ class Match(NamedTuple):
     reused: int  # of those, that can be reused
 
 
-def best_matches(rows: list[Row], prompts: list[Tensor], regime: int, exact: bool) -> list[Match]:
-    """For each prompt's marks, the row of which it can reuse most. Its own row comes first."""
+def best_matches(rows: list[Row], shared: np.ndarray, lengths: list[int], regime: int, exact: bool) -> list[Match]:
+    """For prompts of those `lengths`, the row of which each can reuse most. Its own row comes first."""
 
-    def match(row: int, shared: int) -> Match:
-        usable = min(shared, rows[row].exact_count) if exact else shared
-        return Match(row, shared, rows[row].resumable(usable) if rows[row].regime == regime else 0)
+    def match(prompt: int, row: int) -> Match:
+        count = int(shared[prompt, row])
+        usable = min(count, rows[row].exact_count) if exact else count
+        return Match(row, count, rows[row].resumable(usable) if rows[row].regime == regime else 0)
 
     if not rows:
-        return [Match(0, 0, 0)] * len(prompts)
-    matches, held = [], pad_sequence([row.marks for row in rows], batch_first=True)
-    for number, marks in enumerate(prompts):
-        options = [match(number, common_length(rows[number].marks, marks))] if number < len(rows) else []
-        # Rows may differ in their images alone, so then only a row's place tells which is meant.
-        if not options or not (rows[number].media_end or len(marks) - options[0].reused < _WORTH_A_SEARCH):
-            width = min(held.shape[1], len(marks))
-            lengths = _leading(held[:, :width] == marks[:width]).tolist()
-            options += [match(other, min(length, len(rows[other].marks))) for other, length in enumerate(lengths)]
-        matches.append(max(options, key=lambda each: (each.reused, each.shared)))
+        return [Match(0, 0, 0)] * len(lengths)
+    matches = []
+    for number, length in enumerate(lengths):
+        best = match(number, number % len(rows))
+        is_enough = number < len(rows) and best.reused > 0 and length - best.reused < _WORTH_A_SEARCH
+        for row in () if is_enough else np.argsort(-shared[number], kind="stable").tolist():
+            if shared[number, row] <= best.reused:
+                break
+            best = max(best, match(number, row), key=lambda each: (each.reused, each.shared))
+        matches.append(best)
     return matches
+
+
+def common_lengths(prompts: list[Tensor], rows: list[Tensor]) -> np.ndarray:
+    """[prompts, rows]. In sorted order, two share the least that any neighbours between them do."""
+    if not rows:
+        return np.zeros((len(prompts), 0), dtype=np.int64)
+    marks = [*prompts, *rows]
+    order = sorted(range(len(marks)), key=lambda number: marks[number].numpy().tobytes())
+    steps = np.array([common_length(marks[one], marks[other]) for one, other in itertools.pairwise(order)])
+    places, shared = np.argsort(order), []
+    for place in places[: len(prompts)]:
+        before, after = np.minimum.accumulate(steps[:place][::-1])[::-1], np.minimum.accumulate(steps[place:])
+        shared.append(np.concatenate([before, [0], after])[places[len(prompts) :]])
+    return np.stack(shared)
 
 
 def common_length(first: Tensor, second: Tensor) -> int:
     most = min(len(first), len(second))
-    return int(_leading(first[:most] == second[:most]))
-
-
-def _leading(flags: Tensor) -> Tensor:
-    """How many are true from the start of the last axis."""
-    return torch.nn.functional.pad(flags.to(torch.uint8), (0, 1)).argmin(-1)
+    return int(np.append(first.numpy()[:most] != second.numpy()[:most], True).argmax())

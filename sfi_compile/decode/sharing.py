@@ -8,17 +8,17 @@ import warnings
 from collections import defaultdict
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from sfi_compile.checks import SFIWarning
 from sfi_compile.decode.cache import Cache
 from sfi_compile.decode.layout import PAGE
+from sfi_compile.decode.media_rows import without_other_media
 from sfi_compile.decode.prefill import Prefill
 from sfi_compile.decode.prompts import Prompt
-from sfi_compile.decode.rows import Match, best_matches, common_length
+from sfi_compile.decode.rows import Match, best_matches, common_length, common_lengths
 from sfi_compile.models.decoder import Decoder
-from sfi_compile.models.media import placeholders_of
+from sfi_compile.models.media import has_placeholders
 
 _LEAST_SPARED = 512  # tokens, for which a trunk is worth a pass of its own
 # A checkpoint is so far before a prompt's end, since chat templates and tokenizers rewrite the last tokens.
@@ -32,22 +32,24 @@ class Sharing:
 
     def matches(self, prompts: list[Prompt], needs_logits: bool) -> list[Match]:
         """A prompt's last token is fed again if its logits are needed."""
-        rotary, marks = self._decoder.rotary, [each.marks[: len(each) - needs_logits] for each in prompts]
-        matches = best_matches(self._cache.rows, marks, rotary.regime(rotary.longest), self._exact)
+        rotary, rows = self._decoder.rotary, self._cache.rows
+        marks = [each.marks[: len(each) - needs_logits] for each in prompts]
+        shared = common_lengths(marks, [row.marks for row in rows])
+        if self._cache.has_media and len(rows) > 1:
+            if len(rows) != len(prompts):
+                raise ValueError(
+                    f"The cache has {len(rows)} rows with images or the like, but input_ids has {len(prompts)}."
+                )
+            shared = without_other_media(self._cache, shared)
+        matches = best_matches(rows, shared, [*map(len, marks)], rotary.regime(rotary.longest), self._exact)
         return matches if self._decoder.anatomy.resumes else [match._replace(reused=0) for match in matches]
 
     def check(self, prompts: list[Prompt], matches: list[Match]) -> None:
         """Before the cache changes."""
         rows = self._cache.rows
-        if self._cache.has_media:
-            if len(rows) not in (1, len(prompts)):
-                raise ValueError(
-                    f"The cache has {len(rows)} rows with images or the like, but input_ids has {len(prompts)}."
-                )
-            placeholders = torch.tensor(placeholders_of(self._decoder), device="cpu")
-            unheld = [each.ids[match.reused :] for each, match in zip(prompts, matches, strict=True)]
-            if torch.isin(torch.cat(unheld), placeholders).any():
-                raise ValueError("The cache cannot give all of the prompt's images or the like. Pass them again.")
+        unheld = (each.ids[match.reused :] for each, match in zip(prompts, matches, strict=True))
+        if self._cache.has_media and any(has_placeholders(self._decoder, ids) for ids in unheld):
+            raise ValueError("The cache cannot give all of the prompt's images or the like. Pass them again.")
         if rows and any(2 * match.shared < rows[match.row].stem - 1 for match in matches):
             problem = "input_ids does not start as the cache's conversation does, so it replaces it."
             warnings.warn(f"{problem} To continue, pass all of it.", SFIWarning, stacklevel=5)
@@ -56,6 +58,7 @@ class Sharing:
         """As `Prefill.feed`. The cache's rows become the prompts, with room for what each `needs`."""
         cache, can_split = self._cache, self._decoder.anatomy.resumes and not self._cache.has_media
         stems = [match.reused or len(prompt) for prompt, match in zip(prompts, matches, strict=True)]
+        start_turns = [not match.reused or cache.rows[match.row].goes_far_back(match.shared) for match in matches]
         while can_split and (trunks := _trunks(prompts, matches, needs_logits)):
             cache.arrange([(match.row, match.reused) for _, match in trunks], [len(trunk) for trunk, _ in trunks])
             self._prefill.feed([trunk for trunk, _ in trunks])
@@ -64,10 +67,13 @@ class Sharing:
             matches = self.matches(prompts, needs_logits)
         kept = [(match.row, match.reused) for match in matches]
         cache.arrange(kept, needs)
-        cache.rows = [replace(row, stem=stem) for row, stem in zip(cache.rows, stems, strict=True)]
+        stops = [max(len(prompt) - _MARGIN, 0) for prompt in prompts]
+        cache.rows = [
+            replace(row, stem=stem, turn=stop if starts_turn else row.turn)
+            for row, stem, stop, starts_turn in zip(cache.rows, stems, stops, start_turns, strict=True)
+        ]
         if self._is_kept and cache.local:
             cache.take_checkpoints(kept)
-            stops = [len(prompt) - _MARGIN for prompt in prompts]
             stops = [stop * row.lacks_checkpoint_at(stop) for stop, row in zip(stops, cache.rows, strict=True)]
             self._prefill.feed(
                 [each.head(max(stop, count)) for each, stop, (_, count) in zip(prompts, stops, kept, strict=True)]

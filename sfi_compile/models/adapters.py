@@ -1,4 +1,4 @@
-"""The positions that PEFT's prompt and prefix tuning put before every prompt."""
+"""PEFT's adapters: which are in use, and the positions that prompt and prefix tuning put before every prompt."""
 
 from typing import Any, NamedTuple
 
@@ -15,6 +15,13 @@ class Virtual(NamedTuple):
 
     embeddings: Tensor | None  # [T, hidden size]
     cached: list[tuple[Tensor, Tensor]] | None  # each store's K and V, [1, H, T, D]
+
+
+def idle_adapters(module: Any, names: set[str]) -> set[str]:
+    """Those of the model's that this layer does not use. None, if it is no adapter's layer."""
+    if not isinstance(getattr(type(module), "disable_adapters", None), property):
+        return set()
+    return names if module.disable_adapters else names - set(module.active_adapters)
 
 
 def virtual_positions(decoder: Decoder) -> Virtual | None:

@@ -43,9 +43,13 @@ class Decoder:
         if self.model.config.is_encoder_decoder:
             raise Unsupported("it is an encoder-decoder")
         # An adapter's wrapper passes its keywords on, unless it adds positions to the prompt.
-        self.inner = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
-        self.adds_positions = getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False)
-        self._called = self.inner if self.adds_positions else self.model
+        self.inner = uncompiled(self.model.get_base_model())[0] if hasattr(self.model, "get_base_model") else self.model
+        adapter = getattr(self.model, "active_peft_config", None)
+        is_prompt_learning = getattr(adapter, "is_prompt_learning", False)
+        self.adds_positions = is_prompt_learning and self.model.has_active_enabled_adapter
+        self._called = self.inner if is_prompt_learning else self.model
+        if getattr(adapter, "alora_invocation_tokens", None):
+            raise Unsupported("its adapter acts only after certain tokens, which a step does not see")
         self.arguments = set(inspect.signature(self.inner.forward).parameters)
         self._takes_positions = "position_ids" in self.arguments
         self._keeps_logits = "logits_to_keep" in self.arguments

@@ -32,6 +32,10 @@ def placeholders_of(decoder: Decoder) -> list[int]:
     return [value for name in names if isinstance(value := getattr(config, name, None), int)]
 
 
+def has_placeholders(decoder: Decoder, ids: Tensor) -> bool:
+    return bool(torch.isin(ids, ids.new_tensor(placeholders_of(decoder))).any())
+
+
 def feed_with_media(
     decoder: Decoder,
     ids: Tensor,

@@ -43,6 +43,16 @@ def make_methods(
     return methods
 
 
+def generating_part(model: nn.Module) -> nn.Module | None:
+    """A wrapper, such as an adapter's, leaves generating to the transformers model inside it."""
+    path = _generating_path(model)
+    return model.get_submodule(path) if path and hasattr(model, "generate") else None
+
+
+def _generating_path(model: nn.Module) -> str:
+    return next((name for name, module in model.named_modules() if _is_transformers(module)), "")
+
+
 def _known_to_be_dense(method: Callable[..., Any], is_strict: bool) -> Callable[..., Any]:
     @functools.wraps(method)
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -66,8 +76,7 @@ def _make_generate(
         routers = [_Router(model, compiled_call, decoding, is_strict)]
         # A stand-in, so that the user's model is not changed even for a moment.
         routed = _routed(model, routers[0])
-        # A wrapper, such as an adapter's, leaves generating to the transformers model inside it.
-        if path := next((name for name, module in model.named_modules() if _is_transformers(module)), ""):
+        if path := _generating_path(model):
             inner = model.get_submodule(path)
             routers.append(_Router(inner, compile_inner(inner), decoding, is_strict))
             _put_in(routed, path.split("."), _routed(inner, routers[1]))

@@ -9,7 +9,7 @@ import torch
 
 from sfi_compile.checks import SFIWarning, first_line
 from sfi_compile.torch_private.frames import FrameCompiler
-from sfi_compile.torch_private.modules import module_calls
+from sfi_compile.torch_private.modules import compile_along, module_calls
 from sfi_compile.torch_private.names import MissingName, private
 
 _missing: list[MissingName] = []
@@ -50,12 +50,14 @@ def hook_torch_compile(
     backend: Callable[..., Any],
     settle_options: Callable[..., Any],
     make_methods: Callable[..., dict[str, Callable[..., Any]]],
+    generating_part: Callable[[torch.nn.Module], torch.nn.Module | None],
 ) -> None:
     """Close the gaps through which something compiled with `backend` would run dense. Other backends see no change.
 
     `settle_options` gets the backend's keywords as soon as `torch.compile` is called, and returns the options to keep.
     `make_methods` gets a module, its compiled call, and a function that gives any other module's. It returns the
     methods that the compiled module must not forward to the uncompiled one.
+    `generating_part` gives the module to which a wrapper leaves generating, past any compiled call of its own.
     """
     try:
         context_type = private("torch._dynamo.eval_frame:_TorchDynamoContext")
@@ -91,6 +93,10 @@ def hook_torch_compile(
             compiled._torchdynamo_disable = True
             compiled._torchdynamo_disable_msg = "it is compiled with the sfi backend"
             compiled.sfi_options = keywords["options"]
+            owner = getattr(args[0], "__self__", None) if args else None
+            is_in_place = isinstance(owner, torch.nn.Module) and args[0].__name__ in ("forward", "_call_impl")
+            if is_in_place and owner is not None and (inner := generating_part(owner)) is not None:
+                compile_along(inner, owner, compiled, context)
         return compiled
 
     @functools.wraps(initialize_module)

@@ -1,5 +1,6 @@
 """The insides of `nn.Module`, and of the wrapper that `torch.compile` puts around one."""
 
+import re
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -9,6 +10,8 @@ from typing import Any
 import torch
 
 from sfi_compile.torch_private.names import private
+
+_BUILT_IN = set(vars(torch.nn.Module())) - {"training"}
 
 
 def calling_frames() -> Iterator[FrameType]:
@@ -28,8 +31,9 @@ def module_calls() -> Iterator[tuple[torch.nn.Module, tuple, dict[str, Any]]]:
 
 
 def uncompiled_path(module_path: str) -> str:
-    """As it would be if no module on the way had been wrapped by `torch.compile`."""
-    return ".".join(part for part in module_path.split(".") if part != "_orig_mod")
+    """As it would be if no module on the way had been wrapped by `torch.compile`, or reached through its method."""
+    parts = re.sub(r"(^|\.)\w+(\.func|\.__wrapped__)*\.__self__", "", module_path).split(".")
+    return ".".join(part for part in parts if part not in ("_orig_mod", ""))
 
 
 def stand_in(module: torch.nn.Module, call: Callable[..., Any] | None) -> Any:
@@ -63,6 +67,22 @@ def devices_of(modules: Iterable[torch.nn.Module]) -> set[torch.device]:
     return {each.device for module in modules for each in module._parameters.values() if each is not None}
 
 
+def parts_of(module: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any], list[Any]]:
+    """Its own children, what a checkpoint holds of it, its other attributes, and its forward hooks."""
+    weights, others = module._parameters, {name: each for name, each in vars(module).items() if name not in _BUILT_IN}
+    for name, buffer in module._buffers.items():
+        if name in module._non_persistent_buffers_set:
+            others[name] = buffer
+        else:
+            weights = {**weights, name: buffer}
+    return module._modules, weights, others, [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def global_hooks() -> list[Any]:
+    tables = (private(f"torch.nn.modules.module:_global_forward_{kind}") for kind in ("pre_hooks", "hooks"))
+    return [hook for table in tables for hook in table.values()]
+
+
 def without_hooks(module: torch.nn.Module) -> Any:
     """A stand-in for it and all its modules, whose calls go straight to their `forward`."""
     twin = stand_in(module, None)
@@ -75,6 +95,23 @@ def without_hooks(module: torch.nn.Module) -> Any:
 def identity_of(module: torch.nn.Module) -> tuple[int, int]:
     """It is the same for a stand-in, and changes if the module gets another forward."""
     return id(module._parameters), id(vars(module).get("forward") or type(module).forward)
+
+
+def compile_along(
+    inner: torch.nn.Module, wrapper: torch.nn.Module, wrappers_call: Any, compile_function: Callable[[Any], Any]
+) -> None:
+    """Calls of `inner` are compiled for as long as `wrappers_call` is in place in `wrapper`."""
+    if hasattr(inner._compiled_call_impl, "sfi_options"):
+        return
+    plain, outer, outer_call = inner._call_impl, weakref.ref(wrapper), weakref.ref(wrappers_call)
+    earlier, compiled = inner._compiled_call_impl or plain, compile_function(plain)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        in_place = [vars(outer() or inner).get(name) for name in ("forward", "_compiled_call_impl")]
+        is_on = outer_call() is not None and outer_call() in in_place
+        return (compiled if is_on else earlier)(*args, **kwargs)
+
+    inner._compiled_call_impl = call
 
 
 def uncompiled(module: Any) -> tuple[Any, Any]:

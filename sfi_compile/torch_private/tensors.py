@@ -25,6 +25,15 @@ def inner_tensors(tensor: Any) -> list[Tensor]:
     return [getattr(tensor, name) for name in names]
 
 
+def plain_tensors(tensor: Tensor) -> list[Tensor]:
+    """All that hold any of its data."""
+    if parts := inner_tensors(tensor):
+        return [each for part in parts for each in plain_tensors(part)]
+    if tensor.layout != torch.strided:
+        return plain_tensors(tensor.to_dense())
+    return [tensor] if tensor.numel() and not tensor.is_meta else []
+
+
 def bytes_of(tensor: Tensor) -> int:
     return sum(map(bytes_of, inner_tensors(tensor))) or tensor.nbytes
 

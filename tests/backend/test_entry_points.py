@@ -2,9 +2,11 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 import transformers
+import ways_in
 from decoding import (
     CACHES,
     LAYERS,
@@ -23,6 +25,7 @@ from decoding import (
     sfi_options,
     tiny_model,
 )
+from generating import lora
 from kernel_rig import DEVICE
 from ways_in import GREEDY, compile_config, compiled_forward, in_place, wrapper
 
@@ -214,3 +217,27 @@ def test_other_arguments_of_torch_compile(keywords, cache):
         tokens = random_tokens(rows, length + 8)
         logits = decode(model, compiled, new_cache(model, cache, length + 20), tokens, length)
         assert_close(logits, decode_naive(model, tokens, length, **SMALL)[0])
+
+
+@pytest.mark.parametrize("way", [ways_in.in_place, ways_in.compiled_forward])
+def test_an_adapters_wrapper_that_is_compiled_in_place_generates_with_sfi(way):
+    model, prompt = peft.get_peft_model(tiny_model(), lora()).eval(), random_tokens(1, 60)
+    options, settings = sfi_options(**SMALL, strict=True), ways_in.GREEDY | {"input_ids": prompt}
+    torch.compile(model.forward, backend="sfi", options=options)  # which changes nothing unless it is put in place
+    dense, expected = model.generate(**settings).logits, ways_in.wrapper(model, options)(**settings).logits
+    assert_differs(torch.stack(dense), torch.stack(expected))
+    with sfi_compile.report() as report:
+        assert_close(way(model, options)(**settings).logits, expected)
+    assert (report.rewritten, report.steps) == (2, 12)
+    assert_close(sfi_compile.generate(model, **settings).logits, expected)
+
+
+def test_a_layer_that_is_offloaded_to_disk_counts_once(checkpoint, tmp_path):
+    places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    load, runs = transformers.AutoModelForCausalLM.from_pretrained, []
+    for settings in ({"device_map": places | {"model.layers.1": "disk"}, "offload_folder": tmp_path / "disk"}, {}):
+        with sfi_compile.report() as report:
+            compiled = compile_sfi(load(checkpoint, **settings), **SMALL)
+            runs.append(compiled.generate(torch.arange(60)[None], **ways_in.GREEDY).logits)
+        assert (report.rewritten, report.steps) == (2, 12)
+    assert_close(*runs)

@@ -82,7 +82,7 @@ def test_a_conversation_a_fork_and_a_file_keep_it(tmp_path):
 
     with safe_open(path, "pt") as file:
         about, tensors = file.metadata(), {name: each.clone() for name, each in load_file(path).items()}
-    assert about["version"] == "2"
+    assert about["version"] == "3"
     save_file(tensors | {"scales.1": tensors["scales.1"] * 0}, path, about)
     with pytest.raises(ValueError, match="it is damaged"):
         sfi_compile.load_cache(model, path)

@@ -109,7 +109,7 @@ def test_a_step_that_cannot_be_captured_runs_uncaptured_with_a_warning():
 @pytest.mark.parametrize("kind", ["int8", "fp8"])
 def test_8_bit_weights_are_read_as_they_are_under_cuda_graphs_by_both_loops(kind, replays, monkeypatch):
     pytest.importorskip("torchao")
-    if not kernels.projects_faster_on(DEVICE):
+    if not kernels.is_hopper(DEVICE):
         pytest.skip("needs Hopper")
     wide = tiny_model("qwen3", torch.bfloat16, num_hidden_layers=3, initializer_range=0.05)
     model, prompt, read, drafted = with_8_bit_weights(wide, kind), random_tokens(2, 40), set(), ops.as_drafted

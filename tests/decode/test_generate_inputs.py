@@ -1,11 +1,13 @@
 """Prompts that are more than ids: embeddings, an adapter's positions, images, video and audio."""
 
+import copy
+
 import peft
 import pytest
 import torch
 from decoding import SMALL, assert_close, assert_differs, left_padding, random_tokens, tiny_model
 from drafting import ROOMY, drafts_of
-from generating import FULL, assert_as_transformers, generate
+from generating import FULL, assert_as_transformers, generate, lora
 from kernel_rig import DEVICE
 from shrinking import tiny
 
@@ -129,3 +131,54 @@ def test_audio(rounds):
     ids[0, 4:10] = ids[1, 20:26] = model.config.audio_token_id
     sounds = {"input_features": features, "feature_attention_mask": torch.ones_like(features[:, 0]).long()}
     assert_runs_in_every_mode(model, ids, left_padding(ids, 0, 9), rounds, **sounds)
+
+
+def llava_with_two_images():
+    model = tiny("llava", vision={"image_size": 32, "patch_size": 8}, whole={"image_seq_length": 16})
+    ids = random_tokens(2, 40).clamp(3, 90)
+    ids[:, :20] = ids[0, :20].clone()
+    ids[:, 1:17] = model.config.image_token_id
+    return model, ids, torch.randn(2, 3, 32, 32).to(DEVICE)
+
+
+def test_rows_with_images_go_on_in_any_order():
+    model, ids, pixels = llava_with_two_images()
+    first = generate(model, ids, new=5, pixel_values=pixels, suppress_tokens=[model.config.image_token_id])
+    longer = torch.cat([first.sequences, ids[:, -6:]], 1)
+    for order in ([0, 1], [1, 0], [0, 0]):
+        output = generate(model, longer[order], new=1, cache=copy.copy(first.cache))
+        assert_close(output.logits[0], model(longer[order], pixel_values=pixels[order]).logits[:, -1])
+        assert output.reused_tokens == (44, 44)
+
+
+def test_where_the_text_does_not_tell_whose_image_is_meant_its_place_does_or_the_call_is_refused():
+    model, ids, pixels = llava_with_two_images()
+    cache, asked = generate(model, ids, new=0, pixel_values=pixels).cache, ids.clone()
+    asked[:, 20:] = 91
+    assert_close(
+        generate(model, asked, new=1, cache=copy.copy(cache)).logits[0], model(asked, pixel_values=pixels).logits[:, -1]
+    )
+    # Swapped rows, or swapped questions? And one row that has moved, beside one that could be either.
+    continued = torch.cat([torch.stack([ids[1], asked[1]]), ids[:, -3:]], 1)
+    for unclear in (ids.flip(0), continued):
+        with pytest.raises(ValueError, match="different images or the like. Pass them again"):
+            generate(model, unclear, new=1, cache=cache)
+    alike = generate(model, ids, new=0, pixel_values=pixels[[0, 0]]).cache
+    assert generate(model, ids.flip(0), new=1, cache=alike).reused_tokens == (20, 20)
+
+    weight = model.model.multi_modal_projector.linear_1.weight
+    weight.neg_()
+    with pytest.raises(ValueError, match="model has changed.*Pass the images"):
+        generate(model, ids, new=1, cache=cache)
+    weight.neg_()
+    assert generate(model, ids, new=1, cache=cache).reused_tokens == (39, 39)
+
+
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+def test_an_adapter_that_is_disabled_adds_no_positions_and_one_that_waits_for_tokens_is_refused():
+    model = peft.get_peft_model(tiny_model(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=6))
+    cache = generate(model.eval(), prompt := random_tokens(1, 20), new=0).cache
+    with model.disable_adapter():
+        assert_as_transformers(model, prompt, torch.ones_like(prompt), 1, cache=cache)
+    with pytest.raises(ValueError, match="acts only after certain tokens"):
+        generate(peft.get_peft_model(tiny_model(), lora(alora_invocation_tokens=[5])).eval(), prompt)

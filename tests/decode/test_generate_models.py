@@ -28,14 +28,15 @@ KINDS = {
     "state space": ("granitemoehybrid", None, {}, 1, 0),
     "convolution": ("lfm2", None, {}, 1, 0),
     "long rotary": ("phi3", None, {"rope_parameters": LONGROPE, "original_max_position_embeddings": 30}, 2, 0),
-    "latent": ("deepseek_v3", None, {"num_attention_heads": 18, "num_key_value_heads": 18, "hidden_size": 72}, 2, 0),
     "experts in a loop": ("qwen3_moe", "eager", {}, 2, 0),
 }
+LATENT = ("deepseek_v3", None, {"num_attention_heads": 18, "num_key_value_heads": 18, "hidden_size": 72})
+SAYS_IT_IS_LATENT = pytest.mark.filterwarnings("ignore:.*it is latent attention")
 PROMPT = 50
 
 
 def model_of(kind, dtype=torch.float32):
-    name, attention, settings, *_ = KINDS[kind]
+    name, attention, settings, *_ = LATENT if kind == "latent" else KINDS[kind]
     model = tiny(name, dtype, attention, **settings)
     if kind == "experts in a loop":
         model.set_experts_implementation("eager")
@@ -62,9 +63,8 @@ def test_it_equals_transformers_then_follows_the_method_and_is_exact(kind, round
     logits = torch.stack(output.logits, 1)
     assert report.slow_share < 0.5 and report.kv_read_share < 0.8
     assert_differs(logits, forced_logits(model, output.sequences, mask))
-    if kind != "latent":  # whose heads select in groups that transformers does not have
-        with naive_weights(model, output.sequences[:, PROMPT:], report.skipped, NaiveSFI(BOUNDARIES, **method)):
-            assert_close(logits, forced_logits(model, output.sequences, mask))
+    with naive_weights(model, output.sequences[:, PROMPT:], report.skipped, NaiveSFI(BOUNDARIES, **method)):
+        assert_close(logits, forced_logits(model, output.sequences, mask))
 
     assert_as_transformers(model, prompt, mask, 24, ROOMY | {"selected": 10}, exact=True)
     drafts = drafts_of(rounds)
@@ -85,19 +85,20 @@ def test_the_default_gives_the_models_own_softmax_over_its_sample_in_pages(kind,
     assert not draws
 
 
-def test_a_sample_of_a_latent_cache_comes_nearer_to_dense_as_it_grows():
-    model, prompt, errors = model_of("latent"), random_tokens(1, 900).clamp(min=3), []
-    for selected in (8, 240):
-        with sfi_compile.report() as report:
-            output = generate(model, prompt, None, 6, {"selected": selected, "recent": 128})
-        errors.append((torch.stack(output.logits, 1) - model(output.sequences).logits[:, 899:-1]).norm())
-        assert report.kv_read_share < 0.6
-    assert 0 < errors[1] < errors[0] / 2
-    assert output.cache.nbytes == 2 * 1024 * (24 + 8) * 4, "it stays compressed"
+@pytest.mark.parametrize("exact", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_latent_attention_is_dense_on_its_compressed_cache_and_says_why(exact, rounds):
+    model, prompt = model_of("latent"), random_tokens(2, 900).clamp(min=3)
+    prompt[:, -30:] = prompt[:, :30]
+    mask, options = left_padding(prompt, 0, 700), {"selected": 8, "recent": 128}
+    with sfi_compile.report() as report, pytest.warns(sfi_compile.SFIWarning, match="runs dense.*latent attention"):
+        output = assert_as_transformers(model, prompt, mask, 12, options, exact=exact)
+    assert report.rewritten == 0 and ["latent" in reason for reason in report.skipped.values()] == [True] * 2
+    assert output.cache.nbytes == 2 * (8 + 2) * 128 * (24 + 8) * 4
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", KINDS)
+@SAYS_IT_IS_LATENT
+@pytest.mark.parametrize("kind", [*KINDS, "latent"])
 def test_on_inductor_in_16_bits_it_is_captured_and_as_near_to_float32_as_transformers(kind, rounds, replays):
     model, wide, (prompt, mask) = model_of(kind, torch.bfloat16), model_of(kind), padded_batch(300)
     wide.load_state_dict(model.state_dict())
@@ -220,8 +221,9 @@ def test_a_window_that_the_sequence_does_not_fill_gets_sfi_until_a_later_turn_do
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "kind",
-    [each if each in ("latent", "shared K and V") else pytest.param(each, marks=pytest.mark.by_hand) for each in KINDS],
+    ["latent", *(each if "shared" in each else pytest.param(each, marks=pytest.mark.by_hand) for each in KINDS)],
 )
+@SAYS_IT_IS_LATENT
 def test_an_fp8_cache_stays_near_transformers(kind):
     model, (prompt, mask) = model_of(kind), padded_batch()
     output = generate(model, prompt, mask, 4, cache_dtype="fp8", prefill_chunk_size=32)

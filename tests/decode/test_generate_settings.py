@@ -160,8 +160,8 @@ def test_a_cancelled_prefill_keeps_what_it_has_fed():
         lambda _, inputs, output: cancel.set() if output.shape[1] == 60 else None
     ):
         first = generate(model, prompt, cancel=cancel, prefill_chunk_size=60)
-    assert first.cancelled and torch.equal(first.sequences, prompt) and first.logits == ()
-    assert assert_as_transformers(model, prompt, cache=first.cache).reused_tokens == (60,)
+        assert first.cancelled and torch.equal(first.sequences, prompt) and first.logits == ()
+        assert assert_as_transformers(model, prompt, cache=first.cache).reused_tokens == (60,)
 
 
 @pytest.mark.parametrize(("is_terminal", "progress"), [(True, None), (True, False), (False, None)])

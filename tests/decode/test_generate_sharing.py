@@ -1,5 +1,6 @@
 """One document and many questions: what is fed, what is shared, and where a conversation can go back to."""
 
+import os
 import random
 
 import pytest
@@ -12,6 +13,7 @@ from shrinking import tiny
 from torch.nn.utils.rnn import pad_sequence
 
 import sfi_compile
+from sfi_compile.decode import rows as rows_module
 
 POSITION_BYTES = 2 * 2 * 2 * 32 * 4
 
@@ -115,3 +117,34 @@ def test_any_history_of_calls_gives_what_an_empty_cache_would(name, rounds):
         cache, reused = output.cache, reused + sum(output.reused_tokens)
         texts = [row[row != 0] for row in output.sequences]
     assert reused > 3000
+
+
+@pytest.mark.parametrize("name", ["gemma3_text", "lfm2"])
+def test_each_users_turn_goes_back_to_the_last_one_after_any_number_of_tool_calls(name):
+    """The template keeps thoughts during a tool loop, and drops them at the next turn."""
+    model, cache, last_turn = tiny(name), None, 0
+    clean = random_tokens(1, 300).clamp(min=3)
+    for tool_calls in (2, 5, 3, 0):
+        output = assert_as_transformers(model, live := clean, new=1, cache=cache)
+        assert output.reused_tokens[0] == max(last_turn - 16, 0)
+        cache, last_turn = output.cache, clean.shape[1]
+        for _ in range(tool_calls):
+            live = torch.cat([live, torch.full_like(live[:, :9], 2), result := random_tokens(1, 70).clamp(min=3)], 1)
+            clean = torch.cat([clean, result], 1)
+            generate(model, live, new=0, cache=cache)
+        assert len(cache.rows[0].checkpoints) <= 4
+
+
+def test_rows_are_matched_in_one_comparison_for_each(monkeypatch):
+    dice, comparisons, compare = random.Random(0), [], rows_module.common_length
+    monkeypatch.setattr(rows_module, "common_length", lambda *pair: (comparisons.append(None), compare(*pair))[1])
+    for count in (1, 2, 40):
+        held, prompts = (
+            [torch.tensor(dice.choices([-7, 1, 256], k=dice.randrange(7)), dtype=torch.int64) for _ in range(count)]
+            for _ in "ab"
+        )
+        comparisons.clear()
+        shared = rows_module.common_lengths(prompts, held)
+        assert len(comparisons) < 2 * count
+        common = os.path.commonprefix
+        assert shared.tolist() == [[len(common([one.tolist(), other.tolist()])) for other in held] for one in prompts]

@@ -31,7 +31,8 @@ _MOST_SKIPPED = 3  # plans in a row, while dense steps keep winning
 def drafting_config(config: Config, decoder: Decoder, longest: int) -> Config:
     """With no draft steps where they would read what dense ones do."""
     sampled, anatomy = with_sampling(config), decoder.anatomy
-    windows = [anatomy.stores[site.store].window for site in anatomy.sites if site.number not in config.dense_layers]
+    stores = [anatomy.stores[site.store] for site in anatomy.sites if site.number not in config.dense_layers]
+    windows = [store.window for store in stores if not store.is_latent]
     is_long = longest > min(policy.most_read_whole for policy in _policies_of(sampled).values())
     draws = is_long and config.max_interval > 1 and any(longest <= (window or longest) for window in windows)
     return sampled if draws else replace(sampled, max_interval=1)

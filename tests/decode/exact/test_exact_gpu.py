@@ -12,7 +12,7 @@ from generating import SAMPLED, Recorder, assert_as_transformers, generate, read
 
 import sfi_compile
 from sfi_compile.decode import engine
-from sfi_compile.kernels import projects_faster_on
+from sfi_compile.kernels import is_hopper
 
 pytestmark = pytest.mark.gpu
 
@@ -43,7 +43,7 @@ def test_in_16_bits_the_error_is_no_larger_than_transformers_own(rows, rounds):
 
 def test_drafts_on_8_bit_copies_change_the_drafts_and_not_the_output(rounds):
     model, prompt = tiny_model("qwen3", torch.bfloat16, num_hidden_layers=3), random_tokens(2, 600)
-    if not projects_faster_on(model.device):
+    if not is_hopper(model.device):
         pytest.skip("needs Hopper")
     output = generate(model, prompt, None, 40, {"selected": 150, "compiler": "auto"}, exact=True, draft_weights="int8")
     ours, theirs = torch.stack(output.logits, 1), model(output.sequences[:, :-1]).logits[:, 599:].float()
