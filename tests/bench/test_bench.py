@@ -234,3 +234,10 @@ def test_exact_mode_takes_a_batch_of_a_checkpoints_prompts(checkpoint, tmp_path)
     arguments = ["--only", "exact", "--new-tokens", "16", "--context", "300", "--batch", "2", "--tasks", "quote"]
     (trial,) = bench(tmp_path, checkpoint, *arguments)["exact"]["trials"]
     assert (trial["task"], trial["batch"]) == ("quote", 2) and sum(trial["drafts"][0]["rounds_by_accepted"]) > 1
+
+
+def test_a_preset_that_skips_nothing_says_so_and_shows_no_fidelity(checkpoint, tmp_path, capsys):
+    arguments = ["--only", "presets", "--sizes", "1x120", "--steps", "4", "--tasks", "code"]
+    bench(tmp_path, checkpoint, *arguments, "--policies", "default,classic")
+    printed = capsys.readouterr().out
+    assert "Nothing was skipped by: default." in printed and "0.0000" not in printed
