@@ -18,6 +18,7 @@ from sfi_compile.models.makeup import Makeup
 from sfi_compile.torch_private.tensors import plain_tensors
 
 _SAMPLES = 256  # of each weight
+_ACTIVATION_FIELDS = ("hidden_act", "hidden_activation", "activation_function")
 _ROTARY_FIELDS = ("rope_theta", "factor", "original_max_position_embeddings", "short_factor", "long_factor")
 
 
@@ -28,12 +29,13 @@ def weights_digest(makeup: Makeup, checksums: list[int]) -> str:
 
 
 def constants_of(decoder: Decoder, makeup: Makeup) -> dict[str, list[str]]:
-    """The modules' float attributes by name, such as an epsilon or LoRA's scaling, and the rotary parameters."""
+    """The modules' float attributes by name, such as an epsilon or LoRA's scaling, and some of the config."""
     values = defaultdict(set)
     for name, setting in makeup.settings:
         if name != "config" and name != "p" and "drop" not in name:
             for number in _floats_in(setting):
                 values[name].add(f"{number:.6g}")
+    values["activation"] = {str(getattr(decoder.config, name, None)) for name in _ACTIVATION_FIELDS} - {"None"}
     ropes = (f"{name}={_rounded(value)}" for rope in rope_variants(decoder.config) for name, value in rope.items())
     values["rope_parameters"] = {each for each in ropes if not each.endswith("=None") and not each.startswith("type=")}
     return {name: sorted(each) for name, each in values.items()}

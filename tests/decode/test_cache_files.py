@@ -63,8 +63,8 @@ def test_a_stored_file_opens(version):
     assert output.reused_tokens == (30,)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_an_old_file_is_held_to_what_the_model_computes(version):
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_file_is_held_to_what_the_model_computes(version):
     model, path = released_model(), FIXTURES / f"cache-{version}.safetensors"
     hook = model.model.layers[0].register_forward_hook(lambda module, inputs, output: output.flip(-1))
     with hook, pytest.raises(ValueError, match="computes other K and V"):
@@ -179,7 +179,7 @@ def rope(kind, **more):
         ({}, {"seed": 1}, "other weights"),
         ({}, {"num_hidden_layers": 3}, "other layers"),
         ({}, {"rms_norm_eps": 2e-6}, "eps"),
-        ({}, {"hidden_act": "relu"}, "other K and V"),
+        ({}, {"hidden_act": "relu"}, "activation"),
         ({"adapter": {"lora_alpha": 64}}, {"adapter": {"lora_alpha": 65}}, "scaling"),
         (rope("linear"), rope("dynamic"), "rope_type=dynamic"),
         (rope("yarn"), rope("yarn", beta_fast=31), "beta_fast=31"),

@@ -117,7 +117,8 @@ def test_a_preempted_request_goes_on_from_its_tokens_so_far(folder, options, len
                 each.num_output_tokens for each in scheduler.requests.values() if each.status.name == "PREEMPTED"
             ]
         first, second = served.finish(*names)
-    assert_same(first, generated(folder, prompts[0], 9, options)[0])
+    # On a GPU the batch's size changes the rounding, which can move a weight by one of its 8 bits.
+    assert_same(first, generated(folder, prompts[0], 9, options)[0], 5e-4 if DEVICE.type == "cpu" else 5e-3)
     assert 2 < (kept := lengths[-1]) < 7
     whole = generated(folder, prompts[1], 9, options)[0]
     rest = generated(folder, prompts[1] + whole.tokens[:kept], 9 - kept, options)[0]

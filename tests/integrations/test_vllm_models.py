@@ -97,19 +97,23 @@ def test_layers_may_run_in_another_order_than_they_were_built(tmp_path, monkeypa
 
 
 @pytest.mark.gpu
-def test_zamba2_finds_what_dense_attention_does(tmp_path):
+def test_zamba2_gives_what_it_would_if_built_in_the_order_of_running(tmp_path, monkeypatch):
     """Its two shared blocks take turns, so the layer that is built last is not the last to run."""
     sizes = {"num_hidden_layers": 4, "layers_block_type": ["mamba", *["hybrid"] * 3], "num_mem_blocks": 2}
     sizes |= {"hidden_size": 128, "n_mamba_heads": 4, "mamba_d_state": 16, "num_attention_heads": 4, "chunk_size": 64}
     config = transformers.Zamba2Config(vocab_size=96, max_position_embeddings=2048, initializer_range=0.2, **sizes)
     transformers.Zamba2ForCausalLM(config).save_pretrained(tmp_path)
-    settings = {"skip_tokenizer_init": True, "enable_trace_replay": True, "kv_cache_memory_bytes": 2**27}
-    answers = []
-    for options in (None, {"selected": 256, "recent": 128}):
-        with engine(str(tmp_path), options, **settings) as served, sfi_compile.report() as report:
-            answers.append(served.answer(prompt_of(1500), 12, trace_decode_token_ids=prompt_of(12)).logprobs)
-    assert report.rewritten == 3 and report.kv_read_share < 0.5
-    assert (answers[0].exp() * (answers[0] - answers[1])).sum(1).mean() < 0.01
+    settings = {"skip_tokenizer_init": True, "kv_cache_memory_bytes": 2**27}
+    prepare_environment()
+    from sfi_compile.integrations.vllm.private import Engine
+
+    answers, built = [], Engine.layers.fget
+    for order in ((0, 1, 2), (0, 2, 1)):
+        monkeypatch.setattr(Engine, "layers", property(lambda own, order=order: [built(own)[at] for at in order]))
+        with engine(str(tmp_path), {"selected": 256}, **settings) as served, sfi_compile.report() as report:
+            answers.append(served.answer(prompt_of(1500), 12))
+        assert (report.rewritten, report.steps) == (3, 11) and report.kv_read_share < 0.5
+    assert_same(*answers)
 
 
 @pytest.fixture

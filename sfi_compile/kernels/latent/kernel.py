@@ -34,14 +34,14 @@ from sfi_compile.kernels.view.kernel import (
 
 class _Launch(NamedTuple):
     query_heads: int  # of a program
+    tile: int
     warps: int
-    stages: int
     programs: int  # a multiprocessor
 
 
-# As timed on an H100. The second needs Hopper's shared memory, and keys of at most `_WIDE_KEY_BYTES`.
-_NARROW, _WIDE = _Launch(16, 4, 2, 2), _Launch(64, 8, 3, 1)
-_WIDE_KEY_BYTES, _TILE = 2 * 576, 32
+# As timed on an H100. The second needs Hopper's shared memory.
+_NARROW, _WIDE = _Launch(16, 32, 4, 2), _Launch(64, 64, 8, 1)
+_WIDE_SIZES = 512, 64  # the most of the value, and of the rest of the key
 
 
 @triton.jit
@@ -92,7 +92,12 @@ def _attend_latent(
 
 def attend_latent(attention: Attention, step: Step, evidence: Evidence | None) -> Tensor:
     view, query, size = attention.view, attention.query, attention.view.values.shape[3]
-    fits = is_hopper(query.device) and query.itemsize == 2 and query[0, 0, 0].nbytes <= _WIDE_KEY_BYTES
+    fits = (
+        is_hopper(query.device)
+        and query.itemsize == 2
+        and size <= _WIDE_SIZES[0]
+        and query.shape[3] - size <= _WIDE_SIZES[1]
+    )
     launch = _WIDE if fits and 2 * query.shape[1] > _WIDE.query_heads else _NARROW
     attention = replace(attention, view=replace(view, keys=view.keys[:, :1, :, size:], values=view.values[:, :1]))
     rows, blocks = len(query), triton.cdiv(attention.group, launch.query_heads)
@@ -100,7 +105,6 @@ def attend_latent(attention: Attention, step: Step, evidence: Evidence | None) -
     parts = allocate_parts(attention, programs_for(rows, resident))
     _attend_latent[(blocks, len(parts.outputs))](
         query_of(attention), cache_of(attention.view), step.batch, parts, rows=rows, BLOCK_G=launch.query_heads,
-        BLOCK_N=_TILE, BLOCK_ROWS=max(32, triton.next_power_of_2(rows)), num_warps=launch.warps,
-        num_stages=launch.stages,
+        BLOCK_N=launch.tile, BLOCK_ROWS=max(32, triton.next_power_of_2(rows)), num_warps=launch.warps, num_stages=2,
     )  # fmt: skip
     return merge(attention, replace(step, slow=step.slow[:, :1]), parts)
