@@ -14,6 +14,7 @@ from sfi_compile.models.reader import Reader
 from sfi_compile.models.recurrent import TokenByToken, states_in
 from sfi_compile.models.refusals import Unsupported
 from sfi_compile.models.rotary import Rotary
+from sfi_compile.torch_private.modes import run_under
 from sfi_compile.torch_private.modules import devices_of, uncompiled, with_replaced
 from sfi_compile.torch_private.tensors import bytes_of
 
@@ -122,8 +123,8 @@ class Decoder:
 
     def _feed(self, model: Any, fed: Tensor, given: Pass, keep: int | Tensor) -> tuple[Tensor, Mapping[Any, Any]]:
         feed = self._new_feed(self.anatomy, given.attend, given.cache_layers, given.length, fed.shape[1])
-        with Reader(feed, self._follows_products):
-            logits = self._call(model, fed, given.positions, feed, keep)
+        reader = Reader(feed, self._follows_products)
+        logits = run_under(reader, lambda: self._call(model, fed, given.positions, feed, keep))
         feed.check_finished()
         return logits, feed.history
 

@@ -18,6 +18,7 @@ from sfi_compile.models.config import cache_argument
 from sfi_compile.models.reader import Reader
 from sfi_compile.models.refusals import NeedsLength, Unsupported, misfit
 from sfi_compile.models.survey import TOKENS, Survey
+from sfi_compile.torch_private.modes import run_under
 from sfi_compile.torch_private.modules import identity_of, module_calls, uncompiled_path, without_hooks
 
 # What a model raises when it meets a cache or inputs that it is not written for.
@@ -68,8 +69,10 @@ def _survey(
 
     def run(cache_layers: list[Any] | None = None) -> Anatomy:
         survey = Survey(model.config, running_module, gives_length, cache_layers)
-        with Reader(survey, follows_products=True):
-            call(model, torch.zeros_like(positions), positions, survey, 0)
+        run_under(
+            Reader(survey, follows_products=True),
+            lambda: call(model, torch.zeros_like(positions), positions, survey, 0),
+        )
         return survey.anatomy()
 
     try:

@@ -1,5 +1,6 @@
 """Ctrl-C at each line that changes a cache leaves one that gives the right answer."""
 
+import contextlib
 import copy
 import sys
 from collections import Counter
@@ -19,23 +20,23 @@ FILES = {
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:input_ids does not start")]
 
 
-def traced(work, on_line):
+def traced(work, on_line, files):
     def in_frame(frame, event, argument):
         if event == "line":
             on_line((frame.f_code.co_name, frame.f_lineno))
         return in_frame
 
-    sys.settrace(lambda frame, *_: in_frame if frame.f_code.co_filename in FILES else None)
+    sys.settrace(lambda frame, *_: in_frame if frame.f_code.co_filename in files else None)
     try:
         work()
     finally:
         sys.settrace(None)
 
 
-def interrupted_everywhere(cache, call, inside=lambda function: True):
+def interrupted_everywhere(cache, call, inside=lambda function: True, files=FILES):
     """A copy after an interrupt at the first, the second and the last time that each line runs."""
     lines, own = [], copy.copy(cache)
-    traced(lambda: call(own), lines.append)
+    traced(lambda: call(own), lines.append, files)
     counts = Counter(line for line in lines if inside(line[0]) and not line[0].startswith("<"))
     for line, turn in sorted({(line, min(turn, count)) for line, count in counts.items() for turn in (1, 2, count)}):
         own, seen = copy.copy(cache), Counter()
@@ -46,7 +47,7 @@ def interrupted_everywhere(cache, call, inside=lambda function: True):
                 raise KeyboardInterrupt
 
         with pytest.raises(KeyboardInterrupt) as kept:  # as a notebook keeps it
-            traced(lambda own=own: call(own), interrupt)
+            traced(lambda own=own: call(own), interrupt, files)
         yield own
         del kept
 
@@ -83,3 +84,19 @@ def test_so_it_is_if_the_interrupt_comes_while_a_failed_move_is_undone(monkeypat
         assert_close(output.logits[0], expected)
         assert output.reused_tokens == (199, 199)
     assert count > 20
+
+
+def test_no_later_attention_is_taken_out_of_the_model():
+    """The loop intercepts attention by a mode, which torch takes off and puts back at every function."""
+    model, prompt = tiny_model(), random_tokens(1, 20)
+    cache, expected = generate(model, prompt[:, :9], new=0).cache, model(prompt).logits
+    files = {torch.overrides.__file__, contextlib.__file__, sfi_compile.torch_private.modes.__file__}
+
+    def is_in_a_pass(function):
+        return function == "run_under" or "mode" in function or function in ("__enter__", "__exit__")
+
+    for own in interrupted_everywhere(
+        cache, lambda own: generate(model, prompt, new=0, cache=own), is_in_a_pass, files
+    ):
+        assert torch.equal(model(prompt).logits, expected) and not torch._C._len_torch_function_stack()
+        assert_close(generate(model, prompt, new=1, cache=own).logits[0], expected[:, -1])

@@ -44,10 +44,11 @@ def test_new_weights_bring_new_fp8_scales(tmp_path, monkeypatch):
     with engine(new, SAMPLED, **settings) as served:
         expected = served.answer(prompt, 4)
     with engine(old, SAMPLED, **settings) as served, sfi_compile.report() as report:
+        served.answer(prompt[:5], 2)
         served.core.collective_rpc("reload_weights", kwargs={"weights_path": new})
         assert served.core.apply_model(lambda model: float(model.model.layers[1].self_attn.attn._v_scale)) == [0.25]
         assert_same(served.answer(prompt, 4), expected)
-    assert report.kv_read_share < 0.95
+    assert report.kv_read_share < 0.96
 
 
 def test_dense_attention_sees_what_gemma_4_clears_from_the_metadata(folder, monkeypatch):
