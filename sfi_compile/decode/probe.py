@@ -1,4 +1,4 @@
-"""What a model caches for a few tokens, which shows what it computes."""
+"""What a model caches for a few tokens, which shows what it computes, in any version of transformers."""
 
 import torch
 from torch import Tensor

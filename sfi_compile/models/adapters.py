@@ -18,7 +18,7 @@ class Virtual(NamedTuple):
 
 
 def idle_adapters(module: Any, names: set[str]) -> set[str]:
-    """Those of the model's that this layer does not use. None, if it is no adapter's layer."""
+    """Those of the model's that this layer does not use. Empty, if it is no adapter's layer."""
     if not isinstance(getattr(type(module), "disable_adapters", None), property):
         return set()
     return names if module.disable_adapters else names - set(module.active_adapters)

@@ -1,6 +1,7 @@
 """What a user's code in a model, such as a hook, can reach. Running it would show more, but it would see that run."""
 
 import functools
+import itertools
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,7 +17,7 @@ from torch import Tensor
 PLAIN = (type(None), bool, int, float, str, bytes)
 # Their code keeps no state that a result depends on outside the model.
 _LIBRARIES = {"torch", "transformers", "kernels", "peft", "accelerate", "torchao", "huggingface_hub", "numpy"}
-_LIBRARIES |= {"sfi_compile", *sys.stdlib_module_names}
+_LIBRARIES |= {"safetensors", "sfi_compile", *sys.stdlib_module_names}
 _MOST_VALUES = 50_000
 
 
@@ -49,7 +50,7 @@ def reached_from(roots: Iterable[Any], known: set[int]) -> tuple[list[Any], list
         elif id(value) not in known and id(value) not in seen:
             seen[id(value)] = value  # or a later one could get its id
             tensors += [value] if isinstance(value, Tensor) else []
-            waiting += (parts := list(_parts_of(value)))
+            waiting += (parts := list(itertools.islice(_parts_of(value), _MOST_VALUES + 1)))
             values.append((getattr(code := code_of(value), "__code__", code), len(parts)))
     return values, tensors
 
