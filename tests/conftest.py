@@ -27,6 +27,10 @@ def pytest_collection_finish():
     gc.set_threshold(100_000)  # tracing makes many objects, and little garbage
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report what is frozen as leaked
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

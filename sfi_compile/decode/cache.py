@@ -131,10 +131,8 @@ class Cache:
         """Runs it while other threads wait. If it fails, the room that it made is given back."""
         with self._lock:
             # The stack says so, since an interrupt could leave a flag set.
-            if (
-                sum(each.f_code is Cache.use.__code__ and each.f_locals["self"] is self for each in calling_frames())
-                > 1
-            ):
+            uses = (frame.f_locals["self"] for frame in calling_frames() if frame.f_code is Cache.use.__code__)
+            if sum(each is self for each in uses) > 1:
                 raise ValueError("The cache is in use by a call that has not returned. Pass copy.copy(cache).")
             self._recover()
             pages = self.layout.pages

@@ -138,7 +138,7 @@ class Call:
                         problem = (
                             f"The sequence has passed the {decoder.position_limit} positions that the model is made for"
                         )
-                        warnings.warn(f"{problem}, so what follows may be nonsense.", SFIWarning, stacklevel=4)
+                        warnings.warn(f"{problem}, so what follows may be nonsense.", SFIWarning, stacklevel=6)
                     self.columns.append(column)
                     if listens:
                         self.streamer.note_slow_share(column.slow_share)

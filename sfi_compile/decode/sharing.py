@@ -52,7 +52,7 @@ class Sharing:
             raise ValueError("The cache cannot give all of the prompt's images or the like. Pass them again.")
         if rows and any(2 * match.shared < rows[match.row].stem - 1 for match in matches):
             problem = "input_ids does not start as the cache's conversation does, so it replaces it."
-            warnings.warn(f"{problem} To continue, pass all of it.", SFIWarning, stacklevel=5)
+            warnings.warn(f"{problem} To continue, pass all of it.", SFIWarning, stacklevel=7)
 
     def feed(self, prompts: list[Prompt], matches: list[Match], needs: list[int], needs_logits: bool) -> Tensor | None:
         """As `Prefill.feed`. The cache's rows become the prompts, with room for what each `needs`."""

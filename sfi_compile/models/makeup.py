@@ -91,7 +91,7 @@ class Makeup:
         return [self._code(each) for each in hooks if package_of(each) != "transformers"]
 
     def _code(self, value: Any) -> Any:
-        if is_users(value) or is_users(getattr(value, "__wrapped__", None)):
+        if isinstance(value, torch.nn.Module) or is_users(value) or is_users(getattr(value, "__wrapped__", None)):
             self.users_code.append(value)
         return getattr(code := code_of(value), "__code__", code)
 

@@ -9,6 +9,7 @@ import torch
 from decoding import random_tokens, tiny_model
 from generating import Recorder, assert_as_transformers, generate
 
+import sfi_compile
 from sfi_compile.decode.cache import Cache
 
 
@@ -118,3 +119,11 @@ def test_a_sample_from_nan_is_an_error_and_poisons_no_later_call(settings, exact
     with hook, pytest.raises(RuntimeError, match="Cannot sample row 0: its probabilities hold NaN"):
         generate(model, first.sequences, cache=first.cache, **sampled)
     assert_as_transformers(model, next_turn(first, 2), options={"dense_layers": [1]}, cache=first.cache, exact=exact)
+
+
+def test_warnings_name_the_callers_line():
+    model = tiny_model(max_position_embeddings=24)
+    cache = generate(model, random_tokens(1, 20), new=0).cache
+    with pytest.warns(sfi_compile.SFIWarning) as caught:
+        sfi_compile.generate(model, random_tokens(1, 22), max_new_tokens=5, options={"compiler": "eager"}, cache=cache)
+    assert [each.filename for each in caught if each.category is sfi_compile.SFIWarning] == [__file__] * 2
