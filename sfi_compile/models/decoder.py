@@ -44,7 +44,7 @@ class Decoder:
         if self.model.config.is_encoder_decoder:
             raise Unsupported("it is an encoder-decoder")
         # An adapter's wrapper passes its keywords on, unless it adds positions to the prompt.
-        self.inner = uncompiled(self.model.get_base_model())[0] if hasattr(self.model, "get_base_model") else self.model
+        self.inner = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
         adapter = getattr(self.model, "active_peft_config", None)
         is_prompt_learning = getattr(adapter, "is_prompt_learning", False)
         self.adds_positions = is_prompt_learning and self.model.has_active_enabled_adapter

@@ -12,6 +12,8 @@ import torch
 from sfi_compile.torch_private.names import private
 
 _BUILT_IN = set(vars(torch.nn.Module())) - {"training"}
+# Dynamo's way from a module through a wrapped forward, as accelerate makes them, back to that module.
+_BACK_TO_SELF = re.compile(r"(^|\.)\w+(\.func|\.__wrapped__)*\.(__self__|args\[0\])")
 
 
 def calling_frames() -> Iterator[FrameType]:
@@ -32,7 +34,7 @@ def module_calls() -> Iterator[tuple[torch.nn.Module, tuple, dict[str, Any]]]:
 
 def uncompiled_path(module_path: str) -> str:
     """As it would be if no module on the way had been wrapped by `torch.compile`, or reached through its method."""
-    parts = re.sub(r"(^|\.)\w+(\.func|\.__wrapped__)*\.__self__", "", module_path).split(".")
+    parts = _BACK_TO_SELF.sub("", module_path).split(".")
     return ".".join(part for part in parts if part not in ("_orig_mod", ""))
 
 
@@ -100,16 +102,20 @@ def identity_of(module: torch.nn.Module) -> tuple[int, int]:
 def compile_along(
     inner: torch.nn.Module, wrapper: torch.nn.Module, wrappers_call: Any, compile_function: Callable[[Any], Any]
 ) -> None:
-    """Calls of `inner` are compiled for as long as `wrappers_call` is in place in `wrapper`."""
+    """In `wrapper.generate`, calls of `inner` are compiled for as long as `wrappers_call` is in place."""
     if hasattr(inner._compiled_call_impl, "sfi_options"):
         return
     plain, outer, outer_call = inner._call_impl, weakref.ref(wrapper), weakref.ref(wrappers_call)
     earlier, compiled = inner._compiled_call_impl or plain, compile_function(plain)
 
+    def is_on() -> bool:
+        own, own_call = outer(), outer_call()
+        if own is None or own_call is None or own_call not in (vars(own).get("forward"), own._compiled_call_impl):
+            return False
+        return any(each.f_code.co_name == "generate" and each.f_locals.get("self") is own for each in calling_frames())
+
     def call(*args: Any, **kwargs: Any) -> Any:
-        in_place = [vars(outer() or inner).get(name) for name in ("forward", "_compiled_call_impl")]
-        is_on = outer_call() is not None and outer_call() in in_place
-        return (compiled if is_on else earlier)(*args, **kwargs)
+        return (compiled if not torch.compiler.is_compiling() and is_on() else earlier)(*args, **kwargs)
 
     inner._compiled_call_impl = call
 

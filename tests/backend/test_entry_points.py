@@ -24,6 +24,7 @@ from decoding import (
     random_tokens,
     sfi_options,
     tiny_model,
+    unique_graphs,
 )
 from generating import lora
 from kernel_rig import DEVICE
@@ -229,7 +230,12 @@ def test_an_adapters_wrapper_that_is_compiled_in_place_generates_with_sfi(way):
     with sfi_compile.report() as report:
         assert_close(way(model, options)(**settings).logits, expected)
     assert (report.rewritten, report.steps) == (2, 12)
+    graphs = unique_graphs()
     assert_close(sfi_compile.generate(model, **settings).logits, expected)
+    assert unique_graphs() == graphs + 1, "the loop compiles its step, and nothing else"
+    with sfi_compile.report() as report:
+        decode(model, model, new_cache(model, "static"), prompt, 57)
+    assert (report.rewritten, report.steps) == (2, 3)
 
 
 def test_a_layer_that_is_offloaded_to_disk_counts_once(checkpoint, tmp_path):
