@@ -33,7 +33,7 @@ class Makeup:
         self.others: list[Tensor] = []
         self.settings: list[tuple[str, Any]] = []  # by name, in plain values that keep no model alive
         self.users_code: list[Any] = []  # such as hooks
-        self._seen, self._rotary = set[int](), decoder.rotary.stand_ins
+        self._seen, self._kinds, self._rotary = set[int](), set[type](), decoder.rotary.stand_ins
         self._adapters = set(getattr(decoder.model, "peft_config", ()))
         self.settings.append(("hooks", self._hooks(global_hooks())))
         self._visit(decoder.inner, "", ())
@@ -48,8 +48,9 @@ class Makeup:
         kind, (children, weights, attributes, hooks) = type(module), parts_of(module)
         self.settings.append((path, (kind, self._hooks(hooks))))
         self._seen.add(id(module))
-        if self._is_new(kind):
-            self.settings.append(("methods", [self._code(each) for each in _functions_of(kind)]))
+        if kind not in self._kinds:
+            self._kinds.add(kind)
+            self.settings.append(("methods", [self._code(each) for each in (kind, *_functions_of(kind))]))
         if path in self._rotary:  # it works its frequencies out anew from these
             attributes = {name: each for name, each in attributes.items() if "original" in name or name == "config"}
         own_idle = idle_adapters(module, self._adapters) if self._adapters else ()

@@ -41,14 +41,16 @@ def code_of(value: Any) -> FunctionType | type:
 
 def reached_from(roots: Iterable[Any], known: set[int]) -> tuple[list[Any], list[Tensor]]:
     """Plain values and tensors, but for those behind the `known` ids. If there are too many, one equals no other."""
-    values, tensors, waiting, seen = list[Any](), list[Tensor](), deque(roots), dict[int, Any]()
+    values, tensors, waiting, seen = list[Any](), list[Tensor](), deque(roots), dict[int, tuple[int, Any]]()
     while waiting:
         if len(values) + len(waiting) > _MOST_VALUES:
             return [object()], []
         if isinstance(value := waiting.popleft(), (*PLAIN, np.generic)):
             values.append(value)
-        elif id(value) not in known and id(value) not in seen:
-            seen[id(value)] = value  # or a later one could get its id
+        elif id(value) in known or id(value) in seen:  # which of them it is still counts
+            values.append(("again", seen[id(value)][0] if id(value) in seen else id(value)))
+        else:
+            seen[id(value)] = len(seen), value  # held, or a later one could get its id
             tensors += [value] if isinstance(value, Tensor) else []
             waiting += (parts := list(itertools.islice(_parts_of(value), _MOST_VALUES + 1)))
             values.append((getattr(code := code_of(value), "__code__", code), len(parts)))
@@ -94,7 +96,7 @@ def _variables_of(function: FunctionType) -> Iterator[Any]:
             yield cell.cell_contents
     names = list(_names_in(function.__code__))
     for value in (function.__globals__[name] for name in names if name in function.__globals__):
-        if isinstance(value, ModuleType) and value.__name__.partition(".")[0] not in _LIBRARIES - {"os"}:
+        if isinstance(value, ModuleType) and value.__name__.partition(".")[0] not in _LIBRARIES - {"os"}:  # environ
             yield from (vars(value)[name] for name in names if name in vars(value))
         yield value
 

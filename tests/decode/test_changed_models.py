@@ -100,6 +100,32 @@ def test_a_hook_that_steers_otherwise_is_a_change(way, monkeypatch):
     assert_fed_again_once(model, prompt, earlier)
 
 
+@pytest.mark.parametrize("among", ["its own vectors", "the model's weights"])
+def test_so_is_a_hook_that_turns_to_another_object_that_is_already_known(among):
+    model, prompt = tiny_model(), random_tokens(1, 40)
+    norms = model.model.norm.weight, model.model.layers[0].input_layernorm.weight.mul_(-1)
+    vectors = norms if among == "the model's weights" else torch.randn(2, 64, device=DEVICE).unbind()
+    state = {"all": vectors, "chosen": [[vectors[0]]]}
+    model.model.layers[0].register_forward_hook(lambda module, inputs, output: output + 3 * state["chosen"][0][0])
+    earlier = generate(model, prompt, new=1)
+    state["chosen"][0][0] = vectors[1]
+    assert_fed_again_once(model, prompt, earlier)
+
+
+def test_so_is_an_attribute_of_a_users_class():
+    class Scaled(torch.nn.Module):
+        factor = 1.0
+
+        def forward(self, hidden):
+            return hidden * self.factor
+
+    model, prompt = tiny_model(), random_tokens(1, 40)
+    model.model.layers[0].mlp.act_fn = Scaled()
+    earlier = generate(model, prompt, new=1)
+    Scaled.factor = -2.0
+    assert_fed_again_once(model, prompt, earlier)
+
+
 def test_a_hook_that_collects_sees_only_the_prompt_and_is_no_change(tmp_path):
     model, prompt, seen = tiny_model(), random_tokens(1, 40), []
     model.model.layers[0].register_forward_hook(lambda module, inputs, output: seen.append(output))
