@@ -37,8 +37,7 @@ class _Impl:
         # Dense layers too: vLLM would pad their pages to the same size anyway.
         if self._policy.scans_within(self._engine.longest):
             shown = functools.partial(pages.without_sketch, head_size=self.head_size)
-            extra = pages.sketch_bytes(self.head_size, self._policy.bits, act_dtype)
-            self._layer.widen_pages(functools.partial(_with_sketch, sketch_bytes=extra), shown)
+            self._layer.widen_pages(functools.partial(_with_sketch, bits=self._policy.bits, dtype=act_dtype), shown)
 
     def fused_output_quant_supported(self, quant_key: Any) -> bool:
         return False
@@ -112,7 +111,8 @@ class _Builder:
 
 class _Backend:
     supported_kv_cache_dtypes = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
-    sketch_bytes = 0
+    sketch_bits = 0
+    centre_dtype: torch.dtype
 
     @staticmethod
     def get_name() -> str:
@@ -122,11 +122,13 @@ class _Backend:
     def get_preferred_block_size(cls, default_block_size: int) -> int:
         """The scan is faster if a block of the sketch is in one page."""
         dense: Any = super()
-        return dense.get_preferred_block_size(BLOCK if cls.sketch_bytes else default_block_size)
+        return dense.get_preferred_block_size(BLOCK if cls.sketch_bits else default_block_size)
 
     @classmethod
     def customize_spec(cls, spec: Any) -> Any:
-        return private.widened(spec, cls.sketch_bytes) if cls.sketch_bytes else spec
+        if not cls.sketch_bits:
+            return spec
+        return private.widened(spec, pages.sketch_bytes(spec.head_size, cls.sketch_bits, cls.centre_dtype))
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
@@ -148,8 +150,9 @@ def _extended(dense: Any) -> Any:
 
 
 @functools.cache
-def _with_sketch(backend: Any, sketch_bytes: int) -> Any:
-    return type(backend.__name__, (backend,), {"__module__": backend.__module__, "sketch_bytes": sketch_bytes})
+def _with_sketch(backend: Any, bits: int, dtype: torch.dtype) -> Any:
+    attributes = {"__module__": backend.__module__, "sketch_bits": bits, "centre_dtype": dtype}
+    return type(backend.__name__, (backend,), attributes)
 
 
 _BACKENDS = {dense: _extended(dense) for dense in private.DENSE_BACKENDS}
