@@ -62,10 +62,8 @@ def check_by_contents(fingerprint: str | None, cache: Cache, decoder: Decoder, m
     for number, row in enumerate(cache.rows):
         ids = row.marks[: min(probe.TOKENS, row.exact_count)]
         if len(ids) and not (row.regime or row.media_end) and ids.min() >= 0 and ids.max() < decoder.vocabulary:
-            fresh, whole = (
-                probe.filled_with(decoder, ids),
-                [at for at, each in enumerate(cache.stores) if not each.window],
-            )
+            fresh = probe.filled_with(decoder, ids)
+            whole = [store for store, each in enumerate(cache.stores) if not each.window]
             ours = [each for store in whole for each in fresh.first_positions(store, 0, len(ids))]
             theirs = [each for store in whole for each in cache.first_positions(store, number, len(ids))]
             if not probe.differ_by_rounding(ours, theirs, decoder, is_fp8=bool(cache.scales)):

@@ -35,7 +35,7 @@ class Makeup:
         self.users_code: list[Any] = []  # such as hooks
         self._seen, self._kinds, self._rotary = set[int](), set[type](), decoder.rotary.stand_ins
         self._adapters = set(getattr(decoder.model, "peft_config", ()))
-        self.settings.append(("hooks", self._hooks(global_hooks())))
+        self.settings.append(("hooks", self._hooks([hook for table in global_hooks() for hook in table.values()])))
         self._visit(decoder.inner, "", ())
         if decoder.adds_positions:
             self._visit(decoder.model.prompt_encoder[decoder.model.active_adapter], "prompt", ())

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from sfi_compile.checks import SFIWarning
 from sfi_compile.garbage import without_collecting
+from sfi_compile.torch_private.modules import global_hooks
 from sfi_compile.torch_private.names import MissingName, private
 
 _RECOMPILE_LIMIT = 1024  # a block that is compiled on its own takes several graphs for each layer
@@ -64,7 +65,7 @@ class FrameCompiler:
 
 def _guard_global_hooks(guards: Any) -> None:
     """Dynamo never guards those that apply to all modules."""
-    before, after = (private(f"torch.nn.modules.module:_global_forward_{kind}") for kind in ("pre_hooks", "hooks"))
+    before, after = global_hooks()
     traced = [*before, *after]
     guards.root.add_lambda_guard(lambda _: [*before, *after] == traced, ["the global hooks are unchanged"], None)
 

@@ -80,9 +80,9 @@ def parts_of(module: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any
     return module._modules, weights, others, [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
-def global_hooks() -> list[Any]:
-    tables = (private(f"torch.nn.modules.module:_global_forward_{kind}") for kind in ("pre_hooks", "hooks"))
-    return [hook for table in tables for hook in table.values()]
+def global_hooks() -> list[dict[int, Any]]:
+    """torch's own tables of those that run before and after every module."""
+    return [private(f"torch.nn.modules.module:_global_forward_{kind}") for kind in ("pre_hooks", "hooks")]
 
 
 def without_hooks(module: torch.nn.Module) -> Any:
