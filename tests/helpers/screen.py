@@ -69,7 +69,7 @@ def screen(name):
         return DIFFERS, str(((ours - theirs).abs().amax(2) / theirs.std()).tolist())
     if report.rewritten and report.steps != _NEW - 1:
         return FAILS, "SFI did not run in every step"
-    return RUNS, "" if report.rewritten else "every layer has a window"
+    return RUNS, "" if report.rewritten else "dense: " + "; ".join(sorted(set(report.skipped.values())))
 
 
 def _alone(model, ids, mask):
