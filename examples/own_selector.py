@@ -1,6 +1,8 @@
-"""A selector of your own. To see what it costs in quality, run this from the clone:
+"""A selector of your own, for the paper's method: `options={"preset": "paper", "selector": attention_and_key_norm}`.
 
-PYTHONPATH=. sfi eval MODEL --selector examples.own_selector:attention_and_key_norm
+To see what it costs in quality, run this from the clone:
+
+PYTHONPATH=. sfi eval MODEL --preset paper --selector examples.own_selector:attention_and_key_norm
 """
 
 import torch

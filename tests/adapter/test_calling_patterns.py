@@ -10,16 +10,21 @@ import pytest
 import torch
 import transformers
 from decoding import (
-    CACHES,
     LAYERS,
+    PAPER,
+    PROMPT,
     SMALL,
+    STEADY,
+    WHOLE,
     assert_close,
     assert_differs,
+    assert_sampled,
     character_tokenizer,
     compile_sfi,
     decode,
     decode_dense,
     decode_naive,
+    decode_with,
     feed,
     left_padding,
     new_cache,
@@ -28,26 +33,33 @@ from decoding import (
     tiny_model,
     unique_graphs,
 )
+from following import check_generation, check_steps, slow, watched
 from kernel_rig import DEVICE
 
 import sfi_compile
 from sfi_compile import SFIWarning
-from sfi_compile.adapter import store
 from sfi_compile.adapter.cache_state import CacheState
 from sfi_compile.runtime import ops
 
-BUDGET = SMALL["sink"] + SMALL["selected"] + SMALL["recent"]
+BUDGET = PAPER["sink"] + PAPER["selected"] + PAPER["recent"]
 LOGITS = {"max_new_tokens": 8, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-STEADY = {**SMALL, "max_interval": 100, "trigger": "interval", "guard": None}
 
 
-def follows_the_method(model, compiled, cache, tokens, prompt_length, **options):
-    logits = decode(model, compiled, new_cache(model, cache), tokens, prompt_length)
-    assert_close(logits, decode_naive(model, tokens, prompt_length, **SMALL | options)[0])
+@pytest.mark.parametrize("cache", ["static", slow("dynamic")])
+def test_lengths_from_one_token_to_just_past_where_a_scan_pays(cache):
+    model = tiny_model()
+    compiled = compile_sfi(model, **SMALL)
+    for prompt_length in (1, WHOLE - 3):
+        tokens = random_tokens(1, prompt_length + 6)
+        with watched() as run:
+            logits = decode(model, compiled, new_cache(model, cache), tokens, prompt_length)
+        assert_close(logits[:, :3], decode_dense(model, tokens, prompt_length)[:, :3])
+        assert_close(logits, decode_with(run.reading(), model, tokens, prompt_length))
+    assert_differs(logits[:, 3], decode_dense(model, tokens, prompt_length)[:, 3])
 
 
-@pytest.mark.parametrize("cache", CACHES)
-def test_lengths_from_one_token_to_just_past_the_budget(cache):
+@pytest.mark.parametrize("cache", ["static", slow("dynamic")])
+def test_lengths_from_one_token_to_just_past_the_papers_budget(cache):
     model = tiny_model()
     compiled = compile_sfi(model, **STEADY)
     for prompt_length in (1, BUDGET - 2, BUDGET - 1, BUDGET, BUDGET + 1):
@@ -71,23 +83,20 @@ def test_rows_of_5_and_300_tokens_and_a_padded_second_turn_are_as_if_alone(atten
         logits = [decode(model, compiled, kv, tokens[:, : first + 4], first, mask)]
         feed(model, kv, tokens, first + 4, second, mask)
         logits += [feed(compiled, kv, tokens, step, step + 1, mask)[:, None] for step in range(second, second + 6)]
-        return torch.cat(logits, 1), store.states_of(kv.layers[-1].keys)[0]
+        return torch.cat(logits, 1)
 
     compiled = compile_sfi(model, **STEADY)
-    together, kept = two_turns(tokens, mask, 300, 324)
-    sinks = [kept.buffers.batch.positions_of(row, kept.buffers.state.heads.kept[-1, row, 0, :2]) for row in range(2)]
-    assert [each.tolist() for each in sinks] == [[295, 296], [0, 1]]
+    together = two_turns(tokens, mask, 300, 324)
     for row, (first, second) in enumerate([(5, 29), (300, 308)]):
         own = tokens[row, mask[row] == 1][None]
-        assert_close(together[row], two_turns(own, torch.ones_like(own), first, second)[0][0])
+        assert_close(together[row], two_turns(own, torch.ones_like(own), first, second)[0])
 
 
-@pytest.mark.parametrize("cache", CACHES)
+@pytest.mark.parametrize(("cache", "options"), [("static", SMALL), ("dynamic", PAPER)], ids=["static", "dynamic"])
 @pytest.mark.slow
-def test_two_models_of_one_class_in_two_threads_at_once(cache):
-    models, tokens = [tiny_model(), tiny_model()], [random_tokens(1, 80) for _ in range(2)]
-    expected = [decode_naive(model, ids, 60, **SMALL)[0] for model, ids in zip(models, tokens, strict=True)]
-    compiled, barrier = [compile_sfi(model, layout="packed", **SMALL) for model in models], threading.Barrier(2)
+def test_two_models_of_one_class_in_two_threads_at_once(cache, options):
+    models, tokens = [tiny_model(), tiny_model()], [random_tokens(1, PROMPT + 20) for _ in range(2)]
+    compiled, barrier = [compile_sfi(model, **options) for model in models], threading.Barrier(2)
 
     @torch.no_grad()
     def converse(model, ids):
@@ -95,41 +104,45 @@ def test_two_models_of_one_class_in_two_threads_at_once(cache):
             barrier.wait(timeout=120)
             return compiled[model](*args, **keywords)
 
-        return decode(models[model], step, new_cache(models[model], cache), tokens[ids], 60)
+        return decode(models[model], step, new_cache(models[model], cache), tokens[ids], PROMPT)
+
+    def alone(model, ids):
+        kv = new_cache(models[model], cache)
+        return check_steps(models[model], compiled[model], kv, tokens[ids], options=options)[0]
 
     with ThreadPoolExecutor(2) as pool:
-        assert_close(list(pool.map(converse, (0, 1), (0, 1))), expected)
-        one_model = list(pool.map(converse, (0, 0), (0, 1)))
-    assert_close(one_model, [expected[0], decode_naive(models[0], tokens[1], 60, **SMALL)[0]])
+        for chosen in ((0, 1), (0, 0)):
+            together = list(pool.map(converse, chosen, (0, 1)))
+            assert_close(together, list(map(alone, chosen, (0, 1))))
 
 
 def test_a_streamer_thread():
-    model, prompt, tokenizer = tiny_model(), random_tokens(1, 50), character_tokenizer()
+    model, prompt, tokenizer = tiny_model(), random_tokens(1, PROMPT), character_tokenizer()
     compiled, streamer = compile_sfi(model, **SMALL), transformers.TextIteratorStreamer(tokenizer, True, 120)
-    with ThreadPoolExecutor(1) as pool, sfi_compile.report() as report:
+    with ThreadPoolExecutor(1) as pool, watched() as run:
         future = pool.submit(compiled.generate, prompt, streamer=streamer, **LOGITS)
         text, output = "".join(streamer), future.result()
-    assert text == tokenizer.decode(output.sequences[0, 50:]) and report.steps == 7
-    assert_close(torch.stack(output.logits[1:], 1), decode_naive(model, output.sequences[:, :-1], 50, **SMALL)[0])
+    assert text == tokenizer.decode(output.sequences[0, PROMPT:]) and run.report.steps == 7
+    run.assert_follows(torch.stack(output.logits[1:], 1), model, output.sequences[:, :-1])
 
 
-@pytest.mark.parametrize("cache", [None, "static"])
-def test_beam_search_is_dense_with_a_warning_even_under_a_small_budget(cache):
-    model, prompt = tiny_model(), random_tokens(2, 40)
+@pytest.mark.parametrize(("cache", "options"), [("static", SMALL), slow(None, SMALL), slow("static", PAPER)])
+def test_beam_search_is_dense_with_a_warning_even_under_a_small_budget(cache, options):
+    model, prompt = tiny_model(), random_tokens(2, PROMPT)
     keywords = {**LOGITS, "num_beams": 3, "cache_implementation": cache, "disable_compile": True}
     with pytest.warns(SFIWarning, match="as in beam search"):
-        output = compile_sfi(model, layout="packed", **SMALL).generate(prompt, **keywords)
+        output = compile_sfi(model, **options).generate(prompt, **keywords)
     assert_close(output.logits, model.generate(prompt, **keywords).logits)
 
 
-@pytest.mark.parametrize("layout", ["indexed", "packed"])
-def test_rows_reordered_in_place_never_read_anothers_content(layout):
-    model, tokens = tiny_model(), random_tokens(2, 84)
-    tokens[1, 56:] = tokens[0, 56:]
-    compiled, cache = compile_sfi(model, layout=layout, **STEADY), new_cache(model, "static")
-    decode(model, compiled, cache, tokens[:, :64], 60)
+@pytest.mark.parametrize("options", [SMALL, slow(STEADY)], ids=["default", "paper"])
+def test_rows_reordered_in_place_never_read_anothers_content(options):
+    model, tokens = tiny_model(), random_tokens(2, PROMPT + 24)
+    tokens[1, PROMPT - 4 :] = tokens[0, PROMPT - 4 :]
+    compiled, cache = compile_sfi(model, **options), new_cache(model, "static")
+    check_steps(model, compiled, cache, tokens[:, : PROMPT + 4], options=options)
     with pytest.warns(SFIWarning, match="do not grow by one a step"):
-        for position in range(64, 84):
+        for position in range(PROMPT + 4, PROMPT + 24):
             for layer in cache.layers:
                 layer.keys.copy_(layer.keys.flip(0))
                 layer.values.copy_(layer.values.flip(0))
@@ -137,7 +150,7 @@ def test_rows_reordered_in_place_never_read_anothers_content(layout):
             assert_close(feed(compiled, cache, tokens, position, position + 1), dense)
 
 
-@pytest.mark.parametrize("way_in", ["one-liner", "in place"])
+@pytest.mark.parametrize("way_in", ["one-liner", slow("in place")])
 def test_assisted_decoding_is_dense_with_a_warning(way_in):
     model, assistant, prompt = tiny_model(), tiny_model(num_hidden_layers=1), random_tokens(1, 30)
     keywords = {**LOGITS, "max_new_tokens": 3, "assistant_model": assistant}
@@ -150,30 +163,29 @@ def test_assisted_decoding_is_dense_with_a_warning(way_in):
 
 
 def test_several_sequences_of_one_prompt_and_embeddings_as_the_prompt():
-    model, prompt = tiny_model(), random_tokens(1, 50)
-    compiled, keywords = compile_sfi(model, layout="packed", **SMALL), {**LOGITS, "do_sample": True, "top_k": 0}
-    output = compiled.generate(prompt, num_return_sequences=3, **keywords)
+    model, prompt = tiny_model(), random_tokens(1, PROMPT)
+    compiled, keywords = compile_sfi(model, **SMALL), {**LOGITS, "do_sample": True, "top_k": 0}
+    output, _ = check_generation(model, lambda: compiled.generate(prompt, num_return_sequences=3, **keywords))
     assert len(output.sequences.unique(dim=0)) == 3
-    assert_close(torch.stack(output.logits[1:], 1), decode_naive(model, output.sequences[:, :-1], 50, **SMALL)[0])
 
-    with sfi_compile.report() as report:
-        embedded = compiled.generate(inputs_embeds=model.get_input_embeddings()(prompt), **LOGITS)
-    assert report.steps == 7 and report.kv_read_share < 1
-    assert_close(embedded.logits, compiled.generate(prompt, **LOGITS).logits)
+    with watched() as run:
+        output = compiled.generate(inputs_embeds=model.get_input_embeddings()(prompt), **LOGITS)
+    run.assert_follows(torch.stack(output.logits[1:], 1), model, torch.cat([prompt, output.sequences[:, :-1]], 1))
+    assert run.report.steps == 7
 
 
+@pytest.mark.slow
 def test_a_lora_adapter_on_off_and_on():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(
         task_type="CAUSAL_LM", target_modules=["q_proj", "k_proj", "v_proj"], init_lora_weights=False
     )
-    model, tokens = peft.get_peft_model(tiny_model(), config).eval(), random_tokens(1, 46)
+    model, prompt = peft.get_peft_model(tiny_model(), config).eval(), random_tokens(1, PROMPT)
     compiled, seen = compile_sfi(model, **SMALL), []
     for context in (contextlib.nullcontext, model.disable_adapter, contextlib.nullcontext):
-        with context(), sfi_compile.report() as report:
-            output = compiled.generate(input_ids=tokens[:, :40], **LOGITS)
-            seen.append(torch.stack(output.logits[1:], 1))
-            assert_close(seen[-1], decode_naive(model, output.sequences[:, :-1], 40, **SMALL)[0])
+        with context():
+            output, report = check_generation(model, lambda: compiled.generate(input_ids=prompt, **LOGITS))
+        seen.append(torch.stack(output.logits[1:], 1))
         assert (report.rewritten, report.steps) == (LAYERS, 7)
     assert_differs(seen[0], seen[1])
 
@@ -191,30 +203,30 @@ def test_an_adapter_that_adds_to_the_prompt_keeps_its_effect():
 
 def test_torchao_weight_only_quantisation():
     quantization = pytest.importorskip("torchao.quantization")
-    model, tokens = tiny_model(), random_tokens(1, 68)
-    before = decode_dense(model, tokens, 60)
+    model, tokens = tiny_model(), random_tokens(1, PROMPT + 8)
+    before = decode_dense(model, tokens, PROMPT)
     quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
-    assert_differs(decode_dense(model, tokens, 60), before)
-    follows_the_method(model, compile_sfi(model, **SMALL), "static", tokens, 60)
+    assert_differs(decode_dense(model, tokens, PROMPT), before)
+    check_steps(model, compile_sfi(model, **SMALL), "static", tokens)
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
-def test_nan_in_unwritten_slots_and_a_fully_masked_row_reach_nobody(attention):
-    model, tokens = tiny_model(attn_implementation=attention), random_tokens(2, 70)
-    compiled, cache = compile_sfi(model, layout="packed", **SMALL), new_cache(model, "static", 80)
-    expected = decode(model, compiled, new_cache(model, "static", 80), tokens, 60, left_padding(tokens, 0, 0))
-    feed(model, cache, tokens, 0, 60)
+@pytest.mark.parametrize(("attention", "options"), [("sdpa", SMALL), slow("eager", SMALL), slow("sdpa", PAPER)])
+def test_nan_in_unwritten_slots_and_a_fully_masked_row_reach_nobody(attention, options):
+    model, tokens = tiny_model(attn_implementation=attention), random_tokens(2, PROMPT + 10)
+    compiled, cache, unpadded = compile_sfi(model, **options), new_cache(model, "static"), left_padding(tokens, 0, 0)
+    expected, _ = check_steps(model, compiled, new_cache(model, "static"), tokens, PROMPT, unpadded, options)
+    feed(model, cache, tokens, 0, PROMPT, unpadded)
     for layer in cache.layers:
-        layer.keys[:, :, 60:] = layer.values[:, :, 60:] = torch.nan
-    for position in range(60, 70):
-        mask = left_padding(tokens, 0, 70 if position == 63 else 0)
-        logits = feed(compiled, cache, tokens, position, position + 1, mask)
+        layer.keys[:, :, PROMPT:] = layer.values[:, :, PROMPT:] = torch.nan
+    for step in range(10):
+        mask = left_padding(tokens, 0, PROMPT + 10 if step == 3 else 0)
+        logits = feed(compiled, cache, tokens, PROMPT + step, PROMPT + step + 1, mask)
         assert logits.isfinite().all()
-        assert_close(logits[0], expected[0, position - 60])
+        assert_close(logits[0], expected[0, step])
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", [{}, {"guard": None}], ids=["default", "classic"])
+@pytest.mark.parametrize("options", [{}, {"preset": "paper", "trigger": "interval"}], ids=["default", "paper"])
 def test_the_last_row_of_a_cache_of_more_than_two_to_the_31_elements(options):
     if torch.cuda.mem_get_info()[0] < 24 * 2**30:
         pytest.skip("needs 24 GiB of free GPU memory")
@@ -248,8 +260,9 @@ def bytes_in_tensors():
 def test_200_calls_level_off(cache, replays):
     model, graphs_before = tiny_model(num_hidden_layers=1), unique_graphs()
     compiled = compile_sfi(model, **SMALL, compiler="auto" if cache else "eager")
-    sizes, marks = torch.stack([torch.randint(1, 5, (200,)), torch.randint(2, 70, (200,))], 1).tolist(), []
-    for call, (rows, length) in enumerate([*sizes[:-1], (2, 60)]):
+    sizes, marks = torch.stack([torch.randint(1, 5, (200,)), torch.randint(2, 300, (200,))], 1).tolist(), []
+    sizes[99] = sizes[199] = 2, PROMPT
+    for call, (rows, length) in enumerate(sizes):
         replays.clear()
         prompt = random_tokens(rows, length)
         keywords = {"cache_implementation": cache or "dynamic", "attention_mask": left_padding(prompt, *[0] * rows)}
@@ -262,35 +275,41 @@ def test_200_calls_level_off(cache, replays):
     (graphs, states, memory), last = marks
     assert 0 < last[0] == graphs < 10 and last[1] <= states
     assert memory > 0 and last[2] - memory < 100 * 1024, "the smallest cache takes 2 KiB"
-    assert report.kv_read_share < 1 and len(replays) == (2 if cache and DEVICE.type == "cuda" else 0)
+    assert_sampled(report)
+    assert len(replays) == (2 if cache and DEVICE.type == "cuda" else 0)
 
 
-@pytest.mark.parametrize("trained", ["model.layers.0", "lm_head"])
+@pytest.mark.parametrize("trained", ["model.layers.0", slow("lm_head")])
 def test_with_gradients_all_is_dense_and_they_are_right(trained):
-    model, tokens = tiny_model().requires_grad_(False), random_tokens(1, 43)
+    model, tokens = tiny_model().requires_grad_(False), random_tokens(1, PROMPT + 3)
     weights = list(model.get_submodule(trained).requires_grad_().parameters())
 
     def gradients(step_model):
-        return torch.autograd.grad(decode(model, step_model, new_cache(model, "dynamic"), tokens, 40).sum(), weights)
+        logits = decode(model, step_model, new_cache(model, "dynamic"), tokens, PROMPT)
+        return torch.autograd.grad(logits.sum(), weights)
 
     with torch.enable_grad(), pytest.warns(SFIWarning, match="gradients are enabled"):
         assert_close(gradients(compile_sfi(model, **SMALL)), gradients(model))
 
 
 def test_training_mode_is_dense_until_eval():
-    model, tokens = tiny_model().train(), random_tokens(1, 46)
+    model, tokens = tiny_model().train(), random_tokens(1, PROMPT + 6)
     compiled = compile_sfi(model, **SMALL)
     with pytest.warns(SFIWarning, match="training mode"):
-        assert_close(decode(model, compiled, new_cache(model, "static"), tokens, 40), decode_dense(model, tokens, 40))
-    follows_the_method(model.eval(), compiled, "static", tokens, 40)
+        logits = decode(model, compiled, new_cache(model, "static"), tokens, PROMPT)
+    assert_close(logits, decode_dense(model, tokens, PROMPT))
+    check_steps(model.eval(), compiled, "static", tokens)
 
 
-@pytest.mark.parametrize(("error", "cache"), [(KeyboardInterrupt, "static"), (ValueError, "dynamic")])
-def test_the_call_after_an_interrupted_step_is_right(error, cache, monkeypatch):
-    model, tokens = tiny_model(), random_tokens(1, 70)
-    compiled, kv = compile_sfi(model, layout="packed", **SMALL), new_cache(model, cache)
-    decode(model, compiled, kv, tokens[:, :61], 60)
-    before, attend = copy.deepcopy(kv), CacheState.attend
+@pytest.mark.parametrize(
+    ("error", "cache", "options"),
+    [(KeyboardInterrupt, "static", SMALL), slow(ValueError, "dynamic", SMALL), slow(ValueError, "dynamic", PAPER)],
+)
+def test_the_call_after_an_interrupted_step_is_right(error, cache, options, monkeypatch):
+    model, tokens = tiny_model(), random_tokens(1, PROMPT + 10)
+    compiled, kv = compile_sfi(model, **options), new_cache(model, cache)
+    decode(model, compiled, kv, tokens[:, : PROMPT + 2], PROMPT)
+    before, attend, failing = copy.deepcopy(kv), CacheState.attend, (PROMPT + 2, PROMPT + 3)
 
     def fail_in_the_second_layer(self, layer, *others):
         if layer == 1:
@@ -299,8 +318,8 @@ def test_the_call_after_an_interrupted_step_is_right(error, cache, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(error):
         patch.setattr(CacheState, "attend", fail_in_the_second_layer)
-        feed(compiled, kv, tokens, 61, 62)
+        feed(compiled, kv, tokens, *failing)
     if cache == "dynamic":  # a static one has counted the position already, as it would without SFI
-        assert_close(feed(compiled, kv, tokens, 61, 62), feed(model, before, tokens, 61, 62))
+        assert_close(feed(compiled, kv, tokens, *failing), feed(model, before, tokens, *failing))
     kv.reset() if cache == "static" else (kv := new_cache(model, cache))
-    assert_close(decode(model, compiled, kv, tokens, 60), decode_naive(model, tokens, 60, **SMALL)[0])
+    check_steps(model, compiled, kv, tokens, options=options)

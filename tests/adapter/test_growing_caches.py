@@ -5,18 +5,20 @@ import copy
 import pytest
 import torch
 from decoding import (
+    PAPER,
+    PROMPT,
     SMALL,
     assert_close,
     compile_sfi,
     decode,
-    decode_naive,
     feed,
     new_cache,
     random_tokens,
     tiny_model,
     unique_graphs,
 )
-from own_decoder import PROMPT, ROWS, STEPS, Decoder, run, sdpa
+from following import check_steps, slow, watched
+from own_decoder import ROWS, STEPS, Decoder, run, sdpa
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sfi_compile
@@ -56,29 +58,32 @@ def test_a_step_copies_nothing_and_leaves_the_cache_as_cat_would(monkeypatch):
         assert_close((layer.keys, layer.values), (reference.keys, reference.values))
 
 
-def test_moving_to_a_larger_buffer_keeps_the_selection_and_compiles_nothing(monkeypatch):
+@pytest.mark.parametrize("options", [SMALL, slow(PAPER)], ids=["default", "paper"])
+def test_moving_to_a_larger_buffer_keeps_the_state_and_compiles_nothing(options, monkeypatch):
     monkeypatch.setattr(growth, "_LEAST_ROOM", 5)
-    model, tokens = tiny_model(), random_tokens(2, 70)
-    compiled, cache, addresses, graphs = compile_sfi(model, **SMALL), new_cache(model, "dynamic"), [], []
+    monkeypatch.setattr(growth, "_ROOM_SHARE", 1000)
+    model, tokens = tiny_model(), random_tokens(2, PROMPT + 30)
+    compiled, cache, addresses, graphs = compile_sfi(model, **options), new_cache(model, "dynamic"), [], []
 
     def step(ids, **keywords):
         addresses.append(cache.layers[0].keys.untyped_storage().nbytes())
         graphs.append(unique_graphs())
         return compiled(ids, **keywords)
 
-    assert_close(decode(model, step, cache, tokens, 40), decode_naive(model, tokens, 40, **SMALL)[0])
+    check_steps(model, step, cache, tokens, options=options)
     assert len(set(addresses)) > 5 and graphs[-1] == graphs[8]
 
 
-def test_a_fork_and_a_crop_overwrite_nobodys_positions():
-    model, tokens, other = tiny_model(), random_tokens(1, 70), random_tokens(1, 70)
-    compiled, cache = compile_sfi(model, layout="packed", **SMALL), new_cache(model, "dynamic")
-    expected = decode_naive(model, tokens, 60, **SMALL)[0]
-    decode(model, compiled, cache, tokens[:, :64], 60)
-    for position in range(64, 70):
+@pytest.mark.parametrize("options", [SMALL, slow(PAPER)], ids=["default", "paper"])
+def test_a_fork_and_a_crop_overwrite_nobodys_positions(options):
+    model, tokens, other = tiny_model(), random_tokens(1, PROMPT + 10), random_tokens(1, PROMPT + 10)
+    compiled, cache = compile_sfi(model, **options), new_cache(model, "dynamic")
+    expected, _ = check_steps(model, compiled, "dynamic", tokens, options=options)
+    decode(model, compiled, cache, tokens[:, : PROMPT + 4], PROMPT)
+    for position in range(PROMPT + 4, PROMPT + 10):
         fork = copy.copy(cache)
         fork.layers = [copy.copy(layer) for layer in cache.layers]
-        assert_close(feed(compiled, cache, tokens, position, position + 1), expected[:, position - 60])
+        assert_close(feed(compiled, cache, tokens, position, position + 1), expected[:, position - PROMPT])
         if position % 2:
             fork.crop(-3)
         dense = feed(model, copy.deepcopy(fork), other, position, position + 1)
@@ -86,11 +91,13 @@ def test_a_fork_and_a_crop_overwrite_nobodys_positions():
 
 
 def test_a_cache_begun_in_inference_mode_grows_outside_it():
-    model, tokens = tiny_model(), random_tokens(1, 66)
+    model, tokens = tiny_model(), random_tokens(1, PROMPT + 6)
     compiled, cache = compile_sfi(model, **SMALL), new_cache(model, "dynamic")
-    with torch.inference_mode():
-        decode(model, compiled, cache, tokens[:, :65], 60)
-    assert_close(feed(compiled, cache, tokens, 65, 66), decode_naive(model, tokens, 60, **SMALL)[0][:, -1])
+    with watched() as ours:
+        with torch.inference_mode():
+            inside = decode(model, compiled, cache, tokens[:, :-1], PROMPT)
+        outside = feed(compiled, cache, tokens, PROMPT + 5, PROMPT + 6)
+    ours.assert_follows(torch.cat([inside, outside[:, None]], 1), model, tokens)
 
 
 @pytest.mark.parametrize("shares", ["K and V of all layers", "all layers", "K and V of each layer"])
@@ -109,7 +116,7 @@ def test_past_tensors_that_are_one_tensor_grow_apart(shares):
     }[shares]
     ours, theirs, before = list(past), list(past), copy.deepcopy(past)
     with sfi_compile.report() as report:
-        logits = run(model, tokens, compile_sfi(model, preset="classic"), lambda model: ours)
+        logits = run(model, tokens, compile_sfi(model, preset="paper", trigger="interval"), lambda model: ours)
     assert_close(logits, run(model, tokens, model, lambda model: theirs))
     assert_close((ours, past), (theirs, before))
     assert (report.rewritten, report.steps) == (2, STEPS) and report.slow_share < 0.5

@@ -4,13 +4,13 @@ import contextlib
 
 import pytest
 import torch
-from decoding import SMALL, assert_close, assert_differs, random_tokens, sfi_options
-from own_decoder import PROMPT, ROWS, STEPS, Decoder, buffers_by_index, run, sdpa, written
+from decoding import PAPER, PROMPT, assert_close, assert_differs, naive_paper, random_tokens, sfi_options
+from own_decoder import ROWS, STEPS, Decoder, buffers_by_index, run, run_naive, sdpa, written
 
 import sfi_compile
 from sfi_compile.adapter import store
 
-OPTIONS = {**SMALL, "guard": 0.9, "trigger": "interval", "compiler": "auto"}
+OPTIONS = PAPER | {"trigger": "interval", "compiler": "auto"}
 
 
 def rewrites_a_sink(layer, q, k, v, step):
@@ -48,6 +48,13 @@ def logits_and_packing(attend, tokens, edit=None, **options):
     return logits, bool(state.buffers.state.packed)
 
 
+def test_a_cache_that_only_grows_is_packed():
+    tokens = random_tokens(ROWS, PROMPT + STEPS)
+    logits, is_packed = logits_and_packing(buffers_by_index, tokens, layout="packed")
+    assert is_packed
+    assert_close(logits, run_naive(naive_paper(**OPTIONS), tokens))
+
+
 @pytest.mark.parametrize(
     ("attend", "edit", "mode"),
     [
@@ -60,8 +67,7 @@ def logits_and_packing(attend, tokens, edit=None, **options):
 )
 def test_an_old_position_that_is_written_again_is_never_served_stale(attend, edit, mode):
     tokens = random_tokens(ROWS, PROMPT + STEPS)
-    untouched, is_packed = logits_and_packing(buffers_by_index, tokens, layout="packed")
-    assert is_packed
+    untouched = run_naive(naive_paper(**OPTIONS), tokens)
     with mode():
         packed, indexed = (logits_and_packing(attend, tokens, edit, layout=each)[0] for each in ("packed", "indexed"))
     assert_close(packed, indexed)

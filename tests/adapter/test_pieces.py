@@ -1,16 +1,20 @@
 """Models that reach the backend in pieces: by graph breaks, or because their blocks are compiled one by one."""
 
+import copy
+
 import pytest
 import torch
 import transformers
 from decoding import (
-    CACHES,
+    BOUNDARIES,
+    PAPER,
+    PROMPT,
     SMALL,
     assert_close,
+    assert_sampled,
     compile_sfi,
     decode,
     decode_dense,
-    decode_naive,
     new_cache,
     random_tokens,
     save_checkpoint,
@@ -19,7 +23,8 @@ from decoding import (
     unique_graphs,
 )
 from families import Family
-from own_decoder import PROMPT, ROWS, Decoder, run, written
+from following import watched
+from own_decoder import ROWS, Decoder, run, written
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import sfi_compile
@@ -60,26 +65,26 @@ def blocks_wrapped(model, **options):
 
 
 @pytest.mark.parametrize(
-    ("cut", "cache"),
+    ("cut", "cache", "preset"),
     [
-        *((cut, cache) for cut in (break_after_the_cache_write, blocks_in_place) for cache in CACHES),
-        *((cut, "static") for cut in (break_in_the_mlp, blocks_wrapped)),
+        *((cut, "static", "default") for cut in (break_after_the_cache_write, blocks_wrapped)),
+        (blocks_in_place, "dynamic", "default"),
+        *((cut, "static", "paper") for cut in (break_in_the_mlp, blocks_in_place)),
+        (break_after_the_cache_write, "dynamic", "paper"),
     ],
 )
 @pytest.mark.slow
-def test_pieces_follow_the_method_trigger_included(cut, cache):
-    model, tokens = tiny_model(), random_tokens(2, 72)
-    tokens[:, 63] = 1
-    expected, naive = decode_naive(model, tokens, 60, **SMALL)
-    assert naive.slow_head_steps != decode_naive(model, tokens, 60, **SMALL, trigger="interval")[1].slow_head_steps
-    compiled, cache = cut(model, **SMALL, layout="packed"), new_cache(model, cache)
+def test_pieces_follow_the_method_trigger_included(cut, cache, preset):
+    model, tokens, options = tiny_model(), random_tokens(2, PROMPT + 12), PAPER if preset == "paper" else SMALL
+    tokens[:, PROMPT + 3] = BOUNDARIES[0]
+    whole, compiled, cache = copy.deepcopy(model), cut(model, **options), new_cache(model, cache)
     with torch.compiler.set_stance("force_eager"):
-        model(tokens[:, :60], past_key_values=cache)
-    with sfi_compile.report() as report:
-        steps = [compiled(ids.clone(), past_key_values=cache).logits for ids in tokens[:, 60:].split(1, 1)]
-    assert_close(torch.cat(steps, 1), expected)
-    assert (report.rewritten, report.skipped, report.steps) == (2, {}, 12)
-    assert report.slow_share == naive.slow_head_steps / naive.head_steps
+        model(tokens[:, :PROMPT], past_key_values=cache)
+    with watched(options) as ours:
+        steps = [compiled(ids.clone(), past_key_values=cache).logits for ids in tokens[:, PROMPT:].split(1, 1)]
+    ours.assert_follows(torch.cat(steps, 1), whole, tokens)
+    assert (ours.report.rewritten, ours.report.skipped, ours.report.steps) == (2, {}, 12)
+    assert preset != "paper" or ours.report.slow_share > 2 / 12, "which the interval alone would give"
 
 
 def test_blocks_that_share_one_graph_keep_their_names_and_numbers():
@@ -99,6 +104,7 @@ def test_blocks_that_share_one_graph_keep_their_names_and_numbers():
         assert_close(logits, run(whole, tokens, compile_sfi(whole, **options)))
     assert (report.rewritten, report.skipped) == (1, {"layers.1": "it is listed in dense_layers"})
     assert str(report) == str(expected)
+    assert_sampled(report)
 
 
 def test_blocks_find_the_tokenizer_and_a_sliding_block_is_no_cause_for_alarm(tmp_path):
@@ -116,7 +122,7 @@ def test_blocks_find_the_tokenizer_and_a_sliding_block_is_no_cause_for_alarm(tmp
 def test_a_sliding_layer_stays_exact_in_a_piece_that_does_not_show_its_cache():
     mixed = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 32}
     model, tokens = tiny_model("gemma3_text", **mixed), random_tokens(1, 44)
-    dense, compiled = decode_dense(model, tokens, 28), break_after_the_cache_write(model, **SMALL, dense_layers=[1])
+    dense, compiled = decode_dense(model, tokens, 28), break_after_the_cache_write(model, **PAPER, dense_layers=[1])
     cache = new_cache(model, "static")
     with torch.compiler.set_stance("force_eager"):
         model(tokens[:, :28], past_key_values=cache)

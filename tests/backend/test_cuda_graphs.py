@@ -9,12 +9,14 @@ import torch
 import transformers
 from decoding import (
     FAMILIES,
+    PAPER,
+    PROMPT,
     SMALL,
     assert_close,
+    assert_sampled,
     compile_sfi,
     decode,
     decode_dense,
-    decode_naive,
     feed,
     left_padding,
     new_cache,
@@ -22,17 +24,14 @@ from decoding import (
     sfi_options,
     tiny_model,
 )
-from generating import read_back, run_uncaptured
+from following import METHODS, check_generation, check_steps
+from generating import FULL, read_back, run_uncaptured
 
 import sfi_compile
 from examples.own_selector import attention_and_key_norm
 
 pytestmark = pytest.mark.gpu
-METHODS = {
-    "classic": {"preset": "classic"},
-    "paper": {"preset": "paper", "guard": 0.2},
-    "own": {"selector": attention_and_key_norm},
-}
+PRESETS = {"default": {}, "paper": {"preset": "paper"}, "own": {"preset": "paper", "selector": attention_and_key_norm}}
 
 
 @contextmanager
@@ -45,38 +44,25 @@ def no_synchronisation():
 
 
 @pytest.mark.parametrize("cache", ["static", "dynamic"])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", PRESETS)
 def test_a_decode_step_never_waits_for_the_gpu(method, cache):
-    model, tokens = tiny_model(), random_tokens(2, 80)
-    compiled = compile_sfi(model, compiler="auto", **SMALL, **METHODS[method])
-    decode(model, compiled, new_cache(model, cache), tokens, 60)
+    model, tokens = tiny_model(), random_tokens(2, PROMPT + 20)
+    compiled = compile_sfi(model, compiler="auto", **(SMALL if method == "default" else PAPER) | PRESETS[method])
+    decode(model, compiled, new_cache(model, cache), tokens, PROMPT)
     cache = new_cache(model, cache)
-    feed(model, cache, tokens, 0, 60)
+    feed(model, cache, tokens, 0, PROMPT)
     with sfi_compile.report() as report, no_synchronisation():
-        for position in range(60, 80):
-            feed(compiled, cache, tokens, position, position + 1)
-    assert report.steps == 20 and report.slow_share < 0.9
-
-
-@pytest.mark.parametrize("cache", ["static", "dynamic"])
-def test_nor_does_one_that_scans_a_sketch(cache):
-    model, tokens = tiny_model(), random_tokens(2, 400)
-    compiled = compile_sfi(model, compiler="auto", selected=20)
-    decode(model, compiled, new_cache(model, cache, 400), tokens, 380)
-    cache = new_cache(model, cache, 400)
-    feed(model, cache, tokens, 0, 380)
-    with sfi_compile.report() as report, no_synchronisation():
-        for position in range(380, 400):
+        for position in range(PROMPT, PROMPT + 20):
             feed(compiled, cache, tokens, position, position + 1)
     assert report.steps == 20 and report.kv_read_share < 0.9
 
 
-@pytest.mark.parametrize("method", [*METHODS, "default"])
+@pytest.mark.parametrize("method", PRESETS)
 def test_replay_equals_the_uncaptured_run(method, replays, monkeypatch):
     """More layers than scratch slots, and a context long enough for the Selector to lag behind."""
     model = tiny_model(dtype=torch.bfloat16, num_hidden_layers=5, max_position_embeddings=32768)
     tokens = random_tokens(3, 20040)
-    compiled = compile_sfi(model, compiler="auto", selected=300, **METHODS.get(method, {}))
+    compiled = compile_sfi(model, compiler="auto", selected=300, **PRESETS[method])
 
     def run():
         with sfi_compile.report() as report:
@@ -103,9 +89,10 @@ def test_replay_equals_the_uncaptured_run(method, replays, monkeypatch):
 
 
 @pytest.mark.parametrize("compiler", ["eager", "inductor"])
-def test_a_callers_own_graph(compiler):
-    model, tokens = tiny_model(), random_tokens(2, 80)
-    compiled, cache = compile_sfi(model, compiler=compiler, **SMALL), new_cache(model, "static")
+@METHODS
+def test_a_callers_own_graph(compiler, options):
+    model, tokens = tiny_model(), random_tokens(2, PROMPT + 20)
+    compiled, cache = compile_sfi(model, compiler=compiler, **options), new_cache(model, "static")
     decode(model, compiled, cache, tokens[:, :13], 10)
     ids, graph = tokens[:, :1].clone(memory_format=torch.contiguous_format), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -119,10 +106,10 @@ def test_a_callers_own_graph(compiler):
     for prompt in (tokens, tokens.flip(1)):
         cache.reset()
         with sfi_compile.report() as report:
-            replayed = decode(model, replay, cache, prompt, 60)
-        expected, naive = decode_naive(model, prompt, 60, **SMALL)
+            replayed = decode(model, replay, cache, prompt, PROMPT)
+        expected, direct = check_steps(model, compiled, new_cache(model, "static"), prompt, options=options)
         assert_close(replayed, expected)
-        assert (report.steps, report.slow_share) == (20, naive.slow_head_steps / naive.head_steps)
+        assert (report.steps, report.slow_share, report.kv_read_share) == (20, direct.slow_share, direct.kv_read_share)
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
@@ -152,9 +139,9 @@ def test_the_one_liner_replays_for_every_new_cache_and_frees_it(replays):
 
 
 def test_a_worker_thread(replays):
-    model, tokens = tiny_model(), random_tokens(1, 70)
+    model, tokens = tiny_model(), random_tokens(1, PROMPT + 10)
     compiled = compile_sfi(model, **SMALL)
-    run = torch.no_grad()(lambda: decode(model, compiled, new_cache(model, "static"), tokens, 60))
+    run = torch.no_grad()(lambda: decode(model, compiled, new_cache(model, "static"), tokens, PROMPT))
     here = run()
     with ThreadPoolExecutor() as pool:
         assert torch.equal(pool.submit(run).result(), here)
@@ -170,35 +157,27 @@ def test_replays_see_a_replaced_weight():
     assert_close(logits, decode_dense(model, tokens, 65))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_one_liner_on_inductor_and_cuda_graphs_follows_the_method(family, replays):
-    model, prompt = tiny_model(family), random_tokens(2, 50)
-    output = compile_sfi(model, compiler="auto", **SMALL).generate(
-        prompt,
-        attention_mask=left_padding(prompt, 0, 7),
-        max_new_tokens=17,
-        do_sample=False,
-        output_logits=True,
-        return_dict_in_generate=True,
-    )
+@pytest.mark.parametrize(("family", "options"), [*((each, SMALL) for each in FAMILIES), ("llama", PAPER)])
+def test_the_one_liner_on_inductor_and_cuda_graphs_follows_the_method(family, options, replays):
+    model, prompt = tiny_model(family), random_tokens(2, PROMPT)
+    compiled, mask = compile_sfi(model, compiler="auto", **options), left_padding(prompt, 0, 7)
+    settings = FULL | {"attention_mask": mask, "max_new_tokens": 17, "do_sample": False}
+    check_generation(model, lambda: compiled.generate(prompt, **settings), mask, options, replayed=True)
     assert len(replays) == 15
-    fed = output.sequences[:, :-1]
-    assert_close(torch.stack(output.logits[1:], 1), decode_naive(model, fed, 50, left_padding(fed, 0, 7), **SMALL)[0])
 
 
 @pytest.mark.parametrize("by_item", [False, True])
 def test_a_step_that_cannot_be_captured_runs_uncaptured_with_a_warning(by_item):
-    model, tokens = tiny_model(), random_tokens(1, 70)
+    model, tokens = tiny_model(), random_tokens(1, PROMPT + 10)
     model.model.layers[1].mlp.register_forward_hook(lambda module, inputs, hidden: read_back(hidden, by_item))
     with pytest.warns(sfi_compile.SFIWarning, match="without CUDA graphs"):
-        logits = decode(model, compile_sfi(model, **SMALL), new_cache(model, "static"), tokens, 60)
-    assert_close(logits, decode_naive(model, tokens, 60, **SMALL)[0])
+        check_steps(model, compile_sfi(model, **SMALL), "static", tokens, replayed=True)
     assert torch.rand(4, device="cuda").isfinite().all()
 
 
 @pytest.mark.parametrize("way_in", ["in place", "forward", "compile config"])
 def test_the_other_ways_in_replay_with_a_static_cache(way_in, replays):
-    model, prompt, keywords = tiny_model(), random_tokens(1, 50), {}
+    model, prompt, keywords = tiny_model(), random_tokens(1, PROMPT), {}
     options = sfi_options(compiler="auto", **SMALL)
     if way_in == "in place":
         model.compile(backend="sfi", options=options)
@@ -208,16 +187,17 @@ def test_the_other_ways_in_replay_with_a_static_cache(way_in, replays):
         keywords["compile_config"] = transformers.CompileConfig(backend="sfi", mode=None, options=options)
     with sfi_compile.report() as report:
         model.generate(prompt, max_new_tokens=13, do_sample=False, cache_implementation="static", **keywords)
-    assert (report.steps, len(replays)) == (12, 11) and report.kv_read_share < 1
+    assert (report.steps, len(replays)) == (12, 11)
+    assert_sampled(report)
 
 
 def test_a_padded_batch_replays_if_its_mask_has_the_caches_length(replays):
-    model, tokens = tiny_model(), random_tokens(2, 70)
+    model, tokens = tiny_model(), random_tokens(2, PROMPT + 10)
     compiled, mask = compile_sfi(model, **SMALL), left_padding(tokens, 0, 9)
 
     def step(ids, attention_mask, **keywords):
         return compiled(ids, attention_mask=mask, **keywords)
 
-    logits = decode(model, step, new_cache(model, "static", 70), tokens, 60, mask)
+    replayed = decode(model, step, new_cache(model, "static", PROMPT + 10), tokens, PROMPT, mask)
     assert len(replays) == 9
-    assert_close(logits, decode_naive(model, tokens, 60, mask, **SMALL)[0])
+    assert_close(replayed, check_steps(model, step, new_cache(model, "static", PROMPT + 10), tokens, mask=mask)[0])

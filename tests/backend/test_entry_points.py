@@ -6,13 +6,13 @@ import peft
 import pytest
 import torch
 import transformers
-import ways_in
 from decoding import (
     CACHES,
     LAYERS,
+    PAPER,
+    PROMPT,
     SMALL,
     assert_close,
-    assert_differs,
     character_tokenizer,
     compile_sfi,
     decode,
@@ -26,6 +26,7 @@ from decoding import (
     tiny_model,
     unique_graphs,
 )
+from following import check_generation, check_steps, slow
 from generating import lora
 from kernel_rig import DEVICE
 from ways_in import GREEDY, compile_config, compiled_forward, in_place, wrapper
@@ -72,28 +73,23 @@ def under_transformers_own_compile(way_in):
 )
 @pytest.mark.slow
 def test_generate_follows_the_method(way_in, cache):
-    model, prompt = tiny_model(), random_tokens(2, 50)
+    model, prompt = tiny_model(), random_tokens(2, PROMPT)
     uncompiled = copy.deepcopy(model)
     generate = way_in(model, sfi_options(**SMALL))
-    with sfi_compile.report() as report:
-        output = generate(prompt, attention_mask=left_padding(prompt, 0, 7), cache_implementation=cache, **GREEDY)
-
-    fed = output.sequences[:, :-1]
-    logits, mask = torch.stack(output.logits[1:], 1), left_padding(fed, 0, 7)
-    assert_close(logits, decode_naive(uncompiled, fed, 50, mask, **SMALL)[0])
-    assert_differs(logits, decode_dense(uncompiled, fed, 50, mask))
+    settings = GREEDY | {"attention_mask": (mask := left_padding(prompt, 0, 7)), "cache_implementation": cache}
+    _, report = check_generation(uncompiled, lambda: generate(prompt, **settings), mask)
     assert (report.rewritten, report.skipped, report.steps) == (LAYERS, {}, 12)
 
 
 def test_a_trigger_without_a_tokenizer_warns_once():
-    model, options = tiny_model(), {"preset": "classic", "compiler": "eager"}
+    model, options = tiny_model(), {"preset": "paper", "compiler": "eager"}
     with pytest.warns(SFIWarning, match="found no tokenizer") as caught, sfi_compile.report() as report:
         torch.compile(model, backend="sfi", options=options).generate(random_tokens(1, 20), **GREEDY)
     assert [warning.category for warning in caught].count(SFIWarning) == 1
     assert (report.rewritten, report.steps) == (LAYERS, 12) and report.slow_share < 0.5
 
 
-@pytest.mark.parametrize("way_in", ["wrapper", "compile config"])
+@pytest.mark.parametrize("way_in", ["wrapper", slow("compile config")])
 def test_no_options_at_all(way_in):
     model, prompt = tiny_model(max_position_embeddings=8192), random_tokens(1, 7500)
     with sfi_compile.report() as report:
@@ -164,14 +160,14 @@ def test_a_model_with_nothing_to_rewrite_warns_once_or_raises():
 
 def test_embeddings_in_place_of_ids_get_the_interval_trigger():
     model, tokens = tiny_model("gpt2"), random_tokens(1, 40)
-    compiled = compile_sfi(model, **SMALL)
+    compiled = compile_sfi(model, **PAPER)
 
     def step(ids, **keywords):
         return compiled(inputs_embeds=model.get_input_embeddings()(ids), **keywords)
 
     with pytest.warns(SFIWarning, match="sees no token ids"):
         logits = decode(model, step, new_cache(model, "static"), tokens, 30, left_padding(tokens, 0))
-    assert_close(logits, decode_naive(model, tokens, 30, **SMALL, trigger="interval")[0])
+    assert_close(logits, decode_naive(model, tokens, 30, **PAPER, trigger="interval")[0])
 
 
 def test_a_prompt_past_the_position_table_is_refused():
@@ -202,10 +198,8 @@ def test_the_one_liner_says_where_an_argument_belongs_and_ends_its_streamer(keyw
 
 
 def test_options_may_be_a_config():
-    model, tokens = tiny_model(), random_tokens(1, 70)
-    compiled = torch.compile(model, backend="sfi", options=sfi_compile.Config(**sfi_options(**SMALL)))
-    logits = decode(model, compiled, new_cache(model, "static"), tokens, 60)
-    assert_close(logits, decode_naive(model, tokens, 60, **SMALL)[0])
+    model, config = tiny_model(), sfi_compile.Config(**sfi_options(**SMALL))
+    check_steps(model, torch.compile(model, backend="sfi", options=config), "static", random_tokens(1, PROMPT + 10))
 
 
 @pytest.mark.parametrize("cache", CACHES)
@@ -214,36 +208,32 @@ def test_options_may_be_a_config():
 def test_other_arguments_of_torch_compile(keywords, cache):
     model = tiny_model()
     compiled = torch.compile(model, backend="sfi", options=sfi_options(**SMALL), **keywords)
-    for rows, length in ((2, 60), (3, 47)):
-        tokens = random_tokens(rows, length + 8)
-        logits = decode(model, compiled, new_cache(model, cache, length + 20), tokens, length)
-        assert_close(logits, decode_naive(model, tokens, length, **SMALL)[0])
+    for rows, length in ((2, PROMPT), (3, PROMPT - 13)):
+        check_steps(model, compiled, cache, random_tokens(rows, length + 8), length)
 
 
-@pytest.mark.parametrize("way", [ways_in.in_place, ways_in.compiled_forward])
+@pytest.mark.parametrize("way", [in_place, slow(compiled_forward)])
 def test_an_adapters_wrapper_that_is_compiled_in_place_generates_with_sfi(way):
-    model, prompt = peft.get_peft_model(tiny_model(), lora()).eval(), random_tokens(1, 60)
-    options, settings = sfi_options(**SMALL, strict=True), ways_in.GREEDY | {"input_ids": prompt}
+    model, prompt = peft.get_peft_model(tiny_model(), lora()).eval(), random_tokens(1, PROMPT)
+    uncompiled, options, settings = (
+        copy.deepcopy(model),
+        sfi_options(**SMALL, strict=True),
+        GREEDY | {"input_ids": prompt},
+    )
     torch.compile(model.forward, backend="sfi", options=options)  # which changes nothing unless it is put in place
-    dense, expected = model.generate(**settings).logits, ways_in.wrapper(model, options)(**settings).logits
-    assert_differs(torch.stack(dense), torch.stack(expected))
-    with sfi_compile.report() as report:
-        assert_close(way(model, options)(**settings).logits, expected)
+    assert_close(model.generate(**settings).logits, uncompiled.generate(**settings).logits)
+    _, report = check_generation(uncompiled, lambda: way(model, options)(**settings))
     assert (report.rewritten, report.steps) == (2, 12)
     graphs = unique_graphs()
-    assert_close(sfi_compile.generate(model, **settings).logits, expected)
+    check_generation(uncompiled, lambda: sfi_compile.generate(model, **settings))
     assert unique_graphs() == graphs + 1, "the loop compiles its step, and nothing else"
-    with sfi_compile.report() as report:
-        decode(model, model, new_cache(model, "static"), prompt, 57)
+    _, report = check_steps(uncompiled, model, "static", prompt, PROMPT - 3)
     assert (report.rewritten, report.steps) == (2, 3)
 
 
 def test_a_layer_that_is_offloaded_to_disk_counts_once(checkpoint, tmp_path):
     places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
-    load, runs = transformers.AutoModelForCausalLM.from_pretrained, []
-    for settings in ({"device_map": places | {"model.layers.1": "disk"}, "offload_folder": tmp_path / "disk"}, {}):
-        with sfi_compile.report() as report:
-            compiled = compile_sfi(load(checkpoint, **settings), **SMALL)
-            runs.append(compiled.generate(torch.arange(60)[None], **ways_in.GREEDY).logits)
-        assert (report.rewritten, report.steps) == (2, 12)
-    assert_close(*runs)
+    load, prompt = transformers.AutoModelForCausalLM.from_pretrained, random_tokens(1, PROMPT).cpu()
+    model = load(checkpoint, device_map=places | {"model.layers.1": "disk"}, offload_folder=tmp_path / "disk")
+    _, report = check_generation(load(checkpoint), lambda: compile_sfi(model, **SMALL).generate(prompt, **GREEDY))
+    assert (report.rewritten, report.steps) == (2, 12)

@@ -7,23 +7,25 @@ import pytest
 import torch
 from decoding import (
     LAYERS,
+    PROMPT,
     SMALL,
     assert_close,
     assert_differs,
     compile_sfi,
     decode,
-    decode_naive,
+    decode_dense,
     new_cache,
     random_tokens,
     sfi_options,
     tiny_model,
 )
+from following import check_generation
 from kernel_rig import DEVICE
 from torch.nn.modules.module import register_module_forward_hook
 
 import sfi_compile
 
-PROMPT, NEW = 30, 8
+NEW = 8
 FULL = {"max_new_tokens": NEW, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
 OPTIONS = sfi_options(**SMALL, compiler="auto")
 ON_GPU = DEVICE.type == "cuda"
@@ -42,12 +44,15 @@ def exact(model):
 
 
 def logits_checked_against(model, generate, prompt, is_exact=False):
-    with sfi_compile.report() as report:
-        output = generate(prompt, **FULL)
-    logits, method = torch.stack(output.logits[1:], 1), {"max_interval": 1} if is_exact else SMALL
-    assert_close(logits, decode_naive(model, output.sequences[:, :-1], PROMPT, **method)[0])
-    assert report.rewritten == LAYERS and report.slow_share < 1
-    return logits
+    if is_exact:
+        with sfi_compile.report() as report:
+            output = generate(prompt, **FULL)
+        assert_close(torch.stack(output.logits[1:], 1), decode_dense(model, output.sequences[:, :-1], PROMPT))
+        assert report.acceptance_rate is not None
+    else:
+        output, report = check_generation(model, lambda: generate(prompt, **FULL), replayed=True)
+    assert report.rewritten == LAYERS
+    return torch.stack(output.logits[1:], 1)
 
 
 def halve_output(module, inputs, output):
@@ -117,7 +122,7 @@ def test_a_hook_between_two_steps_on_one_cache(replays):
 
         return step
 
-    compiled = compile_sfi(model, preset="classic", compiler="auto")
+    compiled = compile_sfi(model, preset="paper", trigger="interval", compiler="auto")
     with sfi_compile.report() as report:
         logits = decode(model, hooked_for_a_while(compiled), new_cache(model, "static"), tokens, PROMPT)
     assert_close(logits, decode(model, hooked_for_a_while(model), new_cache(model, "static"), tokens, PROMPT))

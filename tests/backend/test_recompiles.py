@@ -1,19 +1,10 @@
 """What changes at each step must not take a graph for each step, or must say which guard makes it so."""
 
 import pytest
-from decoding import (
-    SMALL,
-    assert_close,
-    compile_sfi,
-    decode,
-    decode_naive,
-    new_cache,
-    random_tokens,
-    tiny_model,
-    unique_graphs,
-)
+from decoding import PROMPT, SMALL, assert_close, assert_sampled, compile_sfi, random_tokens, tiny_model, unique_graphs
+from following import check_steps, watched
 from generating import generate
-from own_decoder import PROMPT, ROWS, Decoder, check_follows_the_method, run, run_naive, sdpa
+from own_decoder import ROWS, Decoder, check_follows_the_method, run, run_naive, sdpa
 
 import sfi_compile
 
@@ -29,28 +20,30 @@ def test_a_position_in_a_python_int_on_the_module_takes_two_graphs():
     model, tokens, before = Decoder(counts_its_position), random_tokens(ROWS, PROMPT + 23), unique_graphs()
     for layer in model.layers:
         layer.position = PROMPT
-    with sfi_compile.report() as report:
+    with watched() as ours:
         logits = run(model, tokens, compile_sfi(model, **SMALL, compiler="auto"))
-    assert_close(logits, run_naive(tokens, lambda layer, step: {}, {}, SMALL)[0])
-    assert (unique_graphs() - before, report.steps) == (2, 23)
+    assert_close(logits, run_naive(ours.reading(), tokens))
+    assert_sampled(ours.report)
+    assert (unique_graphs() - before, ours.report.steps) == (2, 23)
 
 
 @pytest.mark.slow
 def test_models_of_one_class_and_other_sizes_follow_the_method():
     """Their sizes are Python ints on modules too, so they become symbols."""
     for sizes in ({}, {"head_dim": 16, "num_key_value_heads": 1}, {"head_dim": 8, "num_attention_heads": 8}):
-        model, tokens = tiny_model(**sizes), random_tokens(2, 46)
-        logits = decode(model, compile_sfi(model, **SMALL, compiler="auto"), new_cache(model, "static"), tokens, 40)
-        assert_close(logits, decode_naive(model, tokens, 40, **SMALL)[0])
+        model, tokens = tiny_model(**sizes), random_tokens(2, PROMPT + 6)
+        check_steps(model, compile_sfi(model, **SMALL, compiler="auto"), "static", tokens, replayed=True)
 
 
 def test_another_cause_is_named_at_the_fifth_step():
     def attend(layer, q, k, v, step):
-        place = [*range(99)][step.index]  # so Dynamo must know the number
+        place = [*range(PROMPT + 99)][step.index]  # so Dynamo must know the number
         layer.keys[:, :, place], layer.values[:, :, place] = k[:, :, 0], v[:, :, 0]
         return sdpa(q, layer.keys, layer.values, step.valid)
 
-    with pytest.warns(sfi_compile.SFIWarning, match=r"keeps compiling forward again.*guard fails: index == 43") as told:
+    with pytest.warns(
+        sfi_compile.SFIWarning, match=r"keeps compiling forward again.*guard fails: index == 253"
+    ) as told:
         check_follows_the_method(attend, uses_index=True)
     assert [each.category for each in told].count(sfi_compile.SFIWarning) == 1
 

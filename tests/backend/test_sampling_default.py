@@ -8,6 +8,7 @@ import ways_in
 from decoding import (
     assert_close,
     assert_differs,
+    assert_sampled,
     compile_sfi,
     decode,
     decode_dense,
@@ -18,56 +19,47 @@ from decoding import (
     random_tokens,
     sfi_options,
     tiny_model,
+    unrounded_model,
 )
+from following import check_generation, slow
 from generating import generate, run_uncaptured
 from kernel_rig import DEVICE
 
 import sfi_compile
 
-SAMPLED = {"selected": 96, "recent": 128}
+OPTIONS = {"sink": 4, "selected": 96, "recent": 128}
 WHOLE = 4 + 128 + 3 * 96  # positions up to which a row reads everything
 PROMPT, STEPS = 636, 8  # the steps cross the edge of a block of the sketch
 
 
-def assert_sampled(report, steps=STEPS, layers=2):
-    assert (report.rewritten, report.steps, report.slow_share) == (layers, steps, 1)
-    assert report.kv_read_share < report.bytes_read_share < 0.7
-
-
-def unrounded_model():
-    """Its Q and K are the same to the last bit in whatever order a product is summed."""
-    model = tiny_model(num_hidden_layers=1, rms_norm_eps=0.0)
-    model.model.embed_tokens.weight.sign_()
-    attention = model.model.layers[0].self_attn
-    for projection in (attention.q_proj, attention.k_proj):
-        projection.weight.mul_(64).round_().div_(64)
-    return model
+def assert_ran(report, steps=STEPS, layers=2):
+    assert_sampled(report)
+    assert (report.rewritten, report.steps) == (layers, steps) and report.bytes_read_share < 0.7
 
 
 ROUNDS_ALIKE = pytest.mark.skipif(
     DEVICE.type != "cpu", reason="a GPU's rounding depends on shapes, and can move a draw"
 )
 same_keys_on_any_path = pytest.mark.parametrize(
-    "new_model", [unrounded_model, pytest.param(tiny_model, marks=ROUNDS_ALIKE)]
+    "new_model", [unrounded_model, pytest.param(tiny_model, marks=[ROUNDS_ALIKE, pytest.mark.slow])]
 )
 
 
 @same_keys_on_any_path
-def test_every_way_in_gives_the_same_logits_with_no_tokenizer_and_no_random_state(new_model):
-    model, prompt, options = new_model(), random_tokens(2, PROMPT), {**SAMPLED, "boundary_ids": None}
-    mask, state = left_padding(prompt, 0, 37), torch.get_rng_state()
-    with sfi_compile.report() as report:
-        own = generate(model, prompt, mask, STEPS + 1, options)
-    assert_sampled(report, layers=len(model.model.layers))
-    fed, expected = own.sequences[:, :-1], torch.stack(own.logits[1:], 1)
-    assert_differs(expected, decode_dense(model, fed, PROMPT, left_padding(fed, 0, 37)))
+def test_every_way_in_samples_with_no_tokenizer_and_no_random_state(new_model):
+    """The loop is apart, since the others have no sketch in their first step."""
+    model, prompt, options = new_model(), random_tokens(2, PROMPT), {**OPTIONS, "boundary_ids": None}
+    mask, state, layers = left_padding(prompt, 0, 37), torch.get_rng_state(), len(model.model.layers)
+    _, report = check_generation(model, lambda: generate(model, prompt, mask, STEPS + 1, options), mask, options)
+    assert_ran(report, layers=layers)
+    settings = ways_in.GREEDY | {"max_new_tokens": STEPS + 1, "pad_token_id": 0, "attention_mask": mask}
+    one_liner = ways_in.wrapper(model, sfi_options(**options))
+    output, _ = check_generation(model, lambda: one_liner(prompt, **settings), mask, options)
+    fed = output.sequences[:, :-1]
     for cache in ("static", "dynamic"):
         logits, report = decode_sfi(model, cache, fed, PROMPT, left_padding(fed, 0, 37), **options)
-        assert_close(logits, expected)
-        assert_sampled(report, layers=len(model.model.layers))
-    settings = ways_in.GREEDY | {"max_new_tokens": STEPS + 1, "pad_token_id": 0}
-    one_liner = ways_in.wrapper(model, sfi_options(**options))(prompt, attention_mask=mask, **settings)
-    assert_close(torch.stack(one_liner.logits[1:], 1), expected)
+        assert_close(logits, torch.stack(output.logits[1:], 1))
+        assert_ran(report, layers=layers)
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -75,10 +67,10 @@ def test_every_way_in_gives_the_same_logits_with_no_tokenizer_and_no_random_stat
 def test_a_row_gives_the_same_logits_alone_and_in_any_batch_with_any_padding(new_model):
     model, prompt = new_model(), random_tokens(3, PROMPT + 2500)
     mask = left_padding(prompt, 0, 2500, PROMPT + 2500 - 20)
-    together = torch.stack(generate(model, prompt, mask, STEPS, SAMPLED).logits, 1)
+    together = torch.stack(generate(model, prompt, mask, STEPS, OPTIONS).logits, 1)
     for row, length in ((1, PROMPT), (2, 20)):
         with sfi_compile.report() as report:
-            alone = generate(model, prompt[row : row + 1, -length:], None, STEPS, SAMPLED)
+            alone = generate(model, prompt[row : row + 1, -length:], None, STEPS, OPTIONS)
         assert_close(torch.stack(alone.logits, 1)[0], together[row])
         assert report.steps == STEPS - 1 and (report.kv_read_share < 0.7) == (length > WHOLE)
 
@@ -86,7 +78,7 @@ def test_a_row_gives_the_same_logits_alone_and_in_any_batch_with_any_padding(new
 def test_it_equals_dense_until_a_scan_pays_and_then_reads_less():
     model = tiny_model()
     with sfi_compile.report() as report:
-        output = generate(model, random_tokens(1, WHOLE - 5), None, 11, SAMPLED)
+        output = generate(model, random_tokens(1, WHOLE - 5), None, 11, OPTIONS)
     logits, dense = torch.stack(output.logits[1:], 1), decode_dense(model, output.sequences[:, :-1], WHOLE - 5)
     assert_close(logits[:, :5], dense[:, :5])
     assert_differs(logits[:, 5], dense[:, 5])
@@ -108,20 +100,20 @@ def test_a_sample_is_nearer_to_dense_than_top_k_is_where_attention_is_spread_out
         assert report.kv_read_share < 0.7
         return (dense.exp() * (dense - logits.log_softmax(-1))).sum(-1).mean()
 
-    assert 0 < kl() < kl(selection="top_k") / 2
+    assert 0 < kl() < kl(preset="paper", max_interval=4) / 2
 
 
 @pytest.mark.parametrize("kind", ["static", "dynamic"])
 def test_the_sketch_follows_a_new_turn_a_fork_a_crop_and_a_reset(kind):
     model, tokens, other = tiny_model(), random_tokens(1, 800), random_tokens(1, 800)
-    compiled, cache = compile_sfi(model, **SAMPLED), new_cache(model, kind, 800)
+    compiled, cache = compile_sfi(model, **OPTIONS), new_cache(model, kind, 800)
 
     def assert_as_fresh(cache, tokens, start):
         """A copy of the cache has no state."""
         fresh = copy.deepcopy(cache)
         with sfi_compile.report() as report:
             logits = [feed(compiled, cache, tokens, step, step + 1) for step in range(start, start + 4)]
-        assert_sampled(report, 4)
+        assert_ran(report, 4)
         assert_close(logits, [feed(compiled, fresh, tokens, step, step + 1) for step in range(start, start + 4)])
 
     decode(model, compiled, cache, tokens[:, :604], 600)
@@ -137,24 +129,25 @@ def test_the_sketch_follows_a_new_turn_a_fork_a_crop_and_a_reset(kind):
 
 def test_a_cache_that_outgrows_its_state_keeps_its_sketch():
     model, tokens = tiny_model(), random_tokens(1, 516)
-    (static, _), (dynamic, report) = (decode_sfi(model, kind, tokens, 508, **SAMPLED) for kind in ("static", "dynamic"))
+    (static, _), (dynamic, report) = (decode_sfi(model, kind, tokens, 508, **OPTIONS) for kind in ("static", "dynamic"))
     assert_close(dynamic, static)
-    assert_sampled(report)
+    assert_ran(report)
 
 
-def test_a_conversation_in_generate_never_meets_an_earlier_sketch():
-    model, prompt = tiny_model(), random_tokens(1, PROMPT)
-    first = generate(model, prompt, None, 4, SAMPLED)
+@same_keys_on_any_path
+def test_a_conversation_in_generate_never_meets_an_earlier_sketch(new_model):
+    model, prompt = new_model(), random_tokens(1, PROMPT)
+    first = generate(model, prompt, None, 4, OPTIONS)
     edited = torch.cat([prompt[:, :400], random_tokens(1, PROMPT - 400)], 1)
-    second = generate(model, edited, None, STEPS, SAMPLED, cache=first.cache)
-    assert_close(second.logits, generate(copy.deepcopy(model), edited, None, STEPS, SAMPLED).logits)
+    second = generate(model, edited, None, STEPS, OPTIONS, cache=first.cache)
+    assert_close(second.logits, generate(copy.deepcopy(model), edited, None, STEPS, OPTIONS).logits)
 
 
-@pytest.mark.parametrize("way", ["counted", "in inference mode", "through .data"])
+@pytest.mark.parametrize("way", ["counted", slow("in inference mode"), "through .data"])
 def test_keys_that_are_edited_again_and_again_are_sketched_anew_at_once(way, replays):
     """A copy of the edited cache makes its own sketch, once it has taken the last step again."""
     model, tokens = unrounded_model(), random_tokens(1, PROMPT + 8)
-    compiled = compile_sfi(model, **SAMPLED)
+    compiled = compile_sfi(model, **OPTIONS)
     with torch.inference_mode(way == "in inference mode"), torch.no_grad():
         decode(model, compiled, cache := new_cache(model, "static", 700), tokens[:, : PROMPT + 3], PROMPT)
         for step in (PROMPT + 3, PROMPT + 5):
@@ -167,15 +160,13 @@ def test_keys_that_are_edited_again_and_again_are_sketched_anew_at_once(way, rep
             for each in (step, step + 1):
                 with sfi_compile.report() as report:
                     logits = feed(compiled, cache, tokens, each, each + 1)
-                assert_sampled(report, 1, 1)
+                assert_ran(report, 1, 1)
                 assert_close(logits, feed(compiled, twin, tokens, each, each + 1))
     assert bool(replays) == (DEVICE.type == "cuda")
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "options", [{}, {"preset": "fast"}, {"sketch_bits": 4, "reuse": True}, {"scan": "keys"}], ids=str
-)
+@pytest.mark.parametrize("options", [{}, {"preset": "fast"}], ids=str)
 def test_replays_equal_the_uncaptured_loop(options, replays, monkeypatch):
     """Enough rows and layers for a race between overlapping launches to show."""
     model = tiny_model(

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from decoding import SMALL, assert_close, random_tokens, tiny_model
-from generating import generate
+from decoding import PROMPT, SMALL, random_tokens, tiny_model
+from following import check_generation, slow
+from generating import assert_as_transformers, generate
 
 import sfi_compile
 from sfi_compile.backend import lowering, stretches
@@ -17,21 +18,23 @@ def compiled(monkeypatch):
     return seen
 
 
-def assert_same_as_eager(model, **settings):
-    prompt, options = random_tokens(2, 40), [{**SMALL, "compiler": name} for name in ("inductor", "eager")]
-    with sfi_compile.report() as report:
-        ours, eager = (generate(model, prompt, None, 6, each, **settings) for each in options)
-    assert report.rewritten == model.config.num_hidden_layers and (settings.get("exact") or report.kv_read_share < 0.9)
-    assert_close(torch.stack(ours.logits), torch.stack(eager.logits))
+def assert_is_right(model, exact=False):
+    options = SMALL | {"compiler": "inductor"}
+    if exact:
+        with sfi_compile.report() as report:
+            assert_as_transformers(model, random_tokens(2, 40), None, 6, options, exact=True)
+    else:
+        _, report = check_generation(model, lambda: generate(model, random_tokens(2, PROMPT), None, 6, options))
+    assert report.rewritten == model.config.num_hidden_layers
 
 
-@pytest.mark.parametrize(("exact", "graphs"), [(False, 3), (True, 6)])
+@pytest.mark.parametrize(("exact", "graphs"), [(False, 3), slow(True, 6)])
 def test_a_model_compiles_its_start_one_layer_and_its_end(exact, graphs, compiled):
-    assert_same_as_eager(tiny_model(num_hidden_layers=5), exact=exact)
+    assert_is_right(tiny_model(num_hidden_layers=5), exact=exact)
     assert len(compiled) == graphs
 
 
-@pytest.mark.parametrize("change", ["constant", "function", "size", "shared weight"])
+@pytest.mark.parametrize("change", ["constant", *map(slow, ("function", "size", "shared weight"))])
 def test_a_layer_that_differs_gets_its_own_code(change, compiled):
     model = tiny_model(num_hidden_layers=5)
     layer = model.model.layers[2]
@@ -43,7 +46,7 @@ def test_a_layer_that_differs_gets_its_own_code(change, compiled):
         layer.mlp = tiny_model(intermediate_size=48).model.layers[0].mlp
     else:
         layer.mlp.up_proj.weight.data = layer.mlp.gate_proj.weight.data
-    assert_same_as_eager(model)
+    assert_is_right(model)
     assert len(compiled) == 4
 
 
@@ -51,7 +54,7 @@ def test_a_mode_that_spans_an_attention_keeps_the_graph_whole(compiled):
     model = tiny_model(num_hidden_layers=5)
     attention = model.model.layers[2].self_attn
     attention.forward = torch.autocast(model.device.type, enabled=False)(attention.forward)
-    assert_same_as_eager(model)
+    assert_is_right(model)
     assert len(compiled) == 1
 
 
@@ -59,5 +62,5 @@ def test_a_mode_that_spans_an_attention_keeps_the_graph_whole(compiled):
 def test_on_inductor(monkeypatch):
     results, split = [], stretches.compile_in_stretches
     monkeypatch.setattr(lowering, "compile_in_stretches", lambda *args: (results.append(split(*args)), results[-1])[1])
-    assert_same_as_eager(tiny_model("qwen3", num_hidden_layers=3))
+    assert_is_right(tiny_model("qwen3", num_hidden_layers=3))
     assert results and all(results)

@@ -3,31 +3,35 @@
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 import transformers
 from decoding import (
-    FAMILIES,
     LAYERS,
+    PAPER,
+    PROMPT,
     SMALL,
+    WHOLE,
     assert_close,
+    assert_sampled,
     compile_sfi,
     decode_dense,
-    decode_naive,
     decode_sfi,
     left_padding,
     random_tokens,
     sfi_options,
     tiny_model,
 )
+from following import check_generation, slow
 from generating import FULL, Recorder, assert_as_transformers, generate
 
 import sfi_compile
 from sfi_compile.decode import forward, layout, prefill
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "gpt2", slow("qwen3"), slow("qwen3_moe")])
 def test_greedy_equals_transformers_while_all_fits_and_then_follows_the_method(family, monkeypatch, changed_objects):
     monkeypatch.setattr(prefill, "CHUNK", 16)
     model, prompt = tiny_model(family), random_tokens(4, 49)
@@ -38,38 +42,33 @@ def test_greedy_equals_transformers_while_all_fits_and_then_follows_the_method(f
     assert (report.rewritten, report.steps, report.bytes_read_share) == (LAYERS, 9, 1)
     assert changed_objects == [[]], "or a GPU could not replay the step"
 
-    for options in (SMALL, {**SMALL, "trigger": "boundary", "guard": None, "selector": "paper"}):
-        with sfi_compile.report() as report:
-            output = generate(model, prompt, left_padding(prompt, 0, 44, 48, 9), 20, options)
-        fed = output.sequences[:, :-1]
-        expected, naive = decode_naive(model, fed, 49, left_padding(fed, 0, 44, 48, 9), **options)
-        assert_close(torch.stack(output.logits[1:], 1), expected)
-        assert report.kv_read_share == naive.read / naive.dense_read < 0.9
+    prompt = random_tokens(4, PROMPT)
+    mask = left_padding(prompt, 0, PROMPT - 5, PROMPT - 1, 9)
+    for options in (SMALL, PAPER):
+        check_generation(model, partial(generate, model, prompt, mask, 20, options), mask, options)
 
 
-@pytest.mark.parametrize("options", [{}, {"guard": 0.2}, {"preset": "paper"}], ids=["default", "far", "paper"])
-def test_a_short_prompt_grows_past_the_budget(options):
-    model, prompt = tiny_model(), random_tokens(2, 9)
-    with sfi_compile.report() as report:
-        output = generate(model, prompt, left_padding(prompt, 4, 0), 35, SMALL | options)
-    fed = output.sequences[:, :-1]
-    method = {"trigger": "boundary", "guard": None, "selector": "paper"} if "preset" in options else options
-    expected, naive = decode_naive(model, fed, 9, left_padding(fed, 4, 0), **SMALL | method)
-    assert_close(torch.stack(output.logits[1:], 1), expected)
-    assert report.kv_read_share == naive.read / naive.dense_read and report.slow_share < 0.9
+@pytest.mark.parametrize(("options", "length"), [(SMALL, WHOLE - 6), (PAPER, 9)], ids=["default", "paper"])
+def test_a_short_prompt_grows_past_the_budget(options, length):
+    model, prompt = tiny_model(), random_tokens(2, length)
+    mask = left_padding(prompt, 4, 0)
+    check_generation(model, lambda: generate(model, prompt, mask, 35, options), mask, options)
 
 
-@pytest.mark.parametrize("dense_layers", [(), (0,)])
-def test_rows_end_at_different_times_and_stream_as_in_transformers(dense_layers):
+@pytest.mark.parametrize(
+    "options", [{}, slow({"dense_layers": [0]}), {"preset": "paper", "trigger": "interval"}], ids=str
+)
+def test_rows_end_at_different_times_and_stream_as_in_transformers(options):
     model, prompt = tiny_model(), random_tokens(3, 30)
-    mask, options = left_padding(prompt, 0, 11, 4), {"preset": "classic", "dense_layers": dense_layers}
+    mask = left_padding(prompt, 0, 11, 4)
     free = generate(model, prompt, mask, 40, options).sequences[:, 30:]
     ends = {"eos_token_id": [int(free[0, 0]), int(free[1, 6]), int(free[2, 13])], "pad_token_id": 95}
     with sfi_compile.report() as report:
         output = assert_as_transformers(model, prompt, mask, 40, options, **ends)
     new = output.sequences[:, 30:]
     assert 1 < new.shape[1] <= 14 and (new[0, 1:] == 95).all()
-    assert report.steps == new.shape[1] - 1 and report.slow_share < 0.5, "rows that have ended count for nothing"
+    assert report.steps == new.shape[1] - 1
+    assert "preset" not in options or report.slow_share < 0.5, "rows that have ended count for nothing"
     assert_as_transformers(model, prompt, mask, 40, options, min_new_tokens=8, **ends)
 
     ours, theirs = Recorder(), Recorder()
@@ -90,8 +89,8 @@ def test_a_sliding_layer_has_a_mask_of_its_own(sliding):
     assert report.rewritten == 1 and list(report.skipped) == [f"model.layers.{sliding}.self_attn"]
 
     with sfi_compile.report() as report:
-        output = generate(model, prompt, None, 40, SMALL)
-    expected, _ = decode_sfi(model, "static", output.sequences[:, :-1], 14, **SMALL)
+        output = generate(model, prompt, None, 40, PAPER)
+    expected, _ = decode_sfi(model, "static", output.sequences[:, :-1], 14, **PAPER)
     assert_close(torch.stack(output.logits[1:], 1), expected)
     assert report.kv_read_share < 0.9
 
@@ -157,10 +156,10 @@ def test_a_conversation_continues_on_its_cache(fed_in_prefill, monkeypatch):
 
 
 def test_an_interrupted_call_ends_its_streamer_and_leaves_its_cache_usable():
-    model, prompt = tiny_model(), random_tokens(1, 40)
+    model, prompt = tiny_model(), random_tokens(1, PROMPT)
     first, streamer = generate(model, prompt), Recorder(fail_at=5)
     with pytest.raises(KeyboardInterrupt):
-        generate(model, prompt[:, :35], new=30, options=SMALL, cache=first.cache, streamer=streamer)
+        generate(model, prompt[:, :-5], new=30, options=SMALL, cache=first.cache, streamer=streamer)
     assert streamer.calls[-1] == "end"
     assert_as_transformers(model, first.sequences, cache=first.cache)
 
@@ -213,9 +212,9 @@ def test_prefill_shows_the_model_no_mask_and_no_more_than_a_chunk(fed_in_prefill
     assert_close(logits, decode_dense(model, prompt, 96, mask)[:, 0])
 
 
-@pytest.mark.parametrize("way", ["wrapped", "in place", "forward"])
+@pytest.mark.parametrize("way", ["wrapped", slow("in place"), slow("forward")])
 def test_a_model_that_is_already_compiled_keeps_its_options(way):
-    model, prompt, options = tiny_model(), random_tokens(1, 40), sfi_options(**SMALL)
+    model, prompt, options = tiny_model(), random_tokens(1, PROMPT), sfi_options(**SMALL)
     expected = generate(model, prompt, options=SMALL)
     if way == "wrapped":
         model = torch.compile(model, backend="sfi", options=options)
@@ -226,11 +225,11 @@ def test_a_model_that_is_already_compiled_keeps_its_options(way):
     with sfi_compile.report() as report:
         output = sfi_compile.generate(model, prompt, max_new_tokens=10, **FULL)
     assert_close(torch.stack(output.logits), torch.stack(expected.logits))
-    assert report.kv_read_share < 0.9
+    assert_sampled(report)
 
 
 def test_two_threads_each_get_what_they_would_alone():
-    model, prompts = tiny_model(), [random_tokens(1, 40), random_tokens(1, 55)]
+    model, prompts = tiny_model(), [random_tokens(1, PROMPT), random_tokens(1, PROMPT + 15)]
 
     def run(prompt):
         return torch.stack(generate(model, prompt, new=30, options=SMALL, do_sample=True, seed=3).logits)
@@ -249,7 +248,7 @@ def test_a_table_of_positions_bounds_the_length():
         generate(model, random_tokens(1, 41))
 
 
-@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("exact", [False, slow(True)])
 def test_passing_the_last_position_of_a_rotary_model_warns(exact):
     model, prompt = tiny_model(max_position_embeddings=40), random_tokens(1, 36)
     assert sfi_compile.generate(model, prompt, options=sfi_options(), exact=exact).shape == (1, 41)
@@ -282,10 +281,10 @@ def test_passing_the_last_position_of_a_rotary_model_warns(exact):
         ({"input_ids": None, "inputs_embeds": torch.ones(1, 2, 64).half()}, "but the model is torch.float32"),
         ({"input_ids": None}, "needs input_ids"),
         ({"selected": 64}, "'selected' belongs in options"),
-        ({"guard": None}, "'guard' belongs in options"),
+        ({"preset": "fast"}, "'preset' belongs in options"),
         ({"options": {"exact": True}}, "'exact' is not an option. Pass it to sfi_compile.generate as a keyword"),
         ({"options": {"temperature": 0.5}}, "'temperature' is not an option"),
-        ({"options": {"selector": lambda: 0}}, "selector must take one argument"),
+        ({"options": {"preset": "paper", "selector": lambda: 0}}, "selector must take one argument"),
         ({"use_cache": False}, "does not support the argument 'use_cache'"),
         ({"temprature": 0.5}, "Did you mean 'temperature'"),
         ({"generation_config": transformers.GenerationConfig(num_beams=3)}, "num_beams=3"),

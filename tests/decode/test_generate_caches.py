@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from decoding import random_tokens, tiny_model
+from following import slow
 from generating import Recorder, assert_as_transformers, generate
 
 import sfi_compile
@@ -73,7 +74,7 @@ def test_a_streamer_cannot_use_the_cache_of_its_own_call():
     assert len(streamer.calls) == 12
 
 
-@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("exact", [False, slow(True)])
 def test_a_length_that_no_memory_holds_is_refused_and_the_cache_goes_on(exact, fed_in_prefill):
     model = tiny_model()
     first = generate(model, random_tokens(1, 20), exact=exact)
@@ -84,7 +85,7 @@ def test_a_length_that_no_memory_holds_is_refused_and_the_cache_goes_on(exact, f
     assert fed_in_prefill[-1] == (1, 7)
 
 
-@pytest.mark.parametrize("failing", [0, 1, 3])
+@pytest.mark.parametrize("failing", [slow(0), 1, slow(3)])
 def test_running_out_of_memory_while_the_cache_grows_leaves_it_as_it_was(failing, monkeypatch, fed_in_prefill):
     model = tiny_model()
     first = generate(model, random_tokens(1, 20))

@@ -5,7 +5,8 @@ import gc
 
 import pytest
 import torch
-from decoding import FAMILIES, SMALL, assert_close, decode_naive, left_padding, random_tokens, tiny_model
+from decoding import FAMILIES, PAPER, PROMPT, SMALL, WHOLE, left_padding, random_tokens, tiny_model
+from following import check_generation
 from generating import FULL, SAMPLED, Recorder, generate, read_back, run_uncaptured
 from kernel_rig import DEVICE
 
@@ -18,13 +19,12 @@ from sfi_compile.runtime import ops
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_on_inductor_the_loop_replays_one_graph_and_follows_the_method(family, replays):
-    model, prompt = tiny_model(family), random_tokens(2, 50)
-    output = generate(model, prompt, left_padding(prompt, 0, 7), 30, {**SMALL, "compiler": "auto"}, **SAMPLED)
+@pytest.mark.parametrize(("family", "method"), [*((each, SMALL) for each in FAMILIES), ("llama", PAPER)])
+def test_on_inductor_the_loop_replays_one_graph_and_follows_the_method(family, method, replays):
+    model, prompt, options = tiny_model(family), random_tokens(2, PROMPT), method | {"compiler": "auto"}
+    mask = left_padding(prompt, 0, 7)
+    check_generation(model, lambda: generate(model, prompt, mask, 30, options, **SAMPLED), mask, options, replayed=True)
     assert len(replays) == 28
-    fed = output.sequences[:, :-1]
-    assert_close(torch.stack(output.logits[1:], 1), decode_naive(model, fed, 50, left_padding(fed, 0, 7), **SMALL)[0])
 
 
 @pytest.mark.parametrize("batches", [[1], [3, 5, 16], [20]], ids=str)
@@ -43,16 +43,17 @@ def test_in_16_bits_the_error_is_no_larger_than_transformers_own(batches, monkey
         assert errors[0].max() < 1.3 * errors[1].max()
 
 
-def test_replays_equal_the_uncaptured_loop_in_16_bits(monkeypatch):
+@pytest.mark.parametrize("preset", ["default", "paper"])
+def test_replays_equal_the_uncaptured_loop_in_16_bits(preset, monkeypatch):
     model = tiny_model("qwen3", torch.bfloat16, num_hidden_layers=5, max_position_embeddings=32768)
-    prompt, options = random_tokens(3, 20000), {"preset": "classic", "compiler": "auto", "selected": 300}
+    prompt, options = random_tokens(3, 20000), {"preset": preset, "compiler": "auto", "selected": 300}
     with sfi_compile.report() as report:
         replayed = generate(model, prompt, None, 60, options, **SAMPLED)
     run_uncaptured(monkeypatch)
     assert torch.equal(
         torch.stack(replayed.logits), torch.stack(generate(model, prompt, None, 60, options, **SAMPLED).logits)
     )
-    assert report.slow_share < 0.9
+    assert report.kv_read_share < 0.9
 
 
 def test_the_host_waits_once_a_burst_and_only_while_later_steps_are_queued(replays, monkeypatch):
@@ -73,12 +74,13 @@ def test_the_host_waits_once_a_burst_and_only_while_later_steps_are_queued(repla
     assert waits == [*range(16, 65, 8), 64, 64]
 
 
-def test_a_sample_is_the_same_when_the_graph_is_captured_again_at_the_budget(replays, monkeypatch):
-    model, prompt = tiny_model(), random_tokens(2, 9)
-    captured = generate(model, prompt, None, 40, SMALL, **SAMPLED).sequences
+@pytest.mark.parametrize(("options", "length"), [(SMALL, WHOLE - 11), (PAPER, 9)], ids=["default", "paper"])
+def test_a_sample_is_the_same_when_the_graph_is_captured_again_at_the_budget(options, length, replays, monkeypatch):
+    model, prompt = tiny_model(), random_tokens(2, length)
+    captured = generate(model, prompt, None, 40, options, **SAMPLED).sequences
     assert len(replays) == 37
     run_uncaptured(monkeypatch)
-    assert torch.equal(generate(model, prompt, None, 40, SMALL, **SAMPLED).sequences, captured)
+    assert torch.equal(generate(model, prompt, None, 40, options, **SAMPLED).sequences, captured)
 
 
 def test_memory_levels_off_over_many_lengths():

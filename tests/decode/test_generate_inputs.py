@@ -5,7 +5,16 @@ import copy
 import peft
 import pytest
 import torch
-from decoding import SMALL, assert_close, assert_differs, left_padding, random_tokens, tiny_model
+from decoding import (
+    PROMPT,
+    SMALL,
+    assert_close,
+    assert_differs,
+    assert_sampled,
+    left_padding,
+    random_tokens,
+    tiny_model,
+)
 from drafting import ROOMY, drafts_of
 from generating import FULL, assert_as_transformers, generate, lora
 from kernel_rig import DEVICE
@@ -17,8 +26,8 @@ import sfi_compile
 def assert_runs_in_every_mode(model, ids, mask, rounds, **inputs):
     dense = assert_as_transformers(model, ids, mask, 12, **inputs)
     with sfi_compile.report() as report:
-        sparse = generate(model, ids, mask, 12, SMALL | {"guard": None}, **inputs)
-    assert report.kv_read_share < 0.8
+        sparse = generate(model, ids, mask, 12, SMALL, **inputs)
+    assert_sampled(report)
     assert_differs(torch.stack(sparse.logits), torch.stack(dense.logits))
     assert_as_transformers(model, ids, mask, 12, ROOMY, exact=True, **inputs)
     assert drafts_of(rounds)
@@ -27,13 +36,13 @@ def assert_runs_in_every_mode(model, ids, mask, rounds, **inputs):
 
 @pytest.mark.slow
 def test_embeddings_stand_for_the_prompt_and_are_recognised_in_a_cache(rounds):
-    model, embeddings = tiny_model(), torch.randn(2, 50, 64).to(DEVICE)
+    model, embeddings = tiny_model(), torch.randn(2, PROMPT, 64).to(DEVICE)
     mask = left_padding(embeddings, 0, 9)
     first = assert_runs_in_every_mode(model, None, mask, rounds, inputs_embeds=embeddings, repetition_penalty=1.5)
     assert first.sequences.shape == (2, 12)
-    embeddings[1, 30, 5] += 1e-3
-    second = assert_as_transformers(model, random_tokens(2, 50), mask, cache=first.cache, inputs_embeds=embeddings)
-    assert second.reused_tokens == (49, 21)
+    embeddings[1, -20, 5] += 1e-3
+    second = assert_as_transformers(model, random_tokens(2, PROMPT), mask, cache=first.cache, inputs_embeds=embeddings)
+    assert second.reused_tokens == (PROMPT - 1, PROMPT - 29)
 
 
 @pytest.mark.slow
@@ -41,18 +50,18 @@ def test_embeddings_stand_for_the_prompt_and_are_recognised_in_a_cache(rounds):
 @pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
 def test_an_adapter_that_adds_positions(kind, rounds):
     model = peft.get_peft_model(tiny_model(head_dim=16), kind(task_type="CAUSAL_LM", num_virtual_tokens=6)).eval()
-    prompt = random_tokens(2, 50)
+    prompt = random_tokens(2, PROMPT)
     first = assert_runs_in_every_mode(model, prompt, mask := left_padding(prompt, 0, 9), rounds)
     assert_differs(first.logits[0], model.get_base_model()(prompt, mask).logits[:, -1])
     longer = torch.cat([first.sequences, prompt[:, :5]], 1)
     second = assert_as_transformers(model, longer, left_padding(longer, 0, 9), cache=first.cache)
-    assert second.reused_tokens == (67, 58)
+    assert second.reused_tokens == (PROMPT + 17, PROMPT + 8)
 
 
 def qwen_with_images(name):
     model, ids = (
         tiny(name, vision={"deepstack_visual_indexes": [0]} if "3" in name else {"fullatt_block_indexes": [0]}),
-        random_tokens(2, 50).clamp(min=3),
+        random_tokens(2, PROMPT).clamp(min=3),
     )
     config, vision = model.config, model.config.vision_config
     for row, start in enumerate((4, 20)):
@@ -70,9 +79,9 @@ def gemma_with_images(name):
     """An image's tokens see each other."""
     model, ids = (
         tiny(name, vision={"image_size": 32, "patch_size": 8}, whole={"mm_tokens_per_image": 4}),
-        random_tokens(2, 50).clamp(min=3),
+        random_tokens(2, PROMPT).clamp(min=3),
     )
-    ids[0, 4:8] = ids[1, 40:44] = model.config.image_token_id
+    ids[0, 4:8] = ids[1, -10:-6] = model.config.image_token_id
     return (
         model,
         ids,
@@ -90,14 +99,18 @@ def test_images_are_fed_once_and_the_conversation_goes_on(name, build, rounds):
     first = assert_runs_in_every_mode(model, ids, left_padding(ids, 0, 9), rounds, **images)
 
     longer = torch.cat(
-        [first.sequences.clamp(max=99).where(torch.arange(62, device=DEVICE) >= 50, first.sequences), ids[:, -5:]], 1
+        [
+            first.sequences.clamp(max=99).where(torch.arange(PROMPT + 12, device=DEVICE) >= PROMPT, first.sequences),
+            ids[:, -5:],
+        ],
+        1,
     )
     mask = left_padding(longer, 0, 9)
     types = {key: torch.nn.functional.pad(each, (0, 17)) for key, each in images.items() if "type_ids" in key}
     second = generate(model, longer, mask, 4, cache=first.cache)
     theirs = model.generate(longer, attention_mask=mask, max_new_tokens=4, **FULL, **images | types)
     assert_close(second.logits, theirs.logits)
-    assert second.reused_tokens[0] >= 50 and second.reused_tokens[1] >= 41
+    assert second.reused_tokens[0] >= PROMPT and second.reused_tokens[1] >= PROMPT - 9
 
     others = images | types | {"pixel_values": images["pixel_values"].flip(0)}
     third = assert_as_transformers(model, longer, mask, 4, cache=first.cache, **others)
@@ -112,8 +125,8 @@ def test_images_are_fed_once_and_the_conversation_goes_on(name, build, rounds):
 @pytest.mark.slow
 def test_video_whose_positions_follow_its_frame_rate(rounds):
     model = tiny("qwen2_5_vl", vision={"fullatt_block_indexes": [0], "window_size": 112})
-    ids, config, vision = random_tokens(2, 50).clamp(min=3), model.config, model.config.vision_config
-    for row, start in enumerate((4, 36)):
+    ids, config, vision = random_tokens(2, PROMPT).clamp(min=3), model.config, model.config.vision_config
+    for row, start in enumerate((4, PROMPT - 14)):
         ids[row, start], ids[row, start + 1 : start + 13] = config.vision_start_token_id, config.video_token_id
     videos = {
         "pixel_values_videos": torch.randn(96, 3 * vision.temporal_patch_size * vision.patch_size**2).to(DEVICE),
@@ -127,7 +140,7 @@ def test_video_whose_positions_follow_its_frame_rate(rounds):
 @pytest.mark.slow
 def test_audio(rounds):
     model = tiny("qwen2_audio", vision={"max_source_positions": 12, "num_mel_bins": 8})
-    ids, features = random_tokens(2, 50).clamp(min=3), torch.randn(2, 8, 24).to(DEVICE)
+    ids, features = random_tokens(2, PROMPT).clamp(min=3), torch.randn(2, 8, 24).to(DEVICE)
     ids[0, 4:10] = ids[1, 20:26] = model.config.audio_token_id
     sounds = {"input_features": features, "feature_attention_mask": torch.ones_like(features[:, 0]).long()}
     assert_runs_in_every_mode(model, ids, left_padding(ids, 0, 9), rounds, **sounds)

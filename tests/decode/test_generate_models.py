@@ -3,12 +3,11 @@
 import pytest
 import torch
 import transformers
-from decoding import BOUNDARIES, SMALL, assert_close, assert_differs, left_padding, random_tokens, tiny_model
+from decoding import PAPER, SMALL, assert_close, assert_differs, left_padding, random_tokens, tiny_model
 from drafting import ROOMY, drafts_of
+from following import watched
 from generating import FULL, assert_as_transformers, forced_logits, generate
 from kernel_rig import DEVICE
-from naive_sample import NaiveSample, record_draws
-from naive_sfi import NaiveSFI
 from naive_weights import naive_weights
 from shrinking import WINDOW, tiny
 
@@ -57,32 +56,21 @@ def test_it_equals_transformers_then_follows_the_method_and_is_exact(kind, round
     assert (report.rewritten, len(report.skipped), report.steps) == (*counts, 23)
     assert len(replays) == 22 * (DEVICE.type == "cuda")
 
-    method = SMALL | {"guard": None}
-    with sfi_compile.report() as report:
-        output = generate(model, prompt, mask, 12, method)
-    logits = torch.stack(output.logits, 1)
-    assert report.slow_share < 0.5 and report.kv_read_share < 0.8
-    assert_differs(logits, forced_logits(model, output.sequences, mask))
-    with naive_weights(model, output.sequences[:, PROMPT:], report.skipped, NaiveSFI(BOUNDARIES, **method)):
-        assert_close(logits, forced_logits(model, output.sequences, mask))
+    for options, length in ((SMALL, 500), (PAPER | {"selector": sfi_compile.PaperSelector(lambda_clip=0)}, PROMPT)):
+        ids, valid = padded_batch(length)
+        with watched(options) as run:
+            output = generate(model, ids, valid, 12, options)
+        logits = torch.stack(output.logits, 1)
+        assert_differs(logits, forced_logits(model, output.sequences, valid))
+        with naive_weights(model, output.sequences[:, length:], run.report.skipped, run.reading()) as naive:
+            assert_close(logits, forced_logits(model, output.sequences, valid))
+        run.assert_counted(naive)
+        assert output.cache.layout.is_paged == (length == 500)
 
     assert_as_transformers(model, prompt, mask, 24, ROOMY | {"selected": 10}, exact=True)
     drafts = drafts_of(rounds)
     assert any(0 < accepted < drafted for drafted, accepted, _ in drafts), "so state was rolled back"
     assert changed_objects == [[], []], "or a GPU could not replay them"
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["shared K and V", "sink logits"])
-def test_the_default_gives_the_models_own_softmax_over_its_sample_in_pages(kind, monkeypatch):
-    model, prompt, draws = model_of(kind), random_tokens(2, 700).clamp(min=3), record_draws(monkeypatch)
-    mask = left_padding(prompt, 0, 330)
-    with sfi_compile.report() as report:
-        output = generate(model, prompt, mask, 6, {"selected": 24, "recent": 128})
-    assert output.cache.layout.is_paged and report.kv_read_share < 0.5
-    with naive_weights(model, output.sequences[:, 700:], report.skipped, NaiveSample(draws, sink=4, recent=128)):
-        assert_close(torch.stack(output.logits, 1), forced_logits(model, output.sequences, mask))
-    assert not draws
 
 
 @pytest.mark.parametrize("exact", [False, pytest.param(True, marks=pytest.mark.slow)])

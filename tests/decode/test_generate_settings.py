@@ -7,7 +7,7 @@ import threading
 import pytest
 import torch
 import transformers
-from decoding import SMALL, SMOL, assert_close, character_tokenizer, left_padding, random_tokens, tiny_model
+from decoding import SMOL, assert_close, character_tokenizer, left_padding, random_tokens, tiny_model
 from drafting import ROOMY, drafts_of
 from generating import FULL, Recorder, assert_as_transformers, generate
 from kernel_rig import DEVICE
@@ -112,7 +112,7 @@ def test_json_by_a_grammar_and_stop_strings_are_transformers_own_in_exact_mode(r
 
 @MODES
 def test_a_row_has_its_own_seed_temperature_and_limit_and_its_sample_needs_no_batch(exact, rounds):
-    model, prompt, options = tiny_model(), random_tokens(3, 50), ROOMY if exact else SMALL
+    model, prompt, options = tiny_model(), random_tokens(3, 50), ROOMY if exact else None
     by_row = {"seed": [7, 2**64 - 1, 7], "temperature": [0.5, 1.0, 2.0]}
     mask, limits, usual = left_padding(prompt, 0, 9, 4), [20, 0, 13], {"do_sample": True, "pad_token_id": 0}
     batch = generate(model, prompt, mask, limits, options, exact=exact, **usual, **by_row).sequences[:, 50:]
@@ -125,7 +125,6 @@ def test_a_row_has_its_own_seed_temperature_and_limit_and_its_sample_needs_no_ba
             prompt[None, row, padding:],
             mask[None, row, padding:],
             limits[row],
-            None if exact else SMALL,
             **usual,
             **own,
         )

@@ -5,14 +5,14 @@ import random
 
 import pytest
 import torch
-from decoding import SMALL, assert_close, left_padding, random_tokens, tiny_model
+from decoding import PAPER, SMALL, assert_close, left_padding, random_tokens, tiny_model, unrounded_model
 from drafting import ROOMY
+from following import check_generation
 from generating import assert_as_transformers, generate
 from kernel_rig import DEVICE
 from shrinking import tiny
 from torch.nn.utils.rnn import pad_sequence
 
-import sfi_compile
 from sfi_compile.decode import rows as rows_module
 
 POSITION_BYTES = 2 * 2 * 2 * 32 * 4
@@ -42,15 +42,15 @@ def test_a_documents_cache_serves_batches_of_questions_in_its_own_pages(exact, f
         assert first.cache.nbytes == (7 + 3 + (max(lengths) == 30)) * 128 * POSITION_BYTES
 
 
-@pytest.mark.parametrize("options", [SMALL, {"selected": 24, "recent": 128}], ids=["classic", "default"])
-def test_sfi_gives_a_row_in_shared_pages_what_it_gives_it_alone(options):
-    model, (ids, mask) = tiny_model(), questions_on(random_tokens(1, 600), 200, 200)
-    with sfi_compile.report() as report:
-        shared = generate(model, ids, mask, 6, options)
-    assert shared.cache.layout.is_paged and report.kv_read_share < 0.7
+@pytest.mark.parametrize(
+    ("new_model", "options"), [(unrounded_model, SMALL), (tiny_model, PAPER)], ids=["default", "paper"]
+)
+def test_sfi_gives_a_row_in_shared_pages_what_it_gives_it_alone(new_model, options):
+    model, (ids, mask) = new_model(), questions_on(random_tokens(1, 600), 200, 200)
+    shared, _ = check_generation(model, lambda: generate(model, ids, mask, 6, options), mask, options)
+    assert shared.cache.layout.is_paged
     for row in range(2):
-        # The same chunks, since the draw would feel any other rounding.
-        alone = generate(model, ids[None, row], None, 6, options, prefill_chunk_size=600)
+        alone = generate(model, ids[None, row], None, 6, options)
         assert_close(torch.stack(shared.logits)[:, row], torch.stack(alone.logits)[:, 0])
 
 

@@ -12,8 +12,11 @@ VOCABULARY, LAYERS, KV_HEADS = 96, 2, 2
 BOUNDARIES = (1, 2, 3, 4, 5, 6, 7, 8)
 FAMILIES = ["llama", "qwen3", "qwen3_moe", "gpt2"]
 CACHES = ["static", "dynamic"]
-# Random weights make every head miss, so at the default drift limit few steps would be fast.
-SMALL = {"sink": 2, "recent": 6, "selected": 12, "max_interval": 8, "min_interval": 2, "drift_limit": 0.35}
+SMALL = {"sink": 2, "recent": 128, "selected": 12}  # the default method, whose recent is at least 128
+WHOLE = 2 + 128 + 3 * 12  # positions up to which it reads all of a row
+PROMPT = 250  # well past that, and the seventh step crosses the edge of a block of the sketch
+PAPER = {"preset": "paper", "sink": 2, "recent": 6, "selected": 12, "max_interval": 8, "min_interval": 2}
+STEADY = PAPER | {"max_interval": 100, "trigger": "interval"}  # only a new sequence takes a slow step
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -27,6 +30,16 @@ def tiny_model(family="llama", dtype=torch.float32, **overrides):
     common = {"vocab_size": VOCABULARY, "initializer_range": 0.2, "bos_token_id": None, "eos_token_id": None}
     config = transformers.AutoConfig.for_model(family, **{**common, **sizes, **overrides})
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(DEVICE).eval()
+
+
+def unrounded_model():
+    """Its Q and K are the same to the last bit in whatever order a product is summed, and so are its draws."""
+    model = tiny_model(num_hidden_layers=1, rms_norm_eps=0.0)
+    model.model.embed_tokens.weight.sign_()
+    attention = model.model.layers[0].self_attn
+    for projection in (attention.q_proj, attention.k_proj):
+        projection.weight.mul_(64).round_().div_(64)
+    return model
 
 
 def character_tokenizer():
@@ -60,7 +73,7 @@ def left_padding(tokens, *pads):
     return (torch.arange(tokens.shape[1]) >= torch.tensor(pads)[:, None]).long().to(DEVICE)
 
 
-def new_cache(model, kind, length=128):
+def new_cache(model, kind, length=PROMPT + 70):
     if kind == "static":
         return transformers.StaticCache(config=model.config, max_cache_len=length)
     return transformers.DynamicCache(config=model.config)
@@ -94,8 +107,18 @@ def decode_sfi(model, cache_kind, tokens, prompt_length, mask=None, **options):
     return logits, report
 
 
-def decode_naive(model, tokens, prompt_length, mask=None, boundary_ids=BOUNDARIES, **options):
-    naive = NaiveSFI(boundary_ids, **options)
+def naive_paper(preset, boundary_ids=BOUNDARIES, layout=None, compiler=None, **options):
+    assert preset == "paper", "the default's reading needs a run's draws: see following.py"
+    return NaiveSFI(boundary_ids, **options)
+
+
+def decode_naive(model, tokens, prompt_length, mask=None, **options):
+    """The paper's method: its logits, and the reading with its counts."""
+    naive = naive_paper(**options)
+    return decode_with(naive, model, tokens, prompt_length, mask), naive
+
+
+def decode_with(naive, model, tokens, prompt_length, mask=None):
     transformers.AttentionInterface.register("naive", naive.attend)
     transformers.AttentionMaskInterface.register("naive", transformers.masking_utils.sdpa_mask)
 
@@ -107,7 +130,7 @@ def decode_naive(model, tokens, prompt_length, mask=None, boundary_ids=BOUNDARIE
         finally:
             model.config._attn_implementation = own
 
-    return decode(model, step_model, new_cache(model, "dynamic"), tokens, prompt_length, mask), naive
+    return decode(model, step_model, new_cache(model, "dynamic"), tokens, prompt_length, mask)
 
 
 def unique_graphs():
@@ -120,6 +143,11 @@ def assert_close(actual, expected):
 
 def assert_differs(actual, expected):
     assert (actual - expected).abs().max() > 0.05
+
+
+def assert_sampled(report):
+    """The default method ran: it left positions out, and read a sketch to choose them."""
+    assert report.kv_read_share < 0.9 and report.bytes_read_share > report.kv_read_share, report
 
 
 QUICK = ["--dtype", "float32", "--compiler", "eager", "--selected", "12", "--recent", "6"]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 import transformers
-from decoding import VOCABULARY
+from decoding import PROMPT, VOCABULARY
 from kernel_rig import DEVICE
 
 _SIZES = {
@@ -23,7 +23,7 @@ _SIZES = {
     "vocab_size": VOCABULARY,
     "max_position_embeddings": 512,
 }
-WINDOW = 32  # fills in the middle of a test's generation
+WINDOW = PROMPT + 4  # fills in the middle of a test's generation
 _MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW}
 _SLIDING, _CROSS, _LATENT = "sliding window", "cross-attention", "latent attention"
 

@@ -36,7 +36,7 @@ def run_pass(function, *inputs):
 
     def backend(gm, example_inputs):
         code = str(gm.graph)
-        result = sfi_compile.passes.rewrite_attention(gm, sfi_compile.Config(trigger="interval"))
+        result = sfi_compile.passes.rewrite_attention(gm, sfi_compile.Config())
         assert str(gm.graph) == code, "the pass must not change the graph it is given"
         seen.extend([gm, result])
         return result.bind()

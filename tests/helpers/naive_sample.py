@@ -9,21 +9,23 @@ from collections import deque
 import torch
 import torch.nn.functional as F
 from generating import run_uncaptured
+from naive_sfi import logits_of, valid_positions
 
 from sfi_compile.runtime.state import State
 
 
 def record_draws(monkeypatch):
-    """Each layer's ranks and their -ln p, as [rows, heads, places], in the order of the calls."""
+    """For each call of a layer: which rows drew, then the ranks and their -ln p as [rows, heads, places]."""
     run_uncaptured(monkeypatch)  # a replay would record nothing
-    draws, attend = deque(), State.attend
+    draws, attend = [], State.attend
 
-    def recording(state, layer, attention):
-        output = attend(state, layer, attention)
+    def recording(state, layer, attention, *others, **named):
+        output = attend(state, layer, attention, *others, **named)
         if state.policy.is_dense:
             return output
         heads, places = state.heads.layer(layer), slice(state.policy.sink, state.policy.most_kept)
-        draws.append([each[state.step.batch.slots, :, places] for each in (heads.kept, heads.boosts)])
+        ranks, boosts = (each[state.step.batch.slots, :, places] for each in (heads.kept, heads.boosts))
+        draws.append(((state.step.slow[layer] != 0).any(1), ranks, boosts))
         return output
 
     monkeypatch.setattr(State, "attend", recording)
@@ -31,24 +33,33 @@ def record_draws(monkeypatch):
 
 
 class NaiveSample:
-    """Stands in for `NaiveSFI` in `naive_weights`, where the model's own scores come as `bias`."""
+    """Attention over sink, recent and recorded draws. It plugs in wherever `NaiveSFI` does."""
 
-    def __init__(self, draws, sink, recent):
-        self.draws, self.sink, self.recent, self.fed = draws, sink, recent, []
+    def __init__(self, draws, sink, recent, selected):
+        self.draws, self.sink, self.recent, self.fed = deque(draws), sink, max(recent, 128), []
+        self.most_read_whole = sink + self.recent + selected + min(2 * selected, 4096)
 
-    def attend(self, module, query, key, value, mask, s_aux, bias):
-        ranks, boosts = self.draws.popleft()
-        logits = bias.double().masked_fill(~mask, -math.inf).view(*key.shape[:2], -1, key.shape[2])
-        for row in range(len(key) if len(self.fed) > 1 else 0):  # the first step reads everything
-            valid = mask[row, 0, 0].nonzero()[:, 0]
+    def attend(self, module, query, key, value, mask, **terms):
+        drew, ranks, boosts = (each.to(key.device) for each in self.draws.popleft())
+        logits = logits_of(query, key, **terms)
+        counts = torch.zeros_like(logits[:, :, 0])  # how many positions each one stands for
+        counts[..., -1] = 1
+        for row in range(len(key)):
+            valid = torch.tensor(valid_positions(mask, row, key.shape[2]), device=key.device)
+            counts[row, :, valid] = 1
+            is_long = len(valid) > self.most_read_whole
+            if not drew[row]:
+                assert not is_long or len(self.fed) == 1, "only in its first step may a long row lack a sketch"
+                continue
+            assert is_long, "a short row must read everything"
+            counts[row, :, valid[self.sink : -self.recent]] = 0
             for head in range(key.shape[1]):
-                weights = torch.ones_like(logits[row, head, 0])
-                weights[valid[self.sink : -self.recent]] = 0
-                weights.index_add_(0, valid[ranks[row, head]], boosts[row, head].double().exp())
-                logits[row, head] += weights.log()
-        logits = logits.view(bias.shape)
-        sinks = torch.full_like(logits[..., :1], -math.inf if s_aux is None else 0)
-        return torch.cat([logits, sinks], -1).softmax(-1)[..., :-1].to(bias.dtype), None
+                is_drawn = boosts[row, head].exp() > 0
+                drawn = ranks[row, head, is_drawn]
+                assert ((self.sink <= drawn) & (drawn < len(valid) - self.recent)).all(), "only candidates are drawn"
+                counts[row, head, valid[drawn]] = boosts[row, head, is_drawn].double().exp()
+        weights = (logits + counts.log()[:, :, None]).softmax(-1)[..., :-1]
+        return (weights @ value.double()).view(len(key), 1, -1, value.shape[3]).to(query.dtype), None
 
 
 def estimated_products(queries, keys, rotation, bits):

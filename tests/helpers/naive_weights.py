@@ -49,15 +49,18 @@ class _NaiveSoftmax(TorchFunctionMode):
         return self.softmax(scores) @ value
 
     def softmax(self, scores):
-        """The scores pose as a bias, and V is the identity, so the output is the weights."""
+        """The scores pose as a bias, and V is the identity, so the output is the weights.
+
+        The keys are made up, so the paper's Selector must give their norms no weight.
+        """
         bias = scores.reshape(len(self.tokens), -1, 1, scores.shape[-1])
         bias, sinks = (
             (bias[..., :-1] - bias[..., -1:], bias.new_zeros(bias.shape[1])) if self.has_sink else (bias, None)
         )
         rows, heads, _, length = bias.shape
-        keys = bias.new_zeros(rows, self.kv_heads or heads, length, 1)
+        keys = bias.new_ones(rows, self.kv_heads or heads, length, 1)
         values = torch.eye(length, device=bias.device).expand(*keys.shape[:3], length)
         layer, self.layer = SimpleNamespace(layer_idx=self.layer), self.layer + 1
-        query = bias.new_ones(rows, heads, 1, 1)
+        query = bias.new_zeros(rows, heads, 1, 1)
         weights, _ = self.naive.attend(layer, query, keys, values, bias > -1e4, s_aux=sinks, bias=bias)
         return F.pad(weights, (0, int(self.has_sink))).reshape(scores.shape)

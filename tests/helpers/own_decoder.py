@@ -4,14 +4,13 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from decoding import BOUNDARIES, SMALL, VOCABULARY, assert_close, assert_differs, random_tokens, sfi_options
+from decoding import BOUNDARIES, PROMPT, SMALL, VOCABULARY, assert_close, assert_differs, random_tokens, sfi_options
+from following import watched
 from kernel_rig import DEVICE
 from naive_sfi import NaiveSFI
 from torch import nn
 
-import sfi_compile
-
-ROWS, HEADS, GROUP, SIZE, LAYERS, CAPACITY, PROMPT, STEPS = 2, 2, 3, 16, 2, 64, 40, 8
+ROWS, HEADS, GROUP, SIZE, LAYERS, CAPACITY, STEPS = 2, 2, 3, 16, 2, 288, 8
 SCALE = SIZE**-0.5
 
 
@@ -87,8 +86,8 @@ def run(model, tokens, step_model, make_cache=lambda model: None, uses_index=Fal
     return torch.stack(logits, 1)
 
 
-def run_naive(tokens, terms, sizes, options):
-    naive = NaiveSFI(BOUNDARIES, **options)
+def run_naive(naive, tokens, terms=lambda layer, step: {}, sizes=None):
+    """`terms` gives the keywords with which the naive reading computes the same attention."""
 
     def attend(layer, q, k, v, step):
         valid = step.valid.expand(ROWS, -1, -1, -1)
@@ -98,28 +97,25 @@ def run_naive(tokens, terms, sizes, options):
         naive.fed.append(ids[:, 0])
         return model(ids, *others)
 
-    model = Decoder(attend, **sizes)
-    return run(model, tokens, step_model), naive
+    model = Decoder(attend, **sizes or {})
+    return run(model, tokens, step_model)
 
 
-def check_follows_the_method(attend, terms=lambda layer, step: {}, sizes=None, compile=None, options=None, **caching):
-    """`terms` gives the keywords with which the naive reading computes the same attention."""
-    tokens, options, sizes = random_tokens(ROWS, PROMPT + STEPS), SMALL | (options or {}), sizes or {}
+def check_follows_the_method(attend, terms=lambda layer, step: {}, sizes=None, compile=None, options=SMALL, **caching):
+    tokens, sizes = random_tokens(ROWS, PROMPT + STEPS), sizes or {}
     tokens[0, PROMPT + 2] = BOUNDARIES[0]
-    method = {name: value for name, value in options.items() if name not in ("compiler", "layout")}
-    expected, naive = run_naive(tokens, terms, sizes, method)
     model = Decoder(attend, **sizes)
     dense = run(model, tokens, model, **caching)
-    assert_close(dense, run_naive(tokens, terms, sizes, {"max_interval": 1})[0])
+    assert_close(dense, run_naive(NaiveSFI((), recent=CAPACITY), tokens, terms, sizes))
 
     model = Decoder(attend, **sizes)
-    with sfi_compile.report() as report:
+    with watched(options) as ours:
         compiled = (compile or torch.compile)(model, backend="sfi", options=sfi_options(**options))
         logits = run(model, tokens, compiled, **caching)
-    assert (report.rewritten, report.skipped, report.steps) == (LAYERS, {}, STEPS)
-    assert_close(logits, expected)
+    assert (ours.report.rewritten, ours.report.skipped, ours.report.steps) == (LAYERS, {}, STEPS)
+    assert_close(logits, run_naive(naive := ours.reading(), tokens, terms, sizes))
     assert_differs(logits, dense)
-    assert report.slow_share == naive.slow_head_steps / naive.head_steps < 0.9
+    ours.assert_counted(naive)
 
 
 def sdpa(q, keys, values, mask=None):

@@ -1,4 +1,4 @@
-"""Run under torchrun by test_distributed.py. Each process saves its logits and its report."""
+"""Run under torchrun by test_distributed.py. Each process saves its logits and its draws."""
 
 import sys
 from pathlib import Path
@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import transformers
-from decoding import CACHES, SMALL, compile_sfi, decode, new_cache
+from decoding import PAPER, PROMPT, SMALL, compile_sfi, decode, new_cache
+from following import watched
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -29,19 +30,22 @@ def by_dtensor(folder):
     return parallelize_module(model, init_device_mesh("cpu", (dist.get_world_size(),)), plan)
 
 
+WAYS = {
+    "plan": (by_tp_plan, "static", SMALL),
+    "DTensor": (by_dtensor, "dynamic", SMALL),
+    # Heads compete only within a process.
+    "paper": (by_tp_plan, "static", PAPER | {"selector": sfi_compile.PaperSelector(alpha_cross=0)}),
+}
+
 if __name__ == "__main__":
     folder, results = Path(sys.argv[1]), {}
     dist.init_process_group("gloo")
     tokens = torch.load(folder / "tokens.pt")
-    for load, cache in zip((by_tp_plan, by_dtensor), CACHES, strict=True):
+    for way, (load, cache, options) in WAYS.items():
         model = load(folder)
         kv = new_cache(model, cache)
-        with torch.no_grad(), sfi_compile.report() as report:
-            logits = decode(model, compile_sfi(model, **SMALL), kv, tokens, 60)
-        results[load.__name__] = logits, kv.layers[0].keys.shape[1], report.rewritten, report.slow_share
-    with torch.no_grad():
-        results["sampled"] = decode(
-            model, compile_sfi(model, selected=20), new_cache(model, cache), tokens.repeat(1, 5), 355
-        )
+        with torch.no_grad(), watched(options) as run:
+            logits = decode(model, compile_sfi(model, **options), kv, tokens, PROMPT)
+        results[way] = logits, kv.layers[0].keys.shape[1], run.report.rewritten, run.draws
     torch.save(results, folder / f"{dist.get_rank()}.pt")
     dist.destroy_process_group()

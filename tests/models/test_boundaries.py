@@ -86,7 +86,9 @@ def trained_sentencepiece(folder):
         pytest.param("openai-community/gpt2", SAMPLES, marks=pytest.mark.network),
         ("SentencePiece with byte fallback", SAMPLES),
         # A SentencePiece model that knows Chinese. It drops line ends, so it cannot show code.
-        pytest.param("FacebookAI/xlm-roberta-base", ["English", "Chinese"], marks=pytest.mark.network),
+        pytest.param(
+            "FacebookAI/xlm-roberta-base", ["English", "Chinese"], marks=[pytest.mark.network, pytest.mark.slow]
+        ),
     ],
 )
 def test_the_trigger_fires_where_sentences_start(name, kinds, tmp_path):

@@ -5,11 +5,13 @@ import copy
 import pytest
 import torch
 import transformers
-from decoding import SMALL, assert_close, random_tokens, sfi_options, tiny_model
+from decoding import PAPER, assert_close, random_tokens, sfi_options, tiny_model
 from ways_in import GREEDY, compile_config, compiled_forward, in_place, wrapper
 
 import sfi_compile
 from sfi_compile import SFIWarning
+
+# These prompts are short, so it takes the paper's small budget for a step on SFI to show in the logits.
 
 
 def batching(**more):
@@ -53,7 +55,7 @@ def test_continuous_batching_is_dense_with_a_warning(way_in, requests):
     model, prompts = tiny_model(), random_tokens(requests, 40).tolist()
     dense = generate_batch(copy.deepcopy(model), prompts)
     with pytest.warns(SFIWarning, match="Continuous batching"), sfi_compile.report() as report:
-        assert_close(way_in(model, prompts, sfi_options(**SMALL)), dense)
+        assert_close(way_in(model, prompts, sfi_options(**PAPER)), dense)
     assert dense.shape == (requests, 8)
     assert report.steps == 0 and "Continuous batching" in str(report.skipped)
 
@@ -76,5 +78,5 @@ def test_a_generate_without_one_token_steps_warns_or_raises(way_in, keywords, re
     with pytest.raises(RuntimeError, match=reason):
         way_in(copy.deepcopy(model), sfi_options(strict=True))(prompt, **keywords)
     with pytest.warns(SFIWarning, match=reason), sfi_compile.report() as report:
-        assert_close(torch.stack(way_in(model, sfi_options(**SMALL))(prompt, **keywords).logits), dense)
+        assert_close(torch.stack(way_in(model, sfi_options(**PAPER))(prompt, **keywords).logits), dense)
     assert reason in report.skipped["model"] and report.kv_read_share == 1

@@ -1,4 +1,4 @@
-"""The support matrix: each family equals dense under a covering budget, and follows the method under a small one."""
+"""The support matrix: in each family a short row equals dense, and a long one gets its own softmax over a sample."""
 
 import contextlib
 from pathlib import Path
@@ -6,24 +6,15 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from decoding import BOUNDARIES, SMALL, assert_close, assert_differs, compile_sfi, left_padding, random_tokens
+from decoding import PROMPT, SMALL, assert_close, compile_sfi, left_padding, random_tokens
 from families import FAMILIES, support_table
-from naive_sample import NaiveSample, record_draws
-from naive_sfi import NaiveSFI
+from following import watched
+from kernel_rig import DEVICE
 from naive_weights import naive_weights
 
 import sfi_compile
-from sfi_compile.adapter import bound_graph
 
-PROMPT, LONG_PROMPT, STEPS = 28, 380, 8
-# These have every form of scores and heads, so for time .ci/run tries the default on them alone.
-_SAMPLED = ("bloom", "falcon", "gemma2", "gpt_bigcode", "gpt_oss", "llama", "mpt", "t5", "xglm")
-
-
-def tokens_after(prompt_length):
-    tokens = random_tokens(2, prompt_length + STEPS + 1).clamp(min=3)
-    tokens[:, 0] = 1
-    return tokens
+STEPS, SHORT = 8, 23
 
 
 def logits_of(model, tokens, cache):
@@ -36,7 +27,7 @@ def logits_of(model, tokens, cache):
     decoder = {"decoder_input_ids": prompt} if model.config.is_encoder_decoder else {}
     output = model.generate(
         prompt,
-        attention_mask=left_padding(prompt, 0, 5),
+        attention_mask=left_padding(prompt, 0, 5, PROMPT - SHORT),
         **decoder,
         logits_processor=transformers.LogitsProcessorList([force]),
         cache_implementation=cache,
@@ -51,54 +42,30 @@ def logits_of(model, tokens, cache):
 
 @pytest.mark.parametrize(("family", "cache"), [(each, cache) for each in FAMILIES for cache in each.caches], ids=str)
 @pytest.mark.slow
-def test_family(family, cache, monkeypatch):
-    model, tokens = family.build(), tokens_after(PROMPT)
-    dense, compiled = logits_of(model, tokens, cache), compile_sfi(model, preset="classic", recent=4, compiler="auto")
+def test_family(family, cache):
+    model, tokens = family.build(), random_tokens(3, PROMPT + STEPS + 1).clamp(min=3)
+    tokens[:, 0] = 1
+    dense, compiled = logits_of(model, tokens, cache), compile_sfi(model, **SMALL, compiler="auto")
     is_dense = not family.rewritten
     expected = pytest.warns(sfi_compile.SFIWarning, match=family.reason) if is_dense else contextlib.nullcontext()
-    with expected, sfi_compile.report() as report:
-        assert_close(logits_of(compiled, tokens, cache), dense)
+    with expected, watched() as run:
+        logits = logits_of(compiled, tokens, cache)
+    report = run.report
     assert (report.rewritten, len(report.skipped)) == (family.rewritten, family.skipped)
     assert all(family.reason in reason for reason in report.skipped.values())
     if is_dense:
+        assert_close(logits, dense)
         return
-    assert report.steps == STEPS and report.slow_share < 0.5
-
-    # The budget only configures the state, so the same graphs can serve, which halves this test's time.
-    method = SMALL | {"selected": 4, "guard": None}
-    small = sfi_compile.Config(**method)
-    state = bound_graph.CacheState
-    monkeypatch.setattr(bound_graph, "CacheState", lambda config, *others: state(small, *others))
-    with sfi_compile.report() as report:
-        logits = logits_of(compiled, tokens, cache)
-    with naive_weights(model, tokens[:, PROMPT:], report.skipped, NaiveSFI(BOUNDARIES, **method)) as naive:
+    assert_close(logits[:, :2], dense[:, :2])  # the prefill and the first step
+    if not model.config.is_encoder_decoder:  # whose decoder has no padding
+        assert_close(logits[2], dense[2])
+    assert (logits - dense).abs().max() > 0.005  # ten times what counts as close
+    with naive_weights(model, tokens[:, PROMPT:], report.skipped, run.reading()) as naive:
         assert_close(logits, logits_of(model, tokens, cache))
-    assert_differs(logits, dense)
-    assert report.kv_read_share == naive.read / naive.dense_read
-    assert report.steps == STEPS and report.slow_share < 0.5 and report.kv_read_share < 0.8
-
-
-@pytest.mark.parametrize(
-    "family",
-    [
-        pytest.param(each, marks=[pytest.mark.by_hand] * (each.name not in _SAMPLED))
-        for each in FAMILIES
-        if each.rewritten
-    ],
-    ids=str,
-)
-@pytest.mark.slow
-def test_the_default_gives_a_familys_own_softmax_over_its_weighted_sample(family, monkeypatch):
-    model, tokens, cache = family.build(), tokens_after(LONG_PROMPT), family.caches[-1]
-    draws = record_draws(monkeypatch)
-    with sfi_compile.report() as report:
-        logits = logits_of(compile_sfi(model, selected=24, recent=128), tokens, cache)
-    assert (report.rewritten, report.steps, len(draws)) == (family.rewritten, STEPS, family.rewritten * STEPS)
-    assert report.kv_read_share < 0.5
-    with naive_weights(model, tokens[:, LONG_PROMPT:], report.skipped, NaiveSample(draws, sink=4, recent=128)):
-        assert_close(logits, logits_of(model, tokens, cache))
-    assert not draws
-    assert (logits - logits_of(model, tokens, cache)).abs().max() > 0.005  # ten times what counts as close
+    run.assert_counted(naive)
+    assert report.steps == STEPS
+    if DEVICE.type == "cuda" and cache == "static":  # now with CUDA graphs
+        assert_close(logits_of(compiled, tokens, cache), logits)
 
 
 def test_the_docs_show_this_matrix():

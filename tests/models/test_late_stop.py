@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from decoding import SMALL, assert_differs, compile_sfi, random_tokens, tiny_model
+from decoding import PROMPT, SMALL, assert_differs, compile_sfi, random_tokens, tiny_model
 from generating import FULL, Recorder
 from kernel_rig import DEVICE
 
@@ -25,12 +25,12 @@ class Done(dict):
 
 @pytest.mark.parametrize("options", [{}, SMALL], ids=["read whole", "cut"])
 def test_the_extra_step_shows_in_neither_the_result_nor_the_stream_nor_the_cache(options):
-    model, prompt = tiny_model(), random_tokens(1, 40)
+    model, prompt = tiny_model(), random_tokens(1, PROMPT)
     compiled, on_time = compile_sfi(model, **options), {"logits_processor": [lambda ids, scores: scores]}
     end = int(compiled.generate(prompt, max_new_tokens=5, **on_time)[0, -1])
 
     def turns(generator, **settings):
-        cache, streamer = {cache_argument(model): transformers.StaticCache(model.config, 128)}, Recorder()
+        cache, streamer = {cache_argument(model): transformers.StaticCache(model.config, 2 * PROMPT + 48)}, Recorder()
         with sfi_compile.report() as report:
             first = generator.generate(
                 prompt, max_new_tokens=12, eos_token_id=end, streamer=streamer, **cache, **FULL, **settings

@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 from decoding import (
-    SMALL,
+    PAPER,
     assert_close,
     character_tokenizer,
     decode,
@@ -101,7 +101,7 @@ def test_from_another_cache_dir_it_is_the_one_that_the_user_loaded_or_none(tmp_p
 def test_each_way_in_finds_each_models_own(way, tmp_path, monkeypatch):
     found, table = [], boundaries.table_from_tokenizer
     monkeypatch.setattr(boundaries, "table_from_tokenizer", lambda *args: (found.append(args[0]), table(*args))[1])
-    options, tokens = {"preset": "classic", "compiler": "eager"}, random_tokens(1, 12)
+    options, tokens = {"preset": "paper", "compiler": "eager"}, random_tokens(1, 12)
     function = torch.compile(lambda model, *args, **kwargs: model(*args, **kwargs), backend="sfi", options=options)
     for mark in ("first", "second"):
         save(tmp_path / mark, mark)
@@ -137,9 +137,9 @@ def test_mistrals_own_tokenizer_gives_boundaries(mistral):
     assert [index for index, flag in enumerate(boundary_flags(tokenizer, ids)) if flag] == [1, 2, 10]
 
 
-def test_mistrals_own_tokenizer_is_found_with_default_options(mistral, capsys, tmp_path):
+def test_mistrals_own_tokenizer_is_found_from_the_model(mistral, capsys, tmp_path):
     model = load(mistral).to(DEVICE)
-    point, prompt, method = 32 + ord("."), random_tokens(1, 40), {**SMALL, "trigger": "boundary", "guard": None}
+    point, prompt, method = 32 + ord("."), random_tokens(1, 40), PAPER
     forced = {"sequence_bias": [[[point], 100.0]], "output_logits": True, "return_dict_in_generate": True}
     with sfi_compile.report() as report:
         output = torch.compile(model, backend="sfi", options=method).generate(prompt, max_new_tokens=9, **forced)

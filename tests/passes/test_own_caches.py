@@ -6,6 +6,8 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from decoding import PAPER, SMALL
+from following import slow
 from own_decoder import (
     HEADS,
     PROMPT,
@@ -139,7 +141,12 @@ CASES = {
 
 @pytest.mark.parametrize("attend", CASES)
 def test_a_cache_follows_the_method(attend):
-    check_follows_the_method(attend, **CASES[attend], options={"layout": "packed"})
+    check_follows_the_method(attend, **CASES[attend])
+
+
+@pytest.mark.parametrize("attend", [each if each is token_major_by_slice else slow(each) for each in CASES])
+def test_the_papers_method_packs_copies_from_it(attend):
+    check_follows_the_method(attend, **CASES[attend], options=PAPER)
 
 
 @pytest.mark.parametrize(
@@ -152,8 +159,9 @@ def test_a_cache_follows_the_method(attend):
     ],
 )
 @pytest.mark.slow
-def test_a_cache_under_inductor_is_never_copied(attend):
-    options = {"layout": "packed", "compiler": "inductor"}
+@pytest.mark.parametrize("method", [SMALL, pytest.param(PAPER, marks=pytest.mark.gpu)], ids=["default", "paper"])
+def test_a_cache_under_inductor_is_never_copied(attend, method):
+    options = method | {"compiler": "inductor"}
     _, programs = run_and_get_code(check_follows_the_method, attend, **CASES[attend], options=options)
     shapes = re.findall(r"empty_strided_\w+\((\(.*?\)), \(", "".join(programs))
     sizes = [eval(re.sub(r"\b[su]\d+", str(PROMPT), shape)) for shape in shapes]

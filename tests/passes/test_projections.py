@@ -166,7 +166,7 @@ def launches_in_a_model(model):
     seen = []
 
     def backend(gm, example_inputs):
-        seen.append(sfi_compile.passes.rewrite_attention(gm, {"trigger": "interval"}))
+        seen.append(sfi_compile.passes.rewrite_attention(gm))
         fuse_projections(seen[0].graph_module)
         return seen[0].bind()
 

@@ -5,6 +5,8 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from decoding import PAPER, SMALL
+from following import slow
 from kernel_rig import DEVICE
 from own_decoder import CAPACITY, GROUP, HEADS, ROWS, SCALE, SIZE, check_follows_the_method, repeated, written
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -13,8 +15,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without to
 
 LOWEST = torch.finfo(torch.float32).min
 QUERY_HEADS = HEADS * GROUP
-SLOPES = torch.linspace(0.01, 0.2, QUERY_HEADS, device=DEVICE)
+SLOPES = torch.linspace(0.002, 0.03, QUERY_HEADS, device=DEVICE)
 ALIBI = SLOPES[:, None, None] * torch.arange(CAPACITY, device=DEVICE)
+SEEN = ALIBI.floor() != 2  # a stretch of its own is hidden from most heads
 
 
 def additive(valid, masked=LOWEST):
@@ -82,7 +85,7 @@ def sdpa_with_alibi(layer, q, k, v, step):
 
 
 def sdpa_with_a_bool_mask_per_head(layer, q, k, v, step):
-    return F.scaled_dot_product_attention(q, *written(layer, k, v, step), step.valid & (ALIBI != 1), enable_gqa=True)
+    return F.scaled_dot_product_attention(q, *written(layer, k, v, step), step.valid & SEEN, enable_gqa=True)
 
 
 def soft_cap(layer, q, k, v, step):
@@ -138,14 +141,12 @@ CASES = {
         )
     },
     batched_with_alibi: {"terms": alibi},
-    sdpa_with_alibi: {"terms": alibi, "sizes": {"value_size": 8}, "options": {"layout": "packed"}},
-    sdpa_with_a_bool_mask_per_head: {
-        "terms": lambda *_: {"bias": additive(ALIBI != 1, -torch.inf).expand(ROWS, -1, -1, -1)}
-    },
+    sdpa_with_alibi: {"terms": alibi, "sizes": {"value_size": 8}},
+    sdpa_with_a_bool_mask_per_head: {"terms": lambda *_: {"bias": additive(SEEN, -torch.inf).expand(ROWS, -1, -1, -1)}},
     soft_cap: {"terms": lambda *_: {"softcap": 4}},
     sink_logits: {"terms": sinks},
-    sink_logits_first: {"terms": sinks, "options": {"guard": 0.6}},
-    broadcast_head: {"sizes": {"heads": 1}, "options": {"guard": None}},
+    sink_logits_first: {"terms": sinks},
+    broadcast_head: {"sizes": {"heads": 1}},
     flex_with_cap_and_alibi: {"terms": lambda *inputs: {"softcap": 4, **alibi(*inputs)}},
 }
 
@@ -153,6 +154,13 @@ CASES = {
 @pytest.mark.parametrize("attend", CASES)
 def test_a_spelling_follows_the_method(attend):
     check_follows_the_method(attend, **CASES[attend])
+
+
+@pytest.mark.parametrize(
+    "attend", [sdpa_with_alibi, *map(slow, (sdpa_with_a_bool_mask_per_head, soft_cap, sink_logits, broadcast_head))]
+)
+def test_the_papers_selector_and_packed_copies_get_the_same_terms(attend):
+    check_follows_the_method(attend, **CASES[attend], options=PAPER)
 
 
 @pytest.mark.parametrize("attend", [changed_in_place, einsum, batched_with_alibi, sink_logits, flex_with_cap_and_alibi])
@@ -170,5 +178,4 @@ def test_a_spelling_with_symbolic_sizes(attend):
 )
 @pytest.mark.slow
 def test_a_spelling_under_inductor(attend):
-    case = CASES[attend]
-    check_follows_the_method(attend, **case | {"options": {**case.get("options", {}), "compiler": "inductor"}})
+    check_follows_the_method(attend, **CASES[attend], options=SMALL | {"compiler": "inductor"})
