@@ -8,7 +8,23 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from decoding import SMOL, decode, decode_dense, decode_naive, new_cache, random_tokens, tiny_model
+from decoding import (
+    PROMPT,
+    SMALL,
+    SMOL,
+    assert_differs,
+    assert_sampled,
+    decode,
+    decode_dense,
+    decode_naive,
+    decode_with,
+    new_cache,
+    random_tokens,
+    tiny_model,
+)
+from drafting import drafts_of
+from following import watched
+from generating import FULL, generate
 from kernel_rig import DEVICE
 
 import sfi_compile
@@ -18,13 +34,63 @@ pytestmark = [pytest.mark.network, pytest.mark.slow]
 ROOT = Path(__file__).parent.parent
 
 
+def smol():
+    return transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).to(DEVICE)
+
+
+def real_text(length):
+    ids = transformers.AutoTokenizer.from_pretrained(SMOL).encode(python_reference("with", "assignment"))
+    return torch.tensor([ids[:length]], device=DEVICE)
+
+
+def test_the_default_stays_near_dense_along_a_real_text():
+    model, length, steps = smol(), 1200, 64
+    text, cache = real_text(length + steps), None
+    dense = model(text[:, :-1], logits_to_keep=steps).logits.log_softmax(-1)
+
+    def force(ids, scores):
+        return torch.full_like(scores, -torch.inf).scatter(1, text[:, ids.shape[1], None], 0)
+
+    def kl(selected):
+        nonlocal cache
+        options = {"selected": selected, "recent": 128}
+        with sfi_compile.report() as report:
+            output = generate(model, text[:, :length], None, steps, options, cache=cache, logits_processor=[force])
+        assert_sampled(report)
+        assert (report.rewritten, report.steps) == (30, steps - 1) and report.bytes_read_share < 0.45
+        cache = output.cache
+        return (dense.exp() * (dense - torch.stack(output.logits, 1).log_softmax(-1))).sum(-1).mean()
+
+    # Measured: 0.0002 to 0.0004 over four samples, 0.003 with a quarter of the draws, and 0.08 with none.
+    assert 0 < kl(192) < 0.002 < kl(0)
+
+
+def test_exact_mode_gives_the_tokens_and_logits_of_dense_decoding(rounds):
+    """`rounds` makes drafts seem cheap, since at this length none would pay."""
+    model, prompt = smol(), real_text(700)
+    theirs = model.generate(prompt, max_new_tokens=32, **FULL)
+
+    def drafts(**options):
+        """How many tokens sampled steps proposed, and how many of those stood."""
+        rounds.clear()
+        ours = generate(model, prompt, None, 32, {"recent": 128, **options}, exact=True)
+        assert torch.equal(ours.sequences, theirs.sequences)
+        torch.testing.assert_close(ours.logits, theirs.logits, rtol=0, atol=5e-3)
+        return [sum(each[place] for each in drafts_of(rounds)) for place in (0, 1)]
+
+    drafted, accepted = drafts(selected=128)
+    assert accepted >= 12 and accepted > drafted / 3
+    drafted, accepted = drafts(sink=0, selected=0)
+    assert accepted < drafted, "so verifying had something to correct"
+
+
 @pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2"])
-def test_a_checkpoint_follows_the_method_with_the_tokenizer_found_from_the_model(name):
+def test_a_checkpoint_follows_the_papers_method_with_the_tokenizer_found_from_the_model(name):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
     prompt = tokenizer.encode(python_reference("with"))[:200]
     tokens = torch.tensor([prompt + tokenizer.encode(" The block is then left. It ends here at last; so it goes")])
-    tokens, options = tokens.to(DEVICE), {"selected": 40, "recent": 16, "max_interval": 64}
+    tokens, options = tokens.to(DEVICE), {"preset": "paper", "selected": 40, "recent": 16, "max_interval": 64}
     compiled = torch.compile(model, backend="sfi", options=options)
     with sfi_compile.report() as report:
         logits = decode(model, compiled, new_cache(model, "static", 256), tokens, 200)
@@ -43,7 +109,7 @@ def test_models_that_share_a_graph_keep_their_own_tokenizers():
     tokens[0, 25] = 13
     for name in ("openai-community/gpt2", SMOL):
         model = tiny_model(name_or_path=name)
-        compiled = torch.compile(model, backend="sfi", options={"guard": None, "compiler": "eager"})
+        compiled = torch.compile(model, backend="sfi", options={"preset": "paper", "compiler": "eager"})
         with sfi_compile.report() as report:
             decode(model, compiled, new_cache(model, "static"), tokens, 20)
         shares.append(report.slow_share)
@@ -98,14 +164,17 @@ def test_the_agent_example_calls_its_tool_and_feeds_only_the_result():
 def test_the_plain_decoder_matches_transformers_with_and_without_sfi():
     from examples.plain_decoder import Decoder
 
-    reference = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).to(DEVICE)
-    decoder, tokens = Decoder.load(SMOL, max_length=64).to(DEVICE), random_tokens(1, 46) + 300
-    options = {"selected": 8, "recent": 4, "trigger": "interval"}
-    compiled, positions = torch.compile(decoder, backend="sfi", options=options), torch.arange(46, device=DEVICE)
-    for step, expected in (
-        (decoder, decode_dense(reference, tokens, 40)),
-        (compiled, decode_naive(reference, tokens, 40, **options)[0]),
-    ):
-        decoder(tokens[:, :40], positions[:40])
-        logits = torch.stack([step(tokens[:, at : at + 1], positions[at : at + 1]) for at in range(40, 46)], 1)
-        torch.testing.assert_close(logits, expected, rtol=0, atol=5e-3)
+    reference, length = smol(), PROMPT + 6
+    decoder, tokens = Decoder.load(SMOL, max_length=length + 8).to(DEVICE), random_tokens(1, length) + 300
+    positions = torch.arange(length, device=DEVICE)
+
+    def steps(step):
+        decoder(tokens[:, :PROMPT], positions[:PROMPT])
+        return torch.stack([step(tokens[:, at : at + 1], positions[at : at + 1]) for at in range(PROMPT, length)], 1)
+
+    torch.testing.assert_close(dense := steps(decoder), decode_dense(reference, tokens, PROMPT), rtol=0, atol=5e-3)
+    with watched() as ours:
+        logits = steps(torch.compile(decoder, backend="sfi", options=SMALL))
+    torch.testing.assert_close(logits, decode_with(ours.reading(), reference, tokens, PROMPT), rtol=0, atol=5e-3)
+    assert_differs(logits, dense)
+    assert_sampled(ours.report)
