@@ -162,6 +162,7 @@ def test_assisted_decoding_is_dense_with_a_warning(way_in):
     assert_close(output.logits, expected.logits)
 
 
+@pytest.mark.slow
 def test_several_sequences_of_one_prompt_and_embeddings_as_the_prompt():
     model, prompt = tiny_model(), random_tokens(1, PROMPT)
     compiled, keywords = compile_sfi(model, **SMALL), {**LOGITS, "do_sample": True, "top_k": 0}

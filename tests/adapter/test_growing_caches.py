@@ -90,6 +90,7 @@ def test_a_fork_and_a_crop_overwrite_nobodys_positions(options):
         assert_close(feed(compiled, fork, other, position, position + 1), dense)
 
 
+@pytest.mark.slow
 def test_a_cache_begun_in_inference_mode_grows_outside_it():
     model, tokens = tiny_model(), random_tokens(1, PROMPT + 6)
     compiled, cache = compile_sfi(model, **SMALL), new_cache(model, "dynamic")

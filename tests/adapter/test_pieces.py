@@ -158,6 +158,7 @@ def test_strict_raises_where_nothing_was_compiled():
         compile_sfi(tiny_model(), strict=True).generate(random_tokens(1, 9), max_new_tokens=2)
 
 
+@pytest.mark.slow
 def test_a_rotary_embedding_that_breaks_the_graph_raises_no_false_alarm():
     model = tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0}, hidden_size=96)
     prompt, keywords = random_tokens(1, 40), {"max_new_tokens": 8, "do_sample": False}
@@ -167,6 +168,7 @@ def test_a_rotary_embedding_that_breaks_the_graph_raises_no_false_alarm():
     assert (report.rewritten, report.skipped, report.steps) == (2, {}, 7)
 
 
+@pytest.mark.slow
 def test_dense_layers_counts_the_blocks_of_an_encoder_decoder():
     model, prompt = Family("t5", "").build(), random_tokens(1, 10)
     with sfi_compile.report() as report:

@@ -231,6 +231,7 @@ def test_an_adapters_wrapper_that_is_compiled_in_place_generates_with_sfi(way):
     assert (report.rewritten, report.steps) == (2, 3)
 
 
+@pytest.mark.slow
 def test_a_layer_that_is_offloaded_to_disk_counts_once(checkpoint, tmp_path):
     places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
     load, prompt = transformers.AutoModelForCausalLM.from_pretrained, random_tokens(1, PROMPT).cpu()

@@ -14,7 +14,6 @@ import pytest
 import torch
 import transformers
 from decoding import left_padding, random_tokens, tiny_model
-from following import slow
 from generating import assert_as_transformers, generate, lora
 from kernel_rig import DEVICE
 from safetensors import safe_open
@@ -252,7 +251,8 @@ replace_file(sys.argv[1], lambda draft: (draft.write_text("A user's text."), pri
 """
 
 
-@pytest.mark.parametrize("action", ["save", slow("load")])
+@pytest.mark.parametrize("action", ["save", "load"])
+@pytest.mark.slow
 def test_what_a_killed_save_left_goes_with_the_next_use_of_its_folder_but_not_while_it_lives(saved, action):
     model, prompt, path = saved
     cache, pipes = generate(model, prompt, new=0).cache, {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

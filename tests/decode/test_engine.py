@@ -94,7 +94,7 @@ def test_a_kept_graph_never_serves_a_model_that_has_changed(change):
     assert torch.equal(after, logits_of(model, prompt, SMALL)) and not torch.equal(after, before)
 
 
-@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("exact", [False, slow(True)])
 def test_the_engine_holds_neither_the_cache_nor_the_model(exact):
     model = tiny_model()
     generate(model, random_tokens(2, PROMPT), options=SMALL, exact=exact)  # compiling would collect any cycle

@@ -9,6 +9,7 @@ import torch
 import transformers
 from decoding import SMOL, assert_close, character_tokenizer, left_padding, random_tokens, tiny_model
 from drafting import ROOMY, drafts_of
+from following import slow
 from generating import FULL, Recorder, assert_as_transformers, generate
 from kernel_rig import DEVICE
 from shrinking import tiny
@@ -110,7 +111,7 @@ def test_json_by_a_grammar_and_stop_strings_are_transformers_own_in_exact_mode(r
     assert both(stop_strings="_old", tokenizer=tokenizer).endswith("is_old")
 
 
-@MODES
+@pytest.mark.parametrize("exact", [False, slow(True)], ids=["plain", "exact"])
 def test_a_row_has_its_own_seed_temperature_and_limit_and_its_sample_needs_no_batch(exact, rounds):
     model, prompt, options = tiny_model(), random_tokens(3, 50), ROOMY if exact else None
     by_row = {"seed": [7, 2**64 - 1, 7], "temperature": [0.5, 1.0, 2.0]}

@@ -7,7 +7,7 @@ import pytest
 import torch
 from decoding import PAPER, SMALL, assert_close, left_padding, random_tokens, tiny_model, unrounded_model
 from drafting import ROOMY
-from following import check_generation
+from following import check_generation, slow
 from generating import assert_as_transformers, generate
 from kernel_rig import DEVICE
 from shrinking import tiny
@@ -43,7 +43,7 @@ def test_a_documents_cache_serves_batches_of_questions_in_its_own_pages(exact, f
 
 
 @pytest.mark.parametrize(
-    ("new_model", "options"), [(unrounded_model, SMALL), (tiny_model, PAPER)], ids=["default", "paper"]
+    ("new_model", "options"), [(unrounded_model, SMALL), slow(tiny_model, PAPER)], ids=["default", "paper"]
 )
 def test_sfi_gives_a_row_in_shared_pages_what_it_gives_it_alone(new_model, options):
     model, (ids, mask) = new_model(), questions_on(random_tokens(1, 600), 200, 200)

@@ -52,7 +52,7 @@ def test_a_sentencepiece_style_tokenizer_with_byte_fallback():
     assert [index for index, flag in enumerate(flags) if flag] == [1, 2, 5, 8, 10, 12]
 
 
-# | stands where a sentence or line starts, which is where the default trigger must fire.
+# | stands where a sentence or line starts, which is where the sentence_start trigger must fire.
 SAMPLES = {
     "English": 'He left. |"Why", she asked? |Well; |nobody knew, or said.\n\n|It rained! |So it goes',
     "Chinese": "此开卷第一回也．|作者自云：因曾历过一番梦幻。|所记何事？|无可如何！|故曰，甄士隐；|完",

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from decoding import PROMPT, SMALL, assert_differs, compile_sfi, random_tokens, tiny_model
+from following import slow
 from generating import FULL, Recorder
 from kernel_rig import DEVICE
 
@@ -23,7 +24,7 @@ class Done(dict):
     record = synchronize = staticmethod(lambda: None)
 
 
-@pytest.mark.parametrize("options", [{}, SMALL], ids=["read whole", "cut"])
+@pytest.mark.parametrize("options", [slow({}), SMALL], ids=["read whole", "cut"])
 def test_the_extra_step_shows_in_neither_the_result_nor_the_stream_nor_the_cache(options):
     model, prompt = tiny_model(), random_tokens(1, PROMPT)
     compiled, on_time = compile_sfi(model, **options), {"logits_processor": [lambda ids, scores: scores]}
