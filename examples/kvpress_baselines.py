@@ -19,11 +19,13 @@ import torch
 from tqdm import tqdm
 from transformers import AutoTokenizer, DynamicCache
 
+from sfi_compile import Config
 from sfi_compile.cli import flags
-from sfi_compile.cli.evaluation import add_task_flags
+from sfi_compile.cli.evaluation import add_task_flags, request_of
 from sfi_compile.evaluation import summary
-from sfi_compile.evaluation.comparison import DENSE, sizes_of
-from sfi_compile.evaluation.plan import Plan, Request
+from sfi_compile.evaluation.comparison import sizes_of
+from sfi_compile.evaluation.plan import Plan
+from sfi_compile.evaluation.policies import DENSE
 from sfi_compile.evaluation.scoring import Scorer
 from sfi_compile.evaluation.tasks import Trial
 from sfi_compile.instruments import budget_of
@@ -62,29 +64,22 @@ class PressedPrompt:
         self.cache.crop(self.kept)
         if question:
             self.feed(question)
-        start = self.cache.get_seq_length()
         if trial.blanks:
-            scores = scorer.score(lambda token: self.feed([token])[0])
+            (record,) = scorer.score(self.feed)
         else:
-            every_step = iter(self.feed(trial.reply[:-1]))
-            scores = scorer.score(lambda token: next(every_step))
-        steps = self.cache.get_seq_length() - start
-        added = len(question) + (steps + 1) / 2
+            every_step = iter(self.feed(trial.reply[:-1]).split(1))
+            (record,) = scorer.score(lambda tokens: next(every_step))
+        added = len(question) + (record["steps"] + 1) / 2
         read_share = (self.kept * self.width + added) / (self.length + added)
-        return {
-            "task": trial.task,
-            "steps": steps,
-            "kv_read_share": read_share,
-            "bytes_read_share": read_share,
-            **scores,
-        }
+        return {"kv_read_share": read_share, "bytes_read_share": read_share, **record}
 
 
 @torch.no_grad()
 def main(arguments: argparse.Namespace) -> None:
-    config, (device, dtype) = flags.config_of(arguments), flags.placement_of(arguments)
+    config = Config(**flags.checked_options(arguments))
+    device, dtype = flags.placement_of(arguments)
     model_config, tokenizer = load_config(arguments.model), AutoTokenizer.from_pretrained(arguments.model)
-    plan = Plan(flags.fields_of(Request, arguments), model_config, tokenizer, [config], device)
+    plan = Plan(request_of(arguments), model_config, tokenizer, [config], device)
     if not plan.documents:
         raise ValueError("These presses compress the prompt alone, so the reasoning task would show nothing.")
     model, records = load_model(arguments.model, model_config, device, dtype), []
@@ -92,7 +87,7 @@ def main(arguments: argparse.Namespace) -> None:
         # A press that sees the question needs a prefill for each; otherwise one serves the whole document.
         for trials in [[trial] for trial in document.trials] if arguments.see_question else [document.trials]:
             prompt = document.tokens + (trials[0].question if arguments.see_question else [])
-            scorers = [Scorer(trial, tokenizer) for trial in trials]
+            scorers = [Scorer([trial], tokenizer) for trial in trials]
             for name, press in presses(budget_of(config), len(prompt)).items():
                 pressed = PressedPrompt(model, press, prompt)
                 for trial, scorer in zip(trials, scorers, strict=True):

@@ -1,1 +1,1 @@
-"""What `sfi bench` measures: kernels, decode steps and generation, each beside its baselines from the same run."""
+"""The parts of `sfi bench`. Each has `measure`, which checks its input and yields its result so far, and `table`."""

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from sfi_compile.instruments import check_memory, is_boundary
-from sfi_compile.models.config import attention_shape, layer_count, position_limit, will_slide
+from sfi_compile.instruments import is_boundary
 from sfi_compile.models.loading import load_config, load_model, made_up_config, random_model
 from sfi_compile.models.tokenizers import load_tokenizer
 
@@ -37,10 +36,6 @@ _OTHER_FIELDS: dict[str, dict[str, Any]] = {
 _WORDS = re.compile(r" ?[A-Za-z\u00c0-\u052f]+| ?[^\w\s]+\n*|\s+|.")
 
 
-class TooLong(ValueError):
-    """The model has too few positions for a run."""
-
-
 @dataclass(frozen=True)
 class ModelSource:
     name: str
@@ -64,26 +59,10 @@ class ModelSource:
                 config.layer_types = config.layer_types[:layers]
         return cls(name, config, name in SHAPES)
 
-    def check_length(self, length: int) -> None:
-        if not self.is_random and (limit := position_limit(self.config)) and length > limit:
-            raise TooLong(
-                f"The run needs {length} positions, but the model allows at most {limit}. Lower --context or --sizes."
-            )
-
-    def check_cache(self, batch: int, length: int, device: torch.device, dtype: torch.dtype, layers: int = 0) -> None:
-        """Of the model's layers that have no window, unless `layers` is given."""
-        _, heads, head_size = attention_shape(self.config)
-        width = getattr(self.config, "kv_lora_rank", None) or 2 * heads * head_size
-        full_layers = sum(not will_slide(self.config, layer) for layer in range(layer_count(self.config)))
-        size = (layers or full_layers) * batch * length * width * dtype.itemsize
-        check_memory(f"A cache of {batch:,} × {length:,} positions", size, device)
-
     def load(self, device: torch.device, dtype: torch.dtype) -> Any:
-        return (
-            random_model(self.config, device, dtype)
-            if self.is_random
-            else load_model(self.name, self.config, device, dtype)
-        )
+        if self.is_random:
+            return random_model(self.config, device, dtype)
+        return load_model(self.name, self.config, device, dtype)
 
     def tokenize(self, text: str) -> tuple[list[int], dict[str, Any]]:
         """The text's ids, and the option that tells the trigger about them."""

@@ -1,42 +1,65 @@
-"""`sfi bench --only one-liner`: a token in transformers' loop on the backend, beside one in `sfi_compile.generate`."""
+"""A token in transformers' loop on the backend, beside one in `sfi_compile.generate`."""
 
 import statistics
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import Any
 
-from sfi_compile import Config
-from sfi_compile.bench import loops
-from sfi_compile.bench.pacing import Pacer
-from sfi_compile.bench.timing import progress
-from sfi_compile.bench.workload import Workload
-from sfi_compile.evaluation.results import format_table, options_of
+import torch
+from torch import Tensor
+
+from sfi_compile.bench import steps
+from sfi_compile.bench.job import Job, text_rows
+from sfi_compile.bench.timing import free_memory, progress
+from sfi_compile.evaluation.results import averaged, share_cells, tabulate
 from sfi_compile.instruments import OwnLoop
+from sfi_compile.models.static_cache import RewindableCache
 
-_OWN, _ONE_LINER = "sfi_compile.generate", "one-liner"
 _TURNS = 3
+_PREFILL_CHUNK = 1024
 
 
-def measure(workload: Workload, config: Config, steps: int) -> dict[str, Any]:
-    progress("the one-liner")
-    context, loop = workload.context, OwnLoop(workload.model, workload.batch)
-    loop.adopt(workload.tokens[:, :context].cpu(), workload.cache)
-    text, triggered = workload.tokens[:, context:], replace(config, **workload.trigger_option)
-    runs = {
-        _OWN: lambda pacer: loops.time_own_loop(loop, text, triggered, pacer),
-        _ONE_LINER: lambda pacer: loops.time_one_liner(workload, context, pacer, config),
-    }
-    rows = []
-    for name, run in runs.items():
-        timings = [run(Pacer(steps, workload.device)) for _ in range(_TURNS)]
-        milliseconds = statistics.median(each.milliseconds for each in timings)
-        rows.append({"name": name, "milliseconds": milliseconds, "bytes_read_share": timings[-1].bytes_read_share})
-    sizes = {"batch": workload.batch, "context": context, "layers": len(workload.cache.layers), "timed_steps": steps}
-    return {**sizes, "options": options_of(config), "sampling": loops.SAMPLING, "rows": rows}
+def measure(job: Job) -> Iterator[dict[str, Any]]:
+    batch, context, _ = job.sizes("4x64K", "1x4K")[0]
+    length = context + job.steps + steps.SPARE_POSITIONS
+    job.check_size(batch, length)
+    model = job.source.load(job.device, job.dtype)
+    tokens = text_rows(job.ids, batch, length)
+    result: dict[str, Any] = {"batch": batch, "context": context, "timed_steps": job.steps, "rows": []}
+    for name, run in (("sfi_compile.generate", _time_own_loop), ("one-liner", _time_one_liner)):
+        progress(name)
+        free_memory()
+        timings = list(run(job, model, tokens[:, :context], tokens[:, context:]))
+        result["rows"].append({"name": name, **averaged(timings, statistics.median)})
+        yield result
+
+
+def _time_own_loop(job: Job, model: Any, prompt: Tensor, text: Tensor) -> Iterator[steps.Timing]:
+    loop = OwnLoop(model, job.config.compiler)
+    if job.source.is_random:
+        loop.fill_at_random(prompt, text.shape[1])
+    else:
+        loop.prefill(prompt.tolist(), text.shape[1])
+    for _ in range(_TURNS):
+        yield steps.time_own_loop(loop, text.to(job.device), job.config, job.steps)
+
+
+def _time_one_liner(job: Job, model: Any, prompt: Tensor, text: Tensor) -> Iterator[steps.Timing]:
+    prompt = prompt.to(job.device)
+    cache = RewindableCache(model, prompt.shape[1] + text.shape[1])
+    for chunk in (prompt[:, :1] if job.source.is_random else prompt).split(_PREFILL_CHUNK, 1):
+        model.base_model(chunk, **cache.keywords)
+    for layer in cache.layers if job.source.is_random else ():
+        layer.keys.normal_()
+        layer.values.normal_()
+    compiled = torch.compile(model, backend="sfi", options=job.options)
+    for _ in range(_TURNS):
+        cache.rewind(prompt.shape[1] - 1)
+        yield steps.time_transformers_loop(compiled, prompt, cache.keywords, job.steps)
 
 
 def table(result: dict[str, Any]) -> str:
-    rows, own = [["", "ms a token", f"over {_OWN}'s", "bytes read"]], result["rows"][0]["milliseconds"]
+    lines = []
     for row in result["rows"]:
-        time = row["milliseconds"]
-        rows.append([row["name"], f"{time:.2f}", f"{time / own:.2f}×", f"{row['bytes_read_share']:.1%}"])
-    return f"Batch {result['batch']} × {result['context']}\n{format_table(rows)}"
+        ratio = f"{row['milliseconds'] / result['rows'][0]['milliseconds']:.2f}×"
+        lines.append({"": row["name"], "ms a token": f"{row['milliseconds']:.2f}", "ratio": ratio, **share_cells(row)})
+    return tabulate(f"Batch {result['batch']} × {result['context']}", lines)

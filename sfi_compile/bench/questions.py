@@ -1,90 +1,72 @@
 """Many questions on one document, through `sfi_compile.generate`: their memory and their time."""
 
 import time
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from sfi_compile import Config, generate, report
-from sfi_compile.bench.loops import SAMPLING
-from sfi_compile.bench.models import ModelSource
-from sfi_compile.bench.sizes import Size, short
-from sfi_compile.bench.timing import progress, wall_seconds
-from sfi_compile.bench.workload import text_rows
-from sfi_compile.evaluation.results import format_table, options_of
-from sfi_compile.models.config import layer_count
+from sfi_compile import generate, report
+from sfi_compile.bench.job import Job, short, text_rows
+from sfi_compile.bench.steps import SAMPLING
+from sfi_compile.bench.timing import idle_time, progress
+from sfi_compile.evaluation.results import tabulate
 
-QUESTION_TOKENS = 32
-_UNTIMED = 17  # first tokens, which cover making the sketch and end with a burst
+_QUESTION_TOKENS = 32
+_UNTIMED = 17  # first tokens, which end with a burst of steps
 
 
-@dataclass
-class _Clock:
-    """A streamer."""
+def measure(job: Job) -> Iterator[dict[str, Any]]:
+    batch, context, _ = job.sizes("16x64K", "16x4K")[0]
+    new_tokens = _UNTIMED + job.steps
+    job.check_size(1, context + _QUESTION_TOKENS + new_tokens)
+    model = job.source.load(job.device, job.dtype)
+    document = text_rows(job.ids, 1, context)
+    usual = {
+        "options": job.config,
+        "return_dict_in_generate": True,
+        "progress": False,
+        "eos_token_id": None,
+        **SAMPLING,
+    }
+    start = idle_time(job.device)
+    cache = generate(model, document, None, 0, **usual).cache
+    result: dict[str, Any] = {"context": context, "question_tokens": _QUESTION_TOKENS, "new_tokens": new_tokens}
+    result |= {"prefill_seconds": idle_time(job.device) - start, "rows": []}
 
-    times: list[float] = field(default_factory=list)
+    def ask(count: int, turn: int, **settings: Any) -> dict[str, Any]:
+        prompts = torch.cat([document.expand(count, -1), text_rows(job.ids[turn + 1 :], count, _QUESTION_TOKENS)], 1)
+        times: list[float] = []  # of the prompt, and of each token
+        settings["streamer"] = SimpleNamespace(put=lambda ids: times.append(time.perf_counter()), end=lambda: None)
+        output = generate(model, prompts, torch.ones_like(prompts), new_tokens, cache=cache, **usual, **settings)
+        row = {
+            "questions": count,
+            "reused_tokens": min(output.reused_tokens),
+            "first_token_seconds": times[1] - times[0],
+        }
+        return row | {"milliseconds": (times[-1] - times[_UNTIMED]) / job.steps * 1000}
 
-    def put(self, ids: Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        self.times = [each - self.times[0] for each in self.times[1:]]
-
-
-def measure(source: ModelSource, model: Any, text: str, config: Config, size: Size, steps: int) -> dict[str, Any]:
-    """For one question, and then for `size.batch` of them."""
-    (ids, trigger_option), on_gpu = source.tokenize(text), model.device.type == "cuda"
-    document, options = text_rows(ids, 1, size.context), vars(config) | trigger_option
-    usual = {"options": options, "return_dict_in_generate": True, "progress": False, "eos_token_id": None, **SAMPLING}
-    caches, rows = [], []
-    prefill_seconds = wall_seconds(
-        lambda: caches.append(generate(model, document, None, 0, **usual).cache), model.device
-    )
-
-    def ask(count: int, turn: int, **settings: Any) -> tuple[Any, list[float]]:
-        questions = text_rows(ids[turn + 1 :], count, QUESTION_TOKENS)
-        prompts, clock = torch.cat([document.expand(count, -1), questions], 1), _Clock()
-        mask, new_tokens = torch.ones_like(prompts), _UNTIMED + steps
-        return generate(
-            model, prompts, mask, new_tokens, cache=caches[0], streamer=clock, **usual, **settings
-        ), clock.times
-
-    for count in dict.fromkeys((1, size.batch)):
-        progress(f"{count} × {QUESTION_TOKENS} tokens on a document of {size.context}")
+    for count in dict.fromkeys((1, batch)):
+        progress(f"{count} × {_QUESTION_TOKENS} tokens on a document of {context}")
         ask(count, 0)  # which compiles
-        if on_gpu:
-            torch.cuda.reset_peak_memory_stats(model.device)
+        if job.on_gpu:
+            torch.cuda.reset_peak_memory_stats(job.device)
         with report() as counts:
-            output, times = ask(count, 1)
-        peak_bytes = torch.cuda.max_memory_allocated(model.device) if on_gpu else None
-        _, processed = ask(count, 2, suppress_tokens=[0])
-        plain, with_processor = ((each[-1] - each[_UNTIMED - 1]) / steps * 1000 for each in (times, processed))
-        rows.append(
-            {
-                "questions": count,
-                "reused_tokens": min(output.reused_tokens),
-                "cache_bytes": output.cache.nbytes,
-                "peak_bytes": peak_bytes,
-                "first_token_seconds": times[0],
-                "milliseconds": plain,
-                "with_processor_milliseconds": with_processor,
-                "bytes_read_share": counts.bytes_read_share,
-            }
-        )
-    sizes = {"context": size.context, "question_tokens": QUESTION_TOKENS, "new_tokens": _UNTIMED + steps}
-    about = {"layers": layer_count(model.config), "options": options_of(config), "sampling": SAMPLING, **sizes}
-    return {**about, "prefill_seconds": prefill_seconds, "rows": rows}
+            row = ask(count, 1)
+        row["peak_bytes"] = torch.cuda.max_memory_allocated(job.device) if job.on_gpu else None
+        row["with_processor_milliseconds"] = ask(count, 2, suppress_tokens=[0])["milliseconds"]
+        result["rows"].append(row | {"cache_bytes": cache.nbytes, "bytes_read_share": counts.bytes_read_share})
+        yield result
 
 
 def table(result: dict[str, Any]) -> str:
-    lines = [["questions", "cache, GB", "over one", "peak, GB", "first token, s", "ms a token", "with a processor"]]
+    lines = []
     for row in result["rows"]:
-        memory = f"{row['cache_bytes'] / 1e9:.2f}", f"{row['cache_bytes'] / result['rows'][0]['cache_bytes']:.2f}×"
-        times = (f"{row[name]:.2f}" for name in ("first_token_seconds", "milliseconds", "with_processor_milliseconds"))
-        lines.append(
-            [str(row["questions"]), *memory, f"{row['peak_bytes'] / 1e9:.1f}" if row["peak_bytes"] else "", *times]
-        )
+        line = {"questions": str(row["questions"]), "cache, GB": f"{row['cache_bytes'] / 1e9:.2f}"}
+        line["over one"] = f"{row['cache_bytes'] / result['rows'][0]['cache_bytes']:.2f}×"
+        line["peak, GB"] = f"{row['peak_bytes'] / 1e9:.1f}" if row["peak_bytes"] else ""
+        line |= {"first token, s": f"{row['first_token_seconds']:.2f}", "ms a token": f"{row['milliseconds']:.2f}"}
+        lines.append(line | {"with a processor": f"{row['with_processor_milliseconds']:.2f}"})
     title = f"Questions on a document of {short(result['context'])}, with {result['new_tokens']} new tokens each."
-    return f"{title} Its prefill takes {result['prefill_seconds']:.1f} s.\n{format_table(lines)}"
+    return tabulate(f"{title} Its prefill takes {result['prefill_seconds']:.1f} s.", lines)

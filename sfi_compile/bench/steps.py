@@ -1,115 +1,102 @@
-"""Calls of a compiled model, as from a user's own loop: SFI, tuned dense, and transformers' own compiled path."""
+"""The time of a decode step, sampling included, in the loop of `sfi_compile.generate` or in transformers'."""
 
-import statistics
-from dataclasses import replace
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sfi_compile import Config
-from sfi_compile.bench.dense import DENSE_STEPS, OWN_KERNEL, UNMASKED_SDPA, dense_config, sdpa_over
-from sfi_compile.bench.models import ModelSource
-from sfi_compile.bench.pacing import Pacer, Timing, at_slow_share
-from sfi_compile.bench.timing import progress
-from sfi_compile.bench.workload import Workload
-from sfi_compile.evaluation.results import format_table, options_of
-from sfi_compile.instruments import CompiledModel, forced_flags
+from sfi_compile import Config, report
+from sfi_compile.bench.timing import idle_time
+from sfi_compile.evaluation.results import SHARES
+from sfi_compile.instruments import Attention, Hooks, OwnLoop, Settings
 
-_SFI, _TRANSFORMERS = "SFI", "transformers, static cache"
+SAMPLING: dict[str, Any] = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95}  # Qwen3's own
+DENSE_STEPS = 32  # dense steps all cost the same, so a few are enough
+_WARM_UP_STEPS = 4
+SPARE_POSITIONS = _WARM_UP_STEPS + 2  # that a run needs beside its timed steps
+_PREFERENCE = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 
-
-def measure(workload: Workload, steps: int, config: Config, slow_share: float) -> dict[str, Any]:
-    result = _time_sfi(workload, steps, config, slow_share)
-    dense_steps = min(steps, DENSE_STEPS)
-    dense = _time_tuned_dense(workload, dense_steps, config)
-    times = {_SFI: result.pop("milliseconds"), **dense, _TRANSFORMERS: _time_transformers(workload, dense_steps)}
-    return {
-        "batch": workload.batch,
-        "context": workload.context,
-        "layers": len(workload.cache.layers),
-        "timed_steps": steps,
-        "options": options_of(config),
-        "cache_bytes": workload.cache_bytes,
-        **result,
-        "baseline": min(dense, key=dense.__getitem__),
-        "rows": [{"name": name, "milliseconds": time} for name, time in times.items()],
-    }
+Timing = dict[str, float]  # a step's `milliseconds`, and the report's shares
 
 
-def _compile(workload: Workload, config: Config) -> CompiledModel:
-    workload.cache.rewind(workload.context)
-    return CompiledModel(workload.cache, replace(config, **workload.trigger_option), _fed(workload)[0])
+class Pacer:
+    """A clock inside a loop, which waits for the device only before the first timed step and after the last."""
+
+    timing: Timing
+
+    def __init__(self, steps: int, device: torch.device) -> None:
+        self.step = -1
+        self._steps = steps
+        self._device = device
+        self._counting = ExitStack()
+
+    def before_step(self) -> None:
+        self.step += 1
+        if self.step == _WARM_UP_STEPS:
+            self._counts = self._counting.enter_context(report())
+            self._start = idle_time(self._device)
+        if self.step == _WARM_UP_STEPS + self._steps:
+            self.timing = {"milliseconds": (idle_time(self._device) - self._start) / self._steps * 1000}
+            self._counting.close()
+            self.timing |= {name: getattr(self._counts, name) for name in SHARES}
 
 
-def _fed(workload: Workload) -> list[torch.Tensor]:
-    columns = workload.tokens[:, workload.context :].split(1, 1)
-    return [column.clone(memory_format=torch.contiguous_format) for column in columns]
+def time_own_loop(loop: OwnLoop, text: Tensor, config: Config, steps: int, attend: Any = None) -> Timing:
+    """A timing in which each step samples a token, and is then fed that of `text` [B, T], on the device."""
+    pacer = Pacer(steps, text.device)
 
+    def pace(tokens: Tensor, *_: Any) -> None:
+        pacer.before_step()
+        tokens.copy_(text[:, pacer.step, None])
 
-def _time(workload: Workload, model: Any, steps: int, rate: float = 0) -> Timing:
-    workload.cache.rewind(workload.context)
-    pacer = Pacer(steps, workload.device, rate)
-    for tokens in _fed(workload)[: pacer.calls - 1]:
-        pacer.before_step(forced_flags(workload.cache) if pacer.step == 0 else ())
-        model(tokens, **workload.cache.keywords)
-    pacer.before_step()
+    settings = Settings(max_new_tokens=steps + SPARE_POSITIONS, seed=0, **SAMPLING)
+    list(loop.decode(config, settings, Hooks(before_step=pace, attend=attend)))
     return pacer.timing
 
 
-def _time_sfi(workload: Workload, steps: int, config: Config, slow_share: float) -> dict[str, Any]:
-    progress("SFI")
-    compiled = _compile(workload, config)
-
-    def run(rate: float) -> Timing:
-        return _time(workload, compiled.model, steps, rate)
-
-    unseeded = run(0)
-    timing = at_slow_share(run, slow_share, unseeded)
-    return {
-        "milliseconds": statistics.median(run(timing.trip_rate).milliseconds for _ in range(3)),
-        "slow_share": timing.slow_share,
-        "slow_share_without_seeded_trips": unseeded.slow_share,
-        "kv_read_share": timing.kv_read_share,
-        "bytes_read_share": timing.bytes_read_share,
-        "state_bytes": compiled.state_bytes,
-    }
+def time_tuned_dense(loop: OwnLoop, text: Tensor, steps: int) -> Timing:
+    """The timing of the same loop with the faster dense attention: our kernel, or SDPA, which takes no FP8."""
+    kernels = [None] if loop.cache_dtype else [None, _sdpa_over(loop.ids.shape[1])]
+    timings = [time_own_loop(loop, text, loop.dense, steps, attend) for attend in kernels]
+    return min(timings, key=lambda timing: timing["milliseconds"])
 
 
-def _time_tuned_dense(workload: Workload, steps: int, config: Config) -> dict[str, float]:
-    progress("tuned dense")
-    compiled = _compile(workload, dense_config(config))
-    times = {OWN_KERNEL: _time(workload, compiled.model, steps).milliseconds}
-    compiled.restart(dense_config(config), sdpa_over(workload.context))
-    return times | {UNMASKED_SDPA: _time(workload, compiled.model, steps).milliseconds}
+def time_transformers_loop(model: Any, prompt: Tensor, cache: dict[str, Any], steps: int) -> Timing:
+    """A timing of `model.generate`, whose `cache` keyword holds all of the prompt but its last token.
+
+    It is fed its own tokens, since with a logits processor the loop would wait for each.
+    """
+    pacer = Pacer(steps, prompt.device)
+
+    def pace(ids: Tensor) -> None:
+        if ids.dim() == 1:  # not the prompt
+            pacer.before_step()
+
+    ends = {"eos_token_id": model.get_input_embeddings().num_embeddings, "pad_token_id": 0}
+    settings = {"max_new_tokens": steps + SPARE_POSITIONS, "streamer": SimpleNamespace(put=pace, end=lambda: None)}
+    model.generate(prompt, attention_mask=torch.ones_like(prompt), **ends, **settings, **SAMPLING, **cache)
+    return pacer.timing
 
 
-def _time_transformers(workload: Workload, steps: int) -> float:
-    """As `generate` runs a static cache: with Inductor and CUDA graphs on a GPU, and uncompiled elsewhere."""
-    progress("transformers")
-    on_gpu = workload.device.type == "cuda"
-    model = torch.compile(workload.model, mode="reduce-overhead") if on_gpu else workload.model
-    return _time(workload, model, steps).milliseconds
+def _sdpa_over(length: int) -> Callable[..., Tensor]:
+    """Attention of a fixed length, as a CUDA graph needs. It leaves out the newest few, in the baseline's favour."""
 
+    def attend(attention: Attention, *unused: Any) -> Tensor:
+        query = attention.query
+        keys, values = (cache[:, :, :length] for cache in (attention.view.keys, attention.view.values))
+        if keys.data_ptr() == values.data_ptr():  # a latent store, which is too wide for SDPA's fast kernels
+            weights = (query[:, :, 0] * attention.scale @ keys[:, 0].mT).softmax(2)
+            return (weights @ values[:, 0])[:, :, None]
+        if keys.is_cpu:  # where it is faster if a group's queries pose as tokens of one head
+            query = query[:, :, 0].unflatten(1, (keys.shape[1], -1))
+            return F.scaled_dot_product_attention(query, keys, values, scale=attention.scale).flatten(1, 2)[:, :, None]
+        with sdpa_kernel(_PREFERENCE, set_priority=True):
+            output = F.scaled_dot_product_attention(query, keys, values, scale=attention.scale, enable_gqa=True)
+        return output.to(query.dtype).contiguous()
 
-def table(result: dict[str, Any], source: ModelSource) -> str:
-    times = {row["name"]: row["milliseconds"] for row in result["rows"]}
-    rows = [["", "ms", "over tuned dense", "over transformers"]]
-    for name, time in times.items():
-        speed_ups = (f"{times[baseline] / time:.2f}×" for baseline in (result["baseline"], _TRANSFORMERS))
-        rows.append([name, f"{time:.2f}", *speed_ups])
-    weights = "random weights and cache" if source.is_random else "real weights"
-    shares = "Slow share {slow_share:.1%}, KV read share {kv_read_share:.1%}, bytes read share {bytes_read_share:.1%}."
-    if result["slow_share"] > result["slow_share_without_seeded_trips"]:
-        shares += (
-            " The schedule and the guard give {slow_share_without_seeded_trips:.1%}; the rest is seeded guard trips."
-        )
-    state_share = result["state_bytes"] / result["cache_bytes"]
-    return "\n".join(
-        [
-            f"Whole step: {source.name} ({weights}), " + "{layers} layers, batch {batch} × {context}".format(**result),
-            format_table(rows),
-            f"Tuned dense is the faster dense row ({result['baseline']}).",
-            shares.format(**result),
-            f"State, scratch and sketch: {result['state_bytes'] / 1e6:.0f} MB, {state_share:.2%} of the KV cache.",
-        ]
-    )
+    return attend

@@ -1,5 +1,6 @@
 """Clocks."""
 
+import gc
 import logging
 import statistics
 import time
@@ -11,11 +12,18 @@ log = logging.getLogger("sfi_compile.bench")
 _REPEATS = 9
 _READ_TRIES = 5
 _CALLS_PER_GRAPH = 4
-_SETTLING_GRAPHS, _SETTLING_CALLS = 12, 100
+_SETTLING_GRAPHS = 12
+_SETTLING_CALLS = 100
 
 
 def progress(name: str) -> None:
     log.info("Timing %s...", name)
+
+
+def free_memory() -> None:
+    """Frees the last size's cache and its blocks, which could leave too little for the next if they were split up."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def idle_time(device: torch.device) -> float:
@@ -25,7 +33,7 @@ def idle_time(device: torch.device) -> float:
 
 
 def wall_seconds(work: Callable[[], object], device: torch.device) -> float:
-    """From an idle device to an idle device, so the host's share counts."""
+    """The time from an idle device to an idle device, so the host's share counts."""
     start = idle_time(device)
     work()
     return idle_time(device) - start
@@ -56,7 +64,7 @@ def read_rate(device: torch.device) -> float:
 
 
 def settle_graph_launches(device: torch.device) -> None:
-    """A process's first few CUDA graphs launch their kernels sooner, which would favour whatever is timed first."""
+    """Uses up a process's first CUDA graphs, which launch kernels sooner and would favour what is timed first."""
     if device.type != "cuda":
         return
     scrap = torch.zeros(1, device=device)

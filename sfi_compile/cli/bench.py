@@ -3,89 +3,91 @@
 import argparse
 import logging
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sfi_compile.bench import sweep_output
+import torch
+
+from sfi_compile.bench import exact, kernels, one_liner, presets, questions, start_up
+from sfi_compile.bench.job import Job
 from sfi_compile.bench.models import SHAPES
-from sfi_compile.bench.presets.output import plot_presets
-from sfi_compile.bench.presets.run import EIGHT_BIT, POLICIES
-from sfi_compile.bench.request import CPU_SIZES, GPU_SIZES, Request
-from sfi_compile.bench.run import Bench
-from sfi_compile.bench.serving.run import SERVERS
-from sfi_compile.bench.sizes import Size, parse_sizes
-from sfi_compile.bench.timing import log
-from sfi_compile.cli import flags, outputs
+from sfi_compile.bench.serving import run as serving
+from sfi_compile.bench.steps import SAMPLING
+from sfi_compile.bench.timing import log, settle_graph_launches
+from sfi_compile.cli import flags
+from sfi_compile.evaluation.results import check_writable, describe, options_of, setting_of, write_json
+from sfi_compile.models.config import attention_shape, layer_count
 
 _PLOT_NAME = "sfi-bench.png"
 
 
+def _measure_kernels(job: Job) -> Iterator[dict[str, Any]]:
+    batch, context, _ = job.sizes("16x16K", "1x4K")[0]
+    job.check_size(batch, context, kernels.CACHES)
+    yield kernels.measure(attention_shape(job.source.config), batch, context, job.device, job.dtype)
+
+
+_PARTS = {
+    "presets": (presets.measure, presets.table),
+    "kernels": (_measure_kernels, kernels.table),
+    "exact": (exact.measure, exact.table),
+    "questions": (questions.measure, questions.table),
+    "one-liner": (one_liner.measure, one_liner.table),
+    "start-up": (start_up.measure, start_up.table),
+    "serving": (serving.measure, serving.table),
+}
+
+
 def add_command(commands: Any) -> None:
-    parser = commands.add_parser("bench", help="time kernels, steps and generation beside dense baselines")
+    parser = commands.add_parser("bench", help="time SFI beside dense baselines")
     parser.set_defaults(run=_bench)
     add = parser.add_argument
     built_in = ", ".join(SHAPES) + " (default: the first; the last on a CPU)"
     add("model", nargs="?", help=f"a checkpoint, or shapes with random weights: {built_in}")
-    add(
-        "--only",
-        choices=["kernels", "steps", "sweep", "exact", "presets", "questions", "one-liner", "start-up", "serving"],
-        help="default: the first three",
-    )
-    add("--sizes", type=_sizes, help=f"the sweep's rows (default: {GPU_SIZES}; {CPU_SIZES} on a CPU)")
-    add("--new-tokens", type=flags.count, help="of the sweep's whole generation (default: 2048; --steps on a CPU)")
-    add("--batch", type=flags.positive, help="default: 16 for kernels and 4 for steps; 1 on a CPU")
-    add("--context", type=flags.positive, help="default: 16384 for kernels and 65536 for steps; 4096 on a CPU")
+    add("--only", choices=list(_PARTS), default="presets", help="the part to run (default: %(default)s)")
+    add("--sizes", help="batches and contexts, as 4x64K,1x128K (default: the part's own)")
+    add("--batch", type=flags.positive, help="one size, without --sizes")
+    add("--context", type=flags.positive, help="one size, without --sizes")
     add("--layers", type=flags.positive, help="keep only the first layers, for a quick run")
-    add("--steps", type=flags.positive, help="timed steps (default: 256; 32 on a CPU)")
-    add("--slow-share", type=float, help="add seeded guard trips up to this share (default: 0.12 on random weights)")
-    add("--text", metavar="FILE", help="the text to decode along (default: Python's language reference)")
-    add(
-        "--code",
-        metavar="FILE",
-        help="exact, presets, serving: code to continue (default: modules of Python's standard library)",
-    )
-    add("--samples", type=flags.positive, default=1, help="exact, presets, serving: documents for each task")
-    flags.add_also_flag(parser, "exact: another budget")
-    add("--acceptance", metavar="FILE", help="exact: a checkpoint's JSON, to project from")
-    add("--policies", type=flags.names, help=f"presets: those to run (default: {','.join(POLICIES)})")
-    add("--eight-bit", type=flags.names, help=f"presets: each size again with any of {','.join(EIGHT_BIT)}")
+    add("--steps", type=flags.positive, help="timed steps (default: 256; 32 on a CPU; 512 for serving)")
+    flags.add_text_flags(parser)
+    add("--tasks", default="forced", help="on a checkpoint: tasks of sfi eval (default: the teacher-forced ones)")
+    add("--samples", type=flags.positive, default=1, help="on a checkpoint: documents for each task")
+    add("--policies", type=flags.names, default=",".join(presets.POLICIES), help="presets: any of %(default)s")
+    add("--eight-bit", type=flags.names, default=[], help=f"presets: again with any of {','.join(presets.EIGHT_BIT)}")
+    add("--plot", metavar="FILE", type=Path, help=f"presets: the PNG (default: {_PLOT_NAME}, beside the JSON or here)")
+    add("--new-tokens", type=flags.positive, help="exact: default: 256 on a checkpoint, or else 512; 32 on a CPU")
     add("--draft-weights", choices=["int8"], help="exact: also time the loop with these weights for its drafts")
-    add(
-        "--tasks",
-        default="forced",
-        help="exact, presets, serving: tasks of sfi eval (default: all teacher-forced ones)",
-    )
-    add("--servers", type=flags.names, help=f"serving: those to run beside dense (default: {','.join(SERVERS[1:])})")
+    add("--servers", type=flags.names, default=",".join(serving.SERVERS[1:]), help="serving: any of %(default)s")
     add("--vllm-flags", metavar="FLAGS", help="serving: more flags for each server, as --vllm-flags='--block-size 32'")
     add("--json", metavar="FILE", type=Path, help="also write the results here")
-    add("--plot", metavar="FILE", type=Path, help=f"the PNG (default: {_PLOT_NAME}, beside the JSON or here)")
     flags.add_shared_flags(parser)
 
 
-def _sizes(text: str) -> list[Size]:
-    try:
-        return parse_sizes(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(error) from None
-
-
+@torch.no_grad()
 def _bench(arguments: argparse.Namespace) -> None:
-    configs, placement = flags.configs_of(arguments), flags.placement_of(arguments)
-    outputs.check_writable(arguments.json)
-    bench = Bench(flags.fields_of(Request, arguments), configs, *placement)
-    outputs.check_writable(arguments.plot)
-    print(outputs.describe_setting(bench.results), flush=True)
-    log.handlers, log.level = [logging.StreamHandler(sys.stderr)], logging.INFO
-    for table in bench.run():
-        outputs.write_json(arguments.json, bench.results)
-        if table:
-            print(f"\n{table}", flush=True)
-    has_fidelity = "presets" in bench.results and not bench.results["random_weights"]
-    if "sweep" not in bench.results and not has_fidelity:
+    check_writable(arguments.json)
+    check_writable(arguments.plot)
+    job = Job(arguments, flags.checked_options(arguments), *flags.placement_of(arguments))
+    source = job.source
+    results = setting_of(job.device, job.dtype) | {"model": source.name, "random_weights": source.is_random}
+    results |= {"layers": layer_count(source.config), "options": options_of(job.config), "sampling": SAMPLING}
+    print(f"{source.name}{' (random weights)' * source.is_random}; {describe(results)}", flush=True)
+    log.handlers = [logging.StreamHandler(sys.stderr)]
+    log.setLevel(logging.INFO)
+    if arguments.only not in ("serving", "start-up"):  # whose processes need the device to themselves
+        settle_graph_launches(job.device)
+    measure, table = _PARTS[arguments.only]
+    for result in measure(job):
+        results[arguments.only.replace("-", "_")] = result
+        write_json(arguments.json, results)
+    print(f"\n{table(result)}", flush=True)
+    if arguments.only != "presets" or source.is_random:
         return
     path = arguments.plot or (arguments.json.parent if arguments.json else Path()) / _PLOT_NAME
     try:
-        (plot_presets if has_fidelity else sweep_output.plot)(bench.results, path)
+        presets.plot(results, path)
     except OSError as error:
         print(f"The plot is left out, since {path} cannot be written: {error.strerror}. Use --plot.", file=sys.stderr)
     else:

@@ -2,14 +2,21 @@
 
 import argparse
 import sys
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from sfi_compile.cli import flags, outputs
+import torch
+
+from sfi_compile import Config
+from sfi_compile.checks import check_choice
+from sfi_compile.cli import flags
 from sfi_compile.evaluation import plots, summary
-from sfi_compile.evaluation.comparison import BASELINES
-from sfi_compile.evaluation.plan import CONTEXT, TASKS, Request
-from sfi_compile.evaluation.run import Evaluation
+from sfi_compile.evaluation.comparison import BASELINES, Comparison
+from sfi_compile.evaluation.plan import CONTEXT, TASKS, Plan, Request
+from sfi_compile.evaluation.results import check_writable, describe, options_of, setting_of, write_json
+from sfi_compile.models.loading import load_config, load_model
+from sfi_compile.models.tokenizers import load_tokenizer
 
 
 def add_command(commands: Any) -> None:
@@ -17,8 +24,8 @@ def add_command(commands: Any) -> None:
     parser.set_defaults(run=_evaluate)
     add_task_flags(parser)
     add = parser.add_argument
-    flags.add_also_flag(parser, "another budget to run")
-    add("--baselines", type=flags.names, default=list(BASELINES), help=f"beside dense; default: {','.join(BASELINES)}")
+    add("--also", metavar="SELECTED,RECENT", type=_budget, action="append", default=[], help="another budget to run")
+    add("--baselines", type=flags.names, default=",".join(BASELINES), help="beside dense; default: %(default)s")
     add("--json", metavar="FILE", type=Path, help="also write the results here")
     add("--plots", metavar="FOLDER", type=Path, help="write quality.png and retention.png here")
     flags.add_shared_flags(parser)
@@ -27,41 +34,51 @@ def add_command(commands: Any) -> None:
 def add_task_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="a Hugging Face name or a local folder")
-    add("--text", metavar="FILE", help="long prose (default: Python's language reference)")
-    add("--code", metavar="FILE", help="long source code (default: modules of Python's standard library)")
+    flags.add_text_flags(parser)
     add("--tasks", default="forced,free,reasoning", help=f"default: %(default)s. Any of {', '.join(TASKS)}")
     add("--context", type=flags.positive, help=f"tokens in a document (default: {CONTEXT}, or what the model allows)")
     add("--steps", type=flags.positive, default=256, help="for prose, code, quote and table (default: %(default)s)")
-    add(
-        "--reasoning-tokens",
-        type=flags.positive,
-        help="default: three times what SFI reads whole, and at most the context",
-    )
+    add("--reasoning-tokens", type=flags.positive, help="default: 3 times what SFI reads whole, at most the context")
     add("--samples", type=flags.positive, help="documents of each kind (default: 8; 2 on a CPU)")
     add("--seed", type=int, default=0, help="of the first sample (default: %(default)s)")
 
 
+def request_of(arguments: argparse.Namespace) -> Request:
+    return Request(**{field.name: getattr(arguments, field.name) for field in fields(Request)})
+
+
+def _budget(text: str) -> dict[str, int]:
+    selected, _, recent = text.partition(",")
+    if not (selected.isdecimal() and recent.isdecimal()):
+        raise argparse.ArgumentTypeError(f"must be two integers such as 200,64, not {text!r}")
+    return {"selected": int(selected), "recent": int(recent)}
+
+
+@torch.no_grad()
 def _evaluate(arguments: argparse.Namespace) -> None:
     from tqdm import tqdm
 
-    evaluation = Evaluation(
-        flags.fields_of(Request, arguments),
-        flags.configs_of(arguments),
-        arguments.baselines,
-        *flags.placement_of(arguments),
-    )
+    for name in arguments.baselines:
+        check_choice("baseline", name, BASELINES)
+    options = flags.checked_options(arguments)
+    budgets = {Config(**options | budget): options | budget for budget in ({}, *arguments.also)}
+    device, dtype = flags.placement_of(arguments)
+    model_config = load_config(arguments.model)
+    plan = Plan(request_of(arguments), model_config, load_tokenizer(arguments.model), list(budgets), device)
     if arguments.plots:
         arguments.plots.mkdir(parents=True, exist_ok=True)
-    outputs.check_writable(arguments.json)
-    evaluation.load()
-    results = evaluation.results
-    subject = f"{arguments.model}, context {results['context']}, seeds {', '.join(map(str, results['seeds']))}"
-    print(f"{subject}; {outputs.describe_setting(results)}", flush=True)
-    if evaluation.remark:
-        print(evaluation.remark, file=sys.stderr)
-    with tqdm(total=evaluation.steps, unit="step", smoothing=0) as bar:
-        for _ in evaluation.run(bar, traces_retention=bool(arguments.plots)):
-            outputs.write_json(arguments.json, results)
+    check_writable(arguments.json)
+    model = load_model(arguments.model, model_config, device, dtype)
+    results = setting_of(device, dtype) | {name: getattr(arguments, name) for name in ("model", "text", "code")}
+    results |= {"context": plan.context, "seeds": plan.seeds, "options": options_of(Config(**options)), "trials": []}
+    seeds = ", ".join(map(str, plan.seeds))
+    print(f"{arguments.model}, context {plan.context}, seeds {seeds}; {describe(results)}", flush=True)
+    if plan.remark:
+        print(plan.remark, file=sys.stderr)
+    comparison = Comparison(model, plan, list(budgets.values()), arguments.baselines)
+    for _ in tqdm(comparison.run(results, bool(arguments.plots)), total=plan.trial_count, unit="trial", smoothing=0):
+        results["summary"] = summary.summarise(results["trials"])
+        write_json(arguments.json, results)
     print(f"\n{summary.tables(results['summary'])}")
     if arguments.plots:
         plots.plot_quality(results, arguments.plots / "quality.png")

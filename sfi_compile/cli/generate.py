@@ -2,15 +2,14 @@
 
 import argparse
 import sys
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from sfi_compile import Report, generate, report
+from sfi_compile import Config, Report, generate, report
 from sfi_compile.cli import flags
 from sfi_compile.evaluation import texts
-from sfi_compile.instruments import budget_of, most_read_whole, with_sampling
+from sfi_compile.instruments import budget_of, most_read_whole
 from sfi_compile.models.config import check_prompt_length, position_limit, room_after
 from sfi_compile.models.loading import load_config, load_model
 from sfi_compile.models.refusals import Unsupported
@@ -44,7 +43,7 @@ def _demo(arguments: argparse.Namespace) -> None:
 
 
 def _answer(arguments: argparse.Namespace, prompt: str) -> None:
-    config = flags.config_of(arguments)
+    options = flags.checked_options(arguments)
     device, dtype = flags.placement_of(arguments)
     model_config = load_config(arguments.model)
     tokenizer = load_tokenizer(arguments.model)
@@ -54,21 +53,20 @@ def _answer(arguments: argparse.Namespace, prompt: str) -> None:
         prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
     ids = torch.tensor([tokenizer(prompt, add_special_tokens=not uses_template, verbose=False).input_ids])
 
-    length, new_tokens = ids.shape[1], arguments.max_new_tokens
+    length = ids.shape[1]
+    new_tokens = arguments.max_new_tokens
     check_prompt_length(model_config, length)
     if (room := room_after(model_config, length)) is not None and new_tokens > room:
         new_tokens = room
         _tell(f"The model allows {position_limit(model_config)} positions, which leaves room for {room} new tokens.")
 
     model = load_model(arguments.model, model_config, device, dtype)
-    config = replace(config, tokenizer=tokenizer)
-    read = (
-        length if length <= most_read_whole(with_sampling(config) if arguments.exact else config) else budget_of(config)
-    )
-    step, mark = ("a fast step", _SLOW_MARK) if config.reuse or arguments.exact else ("a step", "")
-    _tell(f"{arguments.model} on {device}: {length} prompt tokens, of which {step} reads {read}.")
+    options["tokenizer"] = tokenizer
+    config = Config(**options)
+    read = length if length <= most_read_whole(config) else budget_of(config)
+    _tell(f"{arguments.model} on {device}: {length} prompt tokens, of which a fast step reads {read}.")
     marked = "that was not drafted" if arguments.exact else "whose step was slow for most heads"
-    _tell(f"{mark} marks a token {marked}.\n" if mark else "")
+    _tell(f"{_SLOW_MARK} marks a token {marked}.\n")
     settings = {
         "attention_mask": torch.ones_like(ids, device=device),
         "max_new_tokens": new_tokens,
@@ -77,19 +75,13 @@ def _answer(arguments: argparse.Namespace, prompt: str) -> None:
     }
     with report() as summary:
         try:
-            generate(
-                model,
-                ids,
-                options=config,
-                exact=arguments.exact,
-                tokenizer=tokenizer,  # for a checkpoint's stop strings
-                streamer=_MarkingStreamer(tokenizer, mark),
-                **settings,
-            )
+            # The tokenizer is for a checkpoint's stop strings.
+            own = {"options": config, "exact": arguments.exact, "tokenizer": tokenizer}
+            generate(model, ids, streamer=_MarkingStreamer(tokenizer), **own, **settings)
         except Unsupported as refusal:
             _tell(f"Using transformers' slower loop: {refusal.reason}.\n")
-            compiled: Any = torch.compile(model, backend="sfi", options=vars(config))
-            compiled.generate(ids.to(device), streamer=_CountingStreamer(tokenizer, mark), **settings)
+            compiled: Any = torch.compile(model, backend="sfi", options=options)
+            compiled.generate(ids.to(device), streamer=_CountingStreamer(tokenizer), **settings)
     print(f"\n{summary}")
 
 
@@ -100,8 +92,8 @@ def _tell(message: str) -> None:
 class _MarkingStreamer:
     """A transformers streamer that prints each token as it comes, after a mark if its step was slow."""
 
-    def __init__(self, tokenizer: Any, mark: str) -> None:
-        self._tokenizer, self._mark = tokenizer, mark
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
         self._ids: list[int] | None = None
         self._printed = 0
         self._is_slow = False
@@ -113,7 +105,7 @@ class _MarkingStreamer:
         if self._ids is None:  # the prompt
             self._ids = []
             return
-        print(self._mark if self._is_slow else "", end="")
+        print(_SLOW_MARK if self._is_slow else "", end="")
         self._ids += ids.flatten().tolist()
         # A character split over tokens decodes as U+FFFD until its last byte.
         self._print_new(self._text().rstrip("\ufffd"))
@@ -131,7 +123,7 @@ class _MarkingStreamer:
 
 
 class _CountingStreamer(_MarkingStreamer):
-    """For transformers' loop, which does not say how slow a step was."""
+    """A streamer for transformers' loop, which does not say how slow a step was."""
 
     _since: Report | None = None
 

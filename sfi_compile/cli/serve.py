@@ -54,7 +54,7 @@ def _serve(arguments: argparse.Namespace) -> None:
 
 
 def _file_names_host(passed_on: list[str]) -> bool:
-    """In vLLM's --config, which a flag would override."""
+    """Whether vLLM's --config names a host, which a flag would override."""
     import yaml
 
     parser = argparse.ArgumentParser(prog="sfi serve", add_help=False, allow_abbrev=False)

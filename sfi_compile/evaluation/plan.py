@@ -1,4 +1,4 @@
-"""From a request to the documents that a run goes through."""
+"""The documents that a run goes through."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from sfi_compile import Config
 from sfi_compile.checks import check_choice
 from sfi_compile.evaluation import texts
-from sfi_compile.evaluation.tasks import FORCED_TASKS, FREE_TASKS, REASONING, Corpus, Document, TaskWriter, Trial
+from sfi_compile.evaluation.tasks import FORCED_TASKS, FREE_TASKS, REASONING, Case, Corpus, Document, TaskWriter, Trial
 from sfi_compile.instruments import budget_of, most_read_whole
 from sfi_compile.models.config import position_limit
 
@@ -25,28 +25,29 @@ _REASONING_BUDGETS = 3
 _TEMPERATURE = 0.8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Request:
-    """docs/evaluation.md explains each field as a flag; None asks for its default."""
+    """The flags that choose the tasks. None asks for a flag's default."""
 
-    model: str
     text: str | None
     code: str | None
     tasks: str
     context: int | None
     steps: int
-    reasoning_tokens: int | None
     samples: int | None
-    seed: int
+    reasoning_tokens: int | None = None
+    seed: int = 0
 
 
 class Plan:
-    """Checks all input before any weights are loaded."""
+    """The documents and trials of a request. It checks all input, and needs no weights."""
 
     def __init__(
         self, request: Request, model_config: Any, tokenizer: Any, configs: Sequence[Config], device: torch.device
     ) -> None:
-        budget, whole = max(map(budget_of, configs)), max(map(most_read_whole, configs))
+        self.tokenizer = tokenizer
+        budget = max(map(budget_of, configs))
+        whole = max(map(most_read_whole, configs))
         for name in (names := request.tasks.split(",")):
             check_choice("task", name, TASKS)
         tasks = {task for name in names for task in TASKS[name]}
@@ -61,9 +62,8 @@ class Plan:
         code = texts.read_text(request.code) if request.code else texts.python_source()
         prose_corpus = Corpus(request.text or "The built-in text (see --text)", writer.encode(prose))
         code_corpus = Corpus(request.code or "The built-in code (see --code)", writer.encode(code))
-        self.documents = [
-            document for seed in self.seeds for document in writer.write(tasks, prose_corpus, code_corpus, seed)
-        ]
+        self.documents = [each for seed in self.seeds for each in writer.write(tasks, prose_corpus, code_corpus, seed)]
+        self.cases: list[Case] = [(document, trial) for document in self.documents for trial in document.trials]
 
         self.positions_needed = max((document.positions_needed for document in self.documents), default=0)
         if self.positions_needed > limit:
@@ -79,9 +79,7 @@ class Plan:
 
         self.remark = ""
         if self.documents and whole >= self.context:
-            self.remark = (
-                f"Up to {whole} positions SFI reads everything. Pass a longer --context or a smaller --selected."
-            )
+            self.remark = f"Up to {whole} positions SFI reads everything. Raise --context or lower --selected."
 
         self._problems = {seed: writer.problem(seed) for seed in self.seeds if REASONING in tasks}
         self._new_tokens = request.reasoning_tokens or min(_REASONING_BUDGETS * whole, self.context)
@@ -93,15 +91,10 @@ class Plan:
                     f"({budget}) and fit the model: pass another --reasoning-tokens or --selected."
                 )
             self.positions_needed = max(self.positions_needed, len(problem) + self._new_tokens)
-
-    @property
-    def steps(self) -> int:
-        """Of one policy, if it makes no slip."""
-        written = sum(len(trial.reply) - 1 for document in self.documents for trial in document.trials)
-        return written + len(self._problems) * self._new_tokens
+        self.trial_count = len(self.cases) + len(self._problems)
 
     def all_documents(self, model: Any) -> Iterator[Document]:
-        """Seed by seed, so that a run that is stopped early has whole samples."""
+        """The documents seed by seed, so that a run that is stopped early has whole samples."""
         for seed in self.seeds:
             yield from (document for document in self.documents if document.seed == seed)
             if seed in self._problems:

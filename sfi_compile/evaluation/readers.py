@@ -1,123 +1,109 @@
-"""Ways to decode a reply from one prefilled cache: SFI on the real backend, dense, and a sliding window."""
+"""Readers, which hold prefilled prompts and take decode steps from there under any policy, on given tokens."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cached_property
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sfi_compile import Config, report
-from sfi_compile.evaluation import fp8
-from sfi_compile.instruments import CompiledModel, with_top_k
+from sfi_compile import Config
+from sfi_compile.evaluation.policies import Policy, RoundedAttention, Window, to_fp8
+from sfi_compile.instruments import Hooks, OwnLoop, Settings
+from sfi_compile.models.refusals import Unsupported
 from sfi_compile.models.static_cache import RewindableCache
 
-_CHUNK = 256
+Step = Callable[[list[int]], Tensor]  # takes a token for each row, and gives the next ones' logits [B, V]
+_MOST_COMPILED = 8  # Dynamo's limit on recompiling, past which it would run the model dense
 
 
-@dataclass
-class Reading:
-    """One pass over a reply. `step` takes a token and gives the next one's logits; the shares are set at the end."""
+class LoopReader:
+    """A reader on the loop of `sfi_compile.generate`."""
 
-    step: Callable[[int], Tensor]
-    slow_share: float = 1.0
-    kv_read_share: float = 1.0
-    bytes_read_share: float = 1.0
+    def __init__(self, loop: OwnLoop) -> None:
+        self._loop = loop
 
-
-def window_share(width: int, start: int, steps: int) -> float:
-    """The KV read share of reading at most `width` positions at each step after `start` tokens."""
-    lengths = range(start + 1, start + steps + 1)
-    return sum(min(width, length) for length in lengths) / sum(lengths)
-
-
-class Readers:
-    def __init__(self, model: Any, length: int, config: Config) -> None:
-        """`config` gives the options that shape the graph: the tokenizer, the compiler and the dense layers."""
-        self._model, self._cache = model, RewindableCache(model, length)
-        self._config = config
-        self._document_length = self.prompt_length = 0
-
-    def load(self, document: list[int]) -> None:
-        if self._document_length:
-            self._cache.rewind(0)
-        self._model.base_model(self._ids(document), **self._cache.keywords)
-        self._document_length = self.prompt_length = len(document)
-
-    def ask(self, question: list[int]) -> None:
-        self._cache.rewind(self._document_length)
-        if question:
-            self._model.base_model(self._ids(question), **self._cache.keywords)
-        self.prompt_length = self._document_length + len(question)
+    def prefill(self, prompts: list[list[int]], room: int, kept: int = 0) -> None:
+        self._loop.prefill(prompts, room, kept)
+        self._room = room
 
     @contextmanager
-    def sfi(self, config: Config, attend: Callable[..., Tensor] | None = None) -> Iterator[Reading]:
-        self._compiled.restart(config, attend)
-        compiled = self._compiled.model
-        self._cache.rewind(self.prompt_length)
-        reading = Reading(lambda token: compiled(self._ids([token]), **self._cache.keywords).logits[0, -1])
-        # On a CPU, oneDNN takes three times as long as torch's own kernel to project one bfloat16 token.
-        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), report() as counts:
-            yield reading
-        # The report covers the rewritten layers. Here a layer left dense counts as slow.
-        rewritten = 1 - len(counts.skipped) / len(self._cache.layers)
-        reading.slow_share = 1 - rewritten * (1 - counts.slow_share)
-        reading.kv_read_share = 1 - rewritten * (1 - counts.kv_read_share)
-        reading.bytes_read_share = 1 - rewritten * (1 - counts.bytes_read_share)
+    def steps(self, policy: Policy) -> Iterator[Step]:
+        fed = torch.zeros_like(self._loop.ids[:, :1])
+
+        def feed(tokens: Tensor, *_: Any) -> None:
+            tokens.copy_(fed)
+
+        def step(tokens: list[int]) -> Tensor:
+            fed[:, 0] = torch.tensor(tokens)
+            logits = next(columns).logits
+            assert logits is not None
+            return logits.to(self._loop.decoder.embedding.dtype)
+
+        config = policy if isinstance(policy, Config) else self._loop.dense
+        hooks = Hooks(before_step=feed, attend=None if isinstance(policy, Config) else policy)
+        settings = Settings(max_new_tokens=self._room, output_logits=True)
+        with closing(self._loop.decode(config, settings, hooks, is_synchronous=True)) as columns:
+            next(columns)  # the prefill's
+            yield step
+
+
+class BackendReader:
+    """A reader of one row on `torch.compile`, for models that the loop refuses. Dense policies run uncompiled."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._compiled: dict[Config, Any] = {}
+
+    def prefill(self, prompts: list[list[int]], room: int, kept: int = 0) -> None:
+        self._length = len(prompts[0])
+        if kept:
+            self._cache.rewind(kept)
+        else:
+            self._cache: RewindableCache = RewindableCache(self._model, self._length + room)
+        self._model.base_model(torch.tensor(prompts, device=self._model.device)[:, kept:], **self._cache.keywords)
 
     @contextmanager
-    def rounded(self) -> Iterator[Reading]:
-        """Dense on an FP8 cache, but for the layers that are left dense."""
-        with self.sfi(replace(self._config, max_interval=1), fp8.RoundedAttention(in_place=False)) as reading:
-            yield reading
-        reading.bytes_read_share = fp8.BYTES / self._model.dtype.itemsize
+    def steps(self, policy: Policy) -> Iterator[Step]:
+        model = self._compile(policy) if isinstance(policy, Config) else self._model
+        self._cache.rewind(self._length)
+        cache = copy.deepcopy(self._cache)  # to which the backend ties a fresh state
+        length = torch.tensor([self._length], device=self._model.device)
+        rounded = []
+        for layer in cache.layers if isinstance(policy, RoundedAttention) else ():
+            stored = layer.keys, layer.values
+            rounded += [RoundedAttention(in_place=True).round_all(each, [self._length]) for each in stored]
 
-    @contextmanager
-    def uncompiled(self, expected: Sequence[int], sink: int = 0, width: int | None = None) -> Iterator[Reading]:
-        """Dense, or with `width` a window of the first `sink` positions and the newest others.
+        def step(tokens: list[int]) -> Tensor:
+            length.add_(1)
+            mask = policy.mask(length, cache.capacity, model.dtype)[None] if isinstance(policy, Window) else None
+            logits = model(length.new_tensor([tokens]), attention_mask=mask, **cache.keywords).logits[:, -1]
+            for tensor, scale in rounded:
+                tensor[:, :, length - 1] = to_fp8(tensor[:, :, length - 1], scale)
+            return logits
 
-        Neither keeps any state, so they work ahead along `expected` for as long as that is what gets fed.
-        """
-        fed: list[int] = []
-        ahead: list[tuple[int, Tensor]] = []
+        yield step
 
-        def step(token: int) -> Tensor:
-            if not ahead or ahead[0][0] != token:
-                on_course = [*fed, token] == expected[: len(fed) + 1]
-                chunk = list(expected[len(fed) : len(fed) + _CHUNK]) if on_course else [token]
-                logits = self._masked_logits(chunk, self.prompt_length + len(fed), sink, width)
-                ahead[:] = zip(chunk, logits, strict=True)
-            fed.append(token)
-            return ahead.pop(0)[1]
+    def _compile(self, config: Config) -> Any:
+        if config not in self._compiled:
+            if len(self._compiled) == _MOST_COMPILED:
+                torch.compiler.reset()
+                self._compiled.clear()
+            self._compiled[config] = torch.compile(self._model, backend="sfi", options=vars(config))
+        return self._compiled[config]
 
-        reading = Reading(step)
-        yield reading
-        if width is not None:
-            reading.slow_share, reading.kv_read_share = 0, window_share(width, self.prompt_length, len(fed))
-            reading.bytes_read_share = reading.kv_read_share
 
-    @cached_property
-    def _compiled(self) -> CompiledModel:
-        """One graph serves all options. Its states would get no boundary table without a trigger that needs one."""
-        self._cache.rewind(self.prompt_length)
-        compiled = CompiledModel(
-            self._cache, replace(with_top_k(self._config), trigger="boundary", max_interval=2), self._ids([0])
-        )
-        if not compiled.state_bytes:
-            raise ValueError("SFI runs in none of this model's layers, so there is nothing to evaluate.")
-        return compiled
+Reader = LoopReader | BackendReader
 
-    def _masked_logits(self, tokens: list[int], start: int, sink: int, width: int | None) -> Tensor:
-        self._cache.rewind(start)
-        mask = None
-        if width is not None:
-            positions = torch.arange(self._cache.capacity, device=self._model.device)
-            distances = positions[start : start + len(tokens), None] - positions
-            hidden = (distances < 0) | ((distances >= width - sink) & (positions >= sink))
-            mask = hidden[None, None].to(self._model.dtype) * torch.finfo(self._model.dtype).min
-        return self._model(self._ids(tokens), attention_mask=mask, **self._cache.keywords).logits[0]
 
-    def _ids(self, tokens: list[int]) -> Tensor:
-        return torch.tensor([tokens], device=self._model.device)
+def reader_for(model: Any, compiler: str) -> Reader:
+    """The loop's reader, if it can take a step of this model."""
+    try:
+        reader = LoopReader(OwnLoop(model, compiler))
+        reader.prefill([[0, 0]], 2)
+        with reader.steps(None) as step:
+            step([0])
+    except Unsupported:
+        return BackendReader(model)
+    return reader

@@ -1,74 +1,85 @@
-"""Scores one trial, given any way to take a decode step."""
+"""The teacher-forcing driver, which scores trials given any way to take a decode step."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sfi_compile.evaluation.readers import Step
 from sfi_compile.evaluation.tasks import Blank, Trial
 
-Step = Callable[[int], Tensor]
-SCORES = ("kl", "top1", "nll")
+WINDOW = 256  # steps, of `kl_by_window`
 
 
-def scores_of(logits: Tensor, dense_logits: Tensor, following: Tensor) -> Tensor:
-    """[..., 3], in the order of `SCORES`. The last is the loss on the tokens that follow."""
+def kl_from_dense(logits: Tensor, dense_logits: Tensor) -> Tensor:
     ours, dense = (each.double().log_softmax(-1) for each in (logits, dense_logits))
-    kl = (dense.exp() * (dense - ours)).where(dense > -torch.inf, 0).sum(-1)
-    return torch.stack([kl, ours.argmax(-1) == dense.argmax(-1), -ours.gather(-1, following[..., None])[..., 0]], -1)
+    return (dense.exp() * (dense - ours)).where(dense > -torch.inf, 0).sum(-1)
 
 
 class Scorer:
-    """The first policy scored must be dense: the others are compared with it."""
+    """A scorer of a batch of teacher-forced trials, or of one free-running trial. Dense must be scored first."""
 
-    def __init__(self, trial: Trial, tokenizer: Any) -> None:
-        self._trial, self._tokenizer = trial, tokenizer
+    def __init__(self, trials: Sequence[Trial], tokenizer: Any) -> None:
+        self._trials = trials
+        self._tokenizer = tokenizer
         self._dense: list[Tensor] = []
 
-    def score(self, step: Step) -> dict[str, Any]:
-        return self._free_running(step) if self._trial.blanks else self._teacher_forced(step)
+    def score(self, step: Step) -> list[dict[str, Any]]:
+        """A record for each trial, with its task, the number of steps and its scores."""
+        return [self._free_running(self._trials[0], step)] if self._trials[0].blanks else self._teacher_forced(step)
 
-    def _teacher_forced(self, step: Step) -> dict[str, Any]:
-        reply, unscored = self._trial.reply, self._trial.unscored_steps
-        for token in reply[:unscored]:
-            step(token)
+    def _teacher_forced(self, step: Step) -> list[dict[str, Any]]:
+        length = max(len(trial.reply) for trial in self._trials)
+        columns = torch.tensor([trial.repeated_reply(length) for trial in self._trials]).T
+        unscored = self._trials[0].unscored_steps
+        for column in columns[:unscored]:
+            step(column.tolist())
         by_step = []
-        for index, (token, following) in enumerate(zip(reply[unscored:-1], reply[unscored + 1 :], strict=True)):
-            logits = step(token)
+        for index, (column, following) in enumerate(zip(columns[unscored:-1], columns[unscored + 1 :], strict=True)):
+            logits = step(column.tolist())
             if index == len(self._dense):
                 self._dense.append(logits)
-            by_step.append(scores_of(logits, self._dense[index], torch.tensor(following, device=logits.device)))
-        means = torch.stack(by_step).mean(0)
-        if not means.isfinite().all():
-            raise ValueError(f"The model's logits on {self._trial.task} are not finite. Try a wider --dtype.")
-        return dict(zip(SCORES, means.tolist(), strict=True))
+            dense = self._dense[index]
+            loss = torch.nn.functional.cross_entropy(logits.double(), following.to(logits.device), reduction="none")
+            by_step.append(torch.stack([kl_from_dense(logits, dense), logits.argmax(1) == dense.argmax(1), loss], 1))
+        records = []
+        for trial, scores in zip(self._trials, torch.stack(by_step, 1).cpu(), strict=True):
+            steps = len(trial.reply) - 1
+            scores = scores[: steps - unscored]
+            if not scores.isfinite().all():
+                raise ValueError(f"The model's logits on {trial.task} are not finite. Try a wider --dtype.")
+            means = dict(zip(("kl", "top1", "nll"), scores.mean(0).tolist(), strict=True))
+            windows = [window.mean().item() for window in scores[:, 0].split(WINDOW)]
+            records.append({"task": trial.task, "steps": steps, **means, "kl_by_window": windows})
+        return records
 
-    def _free_running(self, step: Step) -> dict[str, Any]:
-        """Lead-ins are fed, and values are decoded greedily. It stops at the first slip, which settles the score."""
-        blanks, written, given_from = self._trial.blanks, [], 0
-        unfed: list[int] = []
-        for blank in blanks:
-            for token in unfed + self._trial.reply[given_from : blank.start]:
-                logits = step(token)
-            text, last_token = self._fill(blank, logits, step)
+    def _free_running(self, trial: Trial, step: Step) -> dict[str, Any]:
+        """Feeds lead-ins and decodes values greedily. It stops at the first slip, which settles the score."""
+        written = []
+        tokens: list[int] = []  # of the last value, whose own last has not been fed
+        steps = given_from = 0
+        for blank in trial.blanks:
+            lead_in = tokens[-1:] + trial.reply[given_from : blank.start]
+            for token in lead_in:
+                logits = step([token])
+            text, tokens = self._fill(blank, logits, step)
+            steps += len(lead_in) + len(tokens) - 1
             written.append(text)
             if not (correct := text.startswith(blank.value)):
                 break
-            unfed, given_from = [last_token], blank.stop
-        return {"correct": correct, "expected": [blank.value for blank in blanks], "written": written}
+            given_from = blank.stop
+        expected = [blank.value for blank in trial.blanks]
+        return {"task": trial.task, "steps": steps, "correct": correct, "expected": expected, "written": written}
 
-    def _fill(self, blank: Blank, logits: Tensor, step: Step) -> tuple[str, int]:
-        """What the model writes, and its last token, which has not been fed."""
+    def _fill(self, blank: Blank, logits: Tensor, step: Step) -> tuple[str, list[int]]:
+        """The text and the tokens that the model writes."""
         tokens: list[int] = []
         while True:
             tokens.append(int(logits.argmax()))
             text = self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False).lstrip()
             # A character split over tokens decodes as U+FFFD until its last byte.
-            if (
-                text == blank.value
-                or not blank.value.startswith(text.rstrip("\ufffd"))
-                or len(tokens) == blank.most_tokens
-            ):
-                return text, tokens[-1]
-            logits = step(tokens[-1])
+            has_slipped = not blank.value.startswith(text.rstrip("\ufffd"))
+            if text == blank.value or has_slipped or len(tokens) == blank.most_tokens:
+                return text, tokens
+            logits = step(tokens[-1:])

@@ -1,4 +1,4 @@
-"""From one record a trial and policy to means, intervals and tables."""
+"""Means, intervals and tables, from one record for each trial and policy."""
 
 import math
 import statistics
@@ -9,13 +9,14 @@ from typing import Any
 import numpy
 import torch
 
-from sfi_compile.evaluation.comparison import SHARES
-from sfi_compile.evaluation.results import format_table
+from sfi_compile.evaluation.results import SHARES, share_cells, tabulate
 from sfi_compile.evaluation.tasks import FORCED_TASKS, FREE_TASKS, REASONING
 
 ALL_FREE = "all free-running"
 _ORDER = (*FORCED_TASKS, REASONING, *FREE_TASKS, ALL_FREE)
 _CONFIDENCE = 0.95
+_HEADINGS = {"kl": "KL from dense", "top1": "same top token", "perplexity": "perplexity", "exact_match": "exact match"}
+_FORMATS = {"kl": ".4f", "top1": ".1%", "perplexity": ".2f", "exact_match": ".0%"}
 
 
 def summarise(records: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -51,11 +52,9 @@ def _summary_row(task: str, group: list[dict[str, Any]]) -> dict[str, Any]:
 
 def wilson_interval(hits: int, count: int) -> list[float]:
     z = statistics.NormalDist().inv_cdf((1 + _CONFIDENCE) / 2)
-    centre, margin = hits + z**2 / 2, z * math.sqrt(hits * (count - hits) / count + z**2 / 4)
-    return [
-        0.0 if hits == 0 else (centre - margin) / (count + z**2),
-        1.0 if hits == count else (centre + margin) / (count + z**2),
-    ]
+    centre = (hits + z**2 / 2) / (count + z**2)
+    margin = z * math.sqrt(hits * (count - hits) / count + z**2 / 4) / (count + z**2)
+    return [0.0 if hits == 0 else centre - margin, 1.0 if hits == count else centre + margin]
 
 
 def student_factor(freedom: int) -> float:
@@ -66,32 +65,19 @@ def student_factor(freedom: int) -> float:
 
 
 def tables(rows: Sequence[dict[str, Any]]) -> str:
-    """For each budget, a teacher-forced and a free-running table."""
-    kinds = (
-        (
-            "Teacher-forced",
-            {"kl": ("KL from dense", ".4f"), "top1": ("same top token", ".1%"), "perplexity": ("perplexity", ".2f")},
-        ),
-        ("Free-running", {"exact_match": ("exact match", ".0%")}),
-    )
+    """A teacher-forced and a free-running table for each budget."""
     parts = []
     for budget in {str(row["budget"]): row["budget"] for row in rows if row["budget"]}.values():
-        for title, columns in kinds:
-            shown = [row for row in rows if row["budget"] in (None, budget) and columns.keys() <= row.keys()]
-            if shown:
-                sizes = ", ".join(f"{name} {count}" for name, count in budget.items())
-                parts.append(f"{title}: {sizes}\n{_table(shown, columns)}")
+        sizes = ", ".join(f"{name} {count}" for name, count in budget.items())
+        for title, score in (("Teacher-forced", "kl"), ("Free-running", "exact_match")):
+            if shown := [_cells(row) for row in rows if row["budget"] in (None, budget) and score in row]:
+                parts.append(tabulate(f"{title}: {sizes}", shown, name_columns=2))
     return "\n\n".join([*parts, f"In brackets: {_CONFIDENCE:.0%} intervals, where there are several samples."])
 
 
-def _table(rows: Sequence[dict[str, Any]], columns: dict[str, tuple[str, str]]) -> str:
-    def cell(estimate: dict[str, Any], form: str) -> str:
-        interval = " [{:{form}}, {:{form}}]".format(*estimate["interval"], form=form) if estimate["interval"] else ""
-        return f"{estimate['mean']:{form}}{interval}"
-
-    lines = [["task", "policy", *(heading for heading, _ in columns.values()), "slow", "KV read", "bytes read", "n"]]
-    for row in rows:
-        scores = [cell(row[name], form) for name, (_, form) in columns.items()]
-        shares = [f"{row[name]:.1%}" for name in SHARES]
-        lines.append([row["task"], row["policy"], *scores, *shares, str(row["samples"])])
-    return format_table(lines, name_columns=2)
+def _cells(row: dict[str, Any]) -> dict[str, str]:
+    cells = {"task": row["task"], "policy": row["policy"]}
+    for name in filter(row.get, _HEADINGS):
+        mean, *ends = (format(each, _FORMATS[name]) for each in (row[name]["mean"], *(row[name]["interval"] or ())))
+        cells[_HEADINGS[name]] = f"{mean} [{', '.join(ends)}]" if ends else mean
+    return cells | share_cells(row) | {"n": str(row["samples"])}

@@ -14,10 +14,11 @@ FORCED_TASKS = ("prose", "code", "quote", "needles", "table")
 FREE_TASKS = ("one needle", "several keys", "several queries", "UUID values", "variable tracking", "quotation")
 REASONING = "reasoning"
 
-_NEEDLES, _UUIDS, _CHAINS, _CHAIN_LENGTH = 12, 3, 3, 3
-_SINGLE_QUERIES, _KEYS_PER_QUERY = 4, 3
+_NEEDLES = 12
+_UUIDS = _CHAINS = _CHAIN_LENGTH = _KEYS_PER_QUERY = 3
+_SINGLE_QUERIES = _QUOTATIONS = 4
 _QUOTE_OPENING = 16  # tokens of the passage that the question gives away
-_QUOTATIONS, _QUOTED_TOKENS = 4, 24
+_QUOTED_TOKENS = 24
 _QUOTE_REQUEST = "\n\nHere is a passage from the text above, word for word:\n\n"
 _DEPTHS = (0.03, 0.8)  # of the document: past the sink, and before the recent positions
 _SENTENCE_SEARCH = 64  # tokens
@@ -45,13 +46,16 @@ class Blank:
 
 @dataclass(frozen=True)
 class Trial:
-    """`question` is prefilled after the document, and `reply` goes through decode steps."""
+    """A question, which is prefilled after the document, and the right reply, which goes through decode steps."""
 
     task: str
     question: list[int]
     reply: list[int]
     blanks: tuple[Blank, ...] = ()  # with none, the whole reply is teacher-forced
     unscored_steps: int = 0
+
+    def repeated_reply(self, length: int) -> list[int]:
+        return list(itertools.islice(itertools.cycle(self.reply), length))
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,9 @@ class Document:
             return len(trial.question) + len(trial.reply) + max(respelling, 0) - 1
 
         return len(self.tokens) + max(map(needed, self.trials))
+
+
+Case = tuple[Document, Trial]
 
 
 @dataclass(frozen=True)
@@ -85,10 +92,12 @@ class Corpus:
 
 
 class TaskWriter:
-    """Writes plain completions, with no chat template, so that base and chat models get the same tasks."""
+    """A writer of plain completions, with no chat template, so that base and chat models get the same tasks."""
 
     def __init__(self, tokenizer: Any, context: int, steps: int) -> None:
-        self._tokenizer, self._context, self._steps = tokenizer, context, steps
+        self._tokenizer = tokenizer
+        self._context = context
+        self._steps = steps
         self._start = [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
 
     def encode(self, text: str) -> list[int]:
@@ -122,7 +131,8 @@ class TaskWriter:
         """The text with one needle in it."""
         rng = random.Random(f"prose {seed}")
         text = corpus.stretch(self._context + self._steps + 1, rng)
-        (key,), number = _keys(1, rng), _number(rng)
+        (key,) = _keys(1, rng)
+        number = _number(rng)
         tokens, last_needle = self._hide([f"The special number for {key} is {number}."], text[: self._context], rng)
 
         length = _QUOTE_OPENING + self._steps + 1
@@ -187,11 +197,11 @@ class TaskWriter:
 
         listing = self.encode("".join(f"{key}: {value}\n" for key, value in numbers.items()))
         asked = rng.sample(list(numbers.items()), _SINGLE_QUERIES + 2 * _KEYS_PER_QUERY)
-        singles, rest = asked[:_SINGLE_QUERIES], asked[_SINGLE_QUERIES:]
+        rest = asked[_SINGLE_QUERIES:]
         request = self.encode("\n\nHere is a list of all the special numbers in the text above:\n\n")
         trials = [
             Trial("needles", request, listing),
-            *(self._look_up("several keys", "special number", dict([pair])) for pair in singles),
+            *(self._look_up("several keys", "special number", dict([pair])) for pair in asked[:_SINGLE_QUERIES]),
             *(self._look_up("several queries", "special number", dict(rest[start::2])) for start in range(2)),
             *(self._look_up("UUID values", "access token", dict([pair])) for pair in uuids.items()),
             *(self._track(chain) for chain in chains),
@@ -221,7 +231,7 @@ class TaskWriter:
         return self._free(task, question, list(zip(lead_ins, values.values(), strict=True)))
 
     def _track(self, chain: list[str]) -> Trial:
-        """From the last variable back to the number, hop by hop."""
+        """A trial that goes from the last variable back to the number, hop by hop."""
         question = f"Follow the assignments in the text above. Which number does VAR {chain[-1]} hold?"
         hops = range(_CHAIN_LENGTH)[::-1]
         openings = [" Going backwards,", *[", and"] * (_CHAIN_LENGTH - 1)]
@@ -231,8 +241,9 @@ class TaskWriter:
         return self._free("variable tracking", question, parts)
 
     def _free(self, task: str, question: str, parts: list[tuple[str, str]]) -> Trial:
-        """Each part is a lead-in and a value. The lead-in goes through decode steps, so the value meets fast ones."""
-        text, blanks = "Answer:", []
+        """A trial of lead-ins and values. A lead-in goes through decode steps, so its value meets fast ones."""
+        text = "Answer:"
+        blanks = []
         for lead_in, value in parts:
             start = len(self.encode(text + lead_in))
             text += f"{lead_in} {value}"
@@ -250,5 +261,5 @@ def _number(rng: random.Random) -> str:
 
 
 def _assignment(chain: list[str], hop: int) -> str:
-    """All but the last word. A chain is a number, and then variables that each copy the one before."""
+    """An assignment without its last word. A chain is a number, and then variables that copy the one before."""
     return f"VAR {chain[hop + 1]} ={' VAR' if hop else ''}"

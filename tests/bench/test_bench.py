@@ -1,17 +1,15 @@
 """What `sfi bench` reports. How fast anything is, no test asserts."""
 
-import dataclasses
 import json
 
 import pytest
 import torch
-from decoding import QUICK
+from decoding import QUICK, random_tokens, tiny_model
 
-from sfi_compile.bench import loops, models, sweep
-from sfi_compile.bench.exact import projection
-from sfi_compile.bench.pacing import Pacer
-from sfi_compile.bench.presets import fidelity
+from sfi_compile.bench import models, steps
 from sfi_compile.cli import main
+from sfi_compile.evaluation import scoring
+from sfi_compile.models.static_cache import random_dynamic_cache
 
 
 def bench(tmp_path, *arguments):
@@ -24,85 +22,21 @@ def tiny_shapes(monkeypatch):
     monkeypatch.setitem(models.SHAPES, "tiny", ("llama", (3, 48, 64, 6, 3), 32, 4096))
 
 
-@pytest.mark.parametrize("random_weights", [True, False])
-@pytest.mark.slow
-def test_every_baseline_is_reported(random_weights, checkpoint, tmp_path, capsys):
-    model = ["tiny", "--layers", "2", "--slow-share", "0.4", "--preset", "classic"] if random_weights else [checkpoint]
-    results = bench(tmp_path, *model, "--batch", "2", "--context", "512", "--steps", "16", "--new-tokens", "40")
-    assert (results["version"], results["random_weights"]) == (1, random_weights)
-    kernels, steps, (row,) = results["kernels"], results["steps"], results["sweep"]["rows"]
-    assert {kernels["baseline"], "fast, packed, 6.3% kept"} < {row["name"] for row in kernels["rows"]}
-    names = ["SFI", "dense, SFI's kernel", "dense, unmasked SDPA", "transformers, static cache"]
-    assert [row["name"] for row in steps["rows"]] == names and steps["baseline"] in names[1:3]
-    assert steps["kv_read_share"] < 1 and row["kv_read_share"] < 1
-
-    times = row["milliseconds"]
-    assert all(times[name] > 0 for name in sweep.COLUMNS)
-    assert times["tuned dense"] == min(times[name] for name in names[1:3])
-    assert row["one_liner"]["milliseconds"] > 0 and results["sweep"]["generation"]["new_tokens"] == 40
-    assert (tmp_path / "sfi-bench.png").read_bytes().startswith(b"\x89PNG")
-    printed = capsys.readouterr().out
-    assert ("seeded guard trips" in printed) == ("(random weights)" in printed) == random_weights
-    if random_weights:
-        for share in (steps["slow_share"], *row["slow_share"].values(), row["one_liner"]["slow_share"]):
-            assert share == pytest.approx(0.4, abs=0.03)
-        assert row["by_slow_share"][-1]["slow_share"] == pytest.approx(0.5, abs=0.03)
-
-
-@pytest.mark.slow
-def test_a_sweep_survives_a_baseline_without_memory_and_a_plot_without_a_place(tmp_path, capsys, monkeypatch):
-    time_plain = loops.time_plain_generate
-
-    def fail_at_first(workload, contexts, steps):
-        if contexts == [100]:
-            raise torch.OutOfMemoryError
-        return time_plain(workload, contexts, steps)
-
-    monkeypatch.setattr(loops, "time_plain_generate", fail_at_first)
-    (tmp_path / "sfi-bench.png").mkdir()
-    arguments = ["--only", "sweep", "--sizes", "2x100,2x8,2x4+80", "--steps", "4", "--new-tokens", "0"]
-    rows = bench(tmp_path, "tiny", "--layers", "2", "--preset", "classic", *arguments)["sweep"]["rows"]
-    assert [(row["context"], row["new_tokens"]) for row in rows] == [(100, 0), (8, 0), (4, 80)]
-    assert [row["milliseconds"]["plain generate()"] is None for row in rows] == [True, False, False]
-    assert [row["kv_read_share"] < 1 for row in rows] == [True, False, True]
-    printed = capsys.readouterr()
-    assert "no memory" in printed.out and "The plot is left out" in printed.err
-
-
-@pytest.mark.slow
-def test_exact_mode_is_projected_from_the_acceptance_at_the_same_kept_share(checkpoint, tmp_path, capsys):
-    shared = ["--only", "exact", "--new-tokens", "16"]
-    measured = bench(tmp_path, checkpoint, *shared, "--context", "200", "--also", "30,10")
-    trials = measured["exact"]["trials"]
-    assert [trial["task"] for trial in trials] == ["prose", "quote", "code"]
-    assert [drafts["kept_share"] for drafts in trials[0]["drafts"]] == [0.11, 0.22]
-    assert all(
-        sum(trial["drafts"][0]["rounds_by_accepted"]) > 0 and trial["loop"]["tokens_per_round"] >= 1 for trial in trials
-    )
-
-    for trial, counts in ((trials[0], [1, 0, 0, 0, 0, 0, 0, 3]), (trials[2], [9, *[0] * 7])):
-        trial["drafts"][0]["rounds_by_accepted"] = counts
-    (tmp_path / "acceptance.json").write_text(json.dumps(measured))
-    arguments = ["--layers", "2", "--sizes", "1x200,1x20", "--acceptance", str(tmp_path / "acceptance.json")]
-    matching, other = bench(tmp_path, "tiny", *shared, *arguments)["exact"]["costs"]
-    assert all(time > 0 for name, time in matching["milliseconds"].items() if name not in ("host", "select"))
-    assert len(matching["projections"]) == 3 and not other["projections"]
-    assert "A projection, not a measurement" in capsys.readouterr().out
-
-    matching["milliseconds"] |= {"tuned dense": 12, "draft": 2, "verify 8": 10, "host": 1}
-    prose, code, _ = projection.project(matching, projection.read_acceptance(str(tmp_path / "acceptance.json")))
-    assert (prose["draft_steps"], prose["tokens_per_round"], prose["milliseconds"]) == (7, 6.25, 4)
-    assert (code["draft_steps"], code["milliseconds"]) == (0, 12)
+def test_exact_mode_on_shapes_is_timed_beside_tuned_dense(tmp_path, capsys):
+    arguments = ["--only", "exact", "--layers", "1", "--sizes", "1x300,1x20", "--new-tokens", "16"]
+    long, short = bench(tmp_path, "tiny", *arguments)["exact"]["rows"]
+    assert (long["context"], short["context"]) == (300, 20)
+    assert min(long["milliseconds"], long["tuned_dense_milliseconds"]) > 0 and long["tokens_per_round"] >= 1
+    assert "says nothing of a real model's" in capsys.readouterr().out
 
 
 def test_the_presets_speed_and_fidelity_come_from_one_run(checkpoint, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(fidelity, "WINDOW", 4)
-    arguments = ["--only", "presets", "--sizes", "2x600", "--steps", "6", "--tasks", "prose,quote,table"]
+    monkeypatch.setattr(scoring, "WINDOW", 4)
+    arguments = ["--sizes", "2x600", "--steps", "6", "--tasks", "prose,quote,table"]
     (row,) = bench(tmp_path, checkpoint, *arguments)["presets"]["rows"]
     policies = row["policies"]
-    assert (
-        list(policies) == ["default", "fast", "classic", "paper", "FP8 cache"] and row["tuned_dense_milliseconds"] > 0
-    )
+    assert list(policies) == ["default", "fast", "paper", "FP8 cache"]
+    assert min(row["tuned_dense_milliseconds"], row["transformers_milliseconds"]) > 0
     for name, policy in policies.items():
         assert [(each["task"], len(each["kl_by_window"])) for each in policy["trials"]] == [
             ("prose", 2),
@@ -114,9 +48,9 @@ def test_the_presets_speed_and_fidelity_come_from_one_run(checkpoint, tmp_path, 
     assert policies["default"]["bytes_read_share"] > policies["default"]["kv_read_share"]
     assert policies["FP8 cache"]["tasks"]["table"]["kl"] < policies["paper"]["tasks"]["table"]["kl"] / 10
     assert (tmp_path / "sfi-bench.png").read_bytes().startswith(b"\x89PNG")
-    assert f"{policies['classic']['tasks']['quote']['kl']:.4f}" in capsys.readouterr().out
+    assert f"{policies['paper']['tasks']['quote']['kl']:.4f}" in capsys.readouterr().out
 
-    # Another way in, another dense model and another loop give the same figures.
+    # One row at a time gives the same figures.
     flags = ["--tasks", "table", "--context", "600", "--steps", "6", "--samples", "1", "--baselines", "fp8", *QUICK]
     assert main(["eval", checkpoint, *flags, "--json", str(tmp_path / "eval.json")]) == 0
     _, fp8, default = json.loads((tmp_path / "eval.json").read_text())["trials"]
@@ -124,45 +58,56 @@ def test_the_presets_speed_and_fidelity_come_from_one_run(checkpoint, tmp_path, 
     assert fp8["kl"] == pytest.approx(policies["FP8 cache"]["tasks"]["table"]["kl"], rel=0.7)
 
 
-def test_on_shapes_the_presets_get_only_their_speed(tmp_path):
-    arguments = [
-        "--only",
-        "presets",
-        "--sizes",
-        "2x400,2x40",
-        "--steps",
-        "2",
-        "--policies",
-        "default",
-        "--sketch-bits",
-        "4",
-    ]
-    long, short = bench(tmp_path, "tiny", "--layers", "1", *arguments)["presets"]["rows"]
+def test_on_shapes_the_presets_get_only_their_speed_and_transformers_may_lack_memory(tmp_path, capsys, monkeypatch):
+    time_loop = steps.time_transformers_loop
+
+    def fail_if_long(model, prompt, *others):
+        if prompt.shape[1] == 400:
+            raise torch.OutOfMemoryError
+        return time_loop(model, prompt, *others)
+
+    monkeypatch.setattr(steps, "time_transformers_loop", fail_if_long)
+    arguments = ["--sizes", "2x400,2x40", "--steps", "2", "--policies", "default", "--tolerance", "0.5"]
+    results = bench(tmp_path, "tiny", "--layers", "1", *arguments)
+    long, short = results["presets"]["rows"]
+    assert (results["version"], results["random_weights"], results["layers"]) == (2, True, 1)
     assert list(long["policies"]) == ["default", "custom"] and "tasks" not in long["policies"]["default"]
-    assert long["policies"]["default"]["bytes_read_share"] < long["policies"]["custom"]["bytes_read_share"] < 1
+    assert long["policies"]["custom"]["options"]["tolerance"] == 0.5
+    assert long["policies"]["default"]["kv_read_share"] < long["policies"]["default"]["bytes_read_share"] < 0.6
     assert short["policies"]["default"]["bytes_read_share"] == 1
+    assert long["transformers_milliseconds"] is None and short["transformers_milliseconds"] > 0
+    assert "no memory" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_transformers_is_timed_on_a_cache_of_the_whole_context(family):
+    model = tiny_model(family, sliding_window=16) if family == "gemma3_text" else tiny_model()
+    keywords = random_dynamic_cache(model, 2, 39)
+    fed = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda module, inputs: fed.append(inputs[0].shape))
+    assert steps.time_transformers_loop(model, random_tokens(2, 40), keywords, 2)["milliseconds"] > 0
+    assert set(fed) == {(2, 1)} and keywords["past_key_values"].get_seq_length() == 39 + len(fed)
 
 
 @pytest.mark.gpu
 def test_the_first_graphs_of_a_process_are_not_the_timed_ones(tmp_path, monkeypatch, replays):
-    time_own_loop, earlier = loops.time_own_loop, []
-    monkeypatch.setattr(loops, "time_own_loop", lambda *args: (earlier.append(len(replays)), time_own_loop(*args))[1])
-    bench(tmp_path, "tiny", "--layers", "1", "--only", "presets", "--sizes", "1x40", "--steps", "2")
+    time_own_loop = steps.time_own_loop
+    earlier = []
+    monkeypatch.setattr(steps, "time_own_loop", lambda *args: (earlier.append(len(replays)), time_own_loop(*args))[1])
+    bench(tmp_path, "tiny", "--layers", "1", "--sizes", "1x40", "--steps", "2")
     assert earlier[0] > 0
 
 
 def test_a_fast_first_timing_does_not_decide_a_close_comparison(tmp_path, monkeypatch):
-    time_own_loop, first = loops.time_own_loop, [3.0]
+    time_own_loop = steps.time_own_loop
+    first = [3.0]
 
-    def with_made_up_time(loop, text, config, pacer, sdpa=False):
-        timing = time_own_loop(loop, text, config, pacer, sdpa)
-        if pacer.calls == Pacer(1, text.device).calls:  # a warm-up
-            return timing
-        usual = 6.0 if sdpa else 4.0 if config.max_interval == 1 else 5.0
-        return dataclasses.replace(timing, milliseconds=first.pop() if first else usual)
+    def with_made_up_time(loop, text, config, count, attend=None):
+        usual = 6.0 if attend else 4.0 if config is loop.dense else 5.0
+        return time_own_loop(loop, text, config, count, attend) | {"milliseconds": first.pop() if first else usual}
 
-    monkeypatch.setattr(loops, "time_own_loop", with_made_up_time)
-    arguments = ["--only", "presets", "--sizes", "1x40", "--steps", "2", "--policies", "default"]
+    monkeypatch.setattr(steps, "time_own_loop", with_made_up_time)
+    arguments = ["--sizes", "1x40", "--steps", "2", "--policies", "default"]
     (row,) = bench(tmp_path, "tiny", "--layers", "1", *arguments)["presets"]["rows"]
     assert (row["tuned_dense_milliseconds"], row["policies"]["default"]["milliseconds"]) == (4, 5)
 
@@ -174,6 +119,7 @@ def test_a_fast_first_timing_does_not_decide_a_close_comparison(tmp_path, monkey
         ("--policies fp8", "must name a preset"),
         ("--tasks free", "Unknown task"),
         ("--sizes 1x990", "at most 1000"),
+        ("--sizes 1x64+8", "Only for serving"),
     ],
 )
 def test_bad_input_for_the_presets_is_named(arguments, message, checkpoint, capsys):
@@ -183,9 +129,8 @@ def test_bad_input_for_the_presets_is_named(arguments, message, checkpoint, caps
 
 @pytest.mark.parametrize("sizes", ["4", "0x1K", "4x1M", "4x1K,", "4x1K+"])
 def test_a_bad_size_is_named(sizes, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        main(["bench", "--sizes", sizes])
-    assert "--sizes: must be like 4x64K" in capsys.readouterr().err
+    assert main(["bench", "--sizes", sizes]) == 2
+    assert "--sizes must be like 4x64K" in capsys.readouterr().err
 
 
 def test_questions_share_their_document(tmp_path, capsys):
@@ -230,14 +175,14 @@ def test_start_up_is_timed_in_new_processes(checkpoint, tmp_path):
     assert all(min(row["cold_seconds"], row["second_process_seconds"]) > 0 for row in rows)
 
 
-def test_exact_mode_takes_a_batch_of_a_checkpoints_prompts(checkpoint, tmp_path):
+def test_exact_mode_takes_a_batch_of_a_checkpoints_prompts(checkpoint, tmp_path, rounds):
     arguments = ["--only", "exact", "--new-tokens", "16", "--context", "300", "--batch", "2", "--tasks", "quote"]
-    (trial,) = bench(tmp_path, checkpoint, *arguments)["exact"]["trials"]
-    assert (trial["task"], trial["batch"]) == ("quote", 2) and sum(trial["drafts"][0]["rounds_by_accepted"]) > 1
+    (trial,) = bench(tmp_path, checkpoint, *arguments)["exact"]["rows"]
+    assert (trial["task"], trial["batch"]) == ("quote", 2) and trial["acceptance_rate"] > 0
 
 
 def test_a_preset_that_skips_nothing_says_so_and_shows_no_fidelity(checkpoint, tmp_path, capsys):
     arguments = ["--only", "presets", "--sizes", "1x120", "--steps", "4", "--tasks", "code"]
-    bench(tmp_path, checkpoint, *arguments, "--policies", "default,classic")
+    bench(tmp_path, checkpoint, *arguments, "--policies", "default,paper")
     printed = capsys.readouterr().out
     assert "Nothing was skipped by: default." in printed and "0.0000" not in printed

@@ -7,7 +7,8 @@ from sfi_compile.cli import main
 from sfi_compile.cli.flags import _default_dtype
 from sfi_compile.evaluation.texts import read_text
 
-PROMPT = "Café one. Two!\nThree; " * 4
+PROMPT = "Café one. Two!\nThree; " * 12
+SCHEDULE = ["--preset", "paper", "--trigger", "interval", "--max-interval", "5", "--max-new-tokens", "13"]
 
 
 def write(tmp_path, data):
@@ -16,17 +17,15 @@ def write(tmp_path, data):
 
 
 def test_generate_marks_exactly_the_slow_steps(checkpoint, tmp_path, capsys):
-    schedule = ["--trigger", "interval", "--guard", "none", "--max-interval", "5", "--max-new-tokens", "13"]
-    assert main(["generate", checkpoint, write(tmp_path, PROMPT.encode()), *QUICK, *schedule]) == 0
+    assert main(["generate", checkpoint, write(tmp_path, PROMPT.encode()), *QUICK, *SCHEDULE]) == 0
     answer, report = capsys.readouterr().out.split("\n\nSFI report")
     assert [len(part) for part in answer.split("•")] == [1, 5, 5, 2]
-    assert report.split()[:12] == "layers rewritten 2 layers skipped 0 decode steps 12 slow share 25.0%".split()  # noqa: SIM905
+    assert "layers rewritten 2 layers skipped 0 decode steps 12 slow share 25.0%" in " ".join(report.split())
 
 
 def test_generate_says_when_it_needs_transformers_loop(checkpoint, tmp_path, capsys):
     transformers.GenerationConfig(encoder_no_repeat_ngram_size=3).save_pretrained(checkpoint)
-    schedule = ["--trigger", "interval", "--guard", "none", "--max-interval", "5", "--max-new-tokens", "13"]
-    assert main(["generate", checkpoint, write(tmp_path, PROMPT.encode()), *QUICK, *schedule]) == 0
+    assert main(["generate", checkpoint, write(tmp_path, PROMPT.encode()), *QUICK, *SCHEDULE]) == 0
     printed = capsys.readouterr()
     assert "Using transformers' slower loop: its generation config sets encoder_no_repeat_ngram_size=3" in printed.err
     assert [len(part) for part in printed.out.split("\n\nSFI report")[0].split("•")] == [1, 5, 5, 2]
@@ -35,7 +34,7 @@ def test_generate_says_when_it_needs_transformers_loop(checkpoint, tmp_path, cap
 def test_generate_exact_gives_the_dense_answer_or_refuses(checkpoint, tmp_path, capsys, rounds):
     command = ["generate", checkpoint, write(tmp_path, PROMPT.encode()), *QUICK, "--max-new-tokens", "30"]
     answers = []
-    for flags in (["--exact"], ["--max-interval", "1"], ["--preset", "classic"]):
+    for flags in (["--exact"], ["--max-interval", "1"], []):
         assert main(command + flags) == 0
         answers.append(capsys.readouterr().out.split("\n\nSFI report"))
     exact, dense, approximate = (answer.replace("•", "") for answer, _ in answers)
@@ -72,21 +71,19 @@ def test_text_reads_the_same_however_it_was_saved(encoding, line_end, tmp_path):
         ("generate MODEL FILE --recent 0", b"a", "recent must be an integer of at least 1"),
         ("generate MODEL FILE --device gpu", b"a", "Cannot use the device 'gpu'"),
         ("bench MODEL --context 2000", b"", "the model allows at most 1000"),
-        ("bench MODEL --only sweep --sizes 1x64,1x64+1K", b"", "the model allows at most 1000"),
+        ("bench MODEL --only one-liner --sizes 1x1K", b"", "the model allows at most 1000"),
         ("bench --plot nowhere/out.png", b"", "Cannot write nowhere/out.png"),
         ("bench qwen3-4b --layers 99", b"", "qwen3-4b has 36"),
-        ("bench --only exact --acceptance FILE", b"{}", "is not the JSON of `sfi bench CHECKPOINT --only exact`"),
-        ("bench MODEL --only exact --sizes 1x64", b"", "need shapes, not a checkpoint"),
+        ("bench MODEL --only exact --sizes 1x300", b"", "covers the context of 300"),
         ("bench MODEL --only exact --context 900 --selected 9", b"", "the model allows at most 1000"),
         ("bench --only exact --new-tokens 3", b"", "--new-tokens must be at least 16"),
         ("bench --device meta", b"", "Cannot use the device 'meta'"),
-        ("bench --selector os:getcwd", b"", "selector must take one argument"),
+        ("bench --preset paper --selector os:getcwd", b"", "selector must take one argument"),
         ("bench --only kernels --batch 100000 --context 10000000", b"", "positions would take"),
-        ("bench --only steps --batch 100000 --context 10000000", b"", "positions would take"),
-        ("bench --only sweep --sizes 100000x10000K", b"", "positions would take"),
+        ("bench --only questions --batch 100000 --context 10000000", b"", "positions would take"),
+        ("bench --sizes 100000x10000K", b"", "positions would take"),
         ("bench --only exact --sizes 100000x10000K", b"", "positions would take"),
         ("eval MODEL --context 1000000000", b"", "is too short"),
-        ("bench --slow-share 12", b"", "--slow-share must be from 0 to 1"),
         ("bench --json nowhere/out.json", b"", "Cannot write nowhere/out.json"),
     ],
 )
@@ -99,7 +96,8 @@ def test_bad_input_gets_one_line(arguments, data, message, checkpoint, tmp_path,
 
 
 def test_a_selector_that_fails_ends_in_one_line(checkpoint, tmp_path, capsys):
-    assert main(["generate", checkpoint, write(tmp_path, PROMPT.encode()), *QUICK, "--selector", "math:sqrt"]) == 2
+    flags = [*QUICK, "--preset", "paper", "--selector", "math:sqrt"]
+    assert main(["generate", checkpoint, write(tmp_path, PROMPT.encode()), *flags]) == 2
     assert capsys.readouterr().err.splitlines()[-1].startswith("sfi: error: The selector sqrt raised TypeError")
 
 

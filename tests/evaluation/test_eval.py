@@ -25,7 +25,7 @@ def test_every_task_and_policy_is_reported(tmp_path, capsys):
     model = save_checkpoint(tmp_path / "model", positions=4096)
     size = ["--context", "2600", "--steps", "40", "--reasoning-tokens", "150", "--selected", "60"]
     results = evaluate(tmp_path, model, *QUICK, *size, "--seed", "5", "--plots", tmp_path / "plots")
-    assert (results["version"], results["seeds"], results["context"]) == (1, [5], 2600)
+    assert (results["version"], results["seeds"], results["context"]) == (2, [5], 2600)
     rows = {(row["task"], row["policy"]): row for row in results["summary"]}
     tasks = (*FORCED_TASKS, "reasoning", *FREE_TASKS, "all free-running")
     assert list(rows) == [(task, policy) for task in tasks for policy in POLICIES]
@@ -41,7 +41,7 @@ def test_every_task_and_policy_is_reported(tmp_path, capsys):
                 assert equal["bytes_read_share"] == pytest.approx(default["bytes_read_share"], abs=0.01)
 
     retention = results["retention"]
-    assert [len(series["mean"]) for series in retention["policies"].values()] == [len(retention["boundaries"])] * 2
+    assert len(retention["mean"]) == len(retention["boundaries"]) == 39
     for name in ("quality.png", "retention.png"):
         assert (tmp_path / "plots" / name).read_bytes().startswith(b"\x89PNG")
     printed = capsys.readouterr()
@@ -50,7 +50,8 @@ def test_every_task_and_policy_is_reported(tmp_path, capsys):
 
 
 def test_another_budget_and_other_options(checkpoint, tmp_path):
-    options = ["--also", "8,4", "--samples", "2", "--selector", "examples.own_selector:attention_and_key_norm"]
+    options = ["--also", "8,4", "--samples", "2", "--baselines", "none", "--preset", "paper"]
+    options += ["--selector", "examples.own_selector:attention_and_key_norm"]
     results = evaluate(tmp_path, checkpoint, *QUICK, *PROSE, *options)
     ours = [row for row in results["summary"] if row["policy"] == "custom"]
     assert [(row["budget"]["selected"], row["samples"]) for row in ours] == [(40, 2), (8, 2)]
@@ -61,9 +62,11 @@ def test_another_budget_and_other_options(checkpoint, tmp_path):
 def test_a_text_gives_the_same_result_however_it_was_saved(checkpoint, tmp_path):
     def trials(data):
         (tmp_path / "text").write_bytes(data)
-        return evaluate(tmp_path, checkpoint, *QUICK, *PROSE, "--text", tmp_path / "text")["trials"]
+        flags = ["--text", tmp_path / "text", "--baselines", "none"]
+        return evaluate(tmp_path, checkpoint, *QUICK, *PROSE, *flags)["trials"]
 
     clean = trials(TEXT.encode())
+    assert clean[1]["policy"] == "default" and clean[1]["kv_read_share"] < clean[1]["bytes_read_share"] < 0.9
     assert trials(TEXT.replace("\n", "\r\n").encode("utf-8-sig")) == trials(TEXT.encode("utf-16")) == clean
     assert trials(TEXT.upper().encode()) != clean
 
@@ -76,6 +79,7 @@ def test_a_text_gives_the_same_result_however_it_was_saved(checkpoint, tmp_path)
         ("--text FILE", b"Short.", "text is too short: it has 6 tokens, and the context and steps need 313"),
         ("--code FILE --tasks code", b"x = 1", "text is too short"),
         ("--tasks qoute", b"", "Did you mean 'quote'"),
+        ("--baselines papr", b"", "Did you mean 'paper'"),
         ("--tasks needles", b"", "too short for the needles"),
         ("--context 990", b"", "the model allows at most 1000"),
         ("--selected 280", b"", "covers the context of 300"),

@@ -7,111 +7,146 @@ import pytest
 import torch
 from decoding import (
     LAYERS,
-    SMALL,
     VOCABULARY,
     assert_close,
     assert_differs,
     character_tokenizer,
     decode,
     decode_dense,
-    decode_naive,
-    decode_sfi,
     new_cache,
     random_tokens,
-    sfi_options,
     tiny_model,
 )
 from kernel_rig import DEVICE
 from scipy import stats
 
-from sfi_compile import Config
+from sfi_compile import Config, generate, report
 from sfi_compile.evaluation import retention, summary
-from sfi_compile.evaluation.readers import Readers
+from sfi_compile.evaluation.comparison import Comparison
+from sfi_compile.evaluation.plan import Plan, Request
+from sfi_compile.evaluation.policies import RoundedAttention, Window
+from sfi_compile.evaluation.readers import BackendReader, LoopReader, reader_for
 from sfi_compile.evaluation.scoring import Scorer
 from sfi_compile.evaluation.summary import summarise
 from sfi_compile.evaluation.tasks import FORCED_TASKS, FREE_TASKS, Blank, Corpus, TaskWriter, Trial
 from sfi_compile.evaluation.texts import python_reference
 
 TOKENIZER = character_tokenizer()
+OPTIONS = {"sink": 2, "recent": 6, "selected": 12, "compiler": "eager", "tokenizer": TOKENIZER}
+PROMPT = 300  # tokens, which the default method does not read whole
+STEPS = 12
 
 
-def readers_after(model, tokens, **options):
-    """With 50 tokens of document and 10 of question, after another document and question that must leave no trace."""
-    readers = Readers(model, 100, Config(**sfi_options(**options)))
-    readers.load(random_tokens(1, 90)[0].tolist())
-    readers.load(tokens[0, :50].tolist())
-    readers.ask([9] * 30)
-    readers.ask(tokens[0, 50:60].tolist())
-    return readers
+def prefilled(reader, tokens):
+    """After another document and another question, which must leave no trace."""
+    prompt = tokens[0, :PROMPT].tolist()
+    reader.prefill([[7] * 90], 5)
+    reader.prefill([prompt[:-10] + [9] * 20], STEPS + 1)
+    reader.prefill([prompt], STEPS + 1, kept=PROMPT - 10)
+    return reader
 
 
-def read(reader, tokens):
-    with reader as reading:
-        return torch.stack([reading.step(token) for token in tokens[0, 60:].tolist()])[None], reading
+def read(reader, policy, tokens):
+    with reader.steps(policy) as step:
+        return torch.stack([step([token]) for token in tokens[0, PROMPT:].tolist()], 1)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-@pytest.mark.slow
-def test_policies_that_share_a_prefill_equal_their_own_fresh_runs(family):
-    model, tokens = tiny_model(family), random_tokens(1, 80)
-    readers = readers_after(model, tokens)
-    for options in ({}, {"preset": "paper", "selected": 20}, {"trigger": "interval"}, {}):
-        logits, reading = read(readers.sfi(Config(**sfi_options(**SMALL | options))), tokens)
-        expected, report = decode_sfi(model, "static", tokens, 60, **SMALL | options)
-        assert_close(logits, expected)
-        assert (reading.slow_share, reading.kv_read_share) == pytest.approx((report.slow_share, report.kv_read_share))
-        assert reading.slow_share < 0.9
-    dense, _ = read(readers.uncompiled(tokens[0, 60:].tolist()), tokens)
-    assert_close(dense, decode_dense(model, tokens, 60))
-    assert_differs(logits, dense)
+def generated(model, tokens, config):
+    def force(fed, scores):
+        return scores.scatter(1, tokens[:, min(fed.shape[1], tokens.shape[1] - 1), None], 1e9)
+
+    keywords = {"logits_processor": [force], "return_dict_in_generate": True, "output_logits": True}
+    return torch.stack(generate(model, tokens[:, :PROMPT], None, STEPS + 1, config, **keywords).logits[1:], 1)
 
 
-def test_a_dense_layer_counts_as_slow():
-    model, tokens = tiny_model(), random_tokens(1, 80)
-    options = {**SMALL, "dense_layers": [0], "trigger": "interval", "guard": None, "max_interval": 10}
-    _, reading = read(readers_after(model, tokens, **options).sfi(Config(**sfi_options(**options))), tokens)
-    assert reading.slow_share == pytest.approx((1 + 0.1) / LAYERS)
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-@pytest.mark.parametrize("on_course_for", [20, 7])
-def test_the_window_reads_the_sink_and_the_newest_positions(family, on_course_for):
-    model, tokens = tiny_model(family), random_tokens(1, 80)
-    expected_path = tokens[0, 60:].tolist()[:on_course_for] + [0] * (20 - on_course_for)
-    logits, reading = read(readers_after(model, tokens).uncompiled(expected_path, sink=3, width=12), tokens)
-
-    def windowed(ids, past_key_values):
+def windowed(model, tokens, sink, width):
+    def step(ids, past_key_values):
         length = past_key_values.get_seq_length() + 1
         mask = torch.zeros(1, length, dtype=torch.long, device=DEVICE)
-        mask[:, :3] = mask[:, -9:] = 1
+        mask[:, :sink] = mask[:, sink - width :] = 1
         positions = torch.tensor([[length - 1]], device=DEVICE)
         return model(ids, past_key_values=past_key_values, attention_mask=mask, position_ids=positions)
 
-    assert_close(logits, decode(model, windowed, new_cache(model, "dynamic"), tokens, 60))
-    assert (reading.slow_share, reading.kv_read_share) == (0, 12 / 70.5)
+    return decode(model, step, new_cache(model, "dynamic"), tokens, PROMPT)
 
 
-def test_retention_is_the_attention_on_the_last_selection():
-    model, tokens = tiny_model(), random_tokens(1, 80)
-    config = Config(**sfi_options(**SMALL))
-    series = retention.trace(readers_after(model, tokens), config, tokens[0, 60:].tolist())
-    _, naive = decode_naive(model, tokens, 60, **SMALL)
-    held = torch.stack(naive.held).view(19, -1)
-    assert series["mean"] == pytest.approx(held.mean(1).tolist(), abs=1e-4)
-    assert series["worst_tenth"] == pytest.approx(held.amin(1).tolist(), abs=1e-4)
-    assert 1 + sum(series["slow_share"]) == pytest.approx(20 * naive.slow_head_steps / naive.head_steps)
+@pytest.mark.parametrize("on_loop", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_policies_that_share_a_prefill_equal_their_own_fresh_runs(on_loop):
+    model = tiny_model()
+    tokens = random_tokens(1, PROMPT + STEPS)
+    reader = prefilled(reader_for(model, "eager") if on_loop else BackendReader(model), tokens)
+    assert isinstance(reader, LoopReader) == on_loop
+    dense = decode_dense(model, tokens, PROMPT)
+    assert 1e-3 < (read(reader, RoundedAttention(), tokens) - dense).abs().mean() < 0.1 * dense.std()
+    assert_close(read(reader, Window(3, 12), tokens), windowed(model, tokens, 3, 12))
+    for preset in ("default", "paper", "default"):
+        config = Config(preset=preset, **OPTIONS)
+        with report() as counts:
+            logits = read(reader, config, tokens)
+        assert counts.steps == STEPS and counts.bytes_read_share < 0.9
+        assert (counts.bytes_read_share > counts.kv_read_share) == (preset == "default")  # which scans a sketch
+        assert_differs(logits, dense)
+        if on_loop or preset == "paper":
+            assert_close(logits, generated(model, tokens, config))
+    assert_close(read(reader, None, tokens), dense)
 
 
-def test_teacher_forced_scores():
-    scorer = Scorer(Trial("prose", [], [5, 6, 0, 1], unscored_steps=1), TOKENIZER)
-    dense = {5: [0.9, 0.1, 0], 6: [0.6, 0.4, 0], 0: [0.8, 0.2, 0]}
-    other = {5: [0.1, 0.8, 0.1], 6: [0.25, 0.5, 0.25], 0: [0.8, 0.2, 0]}
-    scores = [scorer.score(lambda token, by_token=each: torch.tensor(by_token[token]).log()) for each in (dense, other)]
-    assert scores[0] == pytest.approx({"kl": 0, "top1": 1, "nll": -math.log(0.6 * 0.2) / 2})
+def compared(model, options, baselines=()):
+    request = Request(text=None, code=None, tasks="prose", context=PROMPT, steps=10, samples=1)
+    plan = Plan(request, model.config, TOKENIZER, [Config(**options)], DEVICE)
+    results = {"trials": []}
+    list(Comparison(model, plan, [options], baselines).run(results, traces_retention=False))
+    return {each["policy"]: each for each in results["trials"]}
+
+
+def test_a_model_that_the_loop_refuses_runs_on_the_backend():
+    model = tiny_model("bloom")
+    assert isinstance(reader_for(model, "eager"), BackendReader)
+    ours = compared(model, OPTIONS, ["fp8"])["default"]
+    assert ours["kl"] > 0 and ours["kv_read_share"] < ours["bytes_read_share"] < 0.9
+
+
+def test_a_dense_layer_counts_as_slow_and_a_window_never_does():
+    options = OPTIONS | {"preset": "paper", "dense_layers": [0], "trigger": "interval", "max_interval": 10}
+    records = compared(tiny_model(), options, ["window"])
+    assert records["custom"]["slow_share"] == pytest.approx((1 + 0.1) / LAYERS)
+    assert (records["window"]["slow_share"], records["window"]["kv_read_share"]) == (0, 20 / 305.5)
+
+
+def test_retention_is_the_attention_on_the_top_k_of_the_last_boundary_token():
+    model = tiny_model()
+    reply = TOKENIZER.encode("abc.de!fghij")
+    tokens = torch.cat([random_tokens(1, PROMPT), torch.tensor([reply], device=DEVICE)], 1)
+    series = retention.trace(prefilled(reader_for(model, "eager"), tokens), OPTIONS, reply)
+    assert [place + 1 for place, flag in enumerate(series["boundaries"]) if flag] == [3, 6]
+
+    model.set_attn_implementation("eager")
+    weights = torch.cat(model(tokens, output_attentions=True).attentions).flatten(0, 1).unflatten(0, (-1, 2))
+    for step in range(1, STEPS):
+        chosen_at = PROMPT + max(place for place in (0, 3, 6) if place < step)
+        candidates = weights[:, :, :, 2 : chosen_at + 1 - 6]
+        best = candidates[:, :, chosen_at].mean(1, keepdim=True).topk(12).indices.expand(-1, 2, -1)
+        held = 1 - candidates[:, :, PROMPT + step].scatter(2, best, 0).sum(2)
+        assert series["mean"][step - 1] == pytest.approx(held.mean().item(), abs=1e-4)
+        assert series["worst_tenth"][step - 1] == pytest.approx(held.min().item(), abs=1e-4)
+
+
+def test_teacher_forced_scores_of_a_batch_with_a_shorter_reply():
+    trials = [Trial("prose", [], [5, 6, 0, 1], unscored_steps=1), Trial("code", [], [5, 6, 0], unscored_steps=1)]
+    scorer = Scorer(trials, TOKENIZER)
+
+    def score(chances):
+        return scorer.score(lambda tokens: torch.tensor([chances[token] for token in tokens]).log())
+
+    dense, _ = score({5: [0.9, 0.1, 0], 6: [0.6, 0.4, 0], 0: [0.8, 0.2, 0]})
+    long, short = score({5: [0.1, 0.8, 0.1], 6: [0.25, 0.5, 0.25], 0: [0.8, 0.2, 0]})
     kl = 0.6 * math.log(0.6 / 0.25) + 0.4 * math.log(0.4 / 0.5)
-    assert scores[1] == pytest.approx({"kl": kl / 2, "top1": 0.5, "nll": -math.log(0.25 * 0.2) / 2})
+    figures = [[each[name] for name in ("steps", "kl", "top1", "nll")] for each in (dense, long, short)]
+    assert figures[0] == pytest.approx([3, 0, 1, -math.log(0.6 * 0.2) / 2])
+    assert figures[1] == pytest.approx([3, kl / 2, 0.5, -math.log(0.25 * 0.2) / 2])
+    assert figures[2] == pytest.approx([2, kl, 0, -math.log(0.25)])
     with pytest.raises(ValueError, match="not finite"):
-        scorer.score(lambda token: torch.full([3], torch.nan))
+        scorer.score(lambda tokens: torch.full([2, 3], torch.nan))
 
 
 @pytest.mark.parametrize(
@@ -128,11 +163,13 @@ def test_free_running_feeds_the_models_own_tokens(would_write, correct, written,
     trial = Trial("several queries", [], TOKENIZER.encode("a: 12, b: 34"), (Blank("12", 2, 5), Blank("34", 9, 12)))
     seen = []
 
-    def step(token):
-        seen.append(token)
+    def step(tokens):
+        seen.extend(tokens)
         return torch.eye(VOCABULARY)[TOKENIZER.encode(would_write)[len(seen)]]
 
-    assert Scorer(trial, TOKENIZER).score(step) == {"correct": correct, "expected": ["12", "34"], "written": written}
+    (record,) = Scorer([trial], TOKENIZER).score(step)
+    assert (record["correct"], record["expected"], record["written"]) == (correct, ["12", "34"], written)
+    assert record["steps"] == len(fed)
     assert TOKENIZER.decode(seen) == fed
 
 

@@ -12,9 +12,9 @@ from decoding import VOCABULARY, character_tokenizer, save_checkpoint
 from kernel_rig import DEVICE
 from serving import ENGINE, SAMPLED, Answer, assert_same, engine, generated, prepare_environment, prompt_of
 
+from sfi_compile.bench.job import Size
 from sfi_compile.bench.serving import fidelity, load
 from sfi_compile.bench.serving.server import MODEL, running
-from sfi_compile.bench.sizes import Size
 from sfi_compile.cli import main
 from sfi_compile.evaluation.tasks import Document, Trial
 

@@ -1,13 +1,14 @@
-"""Teacher-forces `sfi eval`'s trials through a server, which tells only the likeliest tokens of each step."""
+"""The fidelity of a server on `sfi eval`'s trials. It tells only the likeliest tokens of each step."""
 
-import math
-import statistics
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from sfi_compile.bench.presets.fidelity import Case
+import torch
+
 from sfi_compile.bench.serving.server import Server
+from sfi_compile.evaluation.results import averaged, means_by_task
+from sfi_compile.evaluation.scoring import kl_from_dense
+from sfi_compile.evaluation.tasks import Case
 
 LIKELIEST = 128
 FLAGS = ["--enable-scale-out", "--enable-trace-replay", "--max-logprobs", str(LIKELIEST)]
@@ -33,28 +34,26 @@ def replay(server: Server, cases: list[Case], vocabulary: int) -> list[Steps]:
 
 
 def scores(cases: list[Case], ours: list[Steps], dense: list[Steps]) -> dict[str, dict[str, Any]]:
-    """By task. A value is recalled if each of its tokens is the likeliest. A reply's first token is the prefill's."""
-    records: dict[str, list[dict[str, float]]] = defaultdict(list)
+    """The scores by task. A value is recalled if each token is the likeliest. A reply's first is the prefill's."""
+    records = []
     for (_, trial), own, reference in zip(cases, ours, dense, strict=True):
         if trial.blanks:
             places = [place for blank in trial.blanks for place in range(blank.start, blank.stop)]
-            records[trial.task].append({"recall": all(_top(own[place]) == trial.reply[place] for place in places)})
+            means: dict[str, Any] = {"recall": all(_top(own[place]) == trial.reply[place] for place in places)}
         else:
-            records[trial.task].append(_means([_compared(*step) for step in zip(own[1:], reference[1:], strict=True)]))
-    return {task: {"trials": len(each), **_means(each)} for task, each in records.items()}
+            means = averaged([_compared(*step) for step in zip(own[1:], reference[1:], strict=True)])
+        records.append({"task": trial.task, **means})
+    return means_by_task(records, ("recall", "kl", "top1", "merged_mass"))
 
 
 def _compared(ours: dict[int, float], dense: dict[int, float]) -> dict[str, float]:
-    """The tokens that either leaves out count as one, which can only lower the KL."""
-    pairs = [(dense[token], ours[token]) for token in dense.keys() & ours.keys()]
-    rests = [max(1 - sum(math.exp(pair[side]) for pair in pairs), _LEAST_REST) for side in range(2)]
-    kl = sum(math.exp(p) * (p - q) for p, q in pairs) + rests[0] * math.log(rests[0] / rests[1])
-    return {"kl": kl, "top1": _top(ours) == _top(dense), "merged_mass": rests[0]}
+    """One step's scores. The tokens that either leaves out count as one, which can only lower the KL."""
+    tokens = dense.keys() & ours.keys()
+    shared = torch.tensor([[step[token] for token in tokens] for step in (ours, dense)], dtype=torch.float64)
+    rests = (1 - shared.exp().sum(1, keepdim=True)).clamp(min=_LEAST_REST)
+    kl = kl_from_dense(*torch.cat([shared, rests.log()], 1))
+    return {"kl": kl.item(), "top1": _top(ours) == _top(dense), "merged_mass": rests[1].item()}
 
 
 def _top(step: dict[int, float]) -> int:
     return max(sorted(step), key=step.__getitem__)
-
-
-def _means(records: list[dict[str, float]]) -> dict[str, float]:
-    return {name: statistics.fmean(each[name] for each in records) for name in records[0]}

@@ -1,25 +1,25 @@
-"""Times a server under vLLM's own load generator. All requests of a run are sent at once."""
+"""A server's speed under vLLM's own load generator. All requests of a run are sent at once."""
 
 import uuid
 from typing import Any
 
 import numpy as np
 
-from sfi_compile.bench.loops import SAMPLING
+from sfi_compile.bench.job import Size, text_rows
 from sfi_compile.bench.serving.server import MODEL, Server
-from sfi_compile.bench.sizes import Size
-from sfi_compile.bench.workload import text_rows
+from sfi_compile.bench.steps import SAMPLING
 from sfi_compile.instruments import generate_load
 
 _ROUNDING = 32  # tokens of the cache that a request may hold but not use
 
 
 def measure(server: Server, size: Size, ids: list[int], steps: int) -> dict[str, Any]:
-    """With as many of the size's requests as fit in the cache together."""
+    """A row of results, for as many of the size's requests as fit in the cache together."""
     new_tokens = size.new_tokens or steps
     if not (batch := min(size.batch, server.capacity // (size.context + new_tokens + _ROUNDING))):
         raise ValueError(f"No request of {size} fits in a cache of {server.capacity:,} tokens.")
-    prompts, salt = text_rows(ids, batch, size.context).tolist(), uuid.uuid4().hex
+    prompts = text_rows(ids, batch, size.context).tolist()
+    salt = uuid.uuid4().hex
     server.shares()
     row = {"requests": batch, "new_tokens": new_tokens, "whole": _run(server, prompts, new_tokens, salt)}
     if not size.new_tokens:

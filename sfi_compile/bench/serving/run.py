@@ -1,101 +1,106 @@
-"""Starts each server in turn. On a checkpoint it is also compared with the first, which is vLLM's default."""
+"""Each server in turn. On a checkpoint it is also compared with the first, which is vLLM's default."""
 
 import shlex
 import tempfile
 from collections.abc import Iterator
+from importlib import metadata
 from typing import Any
 
-import torch
-
-from sfi_compile import Config
-from sfi_compile.bench.loops import SAMPLING
-from sfi_compile.bench.models import ModelSource
-from sfi_compile.bench.presets.fidelity import Case
-from sfi_compile.bench.request import Request
+from sfi_compile.bench.job import Job, Size, short
 from sfi_compile.bench.serving import fidelity, load
 from sfi_compile.bench.serving.server import running
-from sfi_compile.bench.sizes import Size, parse_sizes
 from sfi_compile.bench.timing import progress
 from sfi_compile.checks import check_choice
-from sfi_compile.evaluation import plan
-from sfi_compile.evaluation.results import options_of
+from sfi_compile.evaluation.results import fidelity_cells, share_cells, tabulate
 from sfi_compile.instruments import check_vllm, choosing_flags, most_read_whole
-from sfi_compile.models.config import layer_count
 from sfi_compile.models.loading import save_for_random_weights
 
-SERVERS = DENSE, DENSE_FP8, SFI, SFI_FP8 = "dense", "dense-fp8", "sfi", "sfi-fp8"
-SIZES = "32x64000,128x1K,16x8K+4K"
-_STEPS, _FORCED_STEPS, _WARM_UP_STEPS = 512, 256, 8
+SERVERS = ("dense", "dense-fp8", "sfi", "sfi-fp8")
+_SIZES = "32x64000,128x1K,16x8K+4K"
+_STEPS = 512
+_FORCED_STEPS = 256
+_WARM_UP_STEPS = 8
+_NOT_PASSED_ON = ("compiler", "layout", "tokenizer")  # vLLM has its own of each
+_RUNS = {"decode": ("decoding alone", "decode_tokens_per_second"), "whole": ("with prefill", "tokens_per_second")}
 
 
-class Serving:
-    """Checks all input before any server starts."""
-
-    def __init__(
-        self, request: Request, source: ModelSource, config: Config, text: str, sizes: list[Size], dtype: torch.dtype
-    ) -> None:
-        check_vllm()
-        names = SERVERS if request.servers is None else [DENSE, *request.servers]
-        for name in names:
-            check_choice("server", name, SERVERS)
-        if request.layers and not source.is_random:
-            raise ValueError("vLLM loads a checkpoint whole, so --layers needs built-in shapes.")
-        self._names, self._source = [name for name in SERVERS if name in names], source
-        self._sizes, self._steps = sizes or parse_sizes(SIZES), request.steps or _STEPS
-        if min(size.new_tokens or self._steps for size in self._sizes) < 2:
-            raise ValueError("A time a token needs at least 2 new tokens.")
-        (self._ids, trigger), self._cases = source.tokenize(text), list[Case]()
-        self._length = max(size.context + (size.new_tokens or self._steps) for size in self._sizes)
-        self._length = max(self._length, _WARM_UP_STEPS + 1)
-        self._options = {name: value for name, value in options_of(config).items() if name != "compiler"}
-        self._options["layout"] = "indexed"
-        if source.is_random:
-            self._options |= trigger
-        elif request.tasks != "none":
-            self._cases = self._cases_of(request, config, trigger["tokenizer"])
-        source.check_length(self._length)
-        self._choosing = choosing_flags(self._options)
-        self._warm_up = Size(2, min(most_read_whole(config) + 1, self._length - _WARM_UP_STEPS), _WARM_UP_STEPS)
-        self._user_flags, self._dtype = shlex.split(request.vllm_flags or ""), str(dtype).removeprefix("torch.")
-
-    def _cases_of(self, request: Request, config: Config, tokenizer: Any) -> list[Case]:
-        if "reasoning" in request.tasks:
+def measure(job: Job) -> Iterator[dict[str, Any]]:
+    check_vllm()
+    source = job.source
+    for name in job.flags.servers:
+        check_choice("server", name, SERVERS)
+    if job.flags.layers and not source.is_random:
+        raise ValueError("vLLM loads a checkpoint whole, so --layers needs built-in shapes.")
+    sizes = job.sizes(_SIZES, _SIZES)
+    steps = job.flags.steps or _STEPS
+    if min(size.new_tokens or steps for size in sizes) < 2:
+        raise ValueError("A time a token needs at least 2 new tokens.")
+    length = max(_WARM_UP_STEPS + 1, *(size.context + (size.new_tokens or steps) for size in sizes))
+    cases = []
+    if not source.is_random and job.flags.tasks != "none":
+        if "reasoning" in job.flags.tasks:
             raise ValueError("The reasoning task is not served. Leave it out of --tasks.")
-        sizes = self._sizes[0].context, min(self._steps, _FORCED_STEPS), None, request.samples, 0
-        asked = plan.Request(self._source.name, request.text, request.code, request.tasks, *sizes)
-        planned = plan.Plan(asked, self._source.config, tokenizer, [config], torch.device("cpu"))
-        self._length = max(self._length, planned.positions_needed + 1)
-        return [(document, trial) for document in planned.documents for trial in document.trials]
+        plan = job.plan(job.flags.tasks, sizes[0].context, min(steps, _FORCED_STEPS), job.flags.samples, [job.config])
+        length = max(length, plan.positions_needed + 1)
+        cases = plan.cases
+    job.check_size(1, length)
+    choosing = choosing_flags({name: each for name, each in job.options.items() if name not in _NOT_PASSED_ON})
+    warm_up = Size(2, min(most_read_whole(job.config) + 1, length - _WARM_UP_STEPS), _WARM_UP_STEPS)
+    user_flags = shlex.split(job.flags.vllm_flags or "")
+    result: dict[str, Any] = {"vllm": metadata.version("vllm"), "vllm_flags": user_flags, "servers": {}}
+    dense: list[fidelity.Steps] = []
+    with tempfile.TemporaryDirectory() as folder:
+        shared = [source.name, *fidelity.FLAGS * bool(cases)]
+        if source.is_random:
+            save_for_random_weights(source.config, length, folder)
+            shared = [folder, "--load-format", "dummy", "--skip-tokenizer-init"]
+        shared += ["--dtype", str(job.dtype).removeprefix("torch."), "--max-model-len", str(length)]
+        shared += ["--max-num-seqs", str(max(size.batch for size in (warm_up, *sizes)))]
+        for name in (name for name in SERVERS if name in ("dense", *job.flags.servers)):
+            progress(f"vLLM, {name}")
+            flags = shared + ["--kv-cache-dtype", "fp8"] * name.endswith("fp8") + choosing * name.startswith("sfi")
+            with running(flags + user_flags) as server:
+                own = result["servers"][name] = {"capacity": server.capacity, "rows": []}
+                load.measure(server, warm_up, job.ids, steps)
+                for size in sizes:
+                    own["rows"].append({"context": size.context, **load.measure(server, size, job.ids, steps)})
+                    yield result
+                if cases:
+                    replayed = fidelity.replay(server, cases, source.config.get_text_config().vocab_size)
+                    dense = dense or replayed
+                    own["fidelity"] = {"tasks": fidelity.scores(cases, replayed, dense), **server.shares()}
+                    yield result
 
-    def measure(self) -> Iterator[dict[str, Any]]:
-        """The result so far, after each size."""
-        setting = {"options": self._options, "sampling": SAMPLING, "vllm_flags": self._user_flags}
-        result: dict[str, Any] = {"layers": layer_count(self._source.config), **setting, "servers": {}}
-        dense: list[fidelity.Steps] = []
-        with tempfile.TemporaryDirectory() as folder:
-            for name in self._names:
-                progress(f"vLLM, {name}")
-                with running(self._flags(name, folder)) as server:
-                    own: dict[str, Any] = {"capacity": server.capacity, "rows": []}
-                    result["servers"][name] = own
-                    load.measure(server, self._warm_up, self._ids, self._steps)
-                    for size in self._sizes:
-                        own["rows"].append(
-                            {"context": size.context, **load.measure(server, size, self._ids, self._steps)}
-                        )
-                        yield result
-                    if self._cases:
-                        steps = fidelity.replay(server, self._cases, self._source.config.get_text_config().vocab_size)
-                        dense = dense or steps
-                        own["fidelity"] = {"tasks": fidelity.scores(self._cases, steps, dense), **server.shares()}
-                        yield result
 
-    def _flags(self, name: str, folder: str) -> list[str]:
-        flags = [self._source.name, *fidelity.FLAGS * bool(self._cases)]
-        if self._source.is_random:
-            save_for_random_weights(self._source.config, self._length, folder)
-            flags = [folder, "--load-format", "dummy", "--skip-tokenizer-init"]
-        slots = max(size.batch for size in (self._warm_up, *self._sizes))
-        flags += ["--dtype", self._dtype, "--max-model-len", str(self._length), "--max-num-seqs", str(slots)]
-        flags += ["--kv-cache-dtype", "fp8"] * (name in (DENSE_FP8, SFI_FP8))
-        return flags + self._choosing * (name in (SFI, SFI_FP8)) + self._user_flags
+def table(result: dict[str, Any]) -> str:
+    servers = result["servers"]
+    parts = ["Cache, in tokens: " + ", ".join(f"{name} {each['capacity']:,}" for name, each in servers.items())]
+    for index, first in enumerate(servers["dense"]["rows"]):
+        rows = {name: each["rows"][index] for name, each in servers.items()}
+        title = f"{short(first['context'])} + {short(first['new_tokens'])} tokens"
+        for run, (what, rate) in _RUNS.items():
+            if run in first:
+                parts.append(tabulate(f"{title}, {what}", [_speed_cells(rows, name, run, rate) for name in rows]))
+    if "fidelity" in servers["dense"]:
+        parts.append(tabulate("Fidelity", [_fidelity_cells(name, each["fidelity"]) for name, each in servers.items()]))
+        ours = [name for name in servers if name.startswith("sfi")]
+        if whole := [name for name in ours if servers[name]["fidelity"].get("bytes_read_share", 1) == 1]:
+            parts[-1] += f"\nNothing was skipped by: {', '.join(whole)}. So this does not show SFI's fidelity."
+    return "\n\n".join(parts)
+
+
+def _speed_cells(rows: dict[str, Any], name: str, run: str, rate: str) -> dict[str, str]:
+    own = rows[name][run]
+    cells = {"": name, "requests": str(rows[name]["requests"]), "tokens a second": f"{own[rate]:,.0f}"}
+    cells |= {f"over {each}": f"{own[rate] / rows[each][run][rate]:.2f}×" for each in rows if each.startswith("dense")}
+    cells["first token, s"] = f"{own['median_first_token_milliseconds'] / 1000:.2f}"
+    cells["ms a token"] = f"{own['median_token_milliseconds']:.2f}"
+    cells["99th percentile"] = f"{own['p99_token_milliseconds']:.2f}"
+    return cells | share_cells(rows[name])
+
+
+def _fidelity_cells(name: str, scores: dict[str, Any]) -> dict[str, str]:
+    free = [each for each in scores["tasks"].values() if "recall" in each]
+    right = sum(each["recall"] * each["trials"] for each in free)
+    recalled = f"{right:.0f} of {sum(each['trials'] for each in free)}"
+    return {"": name, **fidelity_cells(scores["tasks"]), "recalled": recalled}

@@ -17,8 +17,11 @@ import psutil
 
 from sfi_compile.instruments import PRIVATE_ENVIRONMENT, serve_command
 
-HOST, MODEL = "127.0.0.1", "served"
-_LOG_SECONDS, _STOP_SECONDS, _KILL_SECONDS = 0.5, 20, 3
+HOST = "127.0.0.1"
+MODEL = "served"
+_LOG_SECONDS = 0.5
+_STOP_SECONDS = 20
+_KILL_SECONDS = 3
 _ENVIRONMENT = PRIVATE_ENVIRONMENT | {"VLLM_LOG_STATS_INTERVAL": str(_LOG_SECONDS), "VLLM_LOGGING_LEVEL": "INFO"}
 _SHARES = re.compile(r"SFI: (\d+) decode steps, slow share: ([\d.]+)%, bytes read share: ([\d.]+)%")
 _ERROR = re.compile(r"\w*(?:Error|error): (?!.*root cause).+")  # its last error mostly points to the one before
@@ -26,7 +29,10 @@ _ERROR = re.compile(r"\w*(?:Error|error): (?!.*root cause).+")  # its last error
 
 class Server:
     def __init__(self, process: psutil.Popen, port: int, log: Path) -> None:
-        self.process, self.url, self._log, self._seen = process, f"http://{HOST}:{port}", log, 0
+        self.process = process
+        self.url = f"http://{HOST}:{port}"
+        self._log = log
+        self._seen = 0  # of the log's lines with shares
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     @property
@@ -35,21 +41,21 @@ class Server:
 
     @property
     def capacity(self) -> int:
-        """Of its cache, in tokens."""
+        """The size of its cache, in tokens."""
         return int(re.findall(r"KV cache size: ([\d,]+) tokens", self.log)[-1].replace(",", ""))
 
     def shares(self) -> dict[str, float]:
-        """Of SFI's steps since the last call, if there were any."""
+        """The shares of SFI's steps since the last call, if there were any."""
         time.sleep(2 * _LOG_SECONDS)
-        lines = [[float(number) for number in line] for line in _SHARES.findall(self.log)]
-        lines, self._seen = lines[self._seen :], len(lines)
-        steps, names = sum(line[0] for line in lines), ("slow_share", "bytes_read_share") if lines else ()
+        lines = [[float(number) for number in line] for line in _SHARES.findall(self.log)[self._seen :]]
+        self._seen += len(lines)
+        steps = sum(line[0] for line in lines)
+        names = ("slow_share", "bytes_read_share") if lines else ()
         return {name: sum(line[0] * line[1 + at] for line in lines) / steps / 100 for at, name in enumerate(names)}
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
-        request = urllib.request.Request(
-            self.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"}
-        )
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
         try:
             with self._opener.open(request) as response:
                 return json.load(response)
@@ -69,7 +75,7 @@ class Server:
 
 @contextlib.contextmanager
 def running(flags: list[str], command: list[str] | None = None) -> Iterator[Server]:
-    """`flags` start with the model, and follow `command` or else `vllm serve`. A failure keeps the log."""
+    """A server on `flags`, which start with the model and follow `command` or `vllm serve`. Failure keeps its log."""
     with socket.socket() as probe:
         probe.bind((HOST, 0))
         port = probe.getsockname()[1]
@@ -86,7 +92,7 @@ def running(flags: list[str], command: list[str] | None = None) -> Iterator[Serv
 
 
 def _stop(process: psutil.Popen) -> None:
-    """And its workers, which hold the GPU's memory."""
+    """Stops it and its workers, which hold the GPU's memory."""
     family = [process]
     with contextlib.suppress(psutil.NoSuchProcess):
         family += process.children(recursive=True)

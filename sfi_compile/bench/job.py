@@ -1,0 +1,88 @@
+"""A run of the benchmark: its flags, its model and its sizes."""
+
+import re
+from argparse import Namespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sfi_compile import Config
+from sfi_compile.bench import models
+from sfi_compile.evaluation import texts
+from sfi_compile.evaluation.plan import Plan, Request
+from sfi_compile.instruments import check_memory
+from sfi_compile.models.config import attention_shape, layer_count, position_limit, will_slide
+
+_SIZE = re.compile(r"([1-9]\d*)X([1-9]\d*K?)(?:\+([1-9]\d*K?))?")
+
+
+class Size(NamedTuple):
+    batch: int
+    context: int
+    new_tokens: int = 0  # of a long generation, which only servers are timed on
+
+    def __str__(self) -> str:
+        return f"{self.batch} × {short(self.context)}" + (f" + {short(self.new_tokens)}" if self.new_tokens else "")
+
+
+def short(count: int) -> str:
+    return f"{count // 1024}K" if count % 1024 == 0 else str(count)
+
+
+def parse_size(text: str) -> Size:
+    if not (match := _SIZE.fullmatch(text.strip().upper())):
+        raise ValueError(f"--sizes must be like 4x64K or 4x256+32K, not {text!r}.")
+    return Size(*(int(each.rstrip("K")) * (1024 if "K" in each else 1) for each in match.groups() if each))
+
+
+def text_rows(ids: list[int], batch: int, length: int) -> Tensor:
+    """Rows that start evenly spread over the text, which repeats if it is short."""
+    places = torch.arange(batch)[:, None] * (len(ids) // batch) + torch.arange(length)
+    return torch.tensor(ids)[places % len(ids)]
+
+
+class Job:
+    """What every part is given. `options` are those of SFI's that the user named."""
+
+    def __init__(self, flags: Namespace, options: dict[str, Any], device: torch.device, dtype: torch.dtype) -> None:
+        self.flags = flags
+        self.device = device
+        self.dtype = dtype
+        self.on_gpu = device.type == "cuda"
+        self.steps: int = flags.steps or (256 if self.on_gpu else 32)
+        text = texts.read_text(flags.text) if flags.text else texts.python_reference()
+        self.source = models.ModelSource.of(
+            flags.model or ("qwen3-4b" if self.on_gpu else "smollm2-135m"), flags.layers
+        )
+        self.ids, trigger_option = self.source.tokenize(text)
+        self.options = options | trigger_option
+        self.config = Config(**self.options)
+
+    def sizes(self, on_gpu: str, on_cpu: str) -> list[Size]:
+        """The sizes that the flags ask for, or else these."""
+        flags = self.flags
+        sizes = [parse_size(each) for each in (flags.sizes or (on_gpu if self.on_gpu else on_cpu)).split(",")]
+        if flags.only != "serving" and any(size.new_tokens for size in sizes):
+            raise ValueError("Only for serving does --sizes take a +. Use --steps, or --new-tokens for exact mode.")
+        if not flags.sizes and (flags.batch or flags.context):
+            return [Size(flags.batch or sizes[0].batch, flags.context or sizes[0].context)]
+        return sizes
+
+    def check_size(self, batch: int, length: int, layers: int = 0) -> None:
+        """Raises unless the model has the positions, and the device the memory for `layers`, or the model's own."""
+        config = self.source.config
+        if not self.source.is_random and not layers and (limit := position_limit(config)) and length > limit:
+            problem = f"The run needs {length} positions, but the model allows at most {limit}"
+            raise ValueError(f"{problem}. Lower --context or --sizes.")
+        _, heads, head_size = attention_shape(config)
+        width = getattr(config, "kv_lora_rank", None) or 2 * heads * head_size
+        layers = layers or sum(not will_slide(config, layer) for layer in range(layer_count(config)))
+        size = layers * batch * length * width * self.dtype.itemsize
+        check_memory(f"A cache of {batch:,} × {length:,} positions", size, self.device)
+
+    def plan(self, tasks: str, context: int, steps: int, samples: int, configs: list[Config]) -> Plan:
+        """The trials of `sfi eval`, for a checkpoint."""
+        flags = self.flags
+        request = Request(text=flags.text, code=flags.code, tasks=tasks, context=context, steps=steps, samples=samples)
+        return Plan(request, self.source.config, self.config.tokenizer, configs, self.device)

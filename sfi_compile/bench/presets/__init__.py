@@ -1,1 +1,0 @@
-"""`sfi bench --only presets`: each preset's speed and fidelity, from one run with no seeded trips."""
