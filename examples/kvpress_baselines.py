@@ -17,14 +17,13 @@ from typing import Any
 import kvpress
 import torch
 from tqdm import tqdm
-from transformers import AutoTokenizer, DynamicCache
+from transformers import DynamicCache
 
 from sfi_compile import Config
 from sfi_compile.cli import flags
-from sfi_compile.cli.evaluation import add_task_flags, request_of
+from sfi_compile.cli.evaluation import add_task_flags, plan_of
 from sfi_compile.evaluation import summary
 from sfi_compile.evaluation.comparison import sizes_of
-from sfi_compile.evaluation.plan import Plan
 from sfi_compile.evaluation.policies import DENSE
 from sfi_compile.evaluation.scoring import Scorer
 from sfi_compile.evaluation.tasks import Trial
@@ -78,16 +77,16 @@ class PressedPrompt:
 def main(arguments: argparse.Namespace) -> None:
     config = Config(**flags.checked_options(arguments))
     device, dtype = flags.placement_of(arguments)
-    model_config, tokenizer = load_config(arguments.model), AutoTokenizer.from_pretrained(arguments.model)
-    plan = Plan(request_of(arguments), model_config, tokenizer, [config], device)
+    plan = plan_of(arguments, [config], device)
     if not plan.documents:
         raise ValueError("These presses compress the prompt alone, so the reasoning task would show nothing.")
-    model, records = load_model(arguments.model, model_config, device, dtype), []
+    model = load_model(arguments.model, load_config(arguments.model), device, dtype)
+    records = []
     for document in tqdm(plan.documents, unit="document"):
         # A press that sees the question needs a prefill for each; otherwise one serves the whole document.
         for trials in [[trial] for trial in document.trials] if arguments.see_question else [document.trials]:
             prompt = document.tokens + (trials[0].question if arguments.see_question else [])
-            scorers = [Scorer([trial], tokenizer) for trial in trials]
+            scorers = [Scorer([trial], plan.tokenizer) for trial in trials]
             for name, press in presses(budget_of(config), len(prompt)).items():
                 pressed = PressedPrompt(model, press, prompt)
                 for trial, scorer in zip(trials, scorers, strict=True):

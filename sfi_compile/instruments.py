@@ -1,6 +1,7 @@
 """All that `bench`, `evaluation` and `cli` use of the library, beside its public interface and `models`. Not public."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ __all__ = [
     "Hooks", "Settings", "State", "Step", "Batch", "Attention", "KVView", "kernels_for", "check_memory", "is_boundary",
     "check_vllm", "choosing_flags", "serve_command", "PRIVATE_ENVIRONMENT",
 ]  # fmt: skip
+TakeStep = Callable[[list[int]], Tensor]  # from a token for each row, to the next ones' logits [B, V]
 
 
 def generate_load(*arguments: Any) -> Any:
@@ -77,12 +79,10 @@ class OwnLoop:
         self._cache.rows = [Row(each) for each in ids]
         self._logits.zero_()
 
-    def decode(
-        self, config: Config, settings: Settings, hooks: Hooks, is_synchronous: bool = False
-    ) -> Generator[Column, None, None]:
-        """The new tokens. If it `is_synchronous`, a step runs only once its column is asked for."""
+    def decode(self, config: Config, settings: Settings, hooks: Hooks) -> Generator[Column, None, None]:
+        """The new tokens. With `output_logits` the loop is synchronous: a step runs once its column is asked for."""
         rules = Rules(self.decoder.inner, {}, self.ids, torch.ones_like(self.ids), settings)
-        if is_synchronous:
+        if settings.output_logits:
             rules.prepare_to_process()
         vocabulary = self._logits.shape[1]
         loop = Loop(self.decoder, self._cache, self._prompts, config, settings, vocabulary, hooks, rules, Watch())
@@ -93,6 +93,26 @@ class OwnLoop:
             self._cache.local = local
         self.draft_bytes = loop.draft_weight_bytes
         self.state_share = loop.state_bytes / self._cache.nbytes
+
+    @contextmanager
+    def steps(self, policy: Config | Callable[..., Tensor] | None) -> Iterator[TakeStep]:
+        """Steps on given tokens: under a Config, or dense, with any function in place of the attention kernel."""
+        fed = torch.zeros_like(self.ids[:, :1])
+
+        def feed(tokens: Tensor, *_: Any) -> None:
+            tokens.copy_(fed)
+
+        def step(tokens: list[int]) -> Tensor:
+            fed[:, 0] = torch.tensor(tokens)
+            logits: Any = next(columns).logits
+            return logits.to(self.decoder.embedding.dtype)
+
+        config = policy if isinstance(policy, Config) else self.dense
+        hooks = Hooks(before_step=feed, attend=None if isinstance(policy, Config) else policy)
+        settings = Settings(max_new_tokens=self._room, output_logits=True)
+        with closing(self.decode(config, settings, hooks)) as columns:
+            next(columns)  # the prefill's
+            yield step
 
     def least_bytes(self, share: float) -> float:
         """The bytes that a step must read: a token's weights, the windows, and that share of the other K and V."""
@@ -105,6 +125,7 @@ class OwnLoop:
         return total
 
     def _make_room(self, ids: list[Tensor], room: int, kept: int) -> None:
+        self._room = room
         self._prompts = [Prompt.of(each) for each in ids]
         self.ids = pad_sequence(ids, batch_first=True)
         self.decoder.rotary.longest = self.ids.shape[1]

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from sfi_compile import report
-from sfi_compile.bench import steps
+from sfi_compile.bench import timing
 from sfi_compile.bench.job import Job, Size, text_rows
-from sfi_compile.bench.timing import free_memory, progress, wall_seconds
 from sfi_compile.checks import check_choice
 from sfi_compile.evaluation.results import share_cells, tabulate
 from sfi_compile.instruments import Hooks, OwnLoop, Settings
@@ -22,28 +21,28 @@ _OPENING = 48  # tokens of the reply that the prompt gives away, or a small mode
 
 
 def measure(job: Job) -> Iterator[dict[str, Any]]:
-    is_random = job.source.is_random
+    is_random = job.is_random
     new_tokens = job.flags.new_tokens or ((512 if job.on_gpu else 32) if is_random else 256)
     if new_tokens < _LEAST_TOKENS:
         raise ValueError(f"--new-tokens must be at least {_LEAST_TOKENS} for exact mode, not {new_tokens}.")
     sizes = job.sizes("3x128K,4x64K,4x2K", "1x4K") if is_random else job.sizes("1x7680", "1x7680")
     batches = [(size, *batch) for size in sizes for batch in _batches(job, size, new_tokens)]
-    model = job.source.load(job.device, job.dtype)
+    model = job.load_model()
     result: dict[str, Any] = {"new_tokens": new_tokens, "rows": []}
     for size, task, prompts in batches:
-        progress(f"exact mode on {task or 'random weights'} at {size}")
+        timing.progress(f"exact mode on {task or 'random weights'} at {size}")
         loop = OwnLoop(model, job.config.compiler)
-        free_memory()
+        timing.free_memory()
         if is_random:
             loop.fill_at_random(text_rows(job.ids, size.batch, size.context), new_tokens)
         else:
             loop.prefill(prompts, new_tokens)
         text = loop.ids[:, -1:].expand(-1, new_tokens).to(job.device)
-        dense = steps.time_tuned_dense(loop, text, min(steps.DENSE_STEPS, new_tokens - steps.SPARE_POSITIONS))
-        row = {"batch": size.batch, "context": size.context, "task": task}
+        dense = timing.time_tuned_dense(loop, text, min(timing.DENSE_STEPS, new_tokens - timing.SPARE_POSITIONS))
+        row: dict[str, Any] = {"batch": size.batch, "context": size.context, "task": task}
         row["tuned_dense_milliseconds"] = dense["milliseconds"]
         # A small model's greedy text soon repeats itself, which is easy to draft. But a sampled quote soon strays.
-        sampling = steps.SAMPLING | {"do_sample": task != "quote"}
+        sampling: dict[str, Any] = timing.SAMPLING | {"do_sample": task != "quote"}
         for weights in dict.fromkeys((None, job.flags.draft_weights)):
             settings = Settings(max_new_tokens=new_tokens, exact=True, draft_weights=weights, **sampling)
             result["rows"].append(row | _time(job, loop, settings))
@@ -53,13 +52,14 @@ def measure(job: Job) -> Iterator[dict[str, Any]]:
 def _batches(job: Job, size: Size, new_tokens: int) -> Iterator[tuple[str | None, list[list[int]]]]:
     """Each batch's task and prompts. They are those of `sfi eval`, but the model writes the reply itself."""
     job.check_size(size.batch, size.context + new_tokens)
-    if job.source.is_random:
+    if job.is_random:
         yield None, []
         return
     for task in _TASKS if job.flags.tasks == "forced" else job.flags.tasks.split(","):
         check_choice("task", task, _TASKS)
-        cases = job.plan(task, size.context, _OPENING + new_tokens, job.flags.samples * size.batch, [job.config]).cases
-        prompts = [document.tokens + trial.question + trial.reply[:_OPENING] for document, trial in cases]
+        samples = job.flags.samples * size.batch
+        plan = job.plan([job.config], tasks=task, context=size.context, steps=_OPENING + new_tokens, samples=samples)
+        prompts = [document.tokens + trial.question + trial.reply[:_OPENING] for document, trial in plan.cases]
         yield from ((task, prompts[start : start + size.batch]) for start in range(0, len(prompts), size.batch))
 
 
@@ -69,7 +69,7 @@ def _time(job: Job, loop: OwnLoop, settings: Settings) -> dict[str, Any]:
     for seed in range(1 + _GPU_CALLS * job.on_gpu):
         torch.manual_seed(seed)  # a seed in the settings would turn the loop's clock off
         with report() as counts:
-            seconds = wall_seconds(partial(list, loop.decode(job.config, settings, Hooks())), job.device)
+            seconds = timing.wall_seconds(partial(list, loop.decode(job.config, settings, Hooks())), job.device)
         shown = {name: getattr(counts, name) for name in ("acceptance_rate", "tokens_per_round", "slow_share")}
         calls.append({"milliseconds": seconds / (settings.max_new_tokens - 1) * 1000, **shown})
     times = [call["milliseconds"] for call in calls]

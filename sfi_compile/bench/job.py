@@ -2,17 +2,20 @@
 
 import re
 from argparse import Namespace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sfi_compile import Config
-from sfi_compile.bench import models
+from sfi_compile.bench.shapes import SHAPES, made_up_ids, shapes_config
 from sfi_compile.evaluation import texts
-from sfi_compile.evaluation.plan import Plan, Request
+from sfi_compile.evaluation.plan import Plan
 from sfi_compile.instruments import check_memory
 from sfi_compile.models.config import attention_shape, layer_count, position_limit, will_slide
+from sfi_compile.models.loading import load_config, load_model, random_model
+from sfi_compile.models.tokenizers import load_tokenizer
 
 _SIZE = re.compile(r"([1-9]\d*)X([1-9]\d*K?)(?:\+([1-9]\d*K?))?")
 
@@ -52,11 +55,23 @@ class Job:
         self.on_gpu = device.type == "cuda"
         self.steps: int = flags.steps or (256 if self.on_gpu else 32)
         text = texts.read_text(flags.text) if flags.text else texts.python_reference()
-        self.source = models.ModelSource.of(
-            flags.model or ("qwen3-4b" if self.on_gpu else "smollm2-135m"), flags.layers
-        )
-        self.ids, trigger_option = self.source.tokenize(text)
-        self.options = options | trigger_option
+        self.name: str = flags.model or ("qwen3-4b" if self.on_gpu else "smollm2-135m")
+        self.is_random = self.name in SHAPES
+        self.model_config = config = shapes_config(self.name) if self.is_random else load_config(self.name)
+        if flags.layers:
+            if flags.layers > config.num_hidden_layers:
+                raise ValueError(f"--layers is {flags.layers}, but {self.name} has {config.num_hidden_layers}.")
+            config.num_hidden_layers = flags.layers
+            if getattr(config, "layer_types", None):
+                config.layer_types = config.layer_types[: flags.layers]
+        if self.is_random:
+            self.load_model = partial(random_model, config, device, dtype)
+            self.options: dict[str, Any] = options | {"boundary_ids": [0]}
+            self.ids = made_up_ids(text, config.vocab_size)
+        else:
+            self.load_model = partial(load_model, self.name, config, device, dtype)
+            self.options = options | {"tokenizer": load_tokenizer(self.name)}
+            self.ids = self.options["tokenizer"](text, verbose=False).input_ids
         self.config = Config(**self.options)
 
     def sizes(self, on_gpu: str, on_cpu: str) -> list[Size]:
@@ -71,8 +86,8 @@ class Job:
 
     def check_size(self, batch: int, length: int, layers: int = 0) -> None:
         """Raises unless the model has the positions, and the device the memory for `layers`, or the model's own."""
-        config = self.source.config
-        if not self.source.is_random and not layers and (limit := position_limit(config)) and length > limit:
+        config = self.model_config
+        if not self.is_random and not layers and (limit := position_limit(config)) and length > limit:
             problem = f"The run needs {length} positions, but the model allows at most {limit}"
             raise ValueError(f"{problem}. Lower --context or --sizes.")
         _, heads, head_size = attention_shape(config)
@@ -81,8 +96,7 @@ class Job:
         size = layers * batch * length * width * self.dtype.itemsize
         check_memory(f"A cache of {batch:,} × {length:,} positions", size, self.device)
 
-    def plan(self, tasks: str, context: int, steps: int, samples: int, configs: list[Config]) -> Plan:
-        """The trials of `sfi eval`, for a checkpoint."""
-        flags = self.flags
-        request = Request(text=flags.text, code=flags.code, tasks=tasks, context=context, steps=steps, samples=samples)
-        return Plan(request, self.source.config, self.config.tokenizer, configs, self.device)
+    def plan(self, configs: list[Config], **changes: Any) -> Plan:
+        """A checkpoint's trials of `sfi eval`, with those `changes` to the flags."""
+        flags = Namespace(**vars(self.flags) | changes, seed=0, reasoning_tokens=None)
+        return Plan(flags, self.model_config, self.config.tokenizer, configs)

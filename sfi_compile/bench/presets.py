@@ -11,13 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sfi_compile.bench import steps
+from sfi_compile.bench import timing
 from sfi_compile.bench.job import Job, Size, text_rows
-from sfi_compile.bench.timing import free_memory, progress, read_rate, wall_seconds
 from sfi_compile.checks import check_choice
 from sfi_compile.evaluation.plots import new_figure
 from sfi_compile.evaluation.policies import DENSE, FP8, Policy, RoundedAttention, is_custom, preset_config
-from sfi_compile.evaluation.readers import LoopReader
 from sfi_compile.evaluation.results import averaged, fidelity_cells, means_by_task, options_of, share_cells, tabulate
 from sfi_compile.evaluation.scoring import Scorer
 from sfi_compile.evaluation.tasks import FORCED_TASKS, Case
@@ -35,18 +33,18 @@ _LEAST_KL = 1e-5  # of the plot, whose axis is logarithmic
 
 def measure(job: Job) -> Iterator[dict[str, Any]]:
     presets = _Presets(job)
-    model = job.source.load(job.device, job.dtype)
+    model = job.load_model()
     rows: list[dict[str, Any]] = []
     result = {"timed_steps": presets.steps, "read_bytes_per_second": presets.read_rate, "rows": rows}
     for size in presets.sizes:
         scorers: dict[int, Scorer] = {}  # by batch. They keep the 16-bit dense model's logits for the variants.
         for variant in (None, *job.flags.eight_bit):
-            progress(f"{size} with {variant}" if variant else str(size))
-            free_memory()
+            timing.progress(f"{size} with {variant}" if variant else str(size))
+            timing.free_memory()
             rows.append(presets.row(model, size, variant, scorers))
             yield result
             if variant is None:
-                free_memory()
+                timing.free_memory()
                 rows[-1]["transformers_milliseconds"] = _time_transformers(job, model, size)
                 yield result
 
@@ -72,26 +70,24 @@ class _Presets:
             raise ValueError("--policies must name a preset.")
         self.steps = min(job.steps, _MOST_TIMED_STEPS)
         self.sizes = job.sizes("4x32000", "1x7680")
-        self._room = self.steps + steps.SPARE_POSITIONS
+        self._room = self.steps + timing.SPARE_POSITIONS
         self._cases: dict[Size, list[Case]] = {}
         for size in self.sizes:
             job.check_size(size.batch, size.context + self._room)
-            if not job.source.is_random:
-                plan = job.plan(flags.tasks, size.context, job.steps, flags.samples, list(self._configs.values()))
-                job.check_size(
-                    size.batch, max(len(text.tokens + trial.question) for text, trial in plan.cases) + self._room
-                )
+            if not job.is_random:
+                plan = job.plan(list(self._configs.values()), context=size.context, steps=job.steps)
+                job.check_size(size.batch, plan.positions_needed + timing.SPARE_POSITIONS)
                 self._cases[size] = plan.cases
-        self.read_rate = read_rate(job.device)
+        self.read_rate = timing.read_rate(job.device)
 
     def row(self, model: Any, size: Size, variant: str | None, scorers: dict[int, Scorer]) -> dict[str, Any]:
         kind, _, part = (variant or "").partition("-")
         model = with_8_bit_weights(model, kind) if part == "weights" else model
         loop = OwnLoop(model, self._job.config.compiler, kind if part == "cache" else None)
-        timings: dict[str, list[steps.Timing]] = defaultdict(list)  # by policy, then by batch
+        timings: dict[str, list[timing.Timing]] = defaultdict(list)  # by policy, then by batch
         trials: dict[str, list[dict[str, Any]]] = defaultdict(list)
         row: dict[str, Any] = {"batch": size.batch, "context": size.context, "eight_bit": variant}
-        if self._job.source.is_random:
+        if self._job.is_random:
             tokens = text_rows(self._job.ids, size.batch, size.context + self._room)
             loop.fill_at_random(tokens[:, : size.context], self._room)
             self._time(loop, tokens[:, size.context :], timings)
@@ -116,14 +112,13 @@ class _Presets:
     ) -> list[float]:
         """Adds to `timings` and `trials`, and returns the seconds of each batch's prefill."""
         cases = self._cases[size]
-        reader = LoopReader(loop)
         prefills = []
         for start in range(0, len(cases), size.batch):
             # The last batch is filled up with the first cases, which are not scored again.
             batch = [cases[(start + row) % len(cases)] for row in range(size.batch)]
             prompts = [document.tokens + trial.question for document, trial in batch]
             room = max(self._room, *(len(trial.reply) for _, trial in batch))
-            prefills.append(wall_seconds(partial(reader.prefill, prompts, room), self._job.device))
+            prefills.append(timing.wall_seconds(partial(loop.prefill, prompts, room), self._job.device))
             self._time(loop, torch.tensor([trial.repeated_reply(room) for _, trial in batch]), timings)
             is_variant = start in scorers
             scorer = scorers.get(start) or Scorer([trial for _, trial in batch], self._job.config.tokenizer)
@@ -133,23 +128,23 @@ class _Presets:
             if "fp8" in self._job.flags.policies and not is_variant:  # last, since it spoils the cache
                 policies[FP8] = RoundedAttention(in_place=True)
             for name, policy in policies.items():
-                with reader.steps(policy) as step:
+                with loop.steps(policy) as step:
                     records = zip(cases[start:], scorer.score(step), strict=False)
                 if is_variant or name != DENSE:
                     trials[name] += [{"seed": document.seed, **record} for (document, _), record in records]
         return prefills
 
-    def _time(self, loop: OwnLoop, text: Tensor, timings: dict[str, list[steps.Timing]]) -> None:
+    def _time(self, loop: OwnLoop, text: Tensor, timings: dict[str, list[timing.Timing]]) -> None:
         # Where little is skipped, the difference is small enough for the number of steps and the order to matter.
         is_close = loop.ids.shape[1] <= 2 * max(map(most_read_whole, self._configs.values()))
-        dense_steps = self.steps if is_close else min(self.steps, steps.DENSE_STEPS)
+        dense_steps = self.steps if is_close else min(self.steps, timing.DENSE_STEPS)
         text = text.to(self._job.device)
         turns = defaultdict(list)
         for _ in range(_CLOSE_TURNS if is_close else 1):
-            turns[DENSE].append(steps.time_tuned_dense(loop, text, dense_steps))
+            turns[DENSE].append(timing.time_tuned_dense(loop, text, dense_steps))
             for name, config in self._configs.items():
-                timing = steps.time_own_loop(loop, text, config, self.steps)
-                turns[name].append(timing | {"state_share": loop.state_share})
+                figures = timing.time_own_loop(loop, text, config, self.steps)
+                turns[name].append(figures | {"state_share": loop.state_share})
         for name, each in turns.items():
             timings[name].append(averaged(each, statistics.median))
 
@@ -159,7 +154,7 @@ def _time_transformers(job: Job, model: Any, size: Size) -> float | None:
     prompt = text_rows(job.ids, size.batch, max(size.context, 2)).to(job.device)
     try:
         cache = random_dynamic_cache(model, size.batch, prompt.shape[1] - 1)
-        return steps.time_transformers_loop(model, prompt, cache, min(job.steps, _TRANSFORMERS_STEPS))["milliseconds"]
+        return timing.time_transformers_loop(model, prompt, cache, min(job.steps, _TRANSFORMERS_STEPS))["milliseconds"]
     except torch.OutOfMemoryError:
         return None
 

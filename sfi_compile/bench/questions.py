@@ -9,8 +9,7 @@ import torch
 
 from sfi_compile import generate, report
 from sfi_compile.bench.job import Job, short, text_rows
-from sfi_compile.bench.steps import SAMPLING
-from sfi_compile.bench.timing import idle_time, progress
+from sfi_compile.bench.timing import SAMPLING, idle_time, progress
 from sfi_compile.evaluation.results import tabulate
 
 _QUESTION_TOKENS = 32
@@ -21,7 +20,7 @@ def measure(job: Job) -> Iterator[dict[str, Any]]:
     batch, context, _ = job.sizes("16x64K", "16x4K")[0]
     new_tokens = _UNTIMED + job.steps
     job.check_size(1, context + _QUESTION_TOKENS + new_tokens)
-    model = job.source.load(job.device, job.dtype)
+    model = job.load_model()
     document = text_rows(job.ids, 1, context)
     usual = {
         "options": job.config,

@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -11,9 +11,7 @@ import torch
 
 from sfi_compile import generate
 from sfi_compile.bench.job import Job
-from sfi_compile.bench.models import ModelSource
-from sfi_compile.bench.steps import SAMPLING
-from sfi_compile.bench.timing import progress, wall_seconds
+from sfi_compile.bench.timing import SAMPLING, progress, wall_seconds
 from sfi_compile.evaluation.results import tabulate
 
 _PROMPT_TOKENS = 32
@@ -30,16 +28,16 @@ def measure(job: Job) -> Iterator[dict[str, Any]]:
         with tempfile.TemporaryDirectory() as caches:
             for name in _PROCESSES:
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                    row[name] = pool.submit(_first_call, job.source, job.device, job.dtype, settings, caches).result()
+                    row[name] = pool.submit(_first_call, job.load_model, settings, caches).result()
         result["rows"].append(row)
         yield result
 
 
-def _first_call(source: ModelSource, device: torch.device, dtype: torch.dtype, settings: Any, caches: str) -> float:
+def _first_call(load_model: Callable[[], Any], settings: dict[str, Any], caches: str) -> float:
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{caches}/inductor", TRITON_CACHE_DIR=f"{caches}/triton")
-    model = source.load(device, dtype)
-    ids = torch.arange(_PROMPT_TOKENS, device=device)[None]
-    return wall_seconds(lambda: generate(model, ids, None, _NEW_TOKENS, progress=False, **settings), device)
+    model = load_model()
+    ids = torch.arange(_PROMPT_TOKENS, device=model.device)[None]
+    return wall_seconds(lambda: generate(model, ids, None, _NEW_TOKENS, progress=False, **settings), model.device)
 
 
 def table(result: dict[str, Any]) -> str:

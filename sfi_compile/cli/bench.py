@@ -9,12 +9,10 @@ from typing import Any
 
 import torch
 
-from sfi_compile.bench import exact, kernels, one_liner, presets, questions, start_up
+from sfi_compile.bench import exact, kernels, one_liner, presets, questions, serving, start_up
 from sfi_compile.bench.job import Job
-from sfi_compile.bench.models import SHAPES
-from sfi_compile.bench.serving import run as serving
-from sfi_compile.bench.steps import SAMPLING
-from sfi_compile.bench.timing import log, settle_graph_launches
+from sfi_compile.bench.shapes import SHAPES
+from sfi_compile.bench.timing import SAMPLING, log, settle_graph_launches
 from sfi_compile.cli import flags
 from sfi_compile.evaluation.results import check_writable, describe, options_of, setting_of, write_json
 from sfi_compile.models.config import attention_shape, layer_count
@@ -25,7 +23,7 @@ _PLOT_NAME = "sfi-bench.png"
 def _measure_kernels(job: Job) -> Iterator[dict[str, Any]]:
     batch, context, _ = job.sizes("16x16K", "1x4K")[0]
     job.check_size(batch, context, kernels.CACHES)
-    yield kernels.measure(attention_shape(job.source.config), batch, context, job.device, job.dtype)
+    yield kernels.measure(attention_shape(job.model_config), batch, context, job.device, job.dtype)
 
 
 _PARTS = {
@@ -70,10 +68,9 @@ def _bench(arguments: argparse.Namespace) -> None:
     check_writable(arguments.json)
     check_writable(arguments.plot)
     job = Job(arguments, flags.checked_options(arguments), *flags.placement_of(arguments))
-    source = job.source
-    results = setting_of(job.device, job.dtype) | {"model": source.name, "random_weights": source.is_random}
-    results |= {"layers": layer_count(source.config), "options": options_of(job.config), "sampling": SAMPLING}
-    print(f"{source.name}{' (random weights)' * source.is_random}; {describe(results)}", flush=True)
+    results = setting_of(job.device, job.dtype) | {"model": job.name, "random_weights": job.is_random}
+    results |= {"layers": layer_count(job.model_config), "options": options_of(job.config), "sampling": SAMPLING}
+    print(f"{job.name}{' (random weights)' * job.is_random}; {describe(results)}", flush=True)
     log.handlers = [logging.StreamHandler(sys.stderr)]
     log.setLevel(logging.INFO)
     if arguments.only not in ("serving", "start-up"):  # whose processes need the device to themselves
@@ -83,7 +80,7 @@ def _bench(arguments: argparse.Namespace) -> None:
         results[arguments.only.replace("-", "_")] = result
         write_json(arguments.json, results)
     print(f"\n{table(result)}", flush=True)
-    if arguments.only != "presets" or source.is_random:
+    if arguments.only != "presets" or job.is_random:
         return
     path = arguments.plot or (arguments.json.parent if arguments.json else Path()) / _PLOT_NAME
     try:

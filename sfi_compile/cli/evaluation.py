@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from sfi_compile.checks import check_choice
 from sfi_compile.cli import flags
 from sfi_compile.evaluation import plots, summary
 from sfi_compile.evaluation.comparison import BASELINES, Comparison
-from sfi_compile.evaluation.plan import CONTEXT, TASKS, Plan, Request
+from sfi_compile.evaluation.plan import CONTEXT, TASKS, Plan
 from sfi_compile.evaluation.results import check_writable, describe, options_of, setting_of, write_json
 from sfi_compile.models.loading import load_config, load_model
 from sfi_compile.models.tokenizers import load_tokenizer
@@ -43,8 +42,9 @@ def add_task_flags(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, help="of the first sample (default: %(default)s)")
 
 
-def request_of(arguments: argparse.Namespace) -> Request:
-    return Request(**{field.name: getattr(arguments, field.name) for field in fields(Request)})
+def plan_of(arguments: argparse.Namespace, configs: list[Config], device: torch.device) -> Plan:
+    arguments.samples = arguments.samples or (8 if device.type == "cuda" else 2)
+    return Plan(arguments, load_config(arguments.model), load_tokenizer(arguments.model), configs)
 
 
 def _budget(text: str) -> dict[str, int]:
@@ -61,14 +61,13 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     for name in arguments.baselines:
         check_choice("baseline", name, BASELINES)
     options = flags.checked_options(arguments)
-    budgets = {Config(**options | budget): options | budget for budget in ({}, *arguments.also)}
+    budgets = {Config(**each): each for each in (options, *(options | budget for budget in arguments.also))}
     device, dtype = flags.placement_of(arguments)
-    model_config = load_config(arguments.model)
-    plan = Plan(request_of(arguments), model_config, load_tokenizer(arguments.model), list(budgets), device)
+    plan = plan_of(arguments, list(budgets), device)
     if arguments.plots:
         arguments.plots.mkdir(parents=True, exist_ok=True)
     check_writable(arguments.json)
-    model = load_model(arguments.model, model_config, device, dtype)
+    model = load_model(arguments.model, load_config(arguments.model), device, dtype)
     results = setting_of(device, dtype) | {name: getattr(arguments, name) for name in ("model", "text", "code")}
     results |= {"context": plan.context, "seeds": plan.seeds, "options": options_of(Config(**options)), "trials": []}
     seeds = ", ".join(map(str, plan.seeds))

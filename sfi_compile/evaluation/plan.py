@@ -1,7 +1,7 @@
 """The documents that a run goes through."""
 
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -25,43 +25,26 @@ _REASONING_BUDGETS = 3
 _TEMPERATURE = 0.8
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """The flags that choose the tasks. None asks for a flag's default."""
-
-    text: str | None
-    code: str | None
-    tasks: str
-    context: int | None
-    steps: int
-    samples: int | None
-    reasoning_tokens: int | None = None
-    seed: int = 0
-
-
 class Plan:
-    """The documents and trials of a request. It checks all input, and needs no weights."""
+    """The documents and trials that the task flags ask for. It checks all input, and needs no weights."""
 
-    def __init__(
-        self, request: Request, model_config: Any, tokenizer: Any, configs: Sequence[Config], device: torch.device
-    ) -> None:
+    def __init__(self, flags: Namespace, model_config: Any, tokenizer: Any, configs: Sequence[Config]) -> None:
         self.tokenizer = tokenizer
         budget = max(map(budget_of, configs))
         whole = max(map(most_read_whole, configs))
-        for name in (names := request.tasks.split(",")):
+        for name in (names := flags.tasks.split(",")):
             check_choice("task", name, TASKS)
         tasks = {task for name in names for task in TASKS[name]}
         limit = position_limit(model_config) or 2**62
-        room = max(request.steps + _QUESTION_ROOM, _LIST_ROOM)
-        self.context: int = request.context or max(min(CONTEXT, limit - room), 1)
-        samples = request.samples or (8 if device.type == "cuda" else 2)
-        self.seeds = list(range(request.seed, request.seed + samples))
+        room = max(flags.steps + _QUESTION_ROOM, _LIST_ROOM)
+        self.context: int = flags.context or max(min(CONTEXT, limit - room), 1)
+        self.seeds = list(range(flags.seed, flags.seed + flags.samples))
 
-        writer = TaskWriter(tokenizer, self.context, request.steps)
-        prose = texts.read_text(request.text) if request.text else texts.python_reference()
-        code = texts.read_text(request.code) if request.code else texts.python_source()
-        prose_corpus = Corpus(request.text or "The built-in text (see --text)", writer.encode(prose))
-        code_corpus = Corpus(request.code or "The built-in code (see --code)", writer.encode(code))
+        writer = TaskWriter(tokenizer, self.context, flags.steps)
+        prose = texts.read_text(flags.text) if flags.text else texts.python_reference()
+        code = texts.read_text(flags.code) if flags.code else texts.python_source()
+        prose_corpus = Corpus(flags.text or "The built-in text (see --text)", writer.encode(prose))
+        code_corpus = Corpus(flags.code or "The built-in code (see --code)", writer.encode(code))
         self.documents = [each for seed in self.seeds for each in writer.write(tasks, prose_corpus, code_corpus, seed)]
         self.cases: list[Case] = [(document, trial) for document in self.documents for trial in document.trials]
 
@@ -82,7 +65,7 @@ class Plan:
             self.remark = f"Up to {whole} positions SFI reads everything. Raise --context or lower --selected."
 
         self._problems = {seed: writer.problem(seed) for seed in self.seeds if REASONING in tasks}
-        self._new_tokens = request.reasoning_tokens or min(_REASONING_BUDGETS * whole, self.context)
+        self._new_tokens = flags.reasoning_tokens or min(_REASONING_BUDGETS * whole, self.context)
         self._unscored = whole if self._new_tokens > whole else budget  # positions
         for problem in self._problems.values():
             if not budget + 1 < len(problem) + self._new_tokens <= limit:

@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sfi_compile.evaluation.readers import Step
-from sfi_compile.evaluation.tasks import Blank, Trial
+from sfi_compile.evaluation.results import averaged, means_by_task
+from sfi_compile.evaluation.tasks import Blank, Case, Trial
+from sfi_compile.instruments import TakeStep
 
 WINDOW = 256  # steps, of `kl_by_window`
+_LEAST_REST = 1e-6  # what float32 logarithms can tell of 1 less a sum
+LogProbs = list[dict[int, float]]  # from a server, for each token of a reply: those of the likeliest tokens
 
 
 def kl_from_dense(logits: Tensor, dense_logits: Tensor) -> Tensor:
@@ -25,11 +28,11 @@ class Scorer:
         self._tokenizer = tokenizer
         self._dense: list[Tensor] = []
 
-    def score(self, step: Step) -> list[dict[str, Any]]:
+    def score(self, step: TakeStep) -> list[dict[str, Any]]:
         """A record for each trial, with its task, the number of steps and its scores."""
         return [self._free_running(self._trials[0], step)] if self._trials[0].blanks else self._teacher_forced(step)
 
-    def _teacher_forced(self, step: Step) -> list[dict[str, Any]]:
+    def _teacher_forced(self, step: TakeStep) -> list[dict[str, Any]]:
         length = max(len(trial.reply) for trial in self._trials)
         columns = torch.tensor([trial.repeated_reply(length) for trial in self._trials]).T
         unscored = self._trials[0].unscored_steps
@@ -54,7 +57,7 @@ class Scorer:
             records.append({"task": trial.task, "steps": steps, **means, "kl_by_window": windows})
         return records
 
-    def _free_running(self, trial: Trial, step: Step) -> dict[str, Any]:
+    def _free_running(self, trial: Trial, step: TakeStep) -> dict[str, Any]:
         """Feeds lead-ins and decodes values greedily. It stops at the first slip, which settles the score."""
         written = []
         tokens: list[int] = []  # of the last value, whose own last has not been fed
@@ -72,7 +75,7 @@ class Scorer:
         expected = [blank.value for blank in trial.blanks]
         return {"task": trial.task, "steps": steps, "correct": correct, "expected": expected, "written": written}
 
-    def _fill(self, blank: Blank, logits: Tensor, step: Step) -> tuple[str, list[int]]:
+    def _fill(self, blank: Blank, logits: Tensor, step: TakeStep) -> tuple[str, list[int]]:
         """The text and the tokens that the model writes."""
         tokens: list[int] = []
         while True:
@@ -83,3 +86,29 @@ class Scorer:
             if text == blank.value or has_slipped or len(tokens) == blank.most_tokens:
                 return text, tokens
             logits = step(tokens[-1:])
+
+
+def served_scores(cases: list[Case], ours: list[LogProbs], dense: list[LogProbs]) -> dict[str, dict[str, Any]]:
+    """A server's scores by task. A value is recalled if each token is the likeliest. The first is the prefill's."""
+    records = []
+    for (_, trial), own, reference in zip(cases, ours, dense, strict=True):
+        if trial.blanks:
+            places = [place for blank in trial.blanks for place in range(blank.start, blank.stop)]
+            means: dict[str, Any] = {"recall": all(_top(own[place]) == trial.reply[place] for place in places)}
+        else:
+            means = averaged([_compared(*step) for step in zip(own[1:], reference[1:], strict=True)])
+        records.append({"task": trial.task, **means})
+    return means_by_task(records, ("recall", "kl", "top1", "merged_mass"))
+
+
+def _compared(ours: dict[int, float], dense: dict[int, float]) -> dict[str, float]:
+    """One step's scores. The tokens that either leaves out count as one, which can only lower the KL."""
+    tokens = dense.keys() & ours.keys()
+    shared = torch.tensor([[step[token] for token in tokens] for step in (ours, dense)], dtype=torch.float64)
+    rests = (1 - shared.exp().sum(1, keepdim=True)).clamp(min=_LEAST_REST)
+    kl = kl_from_dense(*torch.cat([shared, rests.log()], 1))
+    return {"kl": kl.item(), "top1": _top(ours) == _top(dense), "merged_mass": rests[1].item()}
+
+
+def _top(step: dict[int, float]) -> int:
+    return max(sorted(step), key=step.__getitem__)

@@ -6,9 +6,10 @@ import pytest
 import torch
 from decoding import QUICK, random_tokens, tiny_model
 
-from sfi_compile.bench import models, steps
+from sfi_compile.bench import shapes, timing
 from sfi_compile.cli import main
 from sfi_compile.evaluation import scoring
+from sfi_compile.models.loading import random_model
 from sfi_compile.models.static_cache import random_dynamic_cache
 
 
@@ -19,7 +20,7 @@ def bench(tmp_path, *arguments):
 
 @pytest.fixture(autouse=True)
 def tiny_shapes(monkeypatch):
-    monkeypatch.setitem(models.SHAPES, "tiny", ("llama", (3, 48, 64, 6, 3), 32, 4096))
+    monkeypatch.setitem(shapes.SHAPES, "tiny", ("llama", (3, 48, 64, 6, 3), 32, 4096))
 
 
 def test_exact_mode_on_shapes_is_timed_beside_tuned_dense(tmp_path, capsys):
@@ -59,14 +60,14 @@ def test_the_presets_speed_and_fidelity_come_from_one_run(checkpoint, tmp_path, 
 
 
 def test_on_shapes_the_presets_get_only_their_speed_and_transformers_may_lack_memory(tmp_path, capsys, monkeypatch):
-    time_loop = steps.time_transformers_loop
+    time_loop = timing.time_transformers_loop
 
     def fail_if_long(model, prompt, *others):
         if prompt.shape[1] == 400:
             raise torch.OutOfMemoryError
         return time_loop(model, prompt, *others)
 
-    monkeypatch.setattr(steps, "time_transformers_loop", fail_if_long)
+    monkeypatch.setattr(timing, "time_transformers_loop", fail_if_long)
     arguments = ["--sizes", "2x400,2x40", "--steps", "2", "--policies", "default", "--tolerance", "0.5"]
     results = bench(tmp_path, "tiny", "--layers", "1", *arguments)
     long, short = results["presets"]["rows"]
@@ -85,28 +86,29 @@ def test_transformers_is_timed_on_a_cache_of_the_whole_context(family):
     keywords = random_dynamic_cache(model, 2, 39)
     fed = []
     model.get_input_embeddings().register_forward_pre_hook(lambda module, inputs: fed.append(inputs[0].shape))
-    assert steps.time_transformers_loop(model, random_tokens(2, 40), keywords, 2)["milliseconds"] > 0
-    assert set(fed) == {(2, 1)} and keywords["past_key_values"].get_seq_length() == 39 + len(fed)
+    assert timing.time_transformers_loop(model, random_tokens(2, 40), keywords, 2)["milliseconds"] > 0
+    (cache,) = keywords.values()
+    assert set(fed) == {(2, 1)} and cache.get_seq_length() == 39 + len(fed)
 
 
 @pytest.mark.gpu
 def test_the_first_graphs_of_a_process_are_not_the_timed_ones(tmp_path, monkeypatch, replays):
-    time_own_loop = steps.time_own_loop
+    time_own_loop = timing.time_own_loop
     earlier = []
-    monkeypatch.setattr(steps, "time_own_loop", lambda *args: (earlier.append(len(replays)), time_own_loop(*args))[1])
+    monkeypatch.setattr(timing, "time_own_loop", lambda *args: (earlier.append(len(replays)), time_own_loop(*args))[1])
     bench(tmp_path, "tiny", "--layers", "1", "--sizes", "1x40", "--steps", "2")
     assert earlier[0] > 0
 
 
 def test_a_fast_first_timing_does_not_decide_a_close_comparison(tmp_path, monkeypatch):
-    time_own_loop = steps.time_own_loop
+    time_own_loop = timing.time_own_loop
     first = [3.0]
 
     def with_made_up_time(loop, text, config, count, attend=None):
         usual = 6.0 if attend else 4.0 if config is loop.dense else 5.0
         return time_own_loop(loop, text, config, count, attend) | {"milliseconds": first.pop() if first else usual}
 
-    monkeypatch.setattr(steps, "time_own_loop", with_made_up_time)
+    monkeypatch.setattr(timing, "time_own_loop", with_made_up_time)
     arguments = ["--sizes", "1x40", "--steps", "2", "--policies", "default"]
     (row,) = bench(tmp_path, "tiny", "--layers", "1", *arguments)["presets"]["rows"]
     assert (row["tuned_dense_milliseconds"], row["policies"]["default"]["milliseconds"]) == (4, 5)
@@ -146,7 +148,7 @@ def test_questions_share_their_document(tmp_path, capsys):
     [("gemma3-4b", 3.88), ("qwen3-30b-a3b", 30.5), ("deepseek-v2-lite", 15.7), ("deepseek-v3", 671)],
 )
 def test_shapes_have_their_models_size(name, billions):
-    model = models.ModelSource.of(name, None).load(torch.device("meta"), torch.bfloat16)
+    model = random_model(shapes.shapes_config(name), torch.device("meta"), torch.bfloat16)
     assert model.num_parameters() / 1e9 == pytest.approx(billions, rel=0.003)
 
 

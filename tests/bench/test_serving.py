@@ -8,8 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from sfi_compile.bench.serving import fidelity, load, run
+from sfi_compile.bench import server, serving
 from sfi_compile.cli import main
+from sfi_compile.evaluation.scoring import served_scores
 from sfi_compile.evaluation.tasks import Blank, Document, Trial
 
 
@@ -38,8 +39,8 @@ def started(monkeypatch):
         return {"total_output_tokens": len(prompts) * new_tokens, "output_throughput": 1 / step, **times}
 
     monkeypatch.setattr(metadata, "version", lambda name: "0.35.0" if name == "vllm" else real_version(name))
-    monkeypatch.setattr(run, "running", running)
-    monkeypatch.setattr(load, "generate_load", generate_load)
+    monkeypatch.setattr(serving, "running", running)
+    monkeypatch.setattr(server, "generate_load", generate_load)
     return servers
 
 
@@ -56,7 +57,9 @@ def test_each_server_gets_the_named_options_and_is_compared_with_dense(started, 
 
 
 def test_the_smallest_run_has_room_for_its_warm_up(started):
-    assert main("bench smollm2-135m --only serving --servers none --sizes 1x1 --steps 2".split()) == 0  # noqa: SIM905
+    assert (
+        main(["bench", "smollm2-135m", "--only", "serving", "--servers", "none", "--sizes", "1x1", "--steps", "2"]) == 0
+    )
     (flags,) = started
     assert flags[flags.index("--max-model-len") + 1] == "9"
 
@@ -69,6 +72,6 @@ def test_served_fidelity_merges_the_tokens_that_either_side_leaves_out():
     dense = [steps({9: 1}, {1: 0.5, 2: 0.25, 3: 0.2}), steps({1: 1}, {2: 0.9})]
     ours = [steps({8: 1}, {1: 0.25, 2: 0.5, 4: 0.1}), steps({5: 1}, {2: 0.4, 3: 0.5})]
     cases = [(Document(0, [], []), trial) for trial in trials]
-    scores = fidelity.scores(cases, ours, dense)
+    scores = served_scores(cases, ours, dense)
     assert scores["prose"] == pytest.approx({"trials": 1, "kl": math.log(2) / 4, "top1": 0, "merged_mass": 0.25})
-    assert (scores["one needle"]["recall"], fidelity.scores(cases, dense, dense)["one needle"]["recall"]) == (0, 1)
+    assert (scores["one needle"]["recall"], served_scores(cases, dense, dense)["one needle"]["recall"]) == (0, 1)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from argparse import Namespace
 
 import pytest
 import torch
@@ -23,9 +24,9 @@ from scipy import stats
 from sfi_compile import Config, generate, report
 from sfi_compile.evaluation import retention, summary
 from sfi_compile.evaluation.comparison import Comparison
-from sfi_compile.evaluation.plan import Plan, Request
+from sfi_compile.evaluation.plan import Plan
 from sfi_compile.evaluation.policies import RoundedAttention, Window
-from sfi_compile.evaluation.readers import BackendReader, LoopReader, reader_for
+from sfi_compile.evaluation.readers import BackendReader, reader_for
 from sfi_compile.evaluation.scoring import Scorer
 from sfi_compile.evaluation.summary import summarise
 from sfi_compile.evaluation.tasks import FORCED_TASKS, FREE_TASKS, Blank, Corpus, TaskWriter, Trial
@@ -75,7 +76,7 @@ def test_policies_that_share_a_prefill_equal_their_own_fresh_runs(on_loop):
     model = tiny_model()
     tokens = random_tokens(1, PROMPT + STEPS)
     reader = prefilled(reader_for(model, "eager") if on_loop else BackendReader(model), tokens)
-    assert isinstance(reader, LoopReader) == on_loop
+    assert isinstance(reader, BackendReader) != on_loop
     dense = decode_dense(model, tokens, PROMPT)
     assert 1e-3 < (read(reader, RoundedAttention(), tokens) - dense).abs().mean() < 0.1 * dense.std()
     assert_close(read(reader, Window(3, 12), tokens), windowed(model, tokens, 3, 12))
@@ -92,8 +93,10 @@ def test_policies_that_share_a_prefill_equal_their_own_fresh_runs(on_loop):
 
 
 def compared(model, options, baselines=()):
-    request = Request(text=None, code=None, tasks="prose", context=PROMPT, steps=10, samples=1)
-    plan = Plan(request, model.config, TOKENIZER, [Config(**options)], DEVICE)
+    flags = Namespace(
+        seed=0, reasoning_tokens=None, text=None, code=None, tasks="prose", context=PROMPT, steps=10, samples=1
+    )
+    plan = Plan(flags, model.config, TOKENIZER, [Config(**options)])
     results = {"trials": []}
     list(Comparison(model, plan, [options], baselines).run(results, traces_retention=False))
     return {each["policy"]: each for each in results["trials"]}
@@ -132,14 +135,14 @@ def test_retention_is_the_attention_on_the_top_k_of_the_last_boundary_token():
 
 
 def test_teacher_forced_scores_of_a_batch_with_a_shorter_reply():
-    trials = [Trial("prose", [], [5, 6, 0, 1], unscored_steps=1), Trial("code", [], [5, 6, 0], unscored_steps=1)]
+    trials = [Trial("prose", [], [2, 1, 0, 1], unscored_steps=1), Trial("code", [], [2, 1, 0], unscored_steps=1)]
     scorer = Scorer(trials, TOKENIZER)
 
     def score(chances):
         return scorer.score(lambda tokens: torch.tensor([chances[token] for token in tokens]).log())
 
-    dense, _ = score({5: [0.9, 0.1, 0], 6: [0.6, 0.4, 0], 0: [0.8, 0.2, 0]})
-    long, short = score({5: [0.1, 0.8, 0.1], 6: [0.25, 0.5, 0.25], 0: [0.8, 0.2, 0]})
+    dense, _ = score({2: [0.9, 0.1, 0], 1: [0.6, 0.4, 0], 0: [0.8, 0.2, 0]})
+    long, short = score({2: [0.1, 0.8, 0.1], 1: [0.25, 0.5, 0.25], 0: [0.8, 0.2, 0]})
     kl = 0.6 * math.log(0.6 / 0.25) + 0.4 * math.log(0.4 / 0.5)
     figures = [[each[name] for name in ("steps", "kl", "top1", "nll")] for each in (dense, long, short)]
     assert figures[0] == pytest.approx([3, 0, 1, -math.log(0.6 * 0.2) / 2])

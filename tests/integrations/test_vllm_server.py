@@ -13,8 +13,7 @@ from kernel_rig import DEVICE
 from serving import ENGINE, SAMPLED, Answer, assert_same, engine, generated, prepare_environment, prompt_of
 
 from sfi_compile.bench.job import Size
-from sfi_compile.bench.serving import fidelity, load
-from sfi_compile.bench.serving.server import MODEL, running
+from sfi_compile.bench.server import MODEL, REPLAY_FLAGS, replay, running, time_load
 from sfi_compile.cli import main
 from sfi_compile.evaluation.tasks import Document, Trial
 
@@ -46,7 +45,7 @@ def completed(client, prompt, tokens):
 def test_a_server_answers_the_openai_client_and_the_benchmark(folder):
     prepare_environment()
     settings = ENGINE | SAMPLED | {"tensor_parallel_size": 2 - (DEVICE.type == "cuda")}
-    flags = [*flags_of(settings), *fidelity.FLAGS, "--chat-template", "{{ messages[0].content }}"]
+    flags = [*flags_of(settings), *REPLAY_FLAGS, "--chat-template", "{{ messages[0].content }}"]
     short, long = prompt_of(30), prompt_of(170)
     with running([folder, *flags], SFI_SERVE) as server, client_of(server) as client:
         covered = completed(client, short, 5)
@@ -56,7 +55,7 @@ def test_a_server_answers_the_openai_client_and_the_benchmark(folder):
         stream = client.chat.completions.create(model=MODEL, messages=turn, max_tokens=6, temperature=0, stream=True)
         pieces = [chunk.choices[0].delta.content for chunk in stream]
         cases = [(Document(0, long, []), Trial("prose", [], sparse.tokens))]
-        (forced,), row = fidelity.replay(server, cases, VOCABULARY), load.measure(server, Size(2, 16), long, 3)
+        (forced,), row = replay(server, cases, VOCABULARY), time_load(server, Size(2, 16), long, 3)
         assert "SFI is on in 2 of 2 attention layers" in server.log and "selected=8" in server.log
         assert ("Worker_TP1" in server.log) == (DEVICE.type != "cuda")
 

@@ -1,4 +1,4 @@
-"""Each server in turn. On a checkpoint it is also compared with the first, which is vLLM's default."""
+"""vLLM with SFI beside vLLM without it. On a checkpoint, each server is also scored against vLLM's default."""
 
 import shlex
 import tempfile
@@ -7,11 +7,11 @@ from importlib import metadata
 from typing import Any
 
 from sfi_compile.bench.job import Job, Size, short
-from sfi_compile.bench.serving import fidelity, load
-from sfi_compile.bench.serving.server import running
+from sfi_compile.bench.server import REPLAY_FLAGS, replay, running, time_load
 from sfi_compile.bench.timing import progress
 from sfi_compile.checks import check_choice
 from sfi_compile.evaluation.results import fidelity_cells, share_cells, tabulate
+from sfi_compile.evaluation.scoring import LogProbs, served_scores
 from sfi_compile.instruments import check_vllm, choosing_flags, most_read_whole
 from sfi_compile.models.loading import save_for_random_weights
 
@@ -26,10 +26,9 @@ _RUNS = {"decode": ("decoding alone", "decode_tokens_per_second"), "whole": ("wi
 
 def measure(job: Job) -> Iterator[dict[str, Any]]:
     check_vllm()
-    source = job.source
     for name in job.flags.servers:
         check_choice("server", name, SERVERS)
-    if job.flags.layers and not source.is_random:
+    if job.flags.layers and not job.is_random:
         raise ValueError("vLLM loads a checkpoint whole, so --layers needs built-in shapes.")
     sizes = job.sizes(_SIZES, _SIZES)
     steps = job.flags.steps or _STEPS
@@ -37,10 +36,10 @@ def measure(job: Job) -> Iterator[dict[str, Any]]:
         raise ValueError("A time a token needs at least 2 new tokens.")
     length = max(_WARM_UP_STEPS + 1, *(size.context + (size.new_tokens or steps) for size in sizes))
     cases = []
-    if not source.is_random and job.flags.tasks != "none":
+    if not job.is_random and job.flags.tasks != "none":
         if "reasoning" in job.flags.tasks:
             raise ValueError("The reasoning task is not served. Leave it out of --tasks.")
-        plan = job.plan(job.flags.tasks, sizes[0].context, min(steps, _FORCED_STEPS), job.flags.samples, [job.config])
+        plan = job.plan([job.config], context=sizes[0].context, steps=min(steps, _FORCED_STEPS))
         length = max(length, plan.positions_needed + 1)
         cases = plan.cases
     job.check_size(1, length)
@@ -48,11 +47,11 @@ def measure(job: Job) -> Iterator[dict[str, Any]]:
     warm_up = Size(2, min(most_read_whole(job.config) + 1, length - _WARM_UP_STEPS), _WARM_UP_STEPS)
     user_flags = shlex.split(job.flags.vllm_flags or "")
     result: dict[str, Any] = {"vllm": metadata.version("vllm"), "vllm_flags": user_flags, "servers": {}}
-    dense: list[fidelity.Steps] = []
+    dense: list[LogProbs] = []
     with tempfile.TemporaryDirectory() as folder:
-        shared = [source.name, *fidelity.FLAGS * bool(cases)]
-        if source.is_random:
-            save_for_random_weights(source.config, length, folder)
+        shared = [job.name, *REPLAY_FLAGS * bool(cases)]
+        if job.is_random:
+            save_for_random_weights(job.model_config, length, folder)
             shared = [folder, "--load-format", "dummy", "--skip-tokenizer-init"]
         shared += ["--dtype", str(job.dtype).removeprefix("torch."), "--max-model-len", str(length)]
         shared += ["--max-num-seqs", str(max(size.batch for size in (warm_up, *sizes)))]
@@ -60,15 +59,15 @@ def measure(job: Job) -> Iterator[dict[str, Any]]:
             progress(f"vLLM, {name}")
             flags = shared + ["--kv-cache-dtype", "fp8"] * name.endswith("fp8") + choosing * name.startswith("sfi")
             with running(flags + user_flags) as server:
-                own = result["servers"][name] = {"capacity": server.capacity, "rows": []}
-                load.measure(server, warm_up, job.ids, steps)
+                own = result["servers"].setdefault(name, {"capacity": server.capacity, "rows": []})
+                time_load(server, warm_up, job.ids, steps)
                 for size in sizes:
-                    own["rows"].append({"context": size.context, **load.measure(server, size, job.ids, steps)})
+                    own["rows"].append({"context": size.context, **time_load(server, size, job.ids, steps)})
                     yield result
                 if cases:
-                    replayed = fidelity.replay(server, cases, source.config.get_text_config().vocab_size)
+                    replayed = replay(server, cases, job.model_config.get_text_config().vocab_size)
                     dense = dense or replayed
-                    own["fidelity"] = {"tasks": fidelity.scores(cases, replayed, dense), **server.shares()}
+                    own["fidelity"] = {"tasks": served_scores(cases, replayed, dense), **server.shares()}
                     yield result
 
 

@@ -1,1 +1,0 @@
-"""`sfi bench --only serving`: vLLM with SFI beside vLLM without it."""
