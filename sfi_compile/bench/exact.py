@@ -64,16 +64,16 @@ def _batches(job: Job, size: Size, new_tokens: int) -> Iterator[tuple[str | None
 
 
 def _time(job: Job, loop: OwnLoop, settings: Settings) -> dict[str, Any]:
-    """The figures of a whole call. On a GPU it is the median of several, after one that compiles and captures."""
+    """The figures of a whole call, after one that compiles and captures. On a GPU it is the median of several."""
     calls = []
-    for seed in range(1 + _GPU_CALLS * job.on_gpu):
+    for seed in range(1 + (_GPU_CALLS if job.on_gpu else 1)):
         torch.manual_seed(seed)  # a seed in the settings would turn the loop's clock off
         with report() as counts:
             seconds = timing.wall_seconds(partial(list, loop.decode(job.config, settings, Hooks())), job.device)
         shown = {name: getattr(counts, name) for name in ("acceptance_rate", "tokens_per_round", "slow_share")}
         calls.append({"milliseconds": seconds / (settings.max_new_tokens - 1) * 1000, **shown})
     times = [call["milliseconds"] for call in calls]
-    median = calls[times.index(statistics.median_low(times[job.on_gpu :]))]
+    median = calls[times.index(statistics.median_low(times[1:]))]
     weights = {"draft_weights": settings.draft_weights, "draft_weight_bytes": loop.draft_bytes}
     return {**weights, **median, "milliseconds_by_call": times}
 

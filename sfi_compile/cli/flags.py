@@ -35,7 +35,7 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "max_interval": (int, "most steps between a head's slow steps"),
     "min_interval": (int, "paper: fewest steps before the trigger counts"),
     "trigger": (str, "paper: sentence_start, boundary or interval"),
-    "selector": (_selector, "paper: paper, or your own as module:name"),
+    "selector": (_selector, "paper: your own, as module:name"),
     "layout": (str, "paper: indexed or packed"),
     "dense_layers": (_layer_list, "layers to leave dense, such as 0,1"),
     "compiler": (str, "auto, inductor or eager"),

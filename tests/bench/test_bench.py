@@ -28,6 +28,7 @@ def test_exact_mode_on_shapes_is_timed_beside_tuned_dense(tmp_path, capsys):
     long, short = bench(tmp_path, "tiny", *arguments)["exact"]["rows"]
     assert (long["context"], short["context"]) == (300, 20)
     assert min(long["milliseconds"], long["tuned_dense_milliseconds"]) > 0 and long["tokens_per_round"] >= 1
+    assert long["milliseconds"] in long["milliseconds_by_call"][1:]
     assert "says nothing of a real model's" in capsys.readouterr().out
 
 
