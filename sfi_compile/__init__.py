@@ -6,11 +6,10 @@ from sfi_compile.config import Config
 from sfi_compile.decode import generate
 from sfi_compile.decode.cache_file import load_cache, save_cache
 from sfi_compile.reporting import Report, report
-from sfi_compile.selectors import LookaheadSelector, PaperSelector, SlowStep
+from sfi_compile.selectors import PaperSelector, SlowStep
 
 __all__ = [
     "Config",
-    "LookaheadSelector",
     "PaperSelector",
     "Report",
     "SFIWarning",

@@ -3,32 +3,23 @@
 import inspect
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import InitVar, dataclass, fields
 from typing import Any
 
 from sfi_compile.checks import check_choice, checked_integer, checked_number
-from sfi_compile.selectors import NAMED_SELECTORS, LookaheadSelector, PaperSelector, Selector
+from sfi_compile.selectors import PaperSelector, Selector
 
-# What a slow step reads, how it selects, and whether fast steps follow it.
-_SAMPLED: dict[str, Any] = {"scan": "sketch", "sketch_bits": 2, "selection": "sample", "reuse": False}
-_CLASSIC: dict[str, Any] = {"scan": "keys", "sketch_bits": 2, "selection": "top_k", "reuse": True}
-_SCHEDULE = {"trigger": "sentence_start", "guard": "drift", "min_interval": 4, "drift_limit": 0.15}
-_SHARED = {**_SCHEDULE, "selected": 2048, "selector": "lookahead", "layout": "indexed"}
+_METHODS = {"default": "sampled", "fast": "sampled", "paper": "slow-fast", "dense": "dense"}
+_PAPER_OPTIONS = {"min_interval": 4, "trigger": "boundary", "selector": "paper", "layout": "packed"}
+# What each preset gives the options that are None.
 PRESETS: dict[str, dict[str, Any]] = {
-    "default": _SHARED | _SAMPLED | {"selected": 3072},
-    "fast": _SHARED | _SAMPLED | {"selected": 1536},
-    "classic": _SHARED | _CLASSIC,
-    "paper": _SHARED | _CLASSIC | {"trigger": "boundary", "guard": None, "selector": "paper", "layout": "packed"},
+    "default": {"selected": 3072},
+    "fast": {"selected": 1536},
+    "paper": {"selected": 2048, "max_interval": 32, **_PAPER_OPTIONS},
+    "dense": {"selected": 3072, "max_interval": 1},
 }
-_CHOICES = {
-    "scan": ("sketch", "keys"),
-    "selection": ("sample", "top_k"),
-    "trigger": ("sentence_start", "boundary", "interval"),
-    "layout": ("indexed", "packed"),
-    "compiler": ("auto", "inductor", "eager"),
-}
+_CHOICES = {"trigger": ("sentence_start", "boundary", "interval"), "layout": ("indexed", "packed")}
 _LEAST = {"sink": 0, "recent": 1, "selected": 0, "max_interval": 1, "min_interval": 1}
-_FROM_PRESET: Any = object()
 PROCESSOR_SETTINGS = (  # which run between the loop's steps
     *("logits_processor", "prefix_allowed_tokens_fn", "no_repeat_ngram_size", "sequence_bias", "bad_words_ids"),
     *("suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"),
@@ -42,142 +33,83 @@ GENERATION_SETTINGS = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, init=False)
 class Config:
     """The `options` of `torch.compile(model, backend="sfi", options=...)`. docs/reference.md explains each."""
 
+    # `dataclasses.replace` passes this after the changed options, and before those that it copies.
+    copy_of: InitVar[Any] = property(lambda self: self)
     preset: str = "default"
     sink: int = 4
     recent: int = 256
-    selected: int = _FROM_PRESET
+    selected: int = None  # type: ignore[assignment]
     tolerance: float = 0.0001
-    scan: str = _FROM_PRESET
-    sketch_bits: int = _FROM_PRESET
-    selection: str = _FROM_PRESET
-    reuse: bool = _FROM_PRESET
-    max_interval: int = _FROM_PRESET
-    min_interval: int = _FROM_PRESET
-    trigger: str = _FROM_PRESET
-    guard: str | float | None = _FROM_PRESET
-    drift_limit: float = _FROM_PRESET
-    selector: str | Selector = _FROM_PRESET
+    max_interval: int | None = None
+    min_interval: int | None = None
+    trigger: str | None = None
+    selector: str | Selector | None = None
+    layout: str | None = None
     tokenizer: Any = None
     boundary_ids: Collection[int] | None = None
-    layout: str = _FROM_PRESET
     dense_layers: Collection[int] = ()
     compiler: str = "auto"
     strict: bool = False
 
-    def __new__(cls, **options: Any) -> "Config":
-        # The generated __init__ would reject an unknown name too, but without suggesting the right one.
-        for name in options:
-            if name in (*GENERATION_SETTINGS, "exact", "streamer", "cache", "past_key_values"):
-                raise ValueError(f"{name!r} is not an option. Pass it to sfi_compile.generate as a keyword.")
-            check_choice("option", name, [field.name for field in fields(cls)])
-        return super().__new__(cls)
-
-    def __post_init__(self) -> None:
+    def __init__(self, **options: Any) -> None:
         def settle(name: str, value: Any) -> None:
             object.__setattr__(self, name, value)
 
-        check_choice("preset", self.preset, PRESETS)
-        method = _method_of(self)
-        for name, value in (preset_for(self.preset, method["selection"]) | method).items():
-            if name in _SAMPLED or getattr(self, name) is _FROM_PRESET:
-                settle(name, value)
-        for name, choices in _CHOICES.items():
-            check_choice(name, getattr(self, name), choices)
-        if isinstance(self.guard, str):
-            check_choice("guard", self.guard, ["drift"])
-        elif self.guard is not None:
-            settle("guard", checked_number("guard", self.guard, 0, 1))
-        settle("drift_limit", checked_number("drift_limit", self.drift_limit, 0))
+        options = _named_among(options)
+        check_choice("preset", preset := options.get("preset", "default"), PRESETS)
+        for field in fields(self):
+            value = options.get(field.name, field.default)
+            settle(field.name, PRESETS[preset].get(field.name) if value is None else value)
+        if preset != "paper" and (named := [name for name in _PAPER_OPTIONS if getattr(self, name) is not None]):
+            raise ValueError(f"{named[0]} belongs to the paper's method, so it needs preset='paper', not {preset!r}.")
+        if preset == "paper":
+            _check_selector(self.selector)
+            for name, choices in _CHOICES.items():
+                check_choice(name, getattr(self, name), choices)
+        check_choice("compiler", self.compiler, ("auto", "inductor", "eager"))
         settle("tolerance", checked_number("tolerance", self.tolerance, 0, 1))
-        if self.max_interval is _FROM_PRESET:
-            settle("max_interval", _usual_interval(self.guard))
         for name, least in _LEAST.items():
-            settle(name, checked_integer(name, getattr(self, name), least))
-        _check_selector(self.selector)
+            if getattr(self, name) is not None or name in ("sink", "recent"):
+                settle(name, checked_integer(name, getattr(self, name), least))
         if self.boundary_ids is not None:
             settle("boundary_ids", _checked_indices("boundary_ids", self.boundary_ids))
         settle("dense_layers", _checked_indices("dense_layers", self.dense_layers))
         is_name = isinstance(self.tokenizer, str | os.PathLike)
         if not (self.tokenizer is None or is_name or hasattr(self.tokenizer, "convert_ids_to_tokens")):
             raise ValueError(f"tokenizer must be a transformers tokenizer or its name, not {self.tokenizer!r}.")
-        for name in ("reuse", "strict"):
-            if not isinstance(getattr(self, name), bool):
-                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}.")
-        if self.sketch_bits not in (2, 4):
-            raise ValueError(f"sketch_bits must be 2 or 4, not {self.sketch_bits!r}.")
-        settle("sketch_bits", int(self.sketch_bits))
-        _check_method(self)
+        if not isinstance(self.strict, bool):
+            raise ValueError(f"strict must be True or False, not {self.strict!r}.")
+
+    @property
+    def method(self) -> str:
+        """The preset's method. If every step is to be slow, any method is the dense one."""
+        return "dense" if self.max_interval == 1 else _METHODS[self.preset]
+
+    @property
+    def watches_tokens(self) -> bool:
+        return self.method == "slow-fast" and self.trigger != "interval"
 
 
 OPTION_NAMES = tuple(field.name for field in fields(Config))
 
 
-def preset_for(name: str, selection: str) -> dict[str, Any]:
-    """With top-K, the default has the classic budget."""
-    return PRESETS["classic" if (name, selection) == ("default", "top_k") else name]
-
-
-def with_top_k(config: Config) -> Config:
-    """The same, but selecting by top-K in dense slow steps."""
-    return replace(config, **_CLASSIC)
-
-
-def with_sampling(config: Config) -> Config:
-    """The default method, with the same sizes."""
-    kept = ("sink", "recent", "selected", "tolerance", "sketch_bits", "dense_layers", "compiler", "strict")
-    return Config(**{name: getattr(config, name) for name in kept})
-
-
-def _usual_interval(guard: Any) -> int:
-    """Only the drift guard knows which heads can wait longer."""
-    return 64 if guard == "drift" else 32
-
-
-def _named_options(config: Config) -> dict[str, Any]:
-    """Those that the caller chose. A copy, as `dataclasses.replace` makes, names only what differs from its preset."""
-    preset = PRESETS[config.preset] | {"max_interval": _usual_interval(PRESETS[config.preset]["guard"])}
-    given = {name: getattr(config, name) for name in preset if getattr(config, name) is not _FROM_PRESET}
-    if len(given) < len(preset):
-        return given
-    changed = {name for name in preset if given[name] != preset[name]}
-    return {name: given[name] for name in (changed if changed.isdisjoint(_SAMPLED) else {*changed, *_SAMPLED})}
-
-
-def _needs_top_k(options: Mapping[str, Any]) -> str | None:
-    """The first of these options that works only with top-K from dense slow steps."""
-    selector = options.get("selector", "lookahead")
-    if selector != "lookahead" and not isinstance(selector, LookaheadSelector):
-        return "A selector other than look-ahead"
-    if options.get("layout") == "packed":
-        return "The packed layout"
-    return None if isinstance(options.get("guard"), str | None) else "The far guard"
-
-
-def _method_of(config: Config) -> dict[str, Any]:
-    """Options about reuse mean the classic method, unless the caller also chose another."""
-    named = _named_options(config)
-    chosen = {name: value for name, value in named.items() if name in _SAMPLED}
-    about_reuse = [name for name in named if name in (*_SCHEDULE, "max_interval")]
-    is_classic = _needs_top_k(named) or (not chosen and (about_reuse or "selector" in named))
-    method = {name: (_CLASSIC if is_classic else PRESETS[config.preset])[name] for name in _SAMPLED} | chosen
-    if "reuse" not in chosen:
-        method["reuse"] |= method["scan"] == "keys" or bool(about_reuse)
-    elif method["reuse"] is False and about_reuse and config.max_interval != 1:
-        raise ValueError(f"{min(about_reuse)} says when a selection is made anew, so it needs reuse=True.")
-    return method
-
-
-def _check_method(config: Config) -> None:
-    if (option := _needs_top_k(vars(config))) and (config.scan, config.selection) != ("keys", "top_k"):
-        raise ValueError(f"{option} needs scan='keys' and selection='top_k'.")
-    if config.scan == "keys" and config.sketch_bits != 2:
-        raise ValueError("sketch_bits needs scan='sketch'.")
-    if config.scan == "keys" and not config.reuse:
-        raise ValueError("With scan='keys' and reuse=False every step would be dense. For that, pass max_interval=1.")
+def _named_among(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that the caller chose. A copy leaves out what its original had from its preset."""
+    named, inherited = {}, dict[str, Any]()
+    for name, value in options.items():
+        if name == "copy_of" and isinstance(value, Config):
+            inherited = PRESETS[value.preset]
+            continue
+        if name in (*GENERATION_SETTINGS, "exact", "streamer", "cache", "past_key_values"):
+            raise ValueError(f"{name!r} is not an option. Pass it to sfi_compile.generate as a keyword.")
+        check_choice("option", name, OPTION_NAMES)
+        if name not in inherited or value != inherited[name]:
+            named[name] = value
+    return named
 
 
 def misplaced_option(name: str, taker: str) -> ValueError:
@@ -200,8 +132,8 @@ def check_dense_layers(config: Config, last: int) -> None:
 def _check_selector(selector: Any) -> None:
     if isinstance(selector, type):
         raise ValueError(f"selector must be an object, not a class. Write {selector.__name__}().")
-    if not callable(selector) and not isinstance(selector, LookaheadSelector | PaperSelector):
-        check_choice("selector", selector, NAMED_SELECTORS)
+    if not callable(selector) and not isinstance(selector, PaperSelector):
+        check_choice("selector", selector, ["paper"])
     if callable(selector) and not _takes_one_argument(selector):
         raise ValueError(f"selector must take one argument, a sfi_compile.SlowStep, and {selector!r} does not.")
     try:

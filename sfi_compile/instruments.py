@@ -9,11 +9,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from sfi_compile.config import Config
+from sfi_compile.decode.ahead import run_ahead
 from sfi_compile.decode.fp8 import cache_for
+from sfi_compile.decode.kinds import sketched_stores
+from sfi_compile.decode.lockstep import run_in_lockstep
 from sfi_compile.decode.loop import Hooks, Loop
 from sfi_compile.decode.prefill import Prefill
 from sfi_compile.decode.prompts import Prompt
-from sfi_compile.decode.rows import Row
+from sfi_compile.decode.request import Request
 from sfi_compile.decode.settings import Settings
 from sfi_compile.decode.transcript import Column
 from sfi_compile.decode.watch import Watch
@@ -21,17 +24,19 @@ from sfi_compile.integrations.vllm import PRIVATE_ENVIRONMENT, choosing_flags, s
 from sfi_compile.integrations.vllm import check_version as check_vllm
 from sfi_compile.kernels import kernels_for
 from sfi_compile.kernels.attention import Attention
-from sfi_compile.kernels.step import Batch, Policy, Shape, Step, capacity_for
-from sfi_compile.kernels.view import KVView
+from sfi_compile.kernels.common.step import Batch, Shape, capacity_for
+from sfi_compile.kernels.common.view import KVView
+from sfi_compile.kernels.sampled import empty_sketch
 from sfi_compile.models.decoder import Decoder
 from sfi_compile.models.rules import Rules
+from sfi_compile.runtime import state
 from sfi_compile.runtime.boundaries import is_boundary
 from sfi_compile.runtime.counters import Counts
+from sfi_compile.runtime.methods import Method
 from sfi_compile.runtime.room import check_memory
-from sfi_compile.runtime.state import State
 
 __all__ = [
-    "Hooks", "Settings", "State", "Step", "Batch", "Attention", "KVView", "kernels_for", "check_memory", "is_boundary",
+    "Hooks", "Settings", "empty_sketch", "Batch", "Attention", "KVView", "kernels_for", "check_memory", "is_boundary",
     "check_vllm", "choosing_flags", "serve_command", "PRIVATE_ENVIRONMENT",
 ]  # fmt: skip
 TakeStep = Callable[[list[int]], Tensor]  # from a token for each row, to the next ones' logits [B, V]
@@ -49,7 +54,7 @@ def budget_of(config: Config) -> int:
 
 def most_read_whole(config: Config) -> int:
     """The longest context of which SFI leaves nothing out."""
-    return Policy.of(config).most_read_whole
+    return state.budget_of(config).most_read_whole
 
 
 class OwnLoop:
@@ -61,7 +66,7 @@ class OwnLoop:
     def __init__(self, model: Any, compiler: str, cache_dtype: str | None = None) -> None:
         self.decoder = Decoder(model)
         self.cache_dtype = cache_dtype
-        self.dense = Config(max_interval=1, compiler=compiler)
+        self.dense = Config(preset="dense", compiler=compiler)
         self._cache = cache_for(self.decoder, None, cache_dtype, exact=False)
 
     def prefill(self, prompts: Sequence[list[int]], room: int, kept: int = 0) -> None:
@@ -76,7 +81,8 @@ class OwnLoop:
         self._make_room(list(ids), room, 0)
         for each in (*self._cache.pools, *self._cache.local):
             each.copy_(torch.randn_like(each, dtype=torch.bfloat16)) if each.itemsize == 1 else each.normal_()
-        self._cache.rows = [Row(each) for each in ids]
+        for number, row in enumerate(ids):
+            self._cache.extend(number, row, densely=False)
         self._logits.zero_()
 
     def decode(self, config: Config, settings: Settings, hooks: Hooks) -> Generator[Column, None, None]:
@@ -84,22 +90,27 @@ class OwnLoop:
         rules = Rules(self.decoder.inner, {}, self.ids, torch.ones_like(self.ids), settings)
         if settings.output_logits:
             rules.prepare_to_process()
-        vocabulary = self._logits.shape[1]
-        loop = Loop(self.decoder, self._cache, self._prompts, config, settings, vocabulary, hooks, rules, Watch())
-        local = [each.clone() for each in self._cache.local]  # windows and recurrent state, which steps overwrite
+        cache = self._cache
+        request = Request(self.decoder, cache, config, settings, rules, Watch())
+        loop = Loop(request, self._prompts, self._logits.shape[1], hooks)
+        local = [each.clone() for each in cache.local]  # windows and recurrent state, which steps overwrite
         try:
-            yield from loop.columns(self.ids, self._logits)
+            yield from loop.columns(run_in_lockstep if rules.processes else run_ahead, self.ids, self._logits)
         finally:
-            self._cache.local = local
-        self.draft_bytes = loop.draft_weight_bytes
-        self.state_share = loop.state_bytes / self._cache.nbytes
+            for target, saved in zip(cache.local, local, strict=True):
+                target.copy_(saved)
+        weights = loop.engine.parts and loop.engine.parts.weights
+        self.draft_bytes = weights.nbytes if weights else 0
+        sketch_bytes = cache.sketch_bytes if sketched_stores(request) else 0
+        state_bytes = sum(each.nbytes for each in loop.engine.layers.selecting)
+        self.state_share = (state_bytes + sketch_bytes) / (cache.nbytes - cache.sketch_bytes)
 
     @contextmanager
     def steps(self, policy: Config | Callable[..., Tensor] | None) -> Iterator[TakeStep]:
         """Steps on given tokens: under a Config, or dense, with any function in place of the attention kernel."""
         fed = torch.zeros_like(self.ids[:, :1])
 
-        def feed(tokens: Tensor, *_: Any) -> None:
+        def feed(tokens: Tensor) -> None:
             tokens.copy_(fed)
 
         def step(tokens: list[int]) -> Tensor:
@@ -132,11 +143,11 @@ class OwnLoop:
         self._cache.arrange([(0, kept)] * len(ids), [self.ids.shape[1] + room] * len(ids))
 
 
-def lone_state(config: Config, layers: int, query: Tensor, heads: int, length: int) -> State:
+def lone_state(config: Config, layers: int, query: Tensor, heads: int, length: int) -> Method:
     """A state for rows of up to `length` positions, with no model around it."""
     rows, query_heads, _, size = query.shape
     capacity = capacity_for(length)
     device = query.device
     shape = Shape(layers, rows, heads, query_heads // heads, size, size, capacity, rows * capacity, query.dtype, device)
     counters = torch.zeros(len(Counts._fields), dtype=torch.int64, device=device)
-    return State(config, shape, kernels_for(device), None, counters)
+    return state.new_state(config, shape, counters)

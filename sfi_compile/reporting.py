@@ -14,30 +14,35 @@ class Report:
         self._start = counters.snapshot()
         self._end: counters.Snapshot | None = None
 
-    def _activity(self) -> list[counters.Activity]:
+    def _activity(self) -> list[tuple[counters.Coverage, counters.Counts]]:
         return counters.between(self._start, counters.snapshot() if self._end is None else self._end)
+
+    @property
+    def method(self) -> str | None:
+        """The method that ran: "sampled", "slow-fast", "dense" or "exact". Several are joined by commas."""
+        return ", ".join(sorted({coverage.method for coverage, _ in self._activity() if coverage.layers})) or None
 
     @property
     def rewritten(self) -> int:
         """The number of attention layers that ran SFI."""
-        return len({layer for activity in self._activity() for layer in activity.layers})
+        return len({layer for coverage, _ in self._activity() for layer in coverage.layers})
 
     @property
     def skipped(self) -> dict[str, str]:
         """Layer name → why it stayed dense."""
-        return {layer: reason for activity in self._activity() for layer, reason in activity.skipped}
+        return {layer: reason for coverage, _ in self._activity() for layer, reason in coverage.skipped}
 
     @property
     def steps(self) -> int:
         """Decode steps that ran SFI. A batch's step counts once."""
         by_layer: Counter[str] = Counter()
-        for activity in self._activity():
-            by_layer.update(dict.fromkeys(activity.layers, activity.counts.steps))
+        for coverage, counts in self._activity():
+            by_layer.update(dict.fromkeys(coverage.layers, counts.steps))
         return max(by_layer.values(), default=0)
 
     @property
     def slow_share(self) -> float:
-        """The share of head-steps that were slow, in the rewritten layers; 1 if there were none."""
+        """The share of head-steps that read everything, in the rewritten layers; 1 if there were none."""
         return self._share("slow_head_steps", "head_steps")
 
     @property
@@ -64,13 +69,14 @@ class Report:
         return 1.0 if (ratio := self._ratio(part, whole)) is None else ratio
 
     def _ratio(self, part: str, whole: str) -> float | None:
-        counts = [activity.counts for activity in self._activity() if activity.layers]
+        counts = [counts for coverage, counts in self._activity() if coverage.layers]
         total = sum(getattr(count, whole) for count in counts)
         return sum(getattr(count, part) for count in counts) / total if total else None
 
     def __repr__(self) -> str:
         skipped = self.skipped
         table = {
+            "method": self.method or "none",
             "layers rewritten": self.rewritten,
             "layers skipped": len(skipped),
             "decode steps": self.steps,
@@ -82,7 +88,7 @@ class Report:
             rate = self.acceptance_rate
             table["acceptance rate"] = "none" if rate is None else f"{rate:.1%}"
             table["tokens a round"] = f"{self.tokens_per_round:.2f}"
-        lines = ["SFI report", *(f"  {name:<18}{value:>8}" for name, value in table.items())]
+        lines = ["SFI report", *(f"  {name:<17}{value:>9}" for name, value in table.items())]
         lines += [f"  dense: {layers}: {reason}" for layers, reason in counters.by_reason(skipped.items())]
         if not self.steps and not skipped:
             lines.append("  No decode step reached the sfi backend.")

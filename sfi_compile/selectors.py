@@ -1,4 +1,4 @@
-"""The two selectors' constants, and what a user's own is given. docs/method.md has the formulas."""
+"""The paper's Selector's constants, and what a user's own is given. docs/method.md has the formulas."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,6 @@ from torch import Tensor
 
 from sfi_compile.checks import checked_number
 
-# The paper selector's fixed constants.
 NORM_FLOOR = 1e-12
 MIX_FLOOR = 1e-37  # keeps the logarithm finite where float32 underflows
 KEY_NORM_POWER = -0.5
@@ -18,22 +17,6 @@ TAIL_POWER = 0.4
 POSITION_POWER = 0.7
 NMS_RADIUS = 16
 CROSS_HEAD_TEMPERATURE = 2.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class LookaheadSelector:
-    """Scores a position by the attention on it, or on an earlier one less `penalty + decay * distance`.
-
-    `recency` times the logarithm of its distance from the query is then taken off.
-    """
-
-    penalty: float = 5.0
-    decay: float = 0.12
-    recency: float = 0.25
-
-    def __post_init__(self) -> None:
-        for name in ("penalty", "decay", "recency"):
-            object.__setattr__(self, name, checked_number(name, getattr(self, name), 0))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,5 +45,4 @@ class SlowStep:
 
 
 CustomSelector = Callable[[SlowStep], Tensor]
-Selector = LookaheadSelector | PaperSelector | CustomSelector
-NAMED_SELECTORS: dict[str, Selector] = {"lookahead": LookaheadSelector(), "paper": PaperSelector()}
+Selector = PaperSelector | CustomSelector

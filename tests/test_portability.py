@@ -12,7 +12,7 @@ from kernel_rig import DEVICE, DTYPES, random
 
 from sfi_compile.decode import log_sums, prefill
 from sfi_compile.models import experts
-from sfi_compile.runtime.state import State
+from sfi_compile.runtime.methods.sampled import Sampled
 
 # Torch itself still needs the name, so it is hidden from our look-up alone.
 PROGRAM = """
@@ -63,12 +63,12 @@ def test_experts_are_batched_for_the_steps_alone(own_loop, monkeypatch):
     model, prompt, seen = tiny_model("qwen3_moe"), random_tokens(1, 20), []
     model.set_experts_implementation("grouped_mm")
     monkeypatch.setattr(experts, "_replaced_implementations", lambda *_: ("grouped_mm",))
-    close = State.close
+    close = Sampled.close
 
     def note(*args):
         seen.append(model.config._experts_implementation)
         return close(*args)
 
-    monkeypatch.setattr(State, "close", note)
+    monkeypatch.setattr(Sampled, "close", note)
     generate(model, prompt, new=3) if own_loop else compile_sfi(model, **SMALL).generate(prompt, max_new_tokens=3)
     assert seen == ["batched_mm"] * 2 and model.config._experts_implementation == "grouped_mm"

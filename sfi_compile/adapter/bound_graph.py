@@ -13,9 +13,9 @@ from sfi_compile.adapter.caller import Caller
 from sfi_compile.adapter.placement import Placement, Purpose, place
 from sfi_compile.adapter.plan import Growth, LayerGroup, Plan
 from sfi_compile.config import Config
-from sfi_compile.kernels.schedule import BoundaryTable
-from sfi_compile.kernels.view import KVView
-from sfi_compile.models.boundaries import table_for, wants_trigger
+from sfi_compile.kernels.common.view import KVView
+from sfi_compile.kernels.slow_fast import BoundaryTable
+from sfi_compile.models.boundaries import table_for
 from sfi_compile.runtime import counters
 from sfi_compile.runtime.notices import LEFT_DENSE, Lookout, Notices, notices_for, sightings
 
@@ -65,7 +65,7 @@ class BoundGraph:
             longer = [grown[each] for pair in group.growths for each in pair]
             state.note_cache(longer or (inputs[index] for index in group.cache_inputs))
         for state, purpose in zip(states, placement.purposes, strict=True):
-            can_tell = state.config.max_interval > 1 and not is_capturing(state.device)
+            can_tell = state.config.method != "dense" and not is_capturing(state.device)
             if can_tell and state.watch.is_stuck(state.buffers.trail.restarts):
                 self.notices(inputs, caller).warn(
                     "The cache's valid positions do not grow by one a step, as under a sliding mask or in beam search, "
@@ -127,7 +127,7 @@ class BoundGraph:
             self.notices(inputs, caller).warn(message)
         skipped = dict(placement.skipped)
         rewritten = tuple(layer for layer in purpose.layers if layer not in skipped)
-        tally = counters.counters_for(device, rewritten, placement.skipped)
+        tally = counters.counters_for(device, counters.Coverage(purpose.config.method, rewritten, placement.skipped))
         table = self._boundaries(group, purpose.config, inputs, caller)
         state = CacheState(purpose.config, len(group.layers), table, tally)
         self._newest_state = weakref.ref(state)
@@ -137,7 +137,7 @@ class BoundGraph:
         self, group: LayerGroup, config: Config, inputs: Sequence[Any], caller: Caller
     ) -> BoundaryTable | None:
         notices = self.notices(inputs, caller)
-        if wants_trigger(config) and not group.sees_token_ids and caller.token_ids is None:
+        if config.watches_tokens and not group.sees_token_ids and caller.token_ids is None:
             problem = "SFI sees no token ids in this step, so it uses the interval trigger."
             notices.warn(f"{problem} Pass options={{'trigger': 'interval'}} to accept that.")
             return None

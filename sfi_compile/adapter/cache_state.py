@@ -6,16 +6,18 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sfi_compile import kernels
 from sfi_compile.adapter.watch import RestartWatch
 from sfi_compile.config import Config
+from sfi_compile.kernels import kernels_for
 from sfi_compile.kernels.attention import Attention, scale_for
+from sfi_compile.kernels.common.step import Batch, Shape, capacity_for
+from sfi_compile.kernels.common.view import KVView
 from sfi_compile.kernels.masks import PROBES, Trail
-from sfi_compile.kernels.schedule import BoundaryTable
-from sfi_compile.kernels.step import Batch, Shape, capacity_for
-from sfi_compile.kernels.view import KVView
+from sfi_compile.kernels.sampled import empty_sketch
+from sfi_compile.kernels.slow_fast import BoundaryTable
+from sfi_compile.runtime.methods import Method, tensors_in
 from sfi_compile.runtime.ops import new_handle
-from sfi_compile.runtime.state import State, tensors_in
+from sfi_compile.runtime.state import needs_sketch, new_state
 from sfi_compile.torch_private.tensors import times_written
 
 
@@ -34,28 +36,33 @@ def forbid_allocation_during_capture(device: torch.device) -> None:
 class Buffers:
     """All device memory for one size of cache."""
 
-    def __init__(self, state: State, earlier: "Buffers | None") -> None:
+    def __init__(self, state: Method, earlier: "Buffers | None") -> None:
         self.state, shape = state, state.shape
         slots = torch.arange(shape.slots, dtype=torch.int32, device=shape.device)
         lengths, is_new, firsts, ends, closed, restarts = (torch.zeros_like(slots) for _ in range(6))
         positions = slots.new_zeros(shape.slots, shape.capacity)
-        self.batch = Batch(slots, lengths, None, is_new, firsts=firsts, positions=positions, width=shape.capacity)
+        # A new row reads everything, since one that is new at every step would sketch in vain.
+        self.batch = Batch(
+            slots, lengths, None, is_new, is_new, firsts=firsts, positions=positions, width=shape.capacity
+        )
         probes = slots.new_zeros(shape.slots, shape.heads, PROBES, shape.head_size, dtype=shape.dtype)
         self.trail = Trail(ends, closed, restarts, probes)
-        self.sketches = [state.new_sketch(shape.slots, shape.capacity, is_checked=True) for _ in range(shape.layers)]
-        self._sketched = tensors_in(*((*sketch.tensors, sketch.hashes) for sketch in self.sketches if sketch))
+        layers = shape.layers * needs_sketch(state.config, shape.capacity)
+        self.sketches = [empty_sketch(probes, shape.capacity, is_checked=True) for _ in range(layers)]
+        self._sketched = tensors_in(*((*sketch.tensors, sketch.hashes) for sketch in self.sketches))
         self._lasting: list[Tensor] = [*tensors_in(self.batch, self.trail), *state.lasting, *self._sketched]
         # Packed copies or sketches come last. The first may have been given up, and the second may be new.
         for old, new in zip(earlier._lasting if earlier else (), self._lasting, strict=False):
             new[tuple(map(slice, old.shape))] = old
 
-    def size_in_bytes(self) -> int:
+    @property
+    def nbytes(self) -> int:
         own = *tensors_in(self.batch, self.trail), *self._sketched
-        return self.state.size_in_bytes() + sum(tensor.nbytes for tensor in own)
+        return self.state.nbytes + sum(tensor.nbytes for tensor in own)
 
 
 class CacheState:
-    """For the layers of one graph that share a mask and a shape."""
+    """One cache's state, for the layers of one graph that share a mask and a shape."""
 
     buffers: Buffers
 
@@ -65,23 +72,18 @@ class CacheState:
         self.grown: list[KVView] = []  # each layer's, with its last position still to be written
         self._fed: Tensor | None = None
         self._layers, self._boundaries, self._counters = layers, boundaries, counters
-        self.restart_with(config, kernels.kernels_for(self.device))
-
-    def restart_with(self, config: Config, kernel_set: kernels.Kernels) -> None:
-        """Forget all selections."""
-        self.config, self._kernels = config, kernel_set
+        self.config, self.kernels = config, kernels_for(self.device)
         # First-layer keys depend only on token and position, so they cannot vouch for a copy of the cache.
         self._packs = config.layout == "packed" and self._layers > 1
         self._cache_marks: list[tuple[int, int | None]] | None = None  # as the last step left K and V
         self._captured: set[Buffers] = set()  # a CUDA graph may point into these, so they outlive their use here
-        vars(self).pop("buffers", None)
 
     @property
     def has_trigger(self) -> bool:
-        return self._boundaries is not None and self.config.trigger != "interval"
+        return self._boundaries is not None
 
     def feed(self, token_ids: Tensor | None) -> None:
-        """For a graph that holds no token ids. They are copied, since a CUDA graph reads them at one address."""
+        """Copies the token ids for a graph that holds none, since a CUDA graph reads them at one address."""
         if token_ids is not None and (self._fed is None or len(self._fed) != len(token_ids)):
             forbid_allocation_during_capture(self.device)
             with torch.inference_mode(False):
@@ -100,19 +102,19 @@ class CacheState:
         is_unchanged = only_appends and (self._cache_marks in (None, marks) or is_capturing(self.device))
         if not self._packs:
             if not is_unchanged:
-                self.buffers.state.heads.sketched.zero_()
+                self.buffers.state.forget_sketch()
         elif not is_unchanged or any(count is None for _, count in marks):
             self._packs = False
             if hasattr(self, "buffers"):
                 self._allocate(self.buffers.state.shape, self.buffers)
 
     def note_cache(self, cache: Iterable[Tensor]) -> None:
-        """After a step."""
+        """Notes the cache as a step left it."""
         self._cache_marks = _marks(cache) if self._has_copies else None
 
     @property
     def _has_copies(self) -> bool:
-        return self._packs or (hasattr(self, "buffers") and self.buffers.sketches[0] is not None)
+        return self._packs or (hasattr(self, "buffers") and bool(self.buffers.sketches))
 
     def trigger(
         self, query: Tensor, mask: Tensor | None, token_ids: Tensor | None, deepest_keys: Tensor | None, value_size: int
@@ -127,7 +129,7 @@ class CacheState:
         if (mask := _mask_by_head(mask, keys)) is not None:  # a position is valid if any head may see it
             mask = mask[:, 0] if mask.shape[1] == 1 else mask.amax(1)
         state.kernels.read_mask(mask, KVView(keys, keys), batch, self.buffers.trail)
-        state.fits_budget = keys.shape[2] <= state.policy.most_read_whole
+        state.fits_budget = keys.shape[2] <= state.budget.most_read_whole
         state.open(batch._replace(tokens=None if token_ids is None else token_ids.flatten()))
 
     def attend(
@@ -145,7 +147,7 @@ class CacheState:
         view = self.grown[layer] if self.grown else KVView(keys, values)
         if self.grown:
             view.keys[:, :, -1:], view.values[:, :, -1:] = keys, values
-        view = replace(view, sketch=self.buffers.sketches[layer])
+        view = replace(view, sketch=self.buffers.sketches[layer] if self.buffers.sketches else None)
         sinks = None if sink_logits is None else sink_logits.expand(*query.shape[:3], 1)[:, :, 0, 0]
         attention = Attention(
             query, view, scale_for(query, scale), None, _mask_by_head(bias, view.keys), cap, sinks, upcoming
@@ -158,9 +160,9 @@ class CacheState:
         buffers.state.kernels.save_probes(KVView(deepest_keys, deepest_keys), buffers.batch, buffers.trail)
 
     def settle(self) -> None:
-        """After a graph that may have stopped half way."""
+        """Ends the work of a graph that may have stopped half way."""
         if hasattr(self, "buffers"):
-            self.buffers.state.second_stream.join()
+            self.buffers.state.settle()
 
     def _make_room(self, query: Tensor, keys: Tensor, value_size: int) -> None:
         rows, heads, length, head_size = keys.shape
@@ -175,10 +177,10 @@ class CacheState:
 
     def _allocate(self, shape: Shape, earlier: Buffers | None) -> None:
         forbid_allocation_during_capture(self.device)
-        config = self.config if self._packs else replace(self.config, layout="indexed")
+        config = replace(self.config, layout="indexed") if self.config.layout and not self._packs else self.config
         # Tensors made in inference mode could not be updated outside it.
         with torch.inference_mode(False):
-            state = State(config, shape, self._kernels, self._boundaries if self.has_trigger else None, self._counters)
+            state = new_state(config, shape, self._counters, self._boundaries, self.kernels)
             self.buffers = Buffers(state, earlier)
 
 
@@ -187,7 +189,7 @@ def _marks(cache: Iterable[Tensor]) -> list[tuple[int, int | None]]:
 
 
 def _mask_by_head(mask: Tensor | None, keys: Tensor) -> Tensor | None:
-    """[B, H * G, T], or [B, 1, T] if all heads share it."""
+    """The mask as [B, H * G, T], or [B, 1, T] if all heads share it."""
     if mask is None:
         return None
     mask = mask.expand(keys.shape[0], mask.shape[-3] if mask.dim() > 2 else 1, 1, keys.shape[2])[:, :, 0]

@@ -114,7 +114,7 @@ def time_own_loop(loop: OwnLoop, text: Tensor, config: Config, steps: int, atten
     """A timing in which each step samples a token, and is then fed that of `text` [B, T], on the device."""
     pacer = Pacer(steps, text.device)
 
-    def pace(tokens: Tensor, *_: Any) -> None:
+    def pace(tokens: Tensor) -> None:
         pacer.before_step()
         tokens.copy_(text[:, pacer.step, None])
 
@@ -152,7 +152,7 @@ def time_transformers_loop(model: Any, prompt: Tensor, cache: dict[str, Any], st
 def _sdpa_over(length: int) -> Callable[..., Tensor]:
     """Attention of a fixed length, as a CUDA graph needs. It leaves out the newest few, in the baseline's favour."""
 
-    def attend(attention: Attention, *unused: Any) -> Tensor:
+    def attend(attention: Attention, batch: Any) -> Tensor:
         query = attention.query
         keys, values = (cache[:, :, :length] for cache in (attention.view.keys, attention.view.values))
         if keys.data_ptr() == values.data_ptr():  # a latent store, which is too wide for SDPA's fast kernels

@@ -15,6 +15,7 @@ from sfi_compile.decode.call import Call
 from sfi_compile.decode.exact.drafter import check_draft_weights
 from sfi_compile.decode.fp8 import cache_for
 from sfi_compile.decode.prompts import check_embeddings, checked_ids, checked_mask, prompts_of
+from sfi_compile.decode.request import Request
 from sfi_compile.decode.settings import settings_for, watch_for
 from sfi_compile.garbage import collecting_after_compile
 from sfi_compile.models.adapters import virtual_positions
@@ -88,7 +89,7 @@ def generate(
         all_ids, all_mask = (each.repeat_interleave(chosen.copies, 0) for each in (ids, mask))
         rules = Rules(decoder.inner, values, all_ids, all_mask, chosen)
         is_kept = given_cache is not None or chosen.return_dict_in_generate
-        call = Call(decoder, cache, config, chosen, rules, watch, streamer, is_kept)
+        call = Call(Request(decoder, cache, config, chosen, rules, watch), streamer, is_kept)
         with made_current(decoder.device), collecting_after_compile():
             cache.use(lambda: call.run(prompts, ids, mask, media))
         device = (embeddings if input_ids is None else input_ids).device

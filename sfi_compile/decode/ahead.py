@@ -2,18 +2,16 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sfi_compile.decode.exact.costs import DENSE
 from sfi_compile.decode.exact.planner import RoundPlan
+from sfi_compile.decode.loop import Loop
 from sfi_compile.decode.replays import Timings
 from sfi_compile.decode.transcript import Column
-
-if TYPE_CHECKING:
-    from sfi_compile.decode.loop import Loop
 
 # Steps whose tokens the host fetches together, while a GPU runs the next as many. Exact mode plans between them.
 _BURST, _EXACT_BURST = 8, 4
@@ -25,14 +23,14 @@ class _Queued(NamedTuple):
     logits: list[Tensor | None]  # of each round
 
 
-def run_ahead(loop: "Loop", first_logits: Tensor) -> Iterator[Column]:
+def run_ahead(loop: Loop, first_logits: Tensor) -> Iterator[Column]:
     transcript, drafter = loop.transcript, loop.drafter
     results, logits = loop.engine.rounds.take_one(first_logits)
     loop.record(transcript.taken_from(results.tolist()), loop.kept(logits), None)
     yield from loop.new_columns()
     queued: deque[_Queued] = deque()
     burst = 1 if not loop.on_gpu else _BURST if drafter is None else _EXACT_BURST
-    while any(transcript.left) and not loop.watch.is_over():
+    while any(transcript.left) and not loop.request.watch.is_over():
         plan = None if drafter is None else drafter.plan()
         unqueued = max(transcript.left) - sum(len(each.logits) for each in queued)
         # A draft needs the newest token, but steps do not, so a GPU gets the next ones ahead of time.
@@ -53,7 +51,7 @@ def run_ahead(loop: "Loop", first_logits: Tensor) -> Iterator[Column]:
     yield from loop.new_columns(is_ahead=bool(queued))
 
 
-def _queue_steps(loop: "Loop", count: int) -> _Queued:
+def _queue_steps(loop: Loop, count: int) -> _Queued:
     all_results, all_logits, shares = [], [], []
     with loop.replays.timing(DENSE):
         for _ in range(count):
@@ -65,12 +63,10 @@ def _queue_steps(loop: "Loop", count: int) -> _Queued:
     return _Queued(None, loop.replays.fetch(*(torch.stack(each) for each in (all_results, shares) if each)), all_logits)
 
 
-def _receive(loop: "Loop", queued: _Queued) -> None:
+def _receive(loop: Loop, queued: _Queued) -> None:
     (all_results, *shares), timings = queued.wait()
     for number, (results, logits) in enumerate(zip(all_results, queued.logits, strict=True)):
         taken, own_timings = loop.transcript.taken_from(results), [] if number else timings
         if loop.drafter is not None:
             loop.drafter.count(queued.plan, taken, own_timings, loop.transcript.lengths, loop.transcript.left)
-        if loop.hooks.after_round is not None:
-            loop.hooks.after_round(queued.plan, taken, own_timings)
         loop.record(taken, logits, shares[0][number] if shares else None)

@@ -4,7 +4,7 @@ import copy
 import math
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,8 +13,10 @@ from torch import Tensor
 
 from sfi_compile.decode.layout import PAGE, Layout
 from sfi_compile.decode.rows import Row
-from sfi_compile.kernels import why_no_fp8
-from sfi_compile.kernels.step import round_up
+from sfi_compile.decode.sketches import moved_sketches, new_sketch, unsketched_blocks
+from sfi_compile.kernels import kernels_for, why_no_fp8
+from sfi_compile.kernels.common.step import round_up
+from sfi_compile.kernels.common.view import KVView, Sketch
 from sfi_compile.models.anatomy import Store
 from sfi_compile.models.decoder import Decoder
 from sfi_compile.models.recurrent import states_in
@@ -41,10 +43,10 @@ class _Retreat(NamedTuple):
 
 
 class Cache:
-    """Opaque to users, who only copy it, save it, or hand it back to `generate`.
+    """K and V, their sketch, and what each row holds. Users only copy it, save it, or hand it back to `generate`.
 
-    An interrupt may come between any two statements. So a row never claims more than its tensors hold, and what must
-    change together does so in one `update`.
+    Only its own methods change its rows and replace its tensors. An interrupt may come between any two statements. So
+    a row never claims more than its tensors hold, and what must change together does so in one `update`.
     """
 
     def __init__(self, decoder: Decoder, scales: list[Tensor] | None = None) -> None:
@@ -52,7 +54,8 @@ class Cache:
         self.stores, self.device, self.scales = decoder.anatomy.stores, decoder.device, scales
         if scales and (unfit := why_no_fp8(self.device)):
             raise ValueError(f"Cannot use an FP8 cache: {unfit}.")
-        self.rows: list[Row] = []
+        self._rows: list[Row] = []
+        self._sketches: dict[int, Sketch] = {}  # by store. They can be made again, so a failed move drops them.
         self.origin: object = None  # of all that the rows hold, if the cache is kept
         self.layout = Layout.side_by_side(0, 0)
         self._state_forms = _state_forms(decoder)
@@ -74,7 +77,8 @@ class Cache:
             self._recover()
             vars(fork).update(vars(self), _lock=threading.RLock())
             pools, local = ([each.clone() for each in tensors] for tensors in (self.pools, self.local))
-            fork.hold(pools, self.layout, list(self.rows), local)
+            fork.hold(pools, self.layout, list(self._rows), local)
+            fork._sketches = copy.deepcopy(self._sketches)
         return fork
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Cache":
@@ -82,8 +86,16 @@ class Cache:
 
     @property
     def nbytes(self) -> int:
-        saved = {id(each): each for row in self.rows for checkpoint in row.checkpoints for each in checkpoint.tensors}
-        return sum(each.nbytes for each in (*self.pools, *self.local, *saved.values()))
+        saved = {id(each): each for row in self._rows for checkpoint in row.checkpoints for each in checkpoint.tensors}
+        return sum(each.nbytes for each in (*self.pools, *self.local, *saved.values())) + self.sketch_bytes
+
+    @property
+    def sketch_bytes(self) -> int:
+        return sum(each.nbytes for sketch in self._sketches.values() for each in sketch.tensors)
+
+    @property
+    def rows(self) -> Sequence[Row]:
+        return self._rows
 
     @property
     def pools(self) -> list[Tensor]:
@@ -96,7 +108,7 @@ class Cache:
 
     @property
     def has_media(self) -> bool:
-        return any(row.media_end for row in self.rows)
+        return any(row.media_end for row in self._rows)
 
     @property
     def states(self) -> list[Tensor]:
@@ -140,17 +152,18 @@ class Cache:
                 return work()
             except BaseException:
                 self._recover()
-                if 0 < pages < self.layout.pages and self.rows:
-                    kept = [(number, len(row.marks)) for number, row in enumerate(self.rows)]
+                if 0 < pages < self.layout.pages and self._rows:
+                    kept = [(number, len(row.marks)) for number, row in enumerate(self._rows)]
                     self._move(self.layout.successor(kept, [count + 1 for _, count in kept]), kept)
                 raise
 
     def hold(self, pools: list[Tensor], layout: Layout, rows: list[Row], local: list[Tensor]) -> None:
-        vars(self).update(_pools=[_Pool(each, layout) for each in pools], layout=layout, rows=rows, local=local)
+        held = [_Pool(each, layout) for each in pools]
+        vars(self).update(_pools=held, layout=layout, _rows=rows, local=local, _sketches={})
 
     def restart(self, decoder: Decoder, origin: object, scales: list[Tensor] | None) -> None:
         """Empty, for a model that computes something else."""
-        vars(self).update(rows=[], origin=origin, scales=scales, _model=[*map(weakref.ref, _identity_of(decoder))])
+        vars(self).update(_rows=[], origin=origin, scales=scales, _model=[*map(weakref.ref, _identity_of(decoder))])
 
     def check_fits(self, decoder: Decoder) -> None:
         moved = decoder.embedding.dtype != self._dtype or self.device != decoder.device
@@ -172,7 +185,7 @@ class Cache:
         """Replaces the rows. Each new one is resumed from what it keeps, and gets room for as many as it `needs`."""
         layout = self.layout.successor(kept, needs)
         self._check_memory(len(needs), layout.capacity, layout.pages * PAGE)
-        is_in_place = len(kept) == len(self.rows) and all(
+        is_in_place = len(kept) == len(self._rows) and all(
             old == new or not count for new, (old, count) in enumerate(kept)
         )
         if is_in_place and not (layout.is_paged or self.layout.is_paged) and layout.capacity <= self.layout.capacity:
@@ -181,9 +194,9 @@ class Cache:
             form[0] for form in self._local_forms(len(kept), layout.capacity)
         ]
         local = self.local if is_in_place and has_rings else self._new_local(len(kept), layout.capacity)
-        cut, rows = [self.rows[old].cut_to(count) if count else Row() for old, count in kept], []
+        cut, rows = [self._rows[old].cut_to(count) if count else Row() for old, count in kept], []
         if local is self.local:  # which is about to be written
-            self.rows = cut
+            self._rows = cut
         for number, ((old, count), row) in enumerate(zip(kept, cut, strict=True)):
             if not count:
                 for state in local[len(self.ring_stores) :]:
@@ -194,16 +207,47 @@ class Cache:
                 _restore(tuple(each[old] for each in self.local), local, number)
             rewinds = not self._state_forms and all(needs[number] <= each.window for each in self.stores if each.window)
             rows.append(replace(row, rewinds=rewinds, is_live=True))
-        self._move(layout, kept, rows=rows, local=local)
+        self._move(layout, kept, _rows=rows, local=local)
+
+    def begin_turn(self, number: int, stem: int, turn: int) -> None:
+        self._rows[number] = replace(self._rows[number], stem=stem, turn=turn)
+
+    def unsettle(self, rows: slice) -> None:
+        """Notes that those rows are about to be fed. If that fails, their local state is half-way."""
+        self._rows[rows] = [replace(row, is_live=False) for row in self._rows[rows]]
+
+    def extend(self, number: int, marks: Tensor, densely: bool, **facts: Any) -> None:
+        """Notes that a row now holds those tokens. `facts` are other fields of its `Row`."""
+        self._rows[number] = replace(self._rows[number].extended(marks, densely), **facts)
+
+    def crop(self, counts: list[int]) -> None:
+        self._rows = [row.cut_to(count) for row, count in zip(self._rows, counts, strict=True)]
+
+    def sketch(self, stores: set[int]) -> dict[int, Sketch]:
+        """The sketches of those stores, which it first extends to every whole block."""
+        if not stores:
+            return {}
+        if stores != set(self._sketches):
+            vars(self).update(_sketches={}, _rows=[replace(row, sketched=0) for row in self._rows])
+            self._sketches = {each: new_sketch(self.stores[each], self.layout, self.device) for each in stores}
+        forms, stored = {self.stores[each] for each in stores}, self.keys_and_values()
+        spans = {form: unsketched_blocks(form, self.layout, self._rows) for form in forms}
+        table = self.layout.table.to(self.device, torch.int32) if self.layout.is_paged else None
+        for number, sketch in self._sketches.items():
+            if any(spans[store := self.stores[number]]):
+                view = KVView(*stored[number], None if store.window else table, self.scales_of(number), None, sketch)
+                kernels_for(self.device).sketch_blocks(view, spans[store])
+        self._rows = [replace(row, sketched=len(row.marks) // PAGE) for row in self._rows]
+        return self._sketches
 
     def take_checkpoints(self, sources: list[Any]) -> None:
         """For each row that lacks one at its end. Rows whose `sources` are equal are alike, and share it."""
         taken: dict[Any, tuple[Tensor, ...]] = {}
-        for number, (row, source) in enumerate(zip(self.rows, sources, strict=True)):
+        for number, (row, source) in enumerate(zip(self._rows, sources, strict=True)):
             if row.is_live and row.lacks_checkpoint_at(len(row.marks)):
                 if source not in taken:
                     taken[source] = tuple(each[number].clone() for each in self.local)
-                self.rows[number] = row.with_checkpoint(taken[source])
+                self._rows[number] = row.with_checkpoint(taken[source])
 
     def _new_local(self, rows: int, capacity: int) -> list[Tensor]:
         return [self._allocate(shape, dtype) for shape, dtype in self._local_forms(rows, capacity)]
@@ -219,20 +263,23 @@ class Cache:
 
     def _move(self, layout: Layout, kept: Kept, **with_it: Any) -> None:
         """One tensor at a time, so that it never needs the memory of two caches. The other attributes change last."""
+        sketches = self._sketches
         if layout is not self.layout:
+            self._sketches = {}
+            sketches = moved_sketches(sketches, self.stores, self.layout, layout, kept)
             (sources, targets), counts = self.layout.moved_pages(layout, kept), dict(sorted(kept))
-            rows = [row.cut_to(counts.get(number, 0)) for number, row in enumerate(self.rows)]
+            rows = [row.cut_to(counts.get(number, 0)) for number, row in enumerate(self._rows)]
             self._retreat = _Retreat(layout.copier(targets, self.layout, sources), rows)
             copy_forth = self.layout.copier(sources, layout, targets)
             for index in range(len(self._pools)):
                 self._move_pool(index, layout, copy_forth)
-        vars(self).update(with_it, layout=layout, _retreat=None)
+        vars(self).update(with_it, layout=layout, _sketches=sketches, _retreat=None)
 
     def _recover(self) -> None:
         """From a move that has not finished. If this fails too, a later one goes on from there."""
         for index in range(len(self._pools)):
             if self._retreat is not None and self._pools[index].layout is not self.layout:
-                self.rows = self._retreat.rows
+                self._rows = self._retreat.rows
                 self._move_pool(index, self.layout, self._retreat.copy_back)
         self._retreat = None
 

@@ -3,30 +3,29 @@
 import warnings
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from sfi_compile.checks import SFIWarning
-from sfi_compile.config import Config
-from sfi_compile.decode.cache import Cache
+from sfi_compile.decode.ahead import run_ahead
 from sfi_compile.decode.fp8 import scales_for
+from sfi_compile.decode.kinds import sketched_stores
+from sfi_compile.decode.lockstep import run_in_lockstep
 from sfi_compile.decode.loop import Hooks, Loop
 from sfi_compile.decode.origin import Origin
 from sfi_compile.decode.prefill import Prefill
 from sfi_compile.decode.prompts import Prompt
+from sfi_compile.decode.request import Request
 from sfi_compile.decode.sampling import NoChances
 from sfi_compile.decode.settings import Settings
 from sfi_compile.decode.sharing import Sharing
 from sfi_compile.decode.transcript import Column
-from sfi_compile.decode.watch import Watch
-from sfi_compile.models.decoder import Decoder
 from sfi_compile.models.generation import penalised_ids
 from sfi_compile.models.makeup import Makeup
 from sfi_compile.models.media import has_placeholders
-from sfi_compile.models.rules import Rules
 
 
 @runtime_checkable
@@ -36,29 +35,24 @@ class SlowStepListener(Protocol):
     def note_slow_share(self, share: float) -> None: ...
 
 
-@dataclass
 class Call:
-    decoder: Decoder
-    cache: Cache
-    config: Config
-    settings: Settings
-    rules: Rules
-    watch: Watch
-    streamer: Any
-    is_cache_kept: bool
-    columns: list[Column] = field(default_factory=list)
-    reused: list[int] = field(default_factory=list)  # by row of the result
+    def __init__(self, request: Request, streamer: Any, is_cache_kept: bool) -> None:
+        self._request, self._streamer = request, streamer
+        self._is_cache_kept = is_cache_kept
+        self.columns: list[Column] = []
+        self.reused: list[int] = []  # by row of the result
 
     def run(self, prompts: list[Prompt], ids: Tensor, mask: Tensor, media: Mapping[str, Any]) -> None:
         """The arguments have a row for each prompt, however many sequences each is to give."""
-        settings, rotary, copies = self.settings, self.decoder.rotary, self.settings.copies
+        decoder, cache, watch = self._request.decoder, self._request.cache, self._request.watch
+        settings, rotary, copies = self._request.settings, decoder.rotary, self._request.settings.copies
         rotary.longest = longest = max(int(prompt.positions[-1]) + 1 for prompt in prompts)
         limits = settings.limits(len(prompts) * copies)
-        has_media = media or self.cache.has_media
+        has_media = media or cache.has_media
         if has_media and (most := rotary.tokens_before_turn(longest)) and most < max(limits):
             problem = "the rotary embedding changes its frequencies, and images or the like cannot be fed again"
             raise ValueError(f"After {most} new tokens {problem}. Lower max_new_tokens.")
-        origin = self._checked_origin([] if media else prompts) if self.is_cache_kept else None
+        origin = self._checked_origin([] if media else prompts) if self._is_cache_kept else None
         logits = self._prefill(prompts, limits, ids, mask, media)
         prompts = [prompt for prompt in prompts for _ in range(copies)]
         penalised = penalised_ids(ids, mask).repeat_interleave(copies, 0)
@@ -70,19 +64,19 @@ class Call:
             limits = [
                 0 if has_ended else max(limit - most, 0) for limit, has_ended in zip(limits, have_ended, strict=True)
             ]
-            if not any(limits) or self.watch.is_over():
+            if not any(limits) or watch.is_over():
                 break
             rotary.longest = longest + len(self.columns)
             penalised = torch.cat([penalised, torch.stack([each.tokens for each in self.columns[leg.made :]], 1)], 1)
-            with self.watch.prefilling():
+            with watch.prefilling():
                 needs = [len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True)]
                 logits = self._sharing.feed(prompts, self._sharing.matches(prompts, True), needs, True)
         if origin is not None:
-            self.cache.origin = origin.after_running(self.decoder)
+            cache.origin = origin.after_running(decoder)
 
     def _checked_origin(self, prompts: list[Prompt]) -> Origin:
         """Empties the cache if the model now computes something else. It must give the images in those `prompts`."""
-        decoder, cache = self.decoder, self.cache
+        decoder, cache = self._request.decoder, self._request.cache
         if cache.origin == (origin := Origin.of(Makeup(decoder))):
             return origin
         if cache.has_media and any(has_placeholders(decoder, each.ids) for each in prompts):
@@ -93,46 +87,51 @@ class Call:
     def _prefill(
         self, prompts: list[Prompt], limits: list[int], ids: Tensor, mask: Tensor, media: Mapping[str, Any]
     ) -> Tensor | None:
-        """Each prompt is fed once, and then its row is split."""
-        cache, copies, needs_logits = self.cache, self.settings.copies, any(limits)
-        prefill = Prefill(self.decoder, cache, self.watch, self.settings.prefill_chunk_size)
-        self.is_cache_kept &= self.decoder.anatomy.resumes
-        self._sharing = sharing = Sharing(self.decoder, cache, prefill, self.settings.exact, self.is_cache_kept)
+        """Each prompt is fed once, and then its row is split and sketched."""
+        request, needs_logits = self._request, any(limits)
+        cache, watch, copies = request.cache, request.watch, request.settings.copies
+        prefill = Prefill(request.decoder, cache, watch, request.settings.prefill_chunk_size)
+        self._is_cache_kept &= request.decoder.anatomy.resumes
+        self._sharing = sharing = Sharing(request, prefill, self._is_cache_kept)
         needs = [len(prompts[row // copies]) + limit for row, limit in enumerate(limits)]
         first_needs = needs if copies == 1 else [len(prompt) for prompt in prompts]
         matches = [] if media else sharing.matches(prompts, needs_logits)
         if not media:
             sharing.check(prompts, matches)
         self.reused = [matches[row // copies].reused if matches else 0 for row in range(len(limits))]
-        if self.streamer is not None:
-            self.streamer.put(ids.repeat_interleave(copies, 0))
-        with self.watch.prefilling():
+        if self._streamer is not None:
+            self._streamer.put(ids.repeat_interleave(copies, 0))
+        with watch.prefilling():
             if media:
                 cache.arrange([(0, 0)] * len(prompts), first_needs)
                 logits: Tensor | None = prefill.feed_with_media(prompts, ids, mask, media)
             else:
                 logits = sharing.feed(prompts, matches, first_needs, needs_logits)
-        if self.watch.has_cut_short:
+        if watch.has_cut_short:
             return None
         kept = [(row // copies, len(prompts[row // copies])) for row in range(len(limits))]
         if copies > 1:
             cache.arrange(kept, needs)
-        if self.is_cache_kept:
+        if self._is_cache_kept:
             cache.take_checkpoints(kept)
+        cache.sketch(sketched_stores(request))
         return None if logits is None else logits.repeat_interleave(copies, 0)
 
     def _decode(
         self, prompts: list[Prompt], settings: Settings, penalised: Tensor, first_logits: Tensor
     ) -> tuple[list[Prompt], list[bool]]:
         """Returns the prompts with their new tokens, and whether a token or a criterion has ended each."""
-        decoder, cache, listens = self.decoder, self.cache, isinstance(self.streamer, SlowStepListener)
-        room, hooks = decoder.room_after(max(map(len, prompts))), Hooks(logs_slow_share=listens)
-        loop = Loop(
-            decoder, cache, prompts, self.config, settings, first_logits.shape[1], hooks, self.rules, self.watch
+        decoder, cache, listens = (
+            self._request.decoder,
+            self._request.cache,
+            isinstance(self._streamer, SlowStepListener),
         )
-        cache.rows = [replace(row, is_live=False) for row in cache.rows]
+        room, hooks = decoder.room_after(max(map(len, prompts))), Hooks(logs_slow_share=listens)
+        loop = Loop(replace(self._request, settings=settings), prompts, first_logits.shape[1], hooks)
+        driver = run_in_lockstep if self._request.rules.processes else run_ahead
+        cache.unsettle(slice(None))
         try:
-            with closing(loop.columns(penalised, first_logits)) as produced:
+            with closing(loop.columns(driver, penalised, first_logits)) as produced:
                 for column in produced:
                     if len(self.columns) - settings.made == room:
                         problem = (
@@ -141,18 +140,16 @@ class Call:
                         warnings.warn(f"{problem}, so what follows may be nonsense.", SFIWarning, stacklevel=6)
                     self.columns.append(column)
                     if listens:
-                        self.streamer.note_slow_share(column.slow_share)
-                    if self.streamer is not None:
-                        self.streamer.put(column.tokens)
+                        self._streamer.note_slow_share(column.slow_share)
+                    if self._streamer is not None:
+                        self._streamer.put(column.tokens)
         except NoChances:  # the prompt's K and V may hold NaN
-            cache.rows = [
-                row.cut_to(count * (not settings.made)) for row, count in zip(cache.rows, self.reused, strict=True)
-            ]
+            cache.crop([count * (not settings.made) for count in self.reused])
             raise
         transcript, longer = loop.transcript, []
         for number, (prompt, tokens) in enumerate(zip(prompts, transcript.given_out, strict=True)):
             longer.append(prompt.followed_by(prompt.ids.new_tensor(tokens), decoder.anatomy.needs_length))
             # A row's last token is never fed back, so the cache does not hold it.
             marks = longer[-1].marks[: max(len(longer[-1]) - 1, len(prompt))]
-            cache.rows[number] = cache.rows[number].extended(marks, settings.exact, transcript.is_level(number))
+            cache.extend(number, marks, settings.exact, is_live=transcript.is_level(number))
         return longer, transcript.have_ended

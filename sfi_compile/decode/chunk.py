@@ -12,7 +12,7 @@ from torch import Tensor
 from sfi_compile.decode.cache import FP8, Cache
 from sfi_compile.decode.layout import PAGE
 from sfi_compile.decode.log_sums import attention_with_log_sums
-from sfi_compile.kernels.view.twin import encoded
+from sfi_compile.kernels.common.addressing_reference import encoded
 from sfi_compile.models.anatomy import Anatomy, Expansion, Store
 
 _Pair = tuple[Tensor, Tensor]

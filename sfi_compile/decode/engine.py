@@ -8,16 +8,16 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sfi_compile.config import Config
-from sfi_compile.decode.cache import Cache
 from sfi_compile.decode.exact.parts import Parts
 from sfi_compile.decode.extras import Extras
-from sfi_compile.decode.layers import Layers, kinds_of
+from sfi_compile.decode.kinds import kinds_of
+from sfi_compile.decode.layers import Layers
 from sfi_compile.decode.replays import Graphs
+from sfi_compile.decode.request import Request
 from sfi_compile.decode.rounds import Rounds
 from sfi_compile.decode.sampling import Sampler, Stages
-from sfi_compile.decode.settings import Settings
 from sfi_compile.models.decoder import Decoder
+from sfi_compile.models.refusals import Unsupported
 from sfi_compile.runtime.draft_weights import DraftWeights
 from sfi_compile.runtime.notices import LEFT_DENSE, notices_for
 from sfi_compile.torch_private.tensors import times_written
@@ -37,18 +37,13 @@ class Engine:
     is_warm: bool = False  # its step has been compiled ahead of a call's first token
 
 
-def take_engine(
-    decoder: Decoder,
-    cache: Cache,
-    config: Config,
-    settings: Settings,
-    vocabulary: int,
-    attend: Callable[..., Tensor] | None,
-    in_lockstep: bool,
-) -> Engine:
-    """No other call gets it until it is given back."""
-    kinds, stages = kinds_of(decoder, cache, config, settings), Stages.of(settings, vocabulary, decoder.device)
-    sites, exact = decoder.anatomy.sites, settings.exact
+def take_engine(request: Request, vocabulary: int, attend: Callable[..., Tensor] | None) -> Engine:
+    """The model's last engine if it fits, or a new one. No other call gets it until it is given back."""
+    decoder, cache, config, settings = request.decoder, request.cache, request.config, request.settings
+    kinds, stages = kinds_of(request), Stages.of(settings, vocabulary, decoder.device)
+    sites, exact, in_lockstep = decoder.anatomy.sites, settings.exact, request.rules.processes
+    if exact and (unfit := next((kind.unfit for kind in kinds if kind.unfit), None)):
+        raise Unsupported(unfit)
     unasked = [(site.name, kind.dense) for site, kind in zip(sites, kinds, strict=True) if kind.dense != LEFT_DENSE]
     if unasked and all(kind.dense for kind in kinds):
         notices_for(decoder.embedding).runs_dense(unasked[0][0], str(unasked[0][1]), config.strict)
@@ -60,12 +55,11 @@ def take_engine(
     if engine is not None and engine.purpose == purpose:
         return engine
     del engine  # before its successor takes memory
-    layers, extras = Layers(decoder, cache, kinds, config, exact, attend), Extras(decoder, cache, exact)
+    layers, extras = Layers(request, kinds, attend), Extras(decoder, cache, exact)
     rounds = Rounds(Sampler(stages, len(cache.rows), vocabulary, decoder.device), len(cache.rows), decoder.device)
     copies = DraftWeights(decoder.output_weight) if copied else None
-    return Engine(
-        purpose, layers, extras, rounds, Parts(rounds, layers, extras, in_lockstep, copies) if exact else None
-    )
+    parts = Parts(rounds, layers, extras, in_lockstep, copies) if exact else None
+    return Engine(purpose, layers, extras, rounds, parts)
 
 
 def give_back(decoder: Decoder, engine: Engine) -> None:

@@ -15,7 +15,7 @@ from sfi_compile.checks import first_line
 from sfi_compile.decode.extras import Extras, by_row
 from sfi_compile.decode.layers import Layers
 from sfi_compile.kernels.attention import scale_for
-from sfi_compile.kernels.step import Batch
+from sfi_compile.kernels.common.step import Batch
 from sfi_compile.models.decoder import Decoder, Pass
 from sfi_compile.models.refusals import Unsupported
 from sfi_compile.runtime import ops
@@ -35,6 +35,7 @@ class Forward:
 
     def __init__(self, decoder: Decoder, layers: Layers, extras: Extras, compiler: str) -> None:
         self._decoder, self._layers, self._extras, self._compiled = decoder, layers, extras, _compiled_pass(compiler)
+        self.device = decoder.device
         self.history: list[Tensor] = []  # each recurrent state after each token of the last verifying pass
         self.can_replay = True  # from a CUDA graph, as far as the passes so far have shown
         self.last_run: tuple[Any, ...] = ()  # the compiled graph, and where the model's tensors were
@@ -48,7 +49,7 @@ class Forward:
         if not self._only_looks:
             self._layers.open(batch, tokens.shape[1])
         try:
-            with _casting_afresh(self._decoder.device):
+            with _casting_afresh(self.device):
                 logits, self.history = self._compiled(self._decoder, self._extras, *self._fed, self._layers.handle)
         except tracing_errors() as error:
             raise Unsupported(f"its decode step does not compile to one graph ({first_line(error)})") from error
@@ -69,7 +70,7 @@ class Forward:
 
     def _note_run(self, graph: Callable[..., Any], inputs: Sequence[Any], changed: list[str]) -> None:
         self.last_run = graph, *(_place_of(value) for value in inputs if not any(value is each for each in self._fed))
-        if changed and self.can_replay and self._decoder.device.type == "cuda":
+        if changed and self.can_replay and self.device.type == "cuda":
             self.can_replay = False
             warn_of_no_graphs(f"each step changes the Python object {changed[0]}, and a replay would not")
         if self._only_looks:

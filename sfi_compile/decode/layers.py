@@ -1,93 +1,60 @@
-"""Serves the `attend` op in the loop's steps. Layers that have one shape and one mask share a state."""
+"""Serves the `attend` op in the loop's steps."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sfi_compile import kernels
 from sfi_compile.config import Config
-from sfi_compile.decode.cache import FP8, Cache
-from sfi_compile.decode.settings import Settings
+from sfi_compile.decode.cache import Cache
+from sfi_compile.decode.exact.costs import DENSE, draft_configs
+from sfi_compile.decode.kinds import Kind
+from sfi_compile.decode.request import Request
 from sfi_compile.kernels.attention import Attention, scale_for
-from sfi_compile.kernels.step import BLOCK, Batch, Policy, Shape, capacity_for, next_power_of_2, round_up
-from sfi_compile.kernels.view import KVView, Sketch
-from sfi_compile.models.anatomy import Site, Store
+from sfi_compile.kernels.common.step import Batch, round_up
+from sfi_compile.kernels.common.view import KVView
+from sfi_compile.models.anatomy import Store
 from sfi_compile.models.boundaries import table_for
-from sfi_compile.models.decoder import Decoder
-from sfi_compile.models.refusals import Unsupported
 from sfi_compile.models.tokenizers import find_tokenizer
 from sfi_compile.runtime import counters
 from sfi_compile.runtime.draft_weights import hint_as_drafted
-from sfi_compile.runtime.drafts import DraftState
-from sfi_compile.runtime.notices import LATENT, LEFT_DENSE, SLIDING, notices_for
+from sfi_compile.runtime.methods import Method
+from sfi_compile.runtime.notices import notices_for
 from sfi_compile.runtime.ops import new_handle
-from sfi_compile.runtime.state import State
+from sfi_compile.runtime.state import new_state
 
-_LATENT_GROUP = 16  # the most query heads that verify on a latent store together; more would not fit in a program
-
-
-class Kind(NamedTuple):
-    shape: Shape  # of one layer
-    window: Store | None  # whose window the rows may outgrow
-    unfit: str | None  # why the kernels cannot take it
-    dense: str | None  # why it reads all that it sees
-    is_latent: bool
-
-
-def kinds_of(decoder: Decoder, cache: Cache, config: Config, settings: Settings) -> list[Kind]:
-    """By site."""
-    kinds, rows, capacity = [], len(cache.rows), capacity_for(cache.layout.capacity)
-    needs = [len(row.marks) + limit for row, limit in zip(cache.rows, settings.limits(rows), strict=True)]
-    # Rounded up, so that calls of about one size share their state and graphs.
-    scratch = min(next_power_of_2(sum(round_up(need, BLOCK) for need in needs)), rows * capacity)
-    for site in decoder.anatomy.sites:
-        store = cache.stores[site.store]
-        heads, sizes = _heads_of(site, store), (store.key_size, store.value_size)
-        shape = Shape(1, rows, heads, site.query_heads // heads, *sizes, capacity, scratch, store.dtype, cache.device)
-        shape = shape if cache.scales_of(site.store) is None else replace(shape, stored=FP8)
-        # Such a small group leaves room for a key that is twice as wide.
-        widest = max(store.key_size // (1 + store.is_latent), store.value_size)
-        window = store if store.window and store.window < max(needs) else None
-        if (unfit := kernels.why_unfit(store.dtype, widest, cache.device)) and settings.exact:
-            raise Unsupported(unfit)
-        reasons = {SLIDING: window, LEFT_DENSE: site.number in config.dense_layers, LATENT: store.is_latent}
-        dense = unfit or next((reason for reason, holds in reasons.items() if holds), None)
-        kinds.append(Kind(shape, window, unfit, dense, store.is_latent))
-    return kinds
-
-
-def _heads_of(site: Site, store: Store) -> int:
-    """A latent store's one head poses as several."""
-    counts = range(1, site.query_heads + 1) if store.is_latent else ()
-    fitting = (count for count in counts if site.query_heads % count == 0 and site.query_heads <= count * _LATENT_GROUP)
-    return next(fitting, store.heads)
+_DENSE = Config(preset="dense")
 
 
 class Layers:
-    """Holds a cache only from `bind` to `release`. Its CUDA graphs serve any other of the same shape."""
+    """The states of all attention layers. It holds a cache only from `bind` to `release`.
 
-    def __init__(
-        self,
-        decoder: Decoder,
-        cache: Cache,
-        kinds: list[Kind],
-        config: Config,
-        exact: bool,
-        attend: Callable[..., Tensor] | None = None,
-    ) -> None:
-        """`attend` replaces that kernel."""
+    Its CUDA graphs serve any other cache of the same shape.
+    """
+
+    def __init__(self, request: Request, kinds: list[Kind], attend: Callable[..., Tensor] | None = None) -> None:
+        """`attend` replaces the dense kernel, in layers with no window."""
+        decoder, cache, config = request.decoder, request.cache, request.config
         self.device, self.handle, self._kinds = decoder.device, new_handle(self), kinds
-        self._sites = decoder.anatomy.sites
-        names, stores = [site.name for site in self._sites], [site.store for site in self._sites]
+        self._sites, self._attend = decoder.anatomy.sites, attend
+        stores = [site.store for site in self._sites]
         self._writes = [stores.index(store) == number for number, store in enumerate(stores)]
-        self.skipped = tuple((name, kind.dense) for name, kind in zip(names, kinds, strict=True) if kind.dense)
-        self.rewritten = tuple(name for name, kind in zip(names, kinds, strict=True) if not kind.dense)
+        self._names: dict[Kind, list[str]] = defaultdict(list)
+        self._places = []
+        for site, kind in zip(self._sites, kinds, strict=True):
+            self._places.append(len(self._names[kind]))
+            self._names[kind].append(site.name)
+        self.skipped = tuple(
+            (site.name, kind.dense) for site, kind in zip(self._sites, kinds, strict=True) if kind.dense
+        )
+        self.rewritten = tuple(name for kind, names in self._names.items() if not kind.dense for name in names)
+
         # Of K, V and the sketch. The spare one aligns each layer's, or Triton would compile for each alignment.
         self._addresses = torch.zeros(len(kinds), 6, dtype=torch.int64, device=self.device)
         self._pages = cache.layout.table.to(self.device, torch.int32) if cache.layout.is_paged else None
@@ -98,51 +65,48 @@ class Layers:
         self._ring_pages = rows[:, None].repeat(1, round_up(turns, 16))
         self._scales = [kind.shape.empty(2, kind.shape.heads) if kind.shape.stored else None for kind in kinds]
         self._views: list[KVView] = []
-        self.sketch_bytes = 0  # of the last call
-        members: dict[Kind, list[int]] = defaultdict(list)
-        for layer, kind in enumerate(kinds):
-            members[kind].append(layer)
-        self._places = [members[kind].index(layer) for layer, kind in enumerate(kinds)]
-        self.states: dict[Kind, Any] = {}
-        for kind, layers in members.items():
-            own, shape = Config(max_interval=1) if kind.dense else config, replace(kind.shape, layers=len(layers))
-            kernel_set = kernels.load_kernels("twin") if kind.unfit else kernels.kernels_for(self.device)
-            if kind.is_latent:
-                kernel_set = replace(kernel_set, attend=kernel_set.attend_latent)
-            if attend is not None and kind.window is None:
-                kernel_set = replace(kernel_set, attend=attend)
-            if exact:
-                self.states[kind] = DraftState(own, shape, kernel_set)
-                continue
-            weight = decoder.embedding
-            table = table_for(own, self.device, partial(find_tokenizer, weight, [decoder.model]), notices_for(weight))
-            tally = counters.counters_for(
-                self.device, () if kind.dense else tuple(names[each] for each in layers), self.skipped
-            )
-            self.states[kind] = State(own, shape, kernel_set, table, tally)
 
-    def bind(self, cache: Cache) -> None:
-        """Sketches last for one call, whose second step makes them. So they follow whatever happens to the cache."""
-        addresses, stored = [], cache.keys_and_values()
-        sketches: dict[int, Sketch | None] = {}
+        # Exact mode's steps are dense, but for its drafts.
+        configs = {DENSE: _DENSE, **draft_configs(config)} if request.settings.exact else {DENSE: config}
+        self._by_phase = {
+            phase: {kind: self._new_state(request, kind, _DENSE if kind.dense else own) for kind in self._names}
+            for phase, own in configs.items()
+        }
+        self.states = self._by_phase[DENSE]
+
+    def _new_state(self, request: Request, kind: Kind, config: Config) -> Method:
+        kernel_set = kernels.load_kernels("reference") if kind.unfit else kernels.kernels_for(self.device)
+        if kind.is_latent:
+            kernel_set = kernel_set.replacing(attend=kernel_set.attend_latent)
+        if self._attend is not None and kind.window is None:
+            kernel_set = kernel_set.replacing(attend=self._attend)
+        weight, names = request.decoder.embedding, tuple(self._names[kind])
+        find = partial(find_tokenizer, weight, [request.decoder.model])
+        table = table_for(config, self.device, find, notices_for(weight))
+        coverage = counters.Coverage(config.method, () if kind.dense else names, self.skipped)
+        tally = counters.counters_for(self.device, coverage)
+        if request.settings.exact:  # where the host counts instead
+            tally = torch.zeros_like(tally)
+        return new_state(config, replace(kind.shape, layers=len(names)), tally, table, kernel_set)
+
+    def bind(self, cache: Cache, sketched_stores: set[int]) -> None:
+        addresses, stored, sketches = [], cache.keys_and_values(), cache.sketch(sketched_stores)
         if self._pages is not None:
             self._pages.copy_(cache.layout.table)
         for site, kind, own, scales in zip(self._sites, self._kinds, self._addresses, self._scales, strict=True):
             if scales is not None:
                 scales.copy_(cache.scales_of(site.store))  # type: ignore[arg-type]
-            state, (keys, values) = self.states[kind], _with_heads(stored[site.store], kind)
-            if not sketches.get(site.store):
-                sketches[site.store] = state.new_sketch(len(keys), keys.shape[2])
+            keys, values = _with_heads(stored[site.store], kind)
             sketch = None if kind.dense else sketches.get(site.store)
             addresses.append([each.data_ptr() for each in (keys, values, *(sketch.tensors if sketch else [keys] * 3))])
             pages = self._ring_pages if kind.window else None if cache.stores[site.store].window else self._pages
-            self._views.append(
-                KVView(keys, values, pages, scales, own[:2], sketch and replace(sketch, addresses=own[2:]))
-            )
+            sketch = sketch and replace(sketch, addresses=own[2:])
+            self._views.append(KVView(keys, values, pages, scales, own[:2], sketch))
         self._addresses[:, :5].copy_(torch.tensor(addresses, device="cpu"))
-        self.sketch_bytes = sum(
-            each.untyped_storage().nbytes() for sketch in sketches.values() if sketch for each in sketch.tensors
-        )
+        sketched = torch.tensor([row.sketched for row in cache.rows], device="cpu").to(self.device)
+        for states in self._by_phase.values():
+            for state in states.values():
+                state.resume(sketched)
 
     def release(self) -> None:
         self._views = []
@@ -152,15 +116,13 @@ class Layers:
             state.open(batch if kind.window is None else _within_window(batch, width, kind.window))
 
     @contextmanager
-    def drafting(self, policy: Policy) -> Iterator[None]:
-        """In exact mode, whose steps are otherwise dense."""
-        for state in self.selecting:
-            state.drafting = policy
+    def drafting(self, draft: str) -> Iterator[None]:
+        """A block whose steps are exact mode's drafts of that name."""
+        self.states = self._by_phase[draft]
         try:
             yield
         finally:
-            for state in self.selecting:
-                state.drafting = None
+            self.states = self._by_phase[DENSE]
 
     def attend(
         self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scale: float | None, *terms: Any
@@ -175,7 +137,7 @@ class Layers:
             state.close()
 
     @property
-    def selecting(self) -> list[Any]:
+    def selecting(self) -> list[Method]:
         """The states of the layers that run SFI."""
         return [state for kind, state in self.states.items() if not kind.dense]
 
@@ -188,7 +150,7 @@ def _with_heads(pair: tuple[Tensor, Tensor], kind: Kind) -> tuple[Tensor, Tensor
 
 
 def _within_window(batch: Batch, width: int, store: Store) -> Batch:
-    """Its rows start at the oldest position that their first token sees."""
+    """The batch, whose rows start at the oldest position that their first token sees."""
     fed = (batch.lengths - (1 if batch.queries is None else batch.queries)).clamp(min=0)
     firsts, oldest = store.oldest_seen(fed), None
     if batch.queries is not None:

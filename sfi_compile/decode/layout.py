@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sfi_compile.kernels.step import BLOCK
+from sfi_compile.kernels.common.step import BLOCK
 
 PAGE = BLOCK
 _LEAST_BUCKET = 512

@@ -5,23 +5,21 @@ long as every row's choice is its draft.
 """
 
 from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sfi_compile.decode.exact.costs import DENSE
+from sfi_compile.decode.loop import Loop
 from sfi_compile.decode.transcript import Column, Taken
 
-if TYPE_CHECKING:
-    from sfi_compile.decode.loop import Loop
 
-
-def run_in_lockstep(loop: "Loop", first_logits: Tensor) -> Iterator[Column]:
+def run_in_lockstep(loop: Loop, first_logits: Tensor) -> Iterator[Column]:
     transcript, drafter, rounds = loop.transcript, loop.drafter, loop.engine.rounds
     no_drafts: list[list[int]] = [[] for _ in transcript.left]
     rounds.take(*(yield from _choose(loop, first_logits, no_drafts))[:2])
-    while any(transcript.left) and not loop.watch.is_over():
+    while any(transcript.left) and not loop.request.watch.is_over():
         plan, before = None if drafter is None else drafter.plan(), (list(transcript.lengths), list(transcript.left))
         if drafter is None or plan is None:
             with loop.replays.timing(DENSE):
@@ -41,14 +39,14 @@ def run_in_lockstep(loop: "Loop", first_logits: Tensor) -> Iterator[Column]:
 
 
 def _choose(
-    loop: "Loop", logits: Tensor, drafts: list[list[int]], slow_share: Any = None
+    loop: Loop, logits: Tensor, drafts: list[list[int]], slow_share: Any = None
 ) -> Generator[Column, None, tuple[Tensor, int, list[Taken]]]:
     """From `logits` [B, W, V]. Returns the tokens [B, count], that count, and what each row took."""
     transcript, rounds = loop.transcript, loop.engine.rounds
     columns: list[Tensor] = []
     got: list[list[int]] = [[] for _ in drafts]
     for place in range(logits.shape[1]):
-        columns.append(rounds.sampler.pick(loop.rules.scores_of(logits[:, place]), rounds.made + place))
+        columns.append(rounds.sampler.pick(loop.request.rules.scores_of(logits[:, place]), rounds.made + place))
         taken = transcript.taken_from(rounds.sampler.reported(columns[-1]).tolist())
         stand = [each.tokens == draft[place : place + 1] for each, draft in zip(taken, drafts, strict=True)]
         was_drafted = place < max(map(len, drafts)) and all(stand[row] for row, each in enumerate(taken) if each.number)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sfi_compile.kernels.step import round_up
+from sfi_compile.kernels.common.step import round_up
 from sfi_compile.torch_private.tensors import fused_attention_with_log_sums
 
 _ALIGNMENT = 8  # of the head sizes that torch's GPU kernels take

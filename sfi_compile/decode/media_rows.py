@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from sfi_compile.decode.cache import Cache
-from sfi_compile.kernels.checksum.twin import checksums
+from sfi_compile.kernels.checksum.checksum_reference import checksums
 
 
 def without_other_media(cache: Cache, shared: np.ndarray) -> np.ndarray:

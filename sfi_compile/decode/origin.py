@@ -38,5 +38,7 @@ def _checksums(tensors: list[Tensor]) -> list[int]:
         has_kernel = device.type == "cuda" and importlib.util.find_spec("triton") is not None
         own = [each for each, place in zip(tensors, devices, strict=True) if place == device]
         with made_current(device):
-            by_device[device] = iter(kernels.load_kernels("kernel" if has_kernel else "twin").checksums(own).tolist())
+            by_device[device] = iter(
+                kernels.load_kernels("triton" if has_kernel else "reference").checksums(own).tolist()
+            )
     return [next(by_device[device]) for device in devices]

@@ -1,7 +1,6 @@
 """Feeds prompts into a cache, in chunks."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -36,7 +35,7 @@ class Prefill:
         for rows, start, stops in self._groups(prompts):
             if self._watch.is_cancelled():
                 return None
-            self._mark_unsettled(rows)
+            cache.unsettle(rows)
             after = _feed(self._decoder, cache, prompts[rows], rows, start, stops)
             for number, stop in enumerate(stops, rows.start):
                 logits[number] = after[number - rows.start]
@@ -47,7 +46,7 @@ class Prefill:
     def feed_with_media(self, prompts: list[Prompt], ids: Tensor, mask: Tensor, media: Mapping[str, Any]) -> Tensor:
         """All at once, into empty rows."""
         decoder, cache, rows = self._decoder, self._cache, slice(0, len(prompts))
-        self._mark_unsettled(rows)
+        cache.unsettle(rows)
         layers = layers_holding(cache.states, decoder.anatomy.cache_layers, has_history=False)
         inputs = ids.to(decoder.device), mask.to(decoder.device), media
         logits, following = feed_with_media(decoder, *inputs, Writer(cache, rows, 0, mask).write, layers)
@@ -103,13 +102,9 @@ class Prefill:
             writer.write(store, keys, values)
         self._note(number, prompt.marks[:count])
 
-    def _mark_unsettled(self, rows: slice) -> None:
-        """If the pass fails, their local state is half-way."""
-        self._cache.rows[rows] = [replace(row, is_live=False) for row in self._cache.rows[rows]]
-
     def _note(self, number: int, marks: Tensor, **media: Any) -> None:
-        rotary, row = self._decoder.rotary, self._cache.rows[number].extended(marks, densely=True)
-        self._cache.rows[number] = replace(row, regime=rotary.regime(rotary.longest), **media)
+        rotary = self._decoder.rotary
+        self._cache.extend(number, marks, densely=True, regime=rotary.regime(rotary.longest), **media)
 
 
 def _feed(decoder: Decoder, cache: Cache, prompts: list[Prompt], rows: slice, start: int, stops: list[int]) -> Tensor:

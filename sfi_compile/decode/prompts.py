@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sfi_compile.decode.settings import Settings
-from sfi_compile.kernels.noise.twin import mixed
+from sfi_compile.kernels.token_sampling.noise_reference import mixed
 from sfi_compile.models.adapters import Virtual
 from sfi_compile.models.decoder import Decoder
 

@@ -20,9 +20,9 @@ Timings = list[tuple[Any, float | None]]  # seconds a run, or None for a part th
 class Replays:
     """For one call. `graphs` may hold those of earlier calls, and gets this one's."""
 
-    def __init__(self, graphs: Graphs, forward: Forward, device: torch.device) -> None:
-        self._graphs, self._forward, self._device = graphs, forward, device
-        self._on_gpu, self.has_failed = device.type == "cuda", False
+    def __init__(self, graphs: Graphs, forward: Forward) -> None:
+        self._graphs, self.forward, self._device = graphs, forward, forward.device
+        self._on_gpu, self.has_failed = forward.device.type == "cuda", False
         self._runs: Counter[Hashable] = Counter()
         self._spans: list[tuple[Hashable, int, Any, Any]] = []
 
@@ -33,11 +33,11 @@ class Replays:
         """
         self._runs[part] += 1
         if self._runs[part] == 1:
-            if part in self._graphs and (held := self._graphs[part][0]) and held != self._forward.foresee(work):
+            if part in self._graphs and (held := self._graphs[part][0]) and held != self.forward.foresee(work):
                 del self._graphs[part]
             if part not in self._graphs:
                 return work()
-        if part not in self._graphs and self._on_gpu and self._forward.can_replay and not self.has_failed:
+        if part not in self._graphs and self._on_gpu and self.forward.can_replay and not self.has_failed:
             self._capture(part, work)
         if part not in self._graphs:
             return work()
@@ -45,10 +45,10 @@ class Replays:
         return graph.outputs
 
     def _capture(self, part: Hashable, work: Callable[[], Any]) -> None:
-        self._forward.last_run = ()
+        self.forward.last_run = ()
         try:
             graph = CapturedWork(work, self._device)
-            self._graphs[part] = self._forward.last_run, graph
+            self._graphs[part] = self.forward.last_run, graph
         except RuntimeError as error:
             self.has_failed = True
             warn_of_no_graphs(first_line(error))

@@ -8,7 +8,7 @@ from torch import Tensor
 from sfi_compile.decode.sampling import Sampler
 from sfi_compile.decode.settings import Settings
 from sfi_compile.decode.transcript import Transcript
-from sfi_compile.kernels.step import Batch
+from sfi_compile.kernels.common.step import Batch
 
 
 class Outcome(NamedTuple):
@@ -23,13 +23,12 @@ class Rounds:
         self.made, self._limit = torch.zeros_like(self.newest), torch.zeros_like(self.newest)  # of new tokens
         slots = torch.arange(rows, dtype=torch.int32, device=device)
         # A length includes the newest token, and is 0 once the row has ended.
-        self.batch = Batch(slots, torch.zeros_like(slots), self.newest[:, 0], torch.zeros_like(slots))
+        self.batch = Batch(slots, torch.zeros_like(slots), self.newest[:, 0])
 
     def begin(self, settings: Settings, transcript: Transcript, ids: Tensor) -> None:
         """After the prompts."""
         self.sampler.load(settings, ids)
         self.batch.lengths.copy_(torch.tensor(transcript.lengths, device="cpu"))
-        self.batch.is_new.fill_(1)
         self.made.fill_(settings.made)
         self._limit.copy_(settings.made + torch.tensor(transcript.left, device="cpu")[:, None])
 

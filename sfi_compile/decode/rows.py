@@ -5,12 +5,15 @@ a *checkpoint*, which is a copy of it.
 """
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from sfi_compile.kernels.common.step import BLOCK
 
 _WORTH_A_SEARCH = 128  # positions that a prompt's own row leaves to be fed
 _CHECKPOINT_SPACING = 64  # positions that are fed again rather than given a checkpoint of their own
@@ -25,6 +28,7 @@ class Checkpoint(NamedTuple):
 class Row:
     marks: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.int64, device="cpu"))  # as in `Prompt`
     exact_count: int = 0  # of its positions that are the dense model's, with no fast step behind them
+    sketched: int = 0  # of its first blocks, in whichever sketch the cache has
     rewinds: bool = True  # its local state, if any, serves every shorter length too
     is_live: bool = True  # that state is the one after its last position
     checkpoints: tuple[Checkpoint, ...] = ()
@@ -48,16 +52,18 @@ class Row:
     def cut_to(self, count: int) -> "Row":
         if not count:
             return Row()
-        checkpoints = tuple(each for each in self.checkpoints if each.length <= count)
-        is_live = self.is_live and count == len(self.marks)
-        exact_count = min(self.exact_count, count)
         return replace(
-            self, marks=self.marks[:count], exact_count=exact_count, is_live=is_live, checkpoints=checkpoints
+            self,
+            marks=self.marks[:count],
+            exact_count=min(self.exact_count, count),
+            sketched=min(self.sketched, count // BLOCK),
+            is_live=self.is_live and count == len(self.marks),
+            checkpoints=tuple(each for each in self.checkpoints if each.length <= count),
         )
 
-    def extended(self, marks: Tensor, densely: bool, is_live: bool = True) -> "Row":
+    def extended(self, marks: Tensor, densely: bool) -> "Row":
         is_exact = densely and self.exact_count == len(self.marks)
-        return replace(self, marks=marks, exact_count=len(marks) if is_exact else self.exact_count, is_live=is_live)
+        return replace(self, marks=marks, exact_count=len(marks) if is_exact else self.exact_count, is_live=True)
 
     def lacks_checkpoint_at(self, length: int) -> bool:
         newest = self.checkpoints[-1].length if self.checkpoints else -_CHECKPOINT_SPACING
@@ -77,7 +83,7 @@ class Match(NamedTuple):
     reused: int  # of those, that can be reused
 
 
-def best_matches(rows: list[Row], shared: np.ndarray, lengths: list[int], regime: int, exact: bool) -> list[Match]:
+def best_matches(rows: Sequence[Row], shared: np.ndarray, lengths: list[int], regime: int, exact: bool) -> list[Match]:
     """For prompts of those `lengths`, the row of which each can reuse most. Its own row comes first."""
 
     def match(prompt: int, row: int) -> Match:

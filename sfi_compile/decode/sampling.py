@@ -11,9 +11,9 @@ from torch import Tensor
 
 from sfi_compile.decode.settings import Settings
 from sfi_compile.kernels import kernels_for, load_kernels
-from sfi_compile.kernels.sampling import LONGEST_SHORTLIST, Cuts
-from sfi_compile.kernels.sampling.twin import race, shortlist
-from sfi_compile.kernels.step import round_up
+from sfi_compile.kernels.common.step import round_up
+from sfi_compile.kernels.token_sampling import LONGEST_SHORTLIST, Cuts
+from sfi_compile.kernels.token_sampling.top_k_reference import race, shortlist
 
 # Top-k keeps every token that ties with the k-th, and 16-bit logits often tie.
 _ROOM_FOR_TIES = 64
@@ -48,7 +48,7 @@ class Stages(NamedTuple):
 
 class Sampler:
     def __init__(self, stages: Stages, rows: int, vocabulary: int, device: torch.device) -> None:
-        self.stages, self._kernels = stages, kernels_for(device) if stages.samples else load_kernels("twin")
+        self.stages, self._kernels = stages, kernels_for(device) if stages.samples else load_kernels("reference")
         self._seeds = torch.zeros(rows, dtype=torch.int64, device=device)
         self._tokens = torch.arange(vocabulary * stages.samples, device=device)
         self._numbers = torch.zeros(4, rows, 1, 1, dtype=torch.float32, device=device)

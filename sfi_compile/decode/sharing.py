@@ -6,18 +6,16 @@ row holds yet. It is fed first, once.
 
 import warnings
 from collections import defaultdict
-from dataclasses import replace
 
 from torch import Tensor
 
 from sfi_compile.checks import SFIWarning
-from sfi_compile.decode.cache import Cache
 from sfi_compile.decode.layout import PAGE
 from sfi_compile.decode.media_rows import without_other_media
 from sfi_compile.decode.prefill import Prefill
 from sfi_compile.decode.prompts import Prompt
+from sfi_compile.decode.request import Request
 from sfi_compile.decode.rows import Match, best_matches, common_length, common_lengths
-from sfi_compile.models.decoder import Decoder
 from sfi_compile.models.media import has_placeholders
 
 _LEAST_SPARED = 512  # tokens, for which a trunk is worth a pass of its own
@@ -26,9 +24,10 @@ _MARGIN = 16
 
 
 class Sharing:
-    def __init__(self, decoder: Decoder, cache: Cache, prefill: Prefill, exact: bool, is_kept: bool) -> None:
+    def __init__(self, request: Request, prefill: Prefill, is_kept: bool) -> None:
         """`is_kept` says that the caller may use the cache again."""
-        self._decoder, self._cache, self._prefill, self._exact, self._is_kept = decoder, cache, prefill, exact, is_kept
+        self._decoder, self._cache, self._exact = request.decoder, request.cache, request.settings.exact
+        self._prefill, self._is_kept = prefill, is_kept
 
     def matches(self, prompts: list[Prompt], needs_logits: bool) -> list[Match]:
         """A prompt's last token is fed again if its logits are needed."""
@@ -68,10 +67,10 @@ class Sharing:
         kept = [(match.row, match.reused) for match in matches]
         cache.arrange(kept, needs)
         stops = [max(len(prompt) - _MARGIN, 0) for prompt in prompts]
-        cache.rows = [
-            replace(row, stem=stem, turn=stop if starts_turn else row.turn)
-            for row, stem, stop, starts_turn in zip(cache.rows, stems, stops, start_turns, strict=True)
-        ]
+        for number, (row, stem, stop, starts_turn) in enumerate(
+            zip(cache.rows, stems, stops, start_turns, strict=True)
+        ):
+            cache.begin_turn(number, stem, stop if starts_turn else row.turn)
         if self._is_kept and cache.local:
             cache.take_checkpoints(kept)
             stops = [stop * row.lacks_checkpoint_at(stop) for stop, row in zip(stops, cache.rows, strict=True)]

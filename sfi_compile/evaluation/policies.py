@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sfi_compile import Config
-from sfi_compile.instruments import Attention, KVView, Step, kernels_for
+from sfi_compile.instruments import Attention, Batch, KVView, kernels_for
 
 DENSE = "dense"
 FP8 = "FP8 cache"
@@ -39,9 +39,9 @@ class Window:
         hidden = (ages < 1) | ((ages > self.width - self.sink) & (positions >= self.sink))
         return hidden.to(dtype) * torch.finfo(dtype).min
 
-    def __call__(self, attention: Attention, step: Step, *others: Any) -> Tensor:
-        mask = self.mask(step.batch.lengths, attention.view.keys.shape[2], attention.query.dtype)
-        return kernels_for(mask.device).attend(replace(attention, bias=mask), step, *others)
+    def __call__(self, attention: Attention, batch: Batch) -> Tensor:
+        mask = self.mask(batch.lengths, attention.view.keys.shape[2], attention.query.dtype)
+        return kernels_for(mask.device).attend(replace(attention, bias=mask), batch)
 
 
 class RoundedAttention:
@@ -54,9 +54,9 @@ class RoundedAttention:
         self._in_place = in_place
         self._layers: dict[int, list[tuple[Tensor, Tensor]]] = {}
 
-    def __call__(self, attention: Attention, step: Step, *others: Any) -> Tensor:
+    def __call__(self, attention: Attention, batch: Batch) -> Tensor:
         exact = attention.view.keys, attention.view.values
-        lengths = step.batch.lengths
+        lengths = batch.lengths
         if (layer := exact[0].data_ptr()) not in self._layers:
             self._layers[layer] = [self.round_all(each, lengths.tolist()) for each in exact]
         rows = torch.arange(len(lengths), device=lengths.device)
@@ -64,7 +64,7 @@ class RoundedAttention:
         for source, (rounded, scale) in zip(exact, self._layers[layer], strict=True):
             rounded[rows, :, newest] = to_fp8(source[rows, :, newest], scale)
         (keys, _), (values, _) = self._layers[layer]
-        return kernels_for(lengths.device).attend(replace(attention, view=KVView(keys, values)), step, *others)
+        return kernels_for(lengths.device).attend(replace(attention, view=KVView(keys, values)), batch)
 
     def round_all(self, cache: Tensor, lengths: list[int]) -> tuple[Tensor, Tensor]:
         """A layer's K or V after rounding, and its scale."""

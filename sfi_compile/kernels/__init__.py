@@ -1,7 +1,7 @@
-"""Triton kernels, in a folder for each job. `kernel.py` holds a kernel and its launch, and `twin.py` its PyTorch twin.
+"""Triton kernels, in a folder for each method or job. `NAME.py` has a kernel, and `NAME_reference.py` its reference.
 
-A twin has the same signature as the launch. It is the specification, and what runs off the GPU, but
-for what `cpu/` has in C.
+A reference is plain PyTorch with the signature of the kernel's launch. It is the specification, and what runs off the
+GPU, but for what `cpu/` has in C.
 
 Kernels take their arguments in named groups. Triton 3.6 needs these to be flat NamedTuples, with no field called
 `values` or `type`, and no bool but a constexpr. It cannot compare one with None either, so a group that a launch does
@@ -11,59 +11,41 @@ without is passed as `absent(Group)`, and the kernel looks at a field.
 import functools
 import importlib
 import importlib.util
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 _FUNCTIONS = {
-    "masks": ("read_mask", "save_probes"),
-    "schedule": ("open_step", "close_step"),
-    "pieces": ("deal",),
-    "guard": ("prepare", "note_misses", "note_far"),
-    "sketch": ("aim",),
-    "scan": ("scan",),
-    "draw": ("draw",),
-    "attention": ("attend",),
-    "latent": ("attend_latent",),
-    "verification": ("verify",),
-    "scores": ("lookahead_scores", "paper_scores"),
-    "selection": ("top_k", "pack"),
-    "linear": ("project",),
-    "noise": ("waits",),
-    "sampling": ("sample",),
-    "checksum": ("checksums",),
+    "common.store": ("store_kv",),
+    "common.counts": ("count_step",),
+    "attention.decode": ("attend",),
+    "attention.latent": ("attend_latent",),
+    "attention.multi_query": ("attend_multi_query",),
+    "sampled.schedule": ("open_sampled",),
+    "sampled.sketch": ("sketch_blocks",),
+    "sampled.scan_query": ("make_scan_query",),
+    "sampled.scan": ("scan",),
+    "sampled.attend": ("attend_sampled",),
+    "slow_fast.schedule": ("open_slow_fast",),
+    "slow_fast.scores": ("paper_scores",),
+    "slow_fast.top_k": ("top_k", "pack"),
+    "masks.read_mask": ("read_mask", "save_probes"),
+    "linear.project": ("project",),
+    "token_sampling.noise": ("waits",),
+    "token_sampling.top_k": ("sample",),
+    "checksum.checksum": ("checksums",),
 }
-_IN_C = ("prepare", "aim", "scan", "attend", "note_misses", "lookahead_scores", "top_k")
+_IN_C = ("store_kv", "attend", "make_scan_query", "scan", "attend_sampled")
 _WIDEST_HEAD = 1024  # bytes; a tile of wider ones does not fit in shared memory
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
-@dataclass(frozen=True)
-class Kernels:
-    read_mask: Callable[..., None]
-    save_probes: Callable[..., None]
-    open_step: Callable[..., None]
-    close_step: Callable[..., None]
-    deal: Callable[..., None]
-    prepare: Callable[..., None]
-    note_misses: Callable[..., None]
-    note_far: Callable[..., None]
-    aim: Callable[..., None]
-    scan: Callable[..., None]
-    draw: Callable[..., None]
-    attend: Callable[..., torch.Tensor]
-    attend_latent: Callable[..., torch.Tensor]
-    verify: Callable[..., torch.Tensor]
-    lookahead_scores: Callable[..., None]
-    paper_scores: Callable[..., None]
-    top_k: Callable[..., None]
-    pack: Callable[..., None]
-    project: Callable[..., list[torch.Tensor]]
-    waits: Callable[..., torch.Tensor]
-    sample: Callable[..., tuple[torch.Tensor, torch.Tensor]]
-    checksums: Callable[..., torch.Tensor]
+class Kernels(SimpleNamespace):
+    """One implementation of every function in `_FUNCTIONS`."""
+
+    def replacing(self, **functions: Any) -> "Kernels":
+        return Kernels(**vars(self) | functions)
 
 
 def absent(group: Any) -> Any:
@@ -72,16 +54,17 @@ def absent(group: Any) -> Any:
 
 @functools.cache
 def load_kernels(flavour: str) -> Kernels:
-    """`flavour` is "twin", "kernel" or "cpu". Loading is lazy because Triton is not on every platform."""
+    """The "reference", "triton" or "cpu" set. Loading is lazy because Triton is not on every platform."""
     if flavour == "cpu":
         launch = importlib.import_module(f"{__name__}.cpu.launch")
-        return replace(load_kernels("twin"), **{name: getattr(launch, name) for name in _IN_C})
-    modules = {job: importlib.import_module(f"{__name__}.{job}.{flavour}") for job in _FUNCTIONS}
+        return load_kernels("reference").replacing(**{name: getattr(launch, name) for name in _IN_C})
+    suffix = {"triton": "", "reference": "_reference"}[flavour]
+    modules = {job: importlib.import_module(f"{__name__}.{job}{suffix}") for job in _FUNCTIONS}
     return Kernels(**{name: getattr(modules[job], name) for job, names in _FUNCTIONS.items() for name in names})
 
 
 def kernels_for(device: torch.device) -> Kernels:
-    return load_kernels({"cuda": "kernel", "cpu": "cpu"}.get(device.type, "twin"))
+    return load_kernels({"cuda": "triton", "cpu": "cpu"}.get(device.type, "reference"))
 
 
 def why_unfit(dtype: torch.dtype, widest_head: int, device: torch.device) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from sfi_compile.config import Config
-from sfi_compile.kernels.schedule import BoundaryTable
+from sfi_compile.kernels.slow_fast import BoundaryTable
 from sfi_compile.runtime.boundaries import table_from_bytes, table_from_ids
 from sfi_compile.runtime.notices import Notices
 
@@ -16,14 +16,10 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _tables: weakref.WeakKeyDictionary[Any, dict[torch.device, BoundaryTable]] = weakref.WeakKeyDictionary()
 
 
-def wants_trigger(config: Config) -> bool:
-    return config.reuse and config.trigger != "interval" and config.max_interval > 1
-
-
 def table_for(
     config: Config, device: torch.device, find_tokenizer: Callable[[], Any], notices: Notices
 ) -> BoundaryTable | None:
-    if not wants_trigger(config):
+    if not config.watches_tokens:
         return None
     if config.boundary_ids is not None:
         return table_from_ids(tuple(config.boundary_ids), device)

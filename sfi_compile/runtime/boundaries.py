@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from sfi_compile.kernels.schedule import BoundaryTable
+from sfi_compile.kernels.slow_fast import BoundaryTable
 
 # Latin, CJK (full, half and small width), Devanagari, Arabic, Greek, Armenian, Ethiopic, Myanmar, Khmer, doubled.
 TERMINATORS = ".?!;" "。！？；．｡﹒﹔﹖﹗" "।॥" "؟؛۔" "\u037e" "։" "።፧፤" "။" "។" "‼⁇⁈⁉"  # fmt: skip

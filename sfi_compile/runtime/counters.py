@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -27,14 +26,15 @@ class Counts(NamedTuple):
     accepted: int = 0
 
 
-@dataclass(frozen=True)
-class Activity:
-    layers: tuple[str, ...]
+class Coverage(NamedTuple):
+    """Whose steps a counter tensor counts."""
+
+    method: str
+    layers: tuple[str, ...]  # that ran it
     skipped: Skipped
-    counts: Counts
 
 
-_Key = tuple[torch.device, tuple[str, ...], Skipped]
+_Key = tuple[torch.device, Coverage]
 Snapshot = dict[_Key, list[int]]
 
 # Never freed: a captured graph may write to a counter at any time, and a report may outlive every cache.
@@ -42,12 +42,12 @@ _counters: dict[_Key, Tensor] = {}
 _lock = threading.Lock()
 
 
-def counters_for(device: torch.device, layers: tuple[str, ...], skipped: Skipped) -> Tensor:
+def counters_for(device: torch.device, coverage: Coverage) -> Tensor:
     with _lock:
-        if (device, layers, skipped) not in _counters:
+        if (device, coverage) not in _counters:
             with torch.inference_mode(False):
-                _counters[device, layers, skipped] = torch.zeros(len(Counts._fields), dtype=torch.int64, device=device)
-        return _counters[device, layers, skipped]
+                _counters[device, coverage] = torch.zeros(len(Counts._fields), dtype=torch.int64, device=device)
+        return _counters[device, coverage]
 
 
 def by_reason(skipped: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
@@ -59,12 +59,12 @@ def by_reason(skipped: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
 
 
 def count_dense_step(skipped: Skipped) -> None:
-    """For a graph with nothing rewritten, where no kernel of ours could count."""
-    counters_for(torch.device("cpu"), (), skipped)[0] += 1
+    """Counts a step of a graph with nothing rewritten, where no kernel of ours could count."""
+    counters_for(torch.device("cpu"), Coverage("dense", (), skipped))[0] += 1
 
 
 def add(counters: Tensor, counts: list[int]) -> None:
-    """From the host, to counters on the CPU."""
+    """Adds from the host, to counters on the CPU."""
     with _lock:
         counters += torch.tensor(counts, device="cpu")
 
@@ -72,16 +72,16 @@ def add(counters: Tensor, counts: list[int]) -> None:
 def snapshot() -> Snapshot:
     with _lock:
         counters = dict(_counters)
-    for device in {device for device, _, _ in counters if device.type == "cuda"}:
+    for device in {device for device, _ in counters if device.type == "cuda"}:
         torch.cuda.synchronize(device)
     return {key: tensor.tolist() for key, tensor in counters.items()}
 
 
-def between(start: Snapshot, end: Snapshot) -> list[Activity]:
+def between(start: Snapshot, end: Snapshot) -> list[tuple[Coverage, Counts]]:
     activities = []
     for key, after in end.items():
         before = start.get(key, [0] * len(after))
         counts = Counts(*(now - then for now, then in zip(after, before, strict=True)))
         if counts.steps:
-            activities.append(Activity(key[1], key[2], counts))
+            activities.append((key[1], counts))
     return activities

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from sfi_compile.kernels import kernels_for
 from sfi_compile.kernels.attention import empty_output
-from sfi_compile.kernels.linear import twin
+from sfi_compile.kernels.linear import project_reference
 from sfi_compile.runtime.draft_weights import as_drafted, hint_as_drafted
 
 # Part of Inductor's cache key. Raise it with any change to a schema or a fake.
@@ -27,7 +27,7 @@ _by_number: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary(
 
 
 def new_handle(server: Any = None) -> Tensor:
-    """`server` has a `device`, and a method for each op that it is called with."""
+    """A handle for `server`, which has a `device`, and a method for each op that it is called with."""
     number = next(_numbers)
     if server is not None:
         _by_number[number] = server
@@ -43,7 +43,7 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any] = lamb
 
 
 def define_served(name: str, arguments: str, result: str = "()", fake: Callable[..., Any] = lambda *args: None) -> Any:
-    """The op takes a handle after the `arguments`."""
+    """An op that takes a handle after the `arguments`."""
 
     def run(*args: Any) -> Any:
         server = _by_number[int(args[-1])]
@@ -54,12 +54,12 @@ def define_served(name: str, arguments: str, result: str = "()", fake: Callable[
 
 
 def made_current(device: torch.device) -> AbstractContextManager:
-    """Triton launches on the current device."""
+    """A block in which that device is the current one, on which Triton launches."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def _without_autocast(device: torch.device) -> AbstractContextManager:
-    """It would round the twins' float32 logits."""
+    """A block with autocast off, which would round the references' float32 logits."""
     return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
 
 
@@ -93,5 +93,5 @@ project = define(
     "project(Tensor hidden, Tensor[] weights, Tensor[] biases, bool gated, Tensor? squares=None, float epsilon=0, "
     "Tensor? residual=None, Tensor? norm_weight=None, Tensor? upcoming=None, Tensor[]? scales=None) -> Tensor[]",
     _project,
-    twin.project,
+    project_reference.project,
 )

@@ -45,7 +45,7 @@ def logits_and_packing(attend, tokens, edit=None, **options):
         logits = run(model, tokens, step)
     assert report.rewritten == 2 and report.slow_share < 0.6
     (state,) = store.states_of(model.layers[-1].keys)
-    return logits, bool(state.buffers.state.packed)
+    return logits, bool(state.buffers.state._packed)
 
 
 def test_a_cache_that_only_grows_is_packed():

@@ -87,7 +87,7 @@ def test_state_is_freed_with_the_cache(cache):
         buffers = weakref.ref(store.states_of(cache.layers[-1].keys)[0].buffers)
         gc.collect()
         assert buffers() is not None
-        assert buffers().size_in_bytes() > buffers().state.size_in_bytes() + buffers().batch.positions.nbytes
+        assert buffers().nbytes > buffers().state.nbytes + buffers().batch.positions.nbytes
         del cache
         gc.collect()
         assert buffers() is None

@@ -32,6 +32,7 @@ from kernel_rig import DEVICE
 import sfi_compile
 from examples.own_selector import attention_and_key_norm
 from sfi_compile import kernels
+from sfi_compile.adapter import cache_state
 
 
 def check(model, cache, tokens, prompt_length=PROMPT, mask=None, options=SMALL):
@@ -117,7 +118,7 @@ def test_a_short_prompt_that_outgrows_the_budget_and_its_buffers(layout):
 @pytest.mark.slow
 def test_triton_kernels_follow_the_method_end_to_end(options, length, steps, monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr(kernels, "kernels_for", lambda device: kernels.load_kernels("kernel"))
+    monkeypatch.setattr(cache_state, "kernels_for", lambda device: kernels.load_kernels("triton"))
     model, tokens = tiny_model(), random_tokens(2, length + steps)
     check(model, "static", tokens, length, left_padding(tokens, 0, 17), options)
 

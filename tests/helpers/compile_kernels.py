@@ -17,35 +17,34 @@ from triton.backends.compiler import GPUTarget
 
 from sfi_compile import Config
 from sfi_compile.adapter.cache_state import CacheState
-from sfi_compile.kernels import load_kernels, overlap, ptx
+from sfi_compile.kernels import load_kernels
 from sfi_compile.kernels.attention import Attention
-from sfi_compile.kernels.sampling import Cuts
-from sfi_compile.kernels.step import Batch, Shape
-from sfi_compile.kernels.view import KVView
+from sfi_compile.kernels.common import overlap, ptx
+from sfi_compile.kernels.common.step import Batch, Shape
+from sfi_compile.kernels.common.view import KVView
+from sfi_compile.kernels.sampled import empty_sketch
+from sfi_compile.kernels.token_sampling import Cuts
 from sfi_compile.runtime import boundaries
-from sfi_compile.runtime.drafts import DraftState
-from sfi_compile.runtime.state import State
+from sfi_compile.runtime.state import needs_sketch, new_state
 
-CLASSIC = {"preset": "classic"}
+PAPER, DENSE = {"preset": "paper"}, {"preset": "dense"}
 SMALL = {"selected": 512}  # so that a scan pays
 # dtype, query heads per KV head, head size, mask dtype, options, and whether every variant of the logits is on
 CASES = [
-    (torch.bfloat16, 2, 128, torch.bool, CLASSIC),
-    (torch.bfloat16, 4, 128, torch.bool, CLASSIC | {"selected": 4096}),
-    (torch.float16, 7, 80, torch.float16, {"preset": "paper"}),
-    (torch.float32, 1, 256, None, {"trigger": "interval", "guard": 0.5}),
-    (torch.bfloat16, 2, 512, torch.float32, {"guard": 0.5, "layout": "packed"}, True),
-    (torch.float16, 7, 80, torch.float16, SMALL | {"sketch_bits": 4, "reuse": True}),
+    (torch.bfloat16, 2, 128, torch.bool, PAPER),
+    (torch.float16, 7, 80, torch.float16, PAPER | {"layout": "indexed", "trigger": "sentence_start"}),
+    (torch.bfloat16, 2, 512, torch.float32, PAPER | {"trigger": "interval"}, True),
+    (torch.float32, 1, 256, None, SMALL),
     (torch.bfloat16, 2, 512, torch.float32, SMALL, True),
 ]
 # dtype, query heads per KV head, head size, tokens a row, options, and a paged cache's dtype and page
 OWN_CASES = [
-    (torch.bfloat16, 2, 128, 1, CLASSIC),
+    (torch.bfloat16, 2, 128, 1, PAPER),
     (torch.bfloat16, 4, 128, 1, SMALL),
     (torch.bfloat16, 4, 128, 1, SMALL, torch.bfloat16, 128),
-    (torch.bfloat16, 4, 128, 1, {"max_interval": 1}, torch.float8_e5m2),
-    (torch.bfloat16, 4, 128, 16, {}),
-    (torch.float32, 1, 256, 2, {}),
+    (torch.bfloat16, 4, 128, 1, DENSE, torch.float8_e5m2),
+    (torch.bfloat16, 4, 128, 16, DENSE),
+    (torch.float32, 1, 256, 2, DENSE),
 ]
 
 
@@ -78,13 +77,13 @@ def run_step(dtype, group, head_size, mask_dtype, options, is_varied=False):
     device = torch.device("cpu")
     table = None if options.get("trigger") == "interval" else boundaries.table_from_ids((1,), device)
     state = CacheState(Config(**options), 2, table, torch.zeros(6, dtype=torch.int64))
-    state.restart_with(Config(**options), load_kernels("kernel"))
+    state.kernels = load_kernels("triton")
     query, keys = (torch.zeros(2, *size, head_size, dtype=dtype) for size in ((2 * group, 1), (2, 4096)))
     mask = mask_dtype and torch.zeros(2, 2 * group if is_varied else 1, 1, 4096, dtype=mask_dtype)
     values, cap, sinks = (keys[..., :192], 50.0, query[..., :1]) if is_varied else (keys, None, None)
     bias = None if mask_dtype == torch.bool else mask
     state.trigger(query, mask, torch.zeros(2, 1, dtype=torch.int64), keys, values.shape[3])
-    state.buffers.state.step.slow.fill_(1)  # as no kernel runs; on a CPU the Selector is otherwise skipped
+    state.buffers.state.step.selects.fill_(1)  # as no kernel runs; on a CPU the Selector is otherwise skipped
     state.attend(0, query, keys, values, None, bias, cap, sinks, torch.zeros(32, 64, dtype=dtype))
     state.join([keys], [values])
 
@@ -99,40 +98,33 @@ def run_own_step(dtype, group, head_size, width, options, stored=None, page=16):
         view = KVView(
             pages, pages, torch.zeros(2, 256, dtype=torch.int32), None if stored == dtype else torch.ones(2, 2)
         )
-    shared = (
-        Config(**options),
-        Shape(2, 2, 2, group, head_size, head_size, 4096, 8192, dtype, ones.device, stored, stored is not None),
-        load_kernels("kernel"),
-    )
-    state = DraftState(*shared) if width > 1 else State(*shared, None, torch.zeros(6, dtype=torch.int64))
-    if width == 1:
-        view = replace(view, sketch=state.new_sketch(len(view.keys), view.keys.shape[2]))
-    state.open(Batch(ones, ones, None, ones, ones if width > 1 else None, oldest=ones if width == 2 else None))
-    if width == 1:
-        state.step.slow.fill_(1)
+    shape = Shape(2, 2, 2, group, head_size, head_size, 4096, 8192, dtype, ones.device, stored, stored is not None)
+    state = new_state(Config(**options), shape, torch.zeros(6, dtype=torch.int64), None, load_kernels("triton"))
+    if needs_sketch(state.config, 4096):
+        view = replace(view, sketch=empty_sketch(view.keys, view.keys.shape[2]))
+        state.kernels.sketch_blocks(view, [range(2), range(3)])
+    state.open(Batch(ones, ones, queries=ones if width > 1 else None, oldest=ones if width == 2 else None))
+    state.step.selects.fill_(1)
     state.attend(0, Attention(query, view, 0.1, KVView(new, new), cap=5.0 if width == 2 else None, upcoming=new[0, 0]))
     state.close()
 
 
 def run_latent_step():
     ones, keys = torch.ones(2, dtype=torch.int32), torch.zeros(2, 1, 4096, 576, dtype=torch.bfloat16)
-    shape = Shape(1, 2, 1, 16, 576, 512, 4096, 8192, keys.dtype, keys.device)
-    state = State(Config(max_interval=1), shape, load_kernels("kernel"), None, torch.zeros(6, dtype=torch.int64))
-    state.open(Batch(ones, ones, None, ones))
     attention = Attention(keys.new_zeros(2, 16, 1, 576), KVView(keys, keys[..., :512], addresses=ones.long()), 0.1)
-    state.kernels.attend_latent(attention, state.layer_step(0), None)
+    load_kernels("triton").attend_latent(attention, Batch(ones, ones))
 
 
 def run_projections():
     hidden, weight, bias = (torch.zeros(size, dtype=torch.bfloat16) for size in ((4, 1, 512), (256, 512), 256))
     for count, biased, gated in ((1, False, False), (3, True, False), (2, True, True)):
-        load_kernels("kernel").project(hidden, [weight] * count, [bias] * count * biased, gated, upcoming=weight)
+        load_kernels("triton").project(hidden, [weight] * count, [bias] * count * biased, gated, upcoming=weight)
     norm = {"squares": torch.zeros(4, 1, 32), "residual": hidden[..., :256], "norm_weight": bias}
-    load_kernels("kernel").project(hidden, [weight], [], False, **norm)
-    load_kernels("kernel").project(hidden.expand(4, 16, 512), [weight], [], False)
+    load_kernels("triton").project(hidden, [weight], [], False, **norm)
+    load_kernels("triton").project(hidden.expand(4, 16, 512), [weight], [], False)
     for dtype, count in ((torch.int8, 1), (torch.float8_e4m3fn, 2)):
         codes, scales = [weight.to(dtype)] * count, [torch.ones(256, 1)] * count
-        load_kernels("kernel").project(hidden, codes, [], count == 2, upcoming=codes[0], scales=scales)
+        load_kernels("triton").project(hidden, codes, [], count == 2, upcoming=codes[0], scales=scales)
 
 
 if __name__ == "__main__":
@@ -150,10 +142,10 @@ if __name__ == "__main__":
         run_step(*case)
         print()
     run_latent_step()
-    load_kernels("kernel").checksums([torch.zeros(9)])
-    load_kernels("kernel").waits(*[torch.zeros(2, 1, 128, dtype=torch.int64)] * 3)
+    load_kernels("triton").checksums([torch.zeros(9)])
+    load_kernels("triton").waits(*[torch.zeros(2, 1, 128, dtype=torch.int64)] * 3)
     ids, numbers = torch.zeros(2, 1, 1, dtype=torch.int64), torch.zeros(2, 1, 1)
     logits = torch.zeros(2, 1, 151936, dtype=torch.bfloat16)
-    load_kernels("kernel").sample(logits, Cuts(ids, *[numbers] * 3), 128, ids[:, 0, 0], ids[:, 0])
+    load_kernels("triton").sample(logits, Cuts(ids, *[numbers] * 3), 128, ids[:, 0, 0], ids[:, 0])
     if is_hopper:
         run_projections()

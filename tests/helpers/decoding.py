@@ -147,6 +147,7 @@ def assert_differs(actual, expected):
 
 def assert_sampled(report):
     """The default method ran: it left positions out, and read a sketch to choose them."""
+    assert report.method == "sampled" and report.slow_share < 1, report
     assert report.kv_read_share < 0.9 and report.bytes_read_share > report.kv_read_share, report
 
 

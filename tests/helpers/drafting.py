@@ -2,12 +2,10 @@
 
 import math
 
-from decoding import SMALL
-
 from sfi_compile.decode import forward, loop
 from sfi_compile.decode.exact import costs, drafter, planner, purse, rates
 
-TINY = {**SMALL, "sink": 1, "recent": 1, "selected": 1, "max_interval": 16}  # most drafts fail
+TINY = {"sink": 1, "recent": 1, "selected": 1, "max_interval": 16}  # most drafts fail
 ROOMY = {**TINY, "sink": 2, "recent": 12, "selected": 30}  # most drafts stand
 
 
@@ -17,7 +15,6 @@ def set_costs(monkeypatch, draft=0.01, verification=1.0, lean_draft=99):
     prices |= {width: verification + width / 100 for width in planner.WIDTHS}
     monkeypatch.setattr(costs.Costs, "of", lambda self, parts: prices)
     monkeypatch.setattr(costs.Costs, "of_starting", lambda self, part: 0)
-    monkeypatch.setattr(costs.Costs, "of_sketching", lambda self: 0)
 
 
 def record_rounds(monkeypatch):
@@ -41,11 +38,12 @@ def _draft_in_short_rows(monkeypatch):
     config_for, step = drafter.drafting_config, forward.Forward.__call__
 
     def spoilt(self, tokens, batch):
-        logits, policy = step(self, tokens, batch), next((each.drafting for each in _draft_states(self)), None)
-        if policy is None:
+        logits, layers = step(self, tokens, batch), self._layers
+        if layers.states is layers._by_phase[costs.DENSE] or not layers.selecting:
             return logits
-        is_short = (batch.lengths <= policy.most_read_whole)[:, None, None]
-        return logits + (997 * logits).sin() * is_short * (10 / max(policy.selected, 0.5))
+        budget = layers.selecting[0].budget
+        is_short = (batch.lengths <= budget.most_read_whole)[:, None, None]
+        return logits + (997 * logits).sin() * is_short * (10 / max(budget.selected, 0.5))
 
     def config(asked, decoder, longest):
         has_full = any(store.window is None for store in decoder.anatomy.stores)
@@ -53,10 +51,6 @@ def _draft_in_short_rows(monkeypatch):
 
     monkeypatch.setattr(loop, "drafting_config", config)
     monkeypatch.setattr(forward.Forward, "__call__", spoilt)
-
-
-def _draft_states(step):
-    return [state for state in step._layers.selecting if hasattr(state, "drafting")]
 
 
 def drafts_of(rounds, by_model=True):

@@ -6,7 +6,6 @@ from sfi_compile.adapter.cache_state import CacheState
 from sfi_compile.config import Config
 from sfi_compile.kernels import load_kernels
 from sfi_compile.runtime import boundaries
-from sfi_compile.runtime.state import tensors_in
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # Triton's interpreter has no bfloat16.
@@ -20,22 +19,22 @@ class Rig:
     def __init__(self, flavour, layers=2, **options):
         self.layers = layers
         self.counters = torch.zeros(6, dtype=torch.int64, device=DEVICE)
-        self.adapter = CacheState(
-            Config(**options), layers, boundaries.table_from_ids((BOUNDARY,), DEVICE), self.counters
-        )
-        self.adapter.restart_with(Config(**options), load_kernels(flavour))
+        config = Config(**options)
+        table = boundaries.table_from_ids((BOUNDARY,), DEVICE) if config.watches_tokens else None
+        self.adapter = CacheState(config, layers, table, self.counters)
+        self.adapter.kernels = load_kernels(flavour)
 
     @property
     def state(self):
         return self.adapter.buffers.state
 
     @property
-    def heads(self):
-        return self.state.heads
+    def scratch(self):
+        return self.state.step.scratch
 
     @property
-    def slow(self):
-        return self.state.step.slow
+    def selects(self):
+        return self.state.step.selects
 
     def open(self, query, keys, mask, tokens=None, value_size=None):
         is_first = not hasattr(self.adapter, "buffers")
@@ -54,10 +53,9 @@ class Rig:
 
 def poison_scratch(state):
     """To expose stray reads."""
-    for tensor in tensors_in(*state.evidence, state.ranking or ()):
-        tensor.fill_(torch.nan)
-    for tensor in (state.aim.terms, state.aim.offsets) if state.aim else ():
-        tensor.fill_(torch.nan)
+    for tensor in state.scratch:
+        if tensor.is_floating_point():
+            tensor.fill_(torch.nan)
 
 
 def random(*shape, dtype=torch.float32):
@@ -80,12 +78,13 @@ def dense_float64(query, keys, values, mask):
 
 
 def assert_same_state(ours, theirs):
-    assert torch.equal(ours.step.slow, theirs.step.slow)
-    for mine, twins in zip(ours.lasting, theirs.lasting, strict=True):
-        torch.testing.assert_close(mine, twins, rtol=0, atol=1e-5)
+    for name in ("slow", "selects", "offsets", "reads"):
+        assert torch.equal(getattr(ours.step, name), getattr(theirs.step, name)), name
+    for mine, references in zip(ours.lasting, theirs.lasting, strict=True):
+        torch.testing.assert_close(mine, references, rtol=0, atol=1e-5)
 
 
-def assert_same_selection(rig, twin):
-    assert_same_state(rig.state, twin.state)
-    assert rig.adapter.buffers.trail.restarts.tolist() == twin.adapter.buffers.trail.restarts.tolist()
-    assert rig.counters.tolist() == twin.counters.tolist()
+def assert_same_selection(rig, reference):
+    assert_same_state(rig.state, reference.state)
+    assert rig.adapter.buffers.trail.restarts.tolist() == reference.adapter.buffers.trail.restarts.tolist()
+    assert rig.counters.tolist() == reference.counters.tolist()

@@ -11,24 +11,22 @@ import torch.nn.functional as F
 from generating import run_uncaptured
 from naive_sfi import logits_of, valid_positions
 
-from sfi_compile.runtime.state import State
+from sfi_compile.runtime.methods.sampled import Sampled
 
 
 def record_draws(monkeypatch):
-    """For each call of a layer: which rows drew, then the ranks and their -ln p as [rows, heads, places]."""
+    """For each call of a layer: which rows drew, then the draws and their -ln p as [rows, heads, places]."""
     run_uncaptured(monkeypatch)  # a replay would record nothing
-    draws, attend = [], State.attend
+    draws, attend = [], Sampled.attend
 
     def recording(state, layer, attention, *others, **named):
         output = attend(state, layer, attention, *others, **named)
-        if state.policy.is_dense:
-            return output
-        heads, places = state.heads.layer(layer), slice(state.policy.sink, state.policy.most_kept)
-        ranks, boosts = (each[state.step.batch.slots, :, places] for each in (heads.kept, heads.boosts))
-        draws.append(((state.step.slow[layer] != 0).any(1), ranks, boosts))
+        scratch, rows = state.step.scratch, len(state.step.selects)
+        drawn = (each[:rows, :, : state.budget.selected].clone() for each in (scratch.drawn, scratch.log_weights))
+        draws.append((state.step.selects != 0, *drawn))
         return output
 
-    monkeypatch.setattr(State, "attend", recording)
+    monkeypatch.setattr(Sampled, "attend", recording)
     return draws
 
 
@@ -40,7 +38,7 @@ class NaiveSample:
         self.most_read_whole = sink + self.recent + selected + min(2 * selected, 4096)
 
     def attend(self, module, query, key, value, mask, **terms):
-        drew, ranks, boosts = (each.to(key.device) for each in self.draws.popleft())
+        drew, logical, log_weights = (each.to(key.device) for each in self.draws.popleft())
         logits = logits_of(query, key, **terms)
         counts = torch.zeros_like(logits[:, :, 0])  # how many positions each one stands for
         counts[..., -1] = 1
@@ -54,15 +52,15 @@ class NaiveSample:
             assert is_long, "a short row must read everything"
             counts[row, :, valid[self.sink : -self.recent]] = 0
             for head in range(key.shape[1]):
-                is_drawn = boosts[row, head].exp() > 0
-                drawn = ranks[row, head, is_drawn]
+                is_drawn = log_weights[row, head].exp() > 0
+                drawn = logical[row, head, is_drawn]
                 assert ((self.sink <= drawn) & (drawn < len(valid) - self.recent)).all(), "only candidates are drawn"
-                counts[row, head, valid[drawn]] = boosts[row, head, is_drawn].double().exp()
+                counts[row, head, valid[drawn]] = log_weights[row, head, is_drawn].double().exp()
         weights = (logits + counts.log()[:, :, None]).softmax(-1)[..., :-1]
         return (weights @ value.double()).view(len(key), 1, -1, value.shape[3]).to(query.dtype), None
 
 
-def estimated_products(queries, keys, rotation, bits):
+def estimated_products(queries, keys, rotation):
     """[G, positions] for all whole blocks. `rotation` is R."""
     queries, keys = (F.pad(each, (0, len(rotation) - each.shape[1])) for each in (queries, keys))
     unit = rms(queries) / 32
@@ -70,7 +68,7 @@ def estimated_products(queries, keys, rotation, bits):
     centre, products = keys[:128].mean(0), []
     for block in keys[: len(keys) // 128 * 128].split(128):
         x = (block - centre) @ rotation
-        c = (x / ({2: 0.996, 4: 0.335}[bits] * rms(x))).floor().clamp(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) + 0.5
+        c = (x / (0.996 * rms(x))).floor().clamp(-2, 1) + 0.5
         s = x.square().sum(1) / (c * x).sum(1)
         products.append(s * (rotated @ c.T) + (queries @ centre)[:, None])
         centre = block.mean(0)

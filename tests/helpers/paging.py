@@ -1,17 +1,22 @@
 """Paged caches, and a state that is driven by batches as a server would drive it."""
 
+from dataclasses import replace
+
 import torch
 from kernel_rig import BOUNDARY, DEVICE, poison_scratch
 
 from sfi_compile import Config
 from sfi_compile.kernels import load_kernels
-from sfi_compile.kernels.step import Batch, Shape
-from sfi_compile.kernels.view import KVView
+from sfi_compile.kernels.common.step import Batch, Shape
+from sfi_compile.kernels.common.view import KVView
+from sfi_compile.kernels.sampled import empty_sketch
 from sfi_compile.runtime import boundaries
-from sfi_compile.runtime.state import State
+from sfi_compile.runtime.state import new_state
 
 HEADS, GROUP, SIZE, CAPACITY = 2, 3, 24, 256
-OPTIONS = {"sink": 3, "recent": 9, "selected": 70, "max_interval": 3, "min_interval": 1, "drift_limit": 0.35}
+PAPER = {"preset": "paper", "sink": 3, "recent": 9, "selected": 70, "max_interval": 3, "min_interval": 1}
+PAPER |= {"layout": "indexed"}
+SAMPLED = {"sink": 3, "recent": 128, "selected": 8}
 
 
 def integers(values):
@@ -20,18 +25,22 @@ def integers(values):
 
 def batch_of(slots, lengths, is_new, tokens=None, queries=None):
     tokens, queries = (None if each is None else integers(each) for each in (tokens, queries))
-    return Batch(integers(slots), integers(lengths), tokens, integers(is_new), queries)
+    return Batch(integers(slots), integers(lengths), tokens, integers(is_new), queries=queries)
 
 
 def shape_of(slots, dtype=torch.float32, scratch=None):
     return Shape(1, slots, HEADS, GROUP, SIZE, SIZE, CAPACITY, scratch or slots * CAPACITY, dtype, DEVICE)
 
 
-def state_of(flavour, shape, base=OPTIONS, **options):
+def state_of(flavour, shape, **options):
     table, counters = boundaries.table_from_ids((BOUNDARY,), DEVICE), torch.zeros(6, dtype=torch.int64, device=DEVICE)
-    state = State(Config(**base | options), shape, load_kernels(flavour), table, counters)
+    state = new_state(Config(**options), shape, counters, table, load_kernels(flavour))
     poison_scratch(state)
     return state
+
+
+def with_sketch(view):
+    return replace(view, sketch=empty_sketch(view.keys, view.keys.shape[2]))
 
 
 def run_step(state, batch, attention):

@@ -17,7 +17,7 @@ import sfi_compile
 
 # Rows of up to 4 + 128 + 3 · 8 positions are read whole.
 SAMPLED, WHOLE = {"selected": 8, "recent": 128}, 156
-REUSED = {"sink": 2, "recent": 6, "selected": 12, "max_interval": 8, "min_interval": 2}
+PAPER = {"preset": "paper", "sink": 2, "recent": 6, "selected": 12, "max_interval": 8, "min_interval": 2}
 ENGINE = {
     "dtype": "float32",
     "max_num_seqs": 4,

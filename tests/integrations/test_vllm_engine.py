@@ -6,24 +6,23 @@ import torch
 import transformers
 from decoding import decode_sfi, save_checkpoint
 from kernel_rig import DEVICE
-from serving import REUSED, SAMPLED, WHOLE, Answer, assert_same, engine, generated, prepare_environment, prompt_of
+from serving import PAPER, SAMPLED, WHOLE, Answer, assert_same, engine, generated, prepare_environment, prompt_of
 
 import sfi_compile
 
 pytestmark = [pytest.mark.vllm, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
-CLASSIC = REUSED | {"preset": "classic", "drift_limit": 0.35}
-METHODS = pytest.mark.parametrize(("options", "length"), [(SAMPLED, 161), (CLASSIC, 49)], ids=["default", "classic"])
+METHODS = pytest.mark.parametrize(("options", "length"), [(SAMPLED, 161), (PAPER, 49)], ids=["default", "paper"])
 
 
 @pytest.mark.parametrize(
     ("options", "length"),
     [
         (SAMPLED, WHOLE - 3),
-        (SAMPLED | {"preset": "fast", "sketch_bits": 4, "reuse": True}, 170),
-        (REUSED | {"preset": "paper", "boundary_ids": list(range(0, 96, 2))}, 50),
-        (REUSED | {"preset": "paper", "layout": "packed"}, 50),
+        (SAMPLED | {"preset": "fast", "max_interval": 4}, 170),
+        (PAPER | {"boundary_ids": list(range(0, 96, 2))}, 50),
+        (PAPER | {"layout": "packed"}, 50),
     ],
-    ids=["default, outgrowing its budget", "fast, reused", "paper", "paper with the tokenizer's boundaries"],
+    ids=["default, outgrowing its budget", "fast, with slow steps", "paper", "paper with the tokenizer's boundaries"],
 )
 def test_a_preset_gives_the_logprobs_and_the_shares_of_generate(folder, options, length, logged):
     prompt = prompt_of(length)
@@ -34,9 +33,10 @@ def test_a_preset_gives_the_logprobs_and_the_shares_of_generate(folder, options,
     assert (report.rewritten, report.steps) == (2, 9) and report.kv_read_share < 0.95
     assert (report.slow_share, report.bytes_read_share) == (own.slow_share, own.bytes_read_share)
     assert (answer.logprobs - generated(folder, prompt, 10, {"max_interval": 1})[0].logprobs).abs().max() > 0.05
+    assert report.method == own.method and f"method={own.method}" in logged[0]
     if "boundary_ids" in options:
         assert report.slow_share > 2 / 9  # the interval alone would give that
-    assert "SFI is on in 2 of 2 attention layers, with preset=" in logged[0] and "selected=" in logged[0]
+    assert "SFI is on in 2 of 2 attention layers, with method=" in logged[0] and "selected=" in logged[0]
 
 
 def test_a_covering_budget_gives_what_dense_vllm_does_and_the_sketch_is_counted(folder):
@@ -102,7 +102,7 @@ def test_a_cancelled_request_leaves_nothing_in_its_slot_or_its_pages(folder, opt
 
 
 @pytest.mark.parametrize(
-    ("options", "length"), [(SAMPLED, 92), (SAMPLED, 172), (CLASSIC, 44)], ids=["covering", "default", "classic"]
+    ("options", "length"), [(SAMPLED, 92), (SAMPLED, 172), (PAPER, 44)], ids=["covering", "default", "paper"]
 )
 def test_a_preempted_request_goes_on_from_its_tokens_so_far(folder, options, length, monkeypatch):
     """vLLM prefills those tokens again, densely. If SFI had left nothing out, that changes nothing."""
@@ -139,34 +139,37 @@ LFM2 |= {"hidden_size": 128, "conv_dim": 128, "block_dim": 128, "block_ff_dim": 
         (
             "gemma2",
             GEMMA | {"attn_logit_softcapping": 2.0},
-            CLASSIC | {"dense_layers": [1]},
+            PAPER | {"dense_layers": [1]},
             [
                 "and 1 more dense: it attends to a sliding window",
                 "1.self_attn.attn dense: it is listed in dense_layers",
             ],
         ),
-        ("llama4_text", LLAMA4 | {"intermediate_size_mlp": 64}, CLASSIC, ["vLLM's ChunkedLocalAttention"]),
+        ("llama4_text", LLAMA4 | {"intermediate_size_mlp": 64}, PAPER, ["vLLM's ChunkedLocalAttention"]),
         pytest.param("lfm2", LFM2, SAMPLED, [], marks=pytest.mark.gpu),
     ],
     ids=["sliding and listed", "chunked", "recurrent"],
 )
 def test_other_layers_stay_vllms_and_the_log_says_why(tmp_path, logged, family, shapes, options, reasons):
     folder, length = save_checkpoint(tmp_path, 512, family, **shapes), 170 if options is SAMPLED else 40
-    options = options | {"boundary_ids": [1]}
+    options = options if options is SAMPLED else options | {"boundary_ids": [1]}
     with engine(folder, options) as served, sfi_compile.report() as report:
         served.step_until(name := served.add(prompt := prompt_of(length), 6), 2)
         answer, _ = served.finish(name, served.add(prompt_of(20), 2))
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").to(DEVICE)
     tokens = torch.tensor([prompt + answer.tokens[:-1]], device=DEVICE)
-    expected, _ = decode_sfi(model, "dynamic", tokens, length, **options)
-    torch.testing.assert_close(answer.logprobs[1:], expected[0].log_softmax(-1).cpu(), rtol=0, atol=2e-3)
+    if options is SAMPLED:
+        expected = generated(folder, prompt, 6, options)[0].logprobs[1:]
+    else:
+        expected = decode_sfi(model, "dynamic", tokens, length, **options)[0][0].log_softmax(-1).cpu()
+    torch.testing.assert_close(answer.logprobs[1:], expected, rtol=0, atol=2e-3)
     assert report.rewritten == 1 and report.kv_read_share < 0.95 and "SFI is on in 1 of" in logged[0]
     assert all(reason in line for reason, line in zip(reasons, logged[1:], strict=False)) and logged[len(reasons)]
 
 
 def test_drafts_are_verified_densely_and_the_log_says_so(folder, logged):
     drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1, "prompt_lookup_max": 1}
-    with engine(folder, CLASSIC, speculative_config=drafts) as served:
+    with engine(folder, PAPER, speculative_config=drafts) as served:
         answer = served.answer(prompt := prompt_of(60), 8)
     assert_same(answer, generated(folder, prompt, 8, {"max_interval": 1})[0])
     assert "verify drafts are dense" in logged[1]
@@ -197,9 +200,9 @@ def test_requests_past_the_scratch_read_everything_with_one_warning(folder, logg
     prepare_environment()
     monkeypatch.setattr("sfi_compile.integrations.vllm.layers.total_memory", lambda device: 0)
     prompts = [prompt_of(40, seed) for seed in range(2)]
-    with engine(folder, CLASSIC, max_model_len=128) as served:
+    with engine(folder, PAPER, max_model_len=128) as served:
         first, second = served.finish(*(served.add(prompt, 5) for prompt in prompts))
-    assert_same(first, generated(folder, prompts[0], 5, CLASSIC)[0])
+    assert_same(first, generated(folder, prompts[0], 5, PAPER)[0])
     assert_same(second, generated(folder, prompts[1], 5, {"max_interval": 1})[0])
     assert sum("room for 128 tokens" in line for line in logged) == 1
 

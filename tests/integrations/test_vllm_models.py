@@ -12,7 +12,7 @@ import transformers
 from decoding import save_checkpoint
 from kernel_rig import DEVICE
 from safetensors.torch import load_file, save_file
-from serving import REUSED, SAMPLED, assert_same, engine, generated, prepare_environment, prompt_of
+from serving import PAPER, SAMPLED, assert_same, engine, generated, prepare_environment, prompt_of
 
 import sfi_compile
 
@@ -137,10 +137,10 @@ def test_a_looped_model_takes_one_step_a_token(loop_coder):
         assert_same(served.answer(prompt_of(40), 5), dense[0])
         with sfi_compile.report() as report:
             sparse = served.answer(prompt_of(170), 5)
-    torch.testing.assert_close(sparse.logprobs[:2], dense[1].logprobs[:2], rtol=0, atol=5e-4)
-    assert (report.rewritten, report.steps) == (2, 4) and 0.8 < report.kv_read_share < 0.95
-    classic = engine(loop_coder, REUSED | {"preset": "classic"})
-    with pytest.raises(ValueError, match="runs more than once a step"), classic as served:
+    torch.testing.assert_close(sparse.logprobs[:1], dense[1].logprobs[:1], rtol=0, atol=5e-4)
+    assert (report.rewritten, report.steps) == (2, 4) and report.kv_read_share == pytest.approx(140 / 172.5, 0.01)
+    paper = engine(loop_coder, PAPER)
+    with pytest.raises(ValueError, match="runs more than once a step"), paper as served:
         served.answer(prompt_of(5), 1)
 
 

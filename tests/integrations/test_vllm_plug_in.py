@@ -1,7 +1,6 @@
 """What needs no running engine: the entry point, the options, `sfi serve`'s command, and the pages."""
 
 import json
-import math
 import os
 import subprocess
 import sys
@@ -10,14 +9,7 @@ from importlib import metadata
 import pytest
 import torch
 
-from sfi_compile import Config
-from sfi_compile.bench.models import ModelSource
-from sfi_compile.bench.request import Request
-from sfi_compile.bench.serving import fidelity
-from sfi_compile.bench.serving.run import Serving
-from sfi_compile.bench.sizes import Size
 from sfi_compile.cli import main
-from sfi_compile.evaluation.tasks import Blank, Document, Trial
 from sfi_compile.integrations.vllm import config_of, pages
 
 UNCHOSEN = """
@@ -97,7 +89,7 @@ def test_serve_keeps_to_this_machine_unless_told_otherwise(installed, tmp_path):
         ([], "Name a model"),
         (["m", "--preset", "fats"], "fast"),
         (["m", "--compiler", "eager"], "compiles the model itself"),
-        (["m", "--selector", "os:getcwd"], "'lookahead' or 'paper'"),
+        (["m", "--preset", "paper", "--selector", "os:getcwd"], "must be 'paper'"),
         (["m", "--attention-backend", "FLASH_ATTN"], "run vllm serve"),
         (["m", "--additional-config", '{"sfi": "fast"}'], "must be a dict"),
     ],
@@ -105,18 +97,6 @@ def test_serve_keeps_to_this_machine_unless_told_otherwise(installed, tmp_path):
 def test_serve_refuses_bad_options_before_vllm_starts(installed, capsys, arguments, message):
     commands = installed("0.35.0")
     assert main(["serve", *arguments]) == 2 and message in capsys.readouterr().err and not commands
-
-
-def test_the_smallest_serving_benchmark_has_room_for_its_warm_up(installed, monkeypatch):
-    def refuse(flags):
-        raise ValueError(flags[flags.index("--max-model-len") + 1])
-
-    installed("0.35.0")
-    monkeypatch.setattr("sfi_compile.bench.serving.run.running", refuse)
-    request = Request(**dict.fromkeys(Request.__annotations__) | {"steps": 2})
-    source = ModelSource.of("smollm2-135m", 1)
-    with pytest.raises(ValueError, match="^9$"):
-        next(Serving(request, source, Config(), "Some text.", [Size(1, 1)], torch.float32).measure())
 
 
 def test_other_commands_still_refuse_unknown_flags(capsys):
@@ -131,27 +111,14 @@ def test_the_paper_preset_is_packed_only_if_asked():
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32, torch.float8_e4m3fn], ids=str)
-@pytest.mark.parametrize(("head_size", "bits"), [(32, 2), (80, 4), (128, 2), (256, 2), (512, 4)])
-def test_each_byte_of_a_page_has_at_most_one_use_and_no_other_page_is_touched(head_size, bits, stored):
+@pytest.mark.parametrize("head_size", [32, 80, 128, 256, 512])
+def test_each_byte_of_a_page_has_at_most_one_use_and_no_other_page_is_touched(head_size, stored):
     read = torch.bfloat16 if stored.itemsize == 1 else stored
-    width = 2 * head_size * stored.itemsize + pages.sketch_bytes(head_size, bits, read)
+    width = 2 * head_size * stored.itemsize + pages.sketch_bytes(head_size, read)
     memory = torch.zeros(3, 2, 3, 16, width, dtype=torch.uint8)  # blocks hold two layers' pages
     allocated = memory[:, 1].view(torch.uint8 if stored.itemsize == 1 else stored)
-    view = pages.view_of(pages.without_sketch(allocated, head_size), read, stored, bits)
+    view = pages.view_of(pages.without_sketch(allocated, head_size), read, stored, True)
     for part in (parts := [view.keys, view.values, *view.sketch.tensors]):
         part[1].view(torch.uint8).add_(1)
         assert part[1].data_ptr() % 16 == 0
     assert memory.max() == 1 and memory.sum() == memory[1, 1].sum() == sum(part[1].nbytes for part in parts)
-
-
-def test_served_fidelity_merges_the_tokens_that_either_side_leaves_out():
-    def steps(*chances):
-        return [{token: math.log(chance) for token, chance in step.items()} for step in chances]
-
-    trials = [Trial("prose", [], [1, 1]), Trial("one needle", [], [5, 2], (Blank("2", 1, 2),))]
-    dense = [steps({9: 1}, {1: 0.5, 2: 0.25, 3: 0.2}), steps({1: 1}, {2: 0.9})]
-    ours = [steps({8: 1}, {1: 0.25, 2: 0.5, 4: 0.1}), steps({5: 1}, {2: 0.4, 3: 0.5})]
-    cases = [(Document(0, [], []), trial) for trial in trials]
-    scores = fidelity.scores(cases, ours, dense)
-    assert scores["prose"] == pytest.approx({"trials": 1, "kl": math.log(2) / 4, "top1": 0, "merged_mass": 0.25})
-    assert (scores["one needle"]["recall"], fidelity.scores(cases, dense, dense)["one needle"]["recall"]) == (0, 1)

@@ -62,7 +62,7 @@ def test_a_server_answers_the_openai_client_and_the_benchmark(folder):
     with engine(folder) as dense:
         assert_same(covered, dense.answer(short, 5))
     assert_same(sparse, generated(folder, long, 6, SAMPLED)[0])
-    assert shares["slow_share"] == 1 and shares["bytes_read_share"] < 0.95
+    assert shares["slow_share"] < 0.5 and shares["bytes_read_share"] < 0.95
     assert "".join(pieces) == character_tokenizer().decode(sparse.tokens) and len(pieces) > 2
     assert_same(
         Answer(sparse.tokens, torch.tensor([[x[token] for token in range(VOCABULARY)] for x in forced])), sparse

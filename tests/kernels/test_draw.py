@@ -3,40 +3,41 @@
 import pytest
 import torch
 from kernel_rig import DEVICE, random
-from paging import batch_of, run_step
+from paging import batch_of, run_step, state_of, with_sketch
 
-from sfi_compile import Config
-from sfi_compile.instruments import Attention, KVView, lone_state
+from sfi_compile.kernels.attention import Attention
+from sfi_compile.kernels.common.step import Shape
+from sfi_compile.kernels.common.view import KVView
 
 SINK, RECENT, SELECTED, CANDIDATES = 4, 128, 100, 2300
 FIRST = SINK + CANDIDATES + RECENT  # the length at which exactly those are the candidates
 DRAWS, PEAK = 300, 1000
 
 
-@pytest.fixture(scope="module", params=[{}, {"scan": "keys", "guard": None}], ids=["sketch", "keys"])
-def drawn(request):
-    """Each draw's ranks and weights, and each position's term of the softmax. The row's length seeds a draw."""
+@pytest.fixture(scope="module")
+def drawn():
+    """Each draw's positions and weights, and each position's term of the softmax. The row's length seeds a draw."""
     torch.manual_seed(0)
     keys, query = random(1, 1, FIRST + DRAWS, 32), 1.5 * random(1, 2, 1, 32)
     keys[0, 0, PEAK] = 3 * query[0, 0, 0]
-    state = lone_state(Config(selected=SELECTED, recent=RECENT, **request.param), 1, query, 1, FIRST + DRAWS)
-    state.forced.fill_(1)
-    attention = Attention(query, KVView(keys, keys, sketch=state.new_sketch(1, FIRST + DRAWS)), 32**-0.5)
-    ranks, weights = [], []
+    shape = Shape(1, 1, 1, 2, 32, 32, 4096, 4096, keys.dtype, DEVICE)
+    state = state_of("triton" if DEVICE.type == "cuda" else "cpu", shape, selected=SELECTED, recent=RECENT)
+    attention = Attention(query, with_sketch(KVView(keys, keys)), 32**-0.5)
+    logical, weights = [], []
     for step in range(DRAWS + 1):
         run_step(state, batch_of([0], [FIRST + step], [step == 0]), attention)
-        ranks.append(state.heads.kept[0, 0, 0, SINK : SINK + SELECTED].long())
-        weights.append(state.heads.boosts[0, 0, 0, SINK : SINK + SELECTED].double().exp())
+        logical.append(state.step.scratch.drawn[0, 0, :SELECTED].long())
+        weights.append(state.step.scratch.log_weights[0, 0, :SELECTED].double().exp())
     terms = (query[0, :, 0].double() @ keys[0, 0].double().T * 32**-0.5).exp()
-    return torch.stack(ranks[1:]), torch.stack(weights[1:]), terms, keys[0, 0].double()
+    return torch.stack(logical[1:]), torch.stack(weights[1:]), terms, keys[0, 0].double()
 
 
-def deviations(ranks, weights, terms, values):
+def deviations(logical, weights, terms, values):
     """Of the mean over draws from the true sum, in standard errors: the denominators, and some of the numerators."""
     positions = torch.arange(len(values), device=DEVICE)
     counted = (positions >= SINK) & (positions < SINK + CANDIDATES) & (positions != PEAK)  # which would drown the rest
     addends = terms[:, :, None] * torch.cat([torch.ones_like(values[:, :1]), values[:, :3]], 1) * counted[:, None]
-    sums = (addends[:, ranks] * weights[..., None]).sum(2)
+    sums = (addends[:, logical] * weights[..., None]).sum(2)
     return (sums.mean(1) - addends.sum(1)).abs() / (sums.std(1) / DRAWS**0.5)
 
 
@@ -45,14 +46,14 @@ def test_weighted_sums_are_unbiased(drawn):
 
 
 def test_without_the_weights_they_are_not(drawn):
-    ranks, weights, terms, values = drawn
-    assert deviations(ranks, (weights > 0).double(), terms, values)[:, 0].min() > 50
+    logical, weights, terms, values = drawn
+    assert deviations(logical, (weights > 0).double(), terms, values)[:, 0].min() > 50
 
 
 def test_a_peak_is_always_read_with_a_weight_of_one_and_the_budget_is_used(drawn):
-    ranks, weights, *_ = drawn
-    assert ((ranks == PEAK).sum(1) == 1).all()
-    torch.testing.assert_close(weights[ranks == PEAK], torch.ones(DRAWS).to(weights), rtol=0, atol=1e-5)
+    logical, weights, *_ = drawn
+    assert ((logical == PEAK).sum(1) == 1).all()
+    torch.testing.assert_close(weights[logical == PEAK], torch.ones(DRAWS).to(weights), rtol=0, atol=1e-5)
     assert (weights > 0).sum(1).min() >= 0.95 * SELECTED
-    assert all(len(row[live].unique()) == live.sum() for row, live in zip(ranks, weights > 0, strict=True))
-    assert len(ranks.unique()) > 0.5 * CANDIDATES
+    assert all(len(row[live].unique()) == live.sum() for row, live in zip(logical, weights > 0, strict=True))
+    assert len(logical.unique()) > 0.5 * CANDIDATES

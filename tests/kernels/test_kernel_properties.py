@@ -1,4 +1,4 @@
-"""Seeded random layers and histories: the Triton kernels agree with their twins, and both with dense attention."""
+"""Seeded random layers and histories: the Triton kernels agree with their references, and both with dense attention."""
 
 import random as chance
 
@@ -67,24 +67,23 @@ class Layer:
         return event == "token" and had_positions and bool(self.valid[row, end - 1])
 
 
-def random_options(draw, seed):
+def random_options(draw):
     return {
         **{name: draw.randint(*span) for name, span in (("sink", (0, 3)), ("recent", (1, 8)), ("selected", (0, 20)))},
         "max_interval": draw.randint(2, 6),
         "min_interval": draw.randint(1, 2),
         "trigger": draw.choice(["sentence_start", "boundary", "interval"]),
-        "guard": ["drift", 0.3, None, 0.1, "drift"][seed % 5],
-        "selector": draw.choice(["lookahead", "paper"]),
+        "preset": "paper",
         "layout": draw.choice(["indexed", "packed"]),
     }
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_kernels_match_their_twins_through_any_history(seed):
+def test_kernels_match_their_references_through_any_history(seed):
     torch.manual_seed(seed)
     draw = chance.Random(seed)
-    layer, options = Layer(draw, seed), random_options(draw, seed)
-    rigs = [Rig(flavour, layers=1 + (options["layout"] == "packed"), **options) for flavour in ("kernel", "twin")]
+    layer, options = Layer(draw, seed), random_options(draw)
+    rigs = [Rig(flavour, layers=1 + (options["layout"] == "packed"), **options) for flavour in ("triton", "reference")]
     continues = [False] * layer.rows
     for step in range(5):
         query = layer.query()
@@ -92,7 +91,7 @@ def test_kernels_match_their_twins_through_any_history(seed):
         outputs = [rig.step(query, *layer.inputs(), tokens, **layer.terms) for rig in rigs]
         torch.testing.assert_close(*outputs, rtol=0, atol=3e-5)
         assert_same_selection(*rigs)
-        assert (rigs[0].heads.steps[0, : layer.rows, 0] > 0).tolist() == continues
+        assert (rigs[0].adapter.buffers.batch.is_new == 0).tolist() == continues
         events = ["token"] * 4 + ["crop", "turn", "swap", "repeat"] * bool(step)
         continues = [layer.advance(row, draw.choice(events)) for row in range(layer.rows)]
 
@@ -101,29 +100,29 @@ def test_kernels_match_their_twins_through_any_history(seed):
 def test_the_schedule_keeps_its_promises_through_any_history(seed):
     torch.manual_seed(seed)
     draw = chance.Random(seed)
-    layer, options = Layer(draw, seed), random_options(draw, seed)
-    rig = Rig("kernel" if DEVICE.type == "cuda" else "twin", **options)
-    continues, ages = [False] * layer.rows, torch.zeros(layer.rows, layer.heads, device=DEVICE)
+    layer, options = Layer(draw, seed), random_options(draw)
+    rig = Rig("triton" if DEVICE.type == "cuda" else "reference", **options)
+    continues, ages = [False] * layer.rows, torch.zeros(layer.rows, device=DEVICE)
     budget = options["sink"] + options["selected"] + options["recent"]
     for _ in range(8):
         query = layer.query()
         error = (rig.step(query, *layer.inputs(), **layer.terms) - layer.dense(query)).abs()
-        is_dense = error.view(layer.rows, layer.heads, -1).amax(-1) < 3e-5
-        slow = rig.slow[-1] != 0
+        is_dense = error.view(layer.rows, -1).amax(-1) < 3e-5
+        slow = rig.selects != 0
         has_positions = layer.valid.any(1)
         ages = (ages + 1) * ~slow
-        ages[~has_positions] = rig.heads.age[-1, : layer.rows][~has_positions].float()
+        ages[~has_positions] = rig.state._slots.age[~has_positions].float()
         assert error.isfinite().all() and is_dense[slow].all() and is_dense[layer.valid.sum(1) <= budget].all()
         assert (
             slow[has_positions & ~torch.tensor(continues, device=DEVICE)].all() and ages.max() < options["max_interval"]
         )
-        assert options["guard"] is not None or torch.equal(ages, rig.heads.age[-1, : layer.rows].float())
+        assert torch.equal(ages, rig.state._slots.age.float())
         events = ["token"] * 6 + ["crop", "turn", "swap", "repeat"]
         continues = [layer.advance(row, draw.choice(events)) for row in range(layer.rows)]
 
 
-@pytest.mark.parametrize("flavour", ["twin", "kernel"])
-@pytest.mark.parametrize("preset", ["default", "classic"])
+@pytest.mark.parametrize("flavour", ["reference", "triton"])
+@pytest.mark.parametrize("preset", ["default", "paper"])
 def test_a_query_head_that_may_see_nothing_gets_zeros_and_spoils_no_other(flavour, preset):
     keys, query, bias = random(1, 1, 200, 16), random(1, 2, 1, 16), random(1, 2, 1, 200)
     bias[:, 0] = -torch.inf
@@ -133,7 +132,7 @@ def test_a_query_head_that_may_see_nothing_gets_zeros_and_spoils_no_other(flavou
         assert (output[:, 0] == 0).all() and output.isfinite().all() and output[:, 1].abs().sum() > 0
 
 
-@pytest.mark.parametrize("flavour", ["twin", "kernel"])
+@pytest.mark.parametrize("flavour", ["reference", "triton"])
 def test_a_float32_query_is_not_rounded_to_its_caches_dtype(flavour):
     keys, query = random(1, 1, 60, 16, dtype=torch.float16), 3 * random(1, 2, 1, 16)
     expected = (query @ keys.float().mT / 4).softmax(-1) @ keys.float()

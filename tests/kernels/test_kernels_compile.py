@@ -17,11 +17,10 @@ HOPPER_SHARED_MEMORY = 227 * 1024
 AMD_SHARED_MEMORY = 64 * 1024
 REGISTERS_PER_SM = 65536
 KERNELS = {
-    *("_read_mask", "_save_probes", "_open_step", "_close_step", "_prepare", "_attend", "_verify", "_merge"),
-    *("_lookahead_mass", "_lookahead_spread", "_paper_normalisers", "_paper_terms", "_paper_fuse", "_paper_compete"),
-    *("_sum_squares", "_note_misses", "_bound", "_shortlist", "_choose", "_note_far", "_pack"),
-    *("_aim", "_scan", "_sum_estimates", "_draw", "_attend_sampled", "_deal", "_waits"),
-    *("_find_maxima", "_list_best", "_draw_token", "_attend_latent", "_checksums"),
+    *("_read_mask", "_save_probes", "_store_kv", "_count_step", "_attend", "_attend_multi_query", "_attend_latent"),
+    *("_merge", "_open_slow_fast", "_paper_normalisers", "_paper_terms", "_paper_fuse", "_paper_compete", "_bound"),
+    *("_shortlist", "_choose", "_pack", "_open_sampled", "_fill_queue", "_sketch_spans", "_make_scan_query", "_scan"),
+    *("_attend_sampled", "_waits", "_find_maxima", "_list_best", "_draw_token", "_checksums"),
 }
 
 
@@ -42,15 +41,15 @@ def compile_for(capability):
 def test_every_kernel_compiles(capability):
     compiled = [launch for case in compile_for(capability) for launch in case]
     assert {name for name, *_ in compiled} == KERNELS | ({"_project"} if capability == "90" else set())
-    larger = ("_project", "_verify") if capability == "90" else ()
+    larger = ("_project", "_attend_multi_query") if capability == "90" else ()
     smallest = AMD_SHARED_MEMORY if capability == "gfx942" else SMALLEST_SHARED_MEMORY
     assert all(shared <= (HOPPER_SHARED_MEMORY if name in larger else smallest) for name, shared, _ in compiled)
 
 
 @pytest.mark.parametrize("case", [0, 6], ids=["own loop", "backend"])
-def test_the_classic_selector_fits_beside_attention_of_small_groups_on_hopper(case):
-    from sfi_compile.kernels.attention.kernel import PROGRAMS_PER_SM
+def test_top_k_fits_beside_attention_of_small_groups_on_hopper(case):
+    from sfi_compile.kernels.attention.decode import PROGRAMS_PER_SM
 
     names, _, registers = zip(*compile_for("90")[case], strict=True)
-    selector = registers[names.index("_merge") + 1 : names.index("_close_step")]
+    selector = registers[names.index("_bound") : names.index("_choose") + 1]
     assert PROGRAMS_PER_SM * registers[names.index("_attend")] + max(selector) <= REGISTERS_PER_SM

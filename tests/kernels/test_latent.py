@@ -1,18 +1,17 @@
-from dataclasses import replace
-
 import pytest
 import torch
 from kernel_rig import DEVICE, DTYPES, random
-from paging import batch_of, integers, shape_of, state_of
+from paging import batch_of, integers
 
+from sfi_compile.kernels import load_kernels
 from sfi_compile.kernels.attention import Attention
-from sfi_compile.kernels.view import KVView
+from sfi_compile.kernels.common.view import KVView
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on masked-out lanes
 
 
-@pytest.mark.parametrize("flavour", ["kernel", "twin"])
+@pytest.mark.parametrize("flavour", ["triton", "reference"])
 @pytest.mark.parametrize(
     ("heads", "sizes", "dtype", "is_varied"),
     [
@@ -36,10 +35,8 @@ def test_it_equals_a_softmax_over_the_shared_key(flavour, heads, sizes, dtype, i
         scales, cap, sinks = torch.full((2, 2), 4.0, device=DEVICE), 3.0, random(3, heads)
     stored = stored.expand(-1, 2, -1, -1)
     view = KVView(stored, stored[..., : sizes[1]], pages, scales)
-    state = state_of(flavour, replace(shape_of(3), heads=2), {"max_interval": 1})
-    state.open(batch_of([0, 1, 2], lengths, [1] * 3))
     attention = Attention(query, view, 0.1, cap=cap, sink_logits=sinks if is_varied else None)
-    output = state.kernels.attend_latent(attention, state.layer_step(0), None)
+    output = load_kernels(flavour).attend_latent(attention, batch_of([0, 1, 2], lengths, [1] * 3))
     for row, length in enumerate(lengths):
         logits = 0.1 * query[row, :, 0].double() @ keys[row, 0, :length].double().T
         logits = torch.cat([cap * torch.tanh(logits / cap) if cap else logits, sinks[row, :, None]], 1)

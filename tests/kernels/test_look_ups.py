@@ -7,7 +7,7 @@ from kernel_rig import DEVICE, Rig, random
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on masked-out lanes
 
-FLAVOURS = ["kernel", "twin", *["cpu"] * (DEVICE.type == "cpu")]
+FLAVOURS = ["triton", "reference", *["cpu"] * (DEVICE.type == "cpu")]
 LENGTH, GROUP, SIZE = 1100, 8, 64
 
 
@@ -20,7 +20,7 @@ def asking_for(keys, places):
 def sampled(rig, query, keys, values):
     for end in (keys.shape[2] - 1, keys.shape[2]):
         output = rig.step(query, keys[:, :, :end], values[:, :, :end], None)
-    assert rig.slow.all()
+    assert rig.selects.all()
     return output
 
 
@@ -38,18 +38,17 @@ def test_what_changes_no_softmax_changes_no_chance(flavour, seed):
         rig = Rig(flavour, layers=1, selected=64, recent=128)
         output = sampled(rig, query / factor, (keys + shift) * factor, values)
         assert (output - dense).abs().max() < 0.05
-        weights.append(rig.state.aim.weights[0, 4 : LENGTH - 128].view(torch.bfloat16).float().log())
+        weights.append(rig.scratch.weights[0, 4 : LENGTH - 128].view(torch.bfloat16).float().log())
         assert (weights[-1] - weights[0]).abs().quantile(0.98) < 0.05
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)
-@pytest.mark.parametrize("options", [{}, {"reuse": True}], ids=["drawn in the scan", "reused"])
-def test_a_budget_below_the_number_of_strata_still_reads_from_each(flavour, options):
+def test_a_budget_below_the_number_of_strata_still_reads_from_each(flavour):
     keys, values = 0.3 * random(1, 3, 6000, 32), torch.zeros(1, 3, 6000, 16, device=DEVICE)
     query = random(1, 3, 1, 32)
     for head in range(3):  # one in each stratum
         keys[0, head, 960 + 16 * head], values[0, head, 960 + 16 * head] = 5 * query[0, head, 0], 1
-    rig = Rig(flavour, layers=1, selected=1, recent=128, tolerance=0, **options)
+    rig = Rig(flavour, layers=1, selected=1, recent=128, tolerance=0)
     assert sampled(rig, query, keys, values).min() > 0.9
     assert rig.counters[3] == 3 * (5999 + 4 + 3 + 128)
 
@@ -66,6 +65,6 @@ def test_an_edit_that_nobody_announces_is_noticed_within_a_few_steps_and_no_othe
             assert not sketch.codes[:, :, 0].any()
             keys[:, :, 300:332] *= -1
         output = rig.step(asking_for(keys, places), keys[:, :, :end], values[:, :, :end], None)
-        assert rig.slow.all()
+        assert rig.selects.all()
     assert torch.equal(sketch.codes[:, :, 0], codes)
     torch.testing.assert_close(output[0, :, 0], values[0, 0, places], rtol=0, atol=0.05)

@@ -1,4 +1,4 @@
-"""Sketching, scanning, drawing and attending: the Triton kernels against their twins, and both against float64."""
+"""Sketching, scanning, drawing and attending: the Triton kernels against their references, and both against float64."""
 
 import math
 from dataclasses import replace
@@ -7,15 +7,16 @@ import pytest
 import torch
 from kernel_rig import DEVICE, DTYPES, Rig, random, row_masks
 from naive_sample import chances, estimated_products
-from paging import GROUP, HEADS, SIZE, batch_of, paged, run_step, shape_of, state_of
+from paging import GROUP, HEADS, SIZE, batch_of, paged, run_step, shape_of, state_of, with_sketch
 
 from sfi_compile.kernels.attention import Attention
-from sfi_compile.kernels.view import KVView
+from sfi_compile.kernels.common.view import KVView
+from sfi_compile.kernels.sampled import rotation_for, scan_reference
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on masked-out lanes
 
-FLAVOURS = ("kernel", "twin")
+FLAVOURS = ("triton", "reference")
 SINK, RECENT, SELECTED = 3, 128, 70
 BUDGET = {"sink": SINK, "recent": RECENT, "selected": SELECTED}
 TOLERANCE = {torch.float32: 5e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
@@ -28,18 +29,23 @@ def exact_logits(query, keys, bias=None, cap=None, **_):
     return logits if bias is None else logits + bias.double().expand(*query.shape[:3], -1).reshape(logits.shape)
 
 
-def attention_over_the_selection(heads, logits, values, mask, sink_logits=None, selected=SELECTED):
-    """Over what the state lists, with its boosts."""
+def attention_over_the_selection(scratch, logits, values, mask, sink_logits=None, selected=SELECTED):
+    """Over sink, recent and what the scratch lists, with its weights."""
     output = []
     for row, valid in enumerate(mask[:, 0, 0]):
         positions = valid.nonzero()[:, 0]
-        for head, kept in enumerate(heads.kept[0, row, :, : SINK + selected].long()):
-            where = torch.cat([positions[kept], positions[heads.recent_start[0, row, head] :]])
+        for head, drawn in enumerate(scratch.drawn[row, :, :selected].long()):
+            where = torch.cat([positions[drawn], positions[:SINK], positions[-RECENT:]])
             read = logits[row, head][:, where]
-            read[:, : len(kept)] += 0 if heads.boosts is None else heads.boosts[0, row, head, : len(kept)]
+            read[:, :selected] += scratch.log_weights[row, head, :selected]
             extra = read[:, :1] - math.inf if sink_logits is None else sink_logits.view(-1, len(read), 1)[head]
             output.append(torch.cat([read, extra], 1).softmax(1)[:, :-1] @ values[row, head, where].double())
     return torch.stack(output).view(len(values), -1, 1, values.shape[3])
+
+
+def rotation_of(size):
+    rotation = rotation_for(size, DEVICE).double()
+    return rotation / len(rotation) ** 0.5
 
 
 def agreement(one, other):
@@ -51,26 +57,24 @@ def on_gpu(*case):
 
 
 @pytest.mark.parametrize(
-    ("group", "head_size", "dtype", "terms", "options"),
+    ("group", "head_size", "dtype", "terms"),
     [
-        (4, 128, DTYPES[-1], "", {}),
-        (1, 24, torch.float32, "bias", {"sketch_bits": 4}),
-        (7, 80, torch.float32, "cap, sinks", {}),
-        (11, 64, torch.float32, "bias a head", {}),
-        (2, 32, torch.float32, "sinks", {"selection": "top_k"}),
-        (3, 32, torch.float32, "cap", {"sketch_bits": 4, "reuse": True}),
-        (2, 32, torch.float32, "bias", {"scan": "keys", "max_interval": 2}),
-        on_gpu(8, 96, torch.bfloat16, "bias a head, cap, sinks", {}),
-        on_gpu(8, 128, torch.bfloat16, "", {}),
-        on_gpu(5, 128, torch.bfloat16, "", {"selection": "top_k"}),
-        on_gpu(3, 64, torch.float16, "", {}),
-        on_gpu(2, 256, torch.float16, "", {"sketch_bits": 4}),
-        on_gpu(2, 512, torch.bfloat16, "", {}),
-        on_gpu(71, 64, torch.bfloat16, "", {}),
+        (4, 128, DTYPES[-1], ""),
+        (1, 24, torch.float32, "bias"),
+        (7, 80, torch.float32, "cap, sinks"),
+        (11, 64, torch.float32, "bias a head"),
+        (2, 32, torch.float32, "sinks"),
+        on_gpu(8, 96, torch.bfloat16, "bias a head, cap, sinks"),
+        on_gpu(8, 128, torch.bfloat16, ""),
+        on_gpu(5, 128, torch.bfloat16, ""),
+        on_gpu(3, 64, torch.float16, ""),
+        on_gpu(2, 256, torch.float16, ""),
+        on_gpu(2, 512, torch.bfloat16, ""),
+        on_gpu(71, 64, torch.bfloat16, ""),
     ],
     ids=str,
 )
-def test_steps_match_the_twin_and_attend_exactly_over_what_they_drew(group, head_size, dtype, terms, options):
+def test_steps_match_the_reference_and_attend_exactly_over_what_they_drew(group, head_size, dtype, terms):
     """Rows are whole, padded and with holes. The last step needs one more block of the first row's sketch."""
     keys, values = (random(3, 600, 1, size, dtype=dtype).transpose(1, 2) for size in (head_size, 40))
     keys += random(1, 1, 1, head_size, dtype=dtype)
@@ -79,55 +83,54 @@ def test_steps_match_the_twin_and_attend_exactly_over_what_they_drew(group, head
         "cap": 3.0 if "cap" in terms else None,
         "sink_logits": random(group, 1, 1) + 4 if "sinks" in terms else None,
     }
-    rig, twin = (Rig(flavour, layers=1, **BUDGET, **options) for flavour in FLAVOURS)
+    rig, reference = (Rig(flavour, layers=1, **BUDGET) for flavour in FLAVOURS)
     for end in (511, 512, 513):
         query, valid = 1.5 * random(3, group, 1, head_size, dtype=dtype), row_masks(600, end)
         inputs = (
             *(each.where(valid.mT, torch.nan) for each in (keys, values)),
             valid if bias is None else bias.where(valid, -torch.inf),
         )
-        output, _ = (each.step(query, *inputs, **more) for each in (rig, twin))
-        assert torch.equal(rig.slow, twin.slow) and rig.counters.tolist() == twin.counters.tolist()
-        # A key or a weight on the edge between two levels may fall either way, and move a few draws.
-        assert agreement(rig.heads.kept[0, :3], twin.heads.kept[0, :3]) > 0.9
-        if end == 511 or (rig.slow.any() and not rig.state.policy.bits):
+        output, _ = (each.step(query, *inputs, **more) for each in (rig, reference))
+        assert torch.equal(rig.selects, reference.selects) and rig.counters.tolist() == reference.counters.tolist()
+        if end == 511:
             continue
+        # A key or a weight on the edge between two levels may fall either way, and move a few draws.
+        assert agreement(rig.scratch.drawn, reference.scratch.drawn) > 0.9
         logits = exact_logits(query, keys, bias, **more)
-        expected = attention_over_the_selection(rig.heads, logits, values, valid, more["sink_logits"])
+        expected = attention_over_the_selection(rig.scratch, logits, values, valid, more["sink_logits"])
         torch.testing.assert_close(output.double(), expected, rtol=0, atol=TOLERANCE[dtype])
     assert rig.counters[3] < 0.9 * rig.counters[4]
 
-    if rig.state.policy.bits:
-        (codes, scales, _), (twin_codes, twin_scales, _) = (
-            each.adapter.buffers.sketches[0].tensors for each in (rig, twin)
-        )
-        assert agreement(codes[:, :, :384], twin_codes[:, :, :384]) > 0.999
-        torch.testing.assert_close(
-            *(each[:, :, :384].view(torch.bfloat16) for each in (scales, twin_scales)), rtol=0.03, atol=0
-        )
-        torch.testing.assert_close(rig.state.aim.terms, twin.state.aim.terms, rtol=0.02, atol=0.02)
+    (codes, scales, _), (reference_codes, reference_scales, _) = (
+        each.adapter.buffers.sketches[0].tensors for each in (rig, reference)
+    )
+    assert agreement(codes[:, :, :384], reference_codes[:, :, :384]) > 0.999
+    torch.testing.assert_close(
+        *(each[:, :, :384].view(torch.bfloat16) for each in (scales, reference_scales)), rtol=0.03, atol=0
+    )
+    torch.testing.assert_close(rig.scratch.terms, reference.scratch.terms, rtol=0.02, atol=0.02)
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)
-@pytest.mark.parametrize(("group", "head_size", "bits", "has_terms"), [(4, 128, 2, False), (9, 40, 4, True)])
-def test_each_drawn_position_has_the_chance_that_the_method_gives_it(flavour, group, head_size, bits, has_terms):
+@pytest.mark.parametrize(("group", "head_size", "has_terms"), [(4, 128, False), (9, 40, True)])
+def test_each_drawn_position_has_the_chance_that_the_method_gives_it(flavour, group, head_size, has_terms):
     length, scale = 1100, head_size**-0.5
     keys, query = random(1, 1, length, head_size) + random(head_size), 2 * random(1, group, 1, head_size)
     bias, cap, sinks = (random(1, group, 1, length), 9.0, random(group, 1, 1) + 8) if has_terms else (None, None, None)
-    rig = Rig(flavour, layers=1, **BUDGET, sketch_bits=bits)
+    rig = Rig(flavour, layers=1, **BUDGET)
     for end in (length - 1, length):
         mask = None if bias is None else bias[..., :end]
         rig.step(query, keys[:, :, :end], keys[:, :, :end], mask, cap=cap, sink_logits=sinks)
 
-    rotation = rig.state.aim.rotation.double() / len(rig.state.aim.rotation) ** 0.5
+    rotation = rotation_of(head_size)
     torch.testing.assert_close(rotation @ rotation.T, torch.eye(len(rotation)).to(rotation))
-    estimates = scale * estimated_products(query[0, :, 0].double(), keys[0, 0].double(), rotation, bits)
+    estimates = scale * estimated_products(query[0, :, 0].double(), keys[0, 0].double(), rotation)
     if has_terms:
         estimates = cap * torch.tanh(estimates / cap) + bias[0, :, 0, : estimates.shape[1]]
     sinks = torch.full([group], -math.inf, device=DEVICE) if sinks is None else sinks.flatten()
     expected = chances(estimates, exact_logits(query, keys, bias, cap)[0, 0], sinks, **BUDGET)
-    ranks, boosts = (each[0, 0, 0, SINK : SINK + SELECTED] for each in (rig.heads.kept, rig.heads.boosts))
-    errors = (boosts + expected[ranks].log())[ranks > 0].abs()
+    logical, log_weights = (each[0, 0, :SELECTED] for each in (rig.scratch.drawn, rig.scratch.log_weights))
+    errors = (log_weights + expected[logical].log())[logical > 0].abs()
     # Weights keep 8 bits, and a value on the edge between two levels may fall either way.
     assert len(errors) >= SELECTED - 2 and errors.median() < 0.01 and (errors < 0.03).float().mean() > 0.9
 
@@ -149,29 +152,65 @@ def test_a_long_row_follows_the_method_on_both_sides_of_the_change_to_larger_str
         output = rig.step(query, keys, values, valid)
         if end == length - 2:
             continue
-        logits, rotation = exact_logits(query, keys), rig.state.aim.rotation.double()
-        expected = attention_over_the_selection(rig.heads, logits, values, valid, selected=selected)
+        logits, rotation = exact_logits(query, keys), rotation_of(size)
+        expected = attention_over_the_selection(rig.scratch, logits, values, valid, selected=selected)
         torch.testing.assert_close(output.double(), expected, rtol=0, atol=TOLERANCE[dtype])
         lines = query[0, :, 0].double(), keys[0, 0, :end].double()
-        estimates = size**-0.5 * estimated_products(*lines, rotation / len(rotation) ** 0.5, 2)
+        estimates = size**-0.5 * estimated_products(*lines, rotation)
         expected = chances(estimates, logits[0, 0, :, :end], sinks, **budget)
-        ranks, boosts = (each[0, 0, 0, SINK : SINK + selected] for each in (rig.heads.kept, rig.heads.boosts))
-        errors = (boosts + expected[ranks].log())[ranks > 0].abs()
+        logical, log_weights = (each[0, 0, :selected] for each in (rig.scratch.drawn, rig.scratch.log_weights))
+        errors = (log_weights + expected[logical].log())[logical > 0].abs()
         assert len(errors) >= 0.98 * selected and errors.median() < 0.01
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)
-@pytest.mark.parametrize(("bits", "most_error"), [(2, 0.42), (4, 0.14)])
-def test_estimates_err_as_little_as_their_bits_allow_whatever_the_keys_offset_and_outliers(flavour, bits, most_error):
+def test_estimates_err_as_little_as_two_bits_allow_whatever_the_keys_offset_and_outliers(flavour):
     keys, query = random(1, 1, 900, 128), random(1, 4, 1, 128)
     keys[..., :3] *= 8
     spread = keys.square().mean().sqrt()
     keys += 20 * random(128)
-    rig = Rig(flavour, layers=1, **BUDGET, sketch_bits=bits, selection="top_k")
+    rig = Rig(flavour, layers=1, **BUDGET)
     for end in (899, 900):
         rig.step(query, keys[:, :, :end], keys[:, :, :end], None)
-    errors = (rig.state.evidence[0].logits[0, :, :900] - exact_logits(query, keys)[0, 0])[:, SINK : 900 - RECENT]
-    assert 0.5 * most_error < errors.square().mean().sqrt() / spread < most_error
+    attention = Attention(query, KVView(keys, keys, sketch=rig.adapter.buffers.sketches[0]), 128**-0.5)
+    errors = scan_reference.estimates(attention, rig.state.step, 0) - exact_logits(query, keys)[0, ..., SINK:-RECENT]
+    assert 0.21 < errors.square().mean().sqrt() / spread < 0.42
+
+
+@pytest.mark.parametrize("flavour", FLAVOURS)
+@pytest.mark.parametrize("page", [None, 16, 128])
+def test_a_sketch_that_is_made_ahead_of_the_steps_is_the_one_that_they_would_make(flavour, page):
+    keys, query = random(2, HEADS, 768, SIZE), random(2, HEADS * GROUP, 1, SIZE)
+    states = [state_of(flavour, replace(shape_of(2), capacity=1024, scratch=2048), **BUDGET) for _ in "ab"]
+    view = paged(keys, keys, [768, 768], page) if page else KVView(keys, keys)
+    ahead, late = with_sketch(view), with_sketch(view)
+    for tensor in (*ahead.sketch.tensors, *late.sketch.tensors):
+        tensor.zero_()
+    for spans in ([range(0), range(1)], [range(5), range(1, 3)]):
+        states[0].kernels.sketch_blocks(ahead, spans)
+    states[0].resume(torch.tensor([5, 3], device=DEVICE))
+    batch = batch_of([0, 1], [700, 500], [0, 0])
+    expected = run_step(states[1], batch, Attention(query, late, 0.2))
+    for one, other in zip(ahead.sketch.tensors, late.sketch.tensors, strict=True):
+        assert other.any() and (one == other).float().mean() > 0.999
+        one.copy_(other)
+    assert torch.equal(run_step(states[0], batch, Attention(query, ahead, 0.2)), expected)
+    assert states[0].step.selects.all() and states[0].step.sketched.tolist() == [5, 3]
+
+
+@pytest.mark.parametrize("flavour", FLAVOURS)
+def test_max_interval_is_the_most_steps_between_two_that_read_everything(flavour):
+    keys, query, rig, is_dense = (
+        random(1, 1, 500, 32),
+        random(1, 2, 1, 32),
+        Rig(flavour, 1, **BUDGET, max_interval=3),
+        [],
+    )
+    for end in range(493, 500):
+        dense = exact_logits(query, keys[:, :, :end]).softmax(-1) @ keys[:, :, :end].double()
+        output = rig.step(query, keys[:, :, :end], keys[:, :, :end], None)
+        is_dense.append(bool((output[0, :, 0] - dense[0, 0]).abs().max() < 2e-5))
+    assert is_dense == [True, False, False] * 2 + [True] and rig.counters[:3].tolist() == [7, 7, 3]
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)
@@ -181,9 +220,9 @@ def test_a_sketch_in_shuffled_and_shared_pages_gives_what_a_contiguous_one_does(
     keys, values = (random(2, HEADS, 640, SIZE) for _ in "kv")
     keys[1, :, :336], values[1, :, :336] = keys[0, :, :336], values[0, :, :336]
     shape = replace(shape_of(2), capacity=1024, scratch=2048)
-    states = [state_of(flavour, shape, {}, **BUDGET) for _ in "ab"]
+    states = [state_of(flavour, shape, **BUDGET) for _ in "ab"]
     views = [paged(keys, values, [640, 640], page, shared=336), KVView(keys, values)]
-    views = [replace(view, sketch=states[0].new_sketch(len(view.keys), view.keys.shape[2])) for view in views]
+    views = [with_sketch(view) for view in views]
     for tensor in views[0].sketch.tensors:
         tensor.fill_(torch.nan if tensor.is_floating_point() else 99)
     for step in range(3):
@@ -194,18 +233,19 @@ def test_a_sketch_in_shuffled_and_shared_pages_gives_what_a_contiguous_one_does(
         outputs = [
             run_step(state, batch, Attention(query, view, 0.2)) for state, view in zip(states, views, strict=True)
         ]
-        assert torch.equal(*outputs) and states[0].step.slow.all() == (step > 0)
+        assert torch.equal(*outputs) and states[0].step.selects.all()
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)
-@pytest.mark.parametrize("options", [{}, {"reuse": True}], ids=["by aiming", "by the guard"])
-def test_a_step_stores_its_own_keys_and_values_and_nothing_for_a_row_that_waits(flavour, options):
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_a_step_stores_its_own_keys_and_values_and_nothing_for_a_row_that_waits(flavour, is_ragged):
     keys, values = (random(3, HEADS, 640, SIZE) for _ in "kv")
     states = [
-        state_of(flavour, replace(shape_of(3), capacity=1024, scratch=3072), {}, **BUDGET | options) for _ in "ab"
+        state_of(flavour, replace(shape_of(3), capacity=1024, scratch=3072, is_ragged=is_ragged), **BUDGET)
+        for _ in "ab"
     ]
     views = [paged(keys, values, [510, 20, 0], 16), KVView(keys, values)]
-    views = [replace(view, sketch=states[0].new_sketch(len(view.keys), view.keys.shape[2])) for view in views]
+    views = [with_sketch(view) for view in views]
     for step in range(3):
         query, newest = random(3, HEADS * GROUP, 1, SIZE), [510 + step, 20 + step, 0]
         batch = batch_of([0, 1, 2], [511 + step, 21 + step, 0], [step == 0] * 3)
@@ -213,30 +253,30 @@ def test_a_step_stores_its_own_keys_and_values_and_nothing_for_a_row_that_waits(
         stored = run_step(states[0], batch, Attention(query, views[0], 0.2, new))
         assert torch.equal(stored[:2], run_step(states[1], batch, Attention(query, views[1], 0.2))[:2])
     assert views[0].keys.isfinite().sum() == (513 + 23) * HEADS * SIZE
-    assert states[0].heads.sketched[0, 0].all()
+    assert states[0].step.selects.tolist() == [1, 0, 0]
 
 
-@pytest.mark.parametrize("options", [{}, {"reuse": True}], ids=["drawn in the scan", "reused"])
-def test_a_ragged_batch_in_pieces_gives_what_the_grid_does(options, monkeypatch):
-    """Rows are long, short, waiting, new, and past the scratch. There are so few programs that each has many turns."""
-    for module in ("scan.kernel.PROGRAMS", "attention.sampled.PROGRAMS", "sketch.kernel.AIM_PROGRAMS"):
-        monkeypatch.setattr(f"sfi_compile.kernels.{module}", 5)
-    monkeypatch.setattr("sfi_compile.kernels.pieces.WHOLE_PIECES", 12)
+def test_a_ragged_batch_in_a_work_queue_gives_what_the_grid_does(monkeypatch):
+    """Rows are long, short, waiting, told to be slow, and past the scratch. Each program has many turns."""
+    for module in ("scan.PROGRAMS", "attend.PROGRAMS", "constants.QUERY_PROGRAMS"):
+        monkeypatch.setattr(f"sfi_compile.kernels.sampled.{module}", 5)
+    monkeypatch.setattr("sfi_compile.kernels.sampled.constants.WHOLE_ITEMS", 12)
     keys, values = (random(6, HEADS, 1300, SIZE) for _ in "kv")
     shape = replace(shape_of(6), capacity=2048, scratch=3200)
-    states = [state_of("kernel", replace(shape, is_ragged=each), {}, **BUDGET | options) for each in (True, False)]
+    states = [state_of("triton", replace(shape, is_ragged=each), **BUDGET) for each in (True, False)]
     views = [paged(keys, values, [1300] * 6, 16), KVView(keys, values)]
-    views = [replace(view, sketch=states[0].new_sketch(len(view.keys), view.keys.shape[2])) for view in views]
+    views = [with_sketch(view) for view in views]
     for step in range(2):
         batch = batch_of(
             [5, 0, 1, 2, 3, 4], [20, 1290 + step, 0, 500, 639 + step, 900], [step == 0] * 3 + [1, 1 - step, 0]
         )
+        batch = batch._replace(is_slow=(batch.lengths == 500).int())
         query = random(6, HEADS * GROUP, 1, SIZE)
         outputs = [
             run_step(state, batch, Attention(query, view, 0.2)) for state, view in zip(states, views, strict=True)
         ]
         torch.testing.assert_close(*outputs, rtol=0, atol=2e-5)
-    assert states[0].step.slow[0, :, 0].tolist() == [0, 1, 0, 0, 1, 0] and states[0].deal.scan.total > 2
+    assert states[0].step.selects.tolist() == [0, 1, 0, 0, 1, 0] and states[0].step.queue.scan.total > 2
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)
@@ -260,7 +300,7 @@ def test_keys_and_queries_of_any_value_spoil_no_other_row(flavour, value):
         rig = Rig(flavour, layers=1, **BUDGET)
         # The self-check's probes are kept clean, or the row would count as new.
         output = [rig.step(query, keys[:, :, :end], keys[:, :, :end], None) for end in (499, 500)][-1]
-        assert rig.slow.all() and 0 <= rig.heads.kept.min() <= rig.heads.kept.max() < 500
+        assert rig.selects.all() and 0 <= rig.scratch.drawn.min() <= rig.scratch.drawn.max() < 500
         return output
 
     clean = outputs()
@@ -287,15 +327,15 @@ def test_a_head_that_looks_mostly_at_its_sink_draws_fewer_within_the_tolerance(
         for end in (length - 1, length):
             rig.counters.zero_()
             output = rig.step(query, keys[:, :, :end], values[:, :, :end], None)
-        ranks, boosts = (each[0, 0, :, SINK : SINK + SELECTED] for each in (rig.heads.kept, rig.heads.boosts))
-        counts[name] = (ranks > 0).sum(1).tolist()
+        logical, log_weights = (each[0, :, :SELECTED] for each in (rig.scratch.drawn, rig.scratch.log_weights))
+        counts[name] = (logical > 0).sum(1).tolist()
         assert 0 <= rig.counters[3] - 2 * (SINK + RECENT) - sum(counts[name]) <= 2
         mask = torch.ones(1, 1, 1, length, dtype=torch.bool, device=DEVICE)
-        expected = attention_over_the_selection(rig.heads, logits, values, mask)
+        expected = attention_over_the_selection(rig.scratch, logits, values, mask)
         torch.testing.assert_close(output.double(), expected, rtol=0, atol=5e-5)
     whole, cut = counts.values()
     assert min(whole) >= SELECTED - 2 and 0 < cut[0] < 0.7 * SELECTED and cut[1] == whole[1]
-    stood_for = logits[0, 0, 0].softmax(0)[ranks[0]] * boosts[0].exp()
+    stood_for = logits[0, 0, 0].softmax(0)[logical[0]] * log_weights[0].exp()
     assert stood_for.max() < 2 * tolerance, "by the estimate, it is within the tolerance itself"
-    implied = logits[0, 0, 0].softmax(0)[ranks[0]] * (boosts[0] / 0.8).exp()  # the share whose chance would be 1
-    assert implied[ranks[0] > 0].median().item() == pytest.approx(tolerance, rel=0.3)
+    implied = logits[0, 0, 0].softmax(0)[logical[0]] * (log_weights[0] / 0.8).exp()  # the share whose chance would be 1
+    assert implied[logical[0] > 0].median().item() == pytest.approx(tolerance, rel=0.3)

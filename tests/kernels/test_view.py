@@ -1,24 +1,21 @@
-"""Every kernel gives on any view of a cache what the twins give on the contiguous one."""
+"""Every kernel gives on any view of a cache what the references give on the contiguous one."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 from kernel_rig import BOUNDARY, DEVICE, DTYPES, assert_same_state, dense_float64, random
-from paging import CAPACITY, GROUP, HEADS, SIZE, batch_of, paged, run_step, shape_of, state_of
+from paging import CAPACITY, GROUP, HEADS, PAPER, SIZE, batch_of, paged, run_step, shape_of, state_of
 
-from sfi_compile import Config
-from sfi_compile.kernels import load_kernels
 from sfi_compile.kernels.attention import Attention
-from sfi_compile.kernels.view import KVView
-from sfi_compile.runtime.drafts import DraftState
+from sfi_compile.kernels.common.view import KVView
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 ROWS, SHARED, SCALE = range(2), 100, SIZE**-0.5
 LENGTHS = torch.tensor([190, 126])  # the second soon crosses a page's edge
-FLAVOURS = pytest.mark.parametrize("flavour", ["twin", "kernel"])
+FLAVOURS = pytest.mark.parametrize("flavour", ["reference", "triton"])
 
 
 def contents(dtype):
@@ -40,7 +37,7 @@ def assert_near(actual, expected):
 
 def assert_decodes_as_contiguous(flavour, view, keys, values, **options):
     """`view` holds the first `LENGTHS` positions, and each step appends one."""
-    ours, theirs = (state_of(each, shape_of(2, keys.dtype), **options) for each in (flavour, "twin"))
+    ours, theirs = (state_of(each, shape_of(2, keys.dtype), **PAPER | options) for each in (flavour, "reference"))
     query, slow = random(2, HEADS * GROUP, 1, SIZE, dtype=keys.dtype), []
     for step in range(5):
         lengths = LENGTHS + 1 + step
@@ -54,7 +51,7 @@ def assert_decodes_as_contiguous(flavour, view, keys, values, **options):
             valid = torch.arange(CAPACITY, device=DEVICE) < batch.lengths[:, None, None, None]
             assert_near(output, dense_float64(query, keys, values, valid))
         slow.append(ours.step.slow.float().mean())
-    assert ours.policy.is_dense or min(slow) < 0.5
+    assert ours.config.method == "dense" or min(slow) < 0.5
 
 
 @FLAVOURS
@@ -62,8 +59,8 @@ def assert_decodes_as_contiguous(flavour, view, keys, values, **options):
     ("page", "dtype", "options"),
     [
         *((16, dtype, {}) for dtype in DTYPES),
-        (32, torch.float32, {"preset": "paper", "layout": "packed"}),
-        (48, torch.float32, {"guard": 0.3}),
+        (32, torch.float32, {"layout": "packed"}),
+        (48, torch.float32, {"trigger": "sentence_start"}),
         (128, torch.float32, {"max_interval": 1}),
         pytest.param(256, torch.float32, {"selector": lambda step: step.key_norms}, id="own selector"),
     ],
@@ -96,14 +93,14 @@ def test_addresses_stand_for_the_tensors_own():
     view = paged(keys, values, LENGTHS, 16)
     addresses = torch.tensor([view.keys.data_ptr(), view.values.data_ptr()], device=DEVICE)
     other = paged(keys, values, [0, 0], 16)
-    assert_decodes_as_contiguous("kernel", replace(other, pages=view.pages, addresses=addresses), keys, values)
+    assert_decodes_as_contiguous("triton", replace(other, pages=view.pages, addresses=addresses), keys, values)
 
 
 @FLAVOURS
 def test_a_draft_is_stored_and_verified_in_pages(flavour):
     keys, values = contents(torch.float32)
     view, lengths, query = paged(keys, values, LENGTHS, 16, SHARED), LENGTHS + 4, random(2, HEADS * GROUP, 4, SIZE)
-    ours, theirs = (DraftState(Config(), shape_of(2), load_kernels(flavour)) for _ in range(2))
+    ours, theirs = (state_of(flavour, shape_of(2), preset="dense") for _ in range(2))
     batch = batch_of([1, 0], lengths, [0, 0], queries=[4, 4])
     visible = torch.arange(CAPACITY) < (LENGTHS[:, None] + 1 + torch.arange(4))[:, None, :, None]
     for state, own, new in ((ours, view, newest(keys, values, lengths, 4)), (theirs, KVView(keys, values), None)):

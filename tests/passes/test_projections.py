@@ -1,4 +1,4 @@
-"""The projection kernel against its twin, and the pass that calls it."""
+"""The projection kernel against its reference, and the pass that calls it."""
 
 import pytest
 import torch
@@ -37,19 +37,19 @@ def launches_of(gm):
         (70, 48, [64, 64], True),
     ],
 )
-def test_the_kernel_matches_its_twin(rows, size, widths, gated, biased, dtype):
+def test_the_kernel_matches_its_reference(rows, size, widths, gated, biased, dtype):
     pytest.importorskip("triton")
     hidden = random(rows, 1, 2 * size, dtype=dtype)[..., ::2]
     weights = [random(width, size, dtype=dtype) * size**-0.5 for width in widths]
     biases = [random(width, dtype=dtype) for width in widths] if biased else []
-    outputs = load_kernels("kernel").project(hidden, weights, biases, gated, upcoming=weights[0])
+    outputs = load_kernels("triton").project(hidden, weights, biases, gated, upcoming=weights[0])
     wide = ([tensor.double() for tensor in tensors] for tensors in (weights, biases))
-    exact = load_kernels("twin").project(hidden.double(), *wide, gated)
+    exact = load_kernels("reference").project(hidden.double(), *wide, gated)
     torch.testing.assert_close([each.double() for each in outputs], exact, rtol=torch.finfo(dtype).eps, atol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
-@pytest.mark.parametrize("flavour", ["twin", "kernel"])
+@pytest.mark.parametrize("flavour", ["reference", "triton"])
 @pytest.mark.parametrize(("rows", "size", "width"), [(3, 48, 144), (3, 160, 80), (70, 160, 80)])
 def test_a_norm_split_over_two_launches_is_an_rms_norm(rows, size, width, flavour, dtype):
     pytest.importorskip("triton")
@@ -81,8 +81,8 @@ def test_the_kernel_matches_its_twin_on_8_bit_weights(rows, size, widths, gated,
     codes = [torch.randint(-128, 127, (width, size), dtype=torch.int8, device=DEVICE) for width in widths]
     codes = [each.masked_fill(each == -1, 0).view(stored) for each in codes]
     scales = [random(width, 1) * size**-0.5 / 100 for width in widths]
-    outputs = load_kernels("kernel").project(hidden, codes, biases, gated, upcoming=codes[0], scales=scales)
-    exact = load_kernels("twin").project(
+    outputs = load_kernels("triton").project(hidden, codes, biases, gated, upcoming=codes[0], scales=scales)
+    exact = load_kernels("reference").project(
         hidden.double(), codes, [each.double() for each in biases], gated, scales=scales
     )
     torch.testing.assert_close([each.double() for each in outputs], exact, rtol=torch.finfo(dtype).eps, atol=1e-4)

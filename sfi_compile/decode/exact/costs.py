@@ -1,8 +1,11 @@
 """What each part of a round costs: an estimate from the bytes that it reads, corrected by the clock once it has run."""
 
+import math
 import statistics
 from collections import defaultdict, deque
 from typing import NamedTuple
+
+from sfi_compile.config import Config
 
 DENSE, DRAFT, LEAN_DRAFT = "dense", "draft", "lean draft"
 DRAFTS = {DRAFT: 1.0, LEAN_DRAFT: 0.5}  # the share of `selected` that each draws
@@ -12,22 +15,29 @@ _TIMINGS = 5  # that are remembered for each part
 _LEAST_TIMINGS = 2  # so that one hiccup cannot rule a part out for good
 
 
+def draft_configs(config: Config) -> dict[str, Config]:
+    """The options of each kind of draft step. They sample whatever the preset, unless that is dense."""
+    if config.method == "dense":
+        return dict.fromkeys(DRAFTS, Config(preset="dense"))
+    sizes = {"sink": config.sink, "recent": config.recent, "tolerance": config.tolerance}
+    return {draft: Config(selected=math.ceil(config.selected * share), **sizes) for draft, share in DRAFTS.items()}
+
+
 class _Machine(NamedTuple):
     step: float  # a step without attention, in reads of the weights
     verification: float  # the same with two tokens a row or more
     token: float  # one more token in a pass, in the same
-    aim: float  # what a draft step adds whatever the context, in the same
+    draft: float  # what a draft step adds whatever the context, in the same
     capture: float  # a part's warm-up and CUDA graph, in the same
     free: int  # query tokens that cost no more than reading the cache
     query: float  # each further one, in reads of the cache
     scan: float  # in the same
-    sketch: float  # making it, in the same
     gather: float  # a kept position, in positions that are read in order
 
 
 # Rough figures from an H100 and from two x86 cores.
-_GPU = _Machine(1.4, 1.6, token=0.005, aim=0.2, capture=20, free=24, query=0.028, scan=0.1, sketch=6, gather=1.2)
-_CPU = _Machine(1.3, 2.3, token=0.07, aim=0.2, capture=0, free=1, query=0.17, scan=0.5, sketch=20, gather=2)
+_GPU = _Machine(1.4, 1.6, token=0.005, draft=0.2, capture=20, free=24, query=0.028, scan=0.1, gather=1.2)
+_CPU = _Machine(1.3, 2.3, token=0.07, draft=0.2, capture=0, free=1, query=0.17, scan=0.5, gather=2)
 
 
 class Reads(NamedTuple):
@@ -70,9 +80,6 @@ class Costs:
     def of_starting(self, part: Part) -> float:
         return (part not in self._started) * self._machine.capture * self.reads.weights / self._estimate(DENSE)
 
-    def of_sketching(self) -> float:
-        return self._machine.sketch * self._all / self._estimate(DENSE)
-
     def _estimate(self, part: Part) -> float:
         machine, (weights, spared, position, budgets), rows = self._machine, self.reads, len(self._lengths)
         step = weights * (machine.step + machine.token * (rows - 1))
@@ -82,4 +89,4 @@ class Costs:
         if part == DENSE:
             return step + self._all
         kept = sum(min(length, budgets[part]) for length in self._lengths) * position
-        return step + weights * machine.aim - spared + self._all * machine.scan + kept * machine.gather
+        return step + weights * machine.draft - spared + self._all * machine.scan + kept * machine.gather

@@ -7,21 +7,20 @@ from functools import partial
 from typing import Any
 
 from sfi_compile.backend.lowering import fuses_own_step
-from sfi_compile.config import Config, with_sampling
+from sfi_compile.config import Config
 from sfi_compile.decode.cache import RING_ROOM
-from sfi_compile.decode.exact.costs import DRAFT, DRAFTS, Costs, Part, Reads
+from sfi_compile.decode.exact.costs import DRAFT, Costs, Part, Reads, draft_configs
 from sfi_compile.decode.exact.lookup import NOTHING, LookUp
 from sfi_compile.decode.exact.parts import Parts
 from sfi_compile.decode.exact.planner import WIDTHS, Planner, RoundPlan
 from sfi_compile.decode.exact.tally import Tally
-from sfi_compile.decode.forward import Forward
 from sfi_compile.decode.prompts import Prompt
 from sfi_compile.decode.replays import Replays, Timings
-from sfi_compile.decode.settings import Settings
+from sfi_compile.decode.request import Request
 from sfi_compile.decode.transcript import Taken, Transcript
 from sfi_compile.kernels.linear import PROJECTED_ROWS
-from sfi_compile.kernels.step import Policy
 from sfi_compile.models.decoder import Decoder
+from sfi_compile.runtime.state import budget_of
 
 _WIDEST_WITH_EXPERTS = 4  # bounds the memory that their copies take
 _RECURRENT_WIDTH = 4  # the only one, since each token has its own part of the graph, and its own copy of the state
@@ -29,13 +28,13 @@ _MOST_SKIPPED = 3  # plans in a row, while dense steps keep winning
 
 
 def drafting_config(config: Config, decoder: Decoder, longest: int) -> Config:
-    """With no draft steps where they would read what dense ones do."""
-    sampled, anatomy = with_sampling(config), decoder.anatomy
+    """The config, made dense if draft steps would read what dense ones do."""
+    anatomy = decoder.anatomy
     stores = [anatomy.stores[site.store] for site in anatomy.sites if site.number not in config.dense_layers]
     windows = [store.window for store in stores if not store.is_latent]
-    is_long = longest > min(policy.most_read_whole for policy in _policies_of(sampled).values())
-    draws = is_long and config.max_interval > 1 and any(longest <= (window or longest) for window in windows)
-    return sampled if draws else replace(sampled, max_interval=1)
+    is_long = longest > min(budget_of(each).most_read_whole for each in draft_configs(config).values())
+    draws = is_long and any(longest <= (window or longest) for window in windows)
+    return config if draws else replace(config, max_interval=1)
 
 
 def check_draft_weights(decoder: Decoder, config: Config, rows: int) -> None:
@@ -44,11 +43,6 @@ def check_draft_weights(decoder: Decoder, config: Config, rows: int) -> None:
     if not fuses_own_step(config.compiler, gpu) or decoder.embedding.itemsize != 2 or rows > PROJECTED_ROWS:
         needs = f"a 16-bit model on a Hopper GPU, Inductor, and at most {PROJECTED_ROWS} rows"
         raise ValueError(f"draft_weights needs {needs}. Leave it out: the output is the same.")
-
-
-def _policies_of(config: Config) -> dict[str, Policy]:
-    policy = Policy.of(config)
-    return {draft: replace(policy, selected=math.ceil(policy.selected * share)) for draft, share in DRAFTS.items()}
 
 
 def _widths_for(decoder: Decoder) -> tuple[int, ...]:
@@ -60,30 +54,22 @@ def _widths_for(decoder: Decoder) -> tuple[int, ...]:
 
 class Drafter:
     def __init__(
-        self,
-        decoder: Decoder,
-        prompts: list[Prompt],
-        config: Config,
-        most_steps: int,
-        settings: Settings,
-        parts: Parts,
-        forward: Forward,
-        replays: Replays,
-        transcript: Transcript,
-        fixed_width: int | None,
+        self, request: Request, prompts: list[Prompt], parts: Parts, replays: Replays, transcript: Transcript
     ) -> None:
-        self.parts, self._forward, self._replays, self.transcript = parts, forward, replays, transcript
-        self._fixed_width, self._policies, self._widths = fixed_width, _policies_of(config), _widths_for(decoder)
+        decoder, config, settings = request.decoder, request.config, request.settings
+        self.parts, self._forward, self._replays, self.transcript = parts, replays.forward, replays, transcript
+        self._budgets = {draft: budget_of(each) for draft, each in draft_configs(config).items()}
+        self._widths = _widths_for(decoder)
         # The drafts decide how logits are rounded, so with a seed they must not depend on timing or on earlier calls.
         self._trusts_clock = settings.seed is None
         planner = parts.planner if self._trusts_clock else None
         self._planner = planner or Planner(Costs(self._reads(decoder), decoder.device.type == "cuda"))
         if self._trusts_clock:
             parts.planner = self._planner
-        self._planner.begin_call(max(transcript.left), most_steps * (config.max_interval > 1))
+        self._planner.begin_call(max(transcript.left), (config.max_interval or WIDTHS[-1]) - 1)
         # An image's placeholder may lie outside the embedding, and must not be drafted.
         self._lookup = LookUp([prompt.ids.clamp(0, decoder.vocabulary - 1) for prompt in prompts])
-        self._tally = Tally(parts.layers, config.sketch_bits)
+        self._tally = Tally(parts.layers)
         # A model that counts on from one length does so for the tokens that are not fed too.
         is_bounded = decoder.anatomy.needs_length and decoder.position_limit and not decoder.can_pass_last_position
         widest = max(int(prompt.columns[-1]) + 1 - len(prompt) for prompt in prompts)
@@ -98,9 +84,6 @@ class Drafter:
         """None for dense steps."""
         left, lengths = self.transcript.left, self.transcript.lengths
         self._planner.costs.set_lengths(lengths)
-        if self._fixed_width is not None:
-            counts = [max(min(self._fixed_width, count) - 1, 0) for count in left]
-            return RoundPlan(self._fixed_width, counts, counts, [[] for _ in counts])
         if self._skips:
             self._skips -= 1
             return None
@@ -119,7 +102,7 @@ class Drafter:
         if plan.draft_steps:
             if extras.states:
                 self._replays.run("save", extras.save)
-            step = partial(parts.draft_step, self._forward, self._policies[plan.draft])
+            step = partial(parts.draft_step, self._forward, plan.draft)
             self._run(plan.draft, step, plan.draft_steps)
             if extras.states:
                 self._replays.run("restore", extras.restore)
@@ -136,11 +119,11 @@ class Drafter:
         if plan is not None:
             still_left = max(count - each.number for count, each in zip(left, taken, strict=True))
             self._planner.learn(plan, [each.accepted for each in taken], max(left) - still_left)
-        policy = self._policies[plan.draft if plan else DRAFT]
+        budget = self._budgets[plan.draft if plan else DRAFT]
         for row, ((number, accepted, _), length) in enumerate(zip(taken, lengths, strict=True)):
             if number:
                 steps, drafted = (plan.by_model[row], plan.counts[row]) if plan else (0, 0)
-                self._tally.add_row(length, policy, steps, drafted, min(accepted, number), number)
+                self._tally.add_row(length, budget, steps, drafted, min(accepted, number), number)
         self._tally.close_round(1 + plan.draft_steps if plan else 1)
 
     def extend(self, taken: list[Taken]) -> None:
@@ -149,12 +132,10 @@ class Drafter:
                 self._lookup.extend(row, each.tokens)
 
     def _reads(self, decoder: Decoder) -> Reads:
-        stores, longest = (
-            [decoder.anatomy.stores[site.store] for site in decoder.anatomy.sites],
-            max(self.transcript.lengths),
-        )
+        stores = [decoder.anatomy.stores[site.store] for site in decoder.anatomy.sites]
+        longest = max(self.transcript.lengths)
         position = sum(each.position_bytes for each in stores if longest < (each.window or math.inf))
-        weights, budgets = decoder.weight_bytes, {draft: policy.budget for draft, policy in self._policies.items()}
+        weights, budgets = decoder.weight_bytes, {draft: budget.size for draft, budget in self._budgets.items()}
         return Reads(weights, 0 if self.parts.weights is None else weights // 2, position, budgets)
 
     def _run(self, part: Part, work: Callable[[], Any], times: int = 1) -> Any:

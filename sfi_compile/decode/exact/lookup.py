@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from sfi_compile.decode.exact.rates import Rate
-from sfi_compile.kernels.verification import MOST_QUERIES
+from sfi_compile.kernels.attention import MOST_QUERIES
 
 # Tokens that match, and how often the next one then does too, until that is measured.
 _PRIORS = {2: 0.25, 4: 0.5, 8: 0.65, 16: 0.8, 32: 0.9}

@@ -13,8 +13,7 @@ from sfi_compile.decode.extras import Extras
 from sfi_compile.decode.forward import Forward
 from sfi_compile.decode.layers import Layers
 from sfi_compile.decode.rounds import Outcome, Rounds
-from sfi_compile.kernels.step import Policy
-from sfi_compile.kernels.verification import MOST_QUERIES
+from sfi_compile.kernels.attention import MOST_QUERIES
 from sfi_compile.runtime.draft_weights import DraftWeights
 
 
@@ -29,7 +28,7 @@ class Parts:
         self._plan = rounds.newest.new_zeros(rows, 2 + MOST_QUERIES)
         # The window holds the newest token, which is not yet fed, and then the draft.
         self._counts, self._by_model, self._window = self._plan[:, 0], self._plan[:, 1], self._plan[:, 2:]
-        self._draft_step, self._none_is_new = rounds.newest.new_zeros(1), torch.zeros_like(self._batch.is_new)
+        self._draft_step = rounds.newest.new_zeros(1)
         self.is_warm = False
         self.planner: Planner | None = None  # of the last call that had no seed
 
@@ -47,11 +46,11 @@ class Parts:
         self._window[:, :1] = self._rounds.newest
         self._draft_step.zero_()
 
-    def draft_step(self, forward: Forward, policy: Policy) -> None:
+    def draft_step(self, forward: Forward, draft: str) -> None:
         step = self._draft_step
         drafts = self._by_model > step
-        batch = self._batch._replace(lengths=((self._batch.lengths + step) * drafts).int(), is_new=self._none_is_new)
-        with self.layers.drafting(policy), nullcontext() if self.weights is None else self.weights.in_use():
+        batch = self._batch._replace(lengths=((self._batch.lengths + step) * drafts).int())
+        with self.layers.drafting(draft), nullcontext() if self.weights is None else self.weights.in_use():
             logits = forward(self._window.index_select(1, step), batch)
         tokens = self._sampler.choose(logits, *self._after(step))
         step += 1

@@ -9,7 +9,7 @@ from sfi_compile.decode.exact.costs import DRAFT, DRAFTS, Costs
 from sfi_compile.decode.exact.lookup import Proposal
 from sfi_compile.decode.exact.purse import Purse
 from sfi_compile.decode.exact.rates import Rate
-from sfi_compile.kernels.verification import MOST_QUERIES
+from sfi_compile.kernels.attention import MOST_QUERIES
 
 WIDTHS = (2, 4, 8, 16, 32, MOST_QUERIES)  # of a verification; each has its own CUDA graph
 _PRIOR_ACCEPTANCE = 0.95
@@ -40,12 +40,12 @@ class Planner:
     def __init__(self, costs: Costs) -> None:
         self.costs, self._most_steps = costs, 0
         self.acceptance = Rate(_PRIOR_ACCEPTANCE)  # of a draft step's token, if those before it are accepted
-        self._purse, self._has_sketch = Purse(), False
+        self._purse = Purse()
 
     def begin_call(self, tokens: int, most_steps: int) -> None:
         """It has up to so many new `tokens`, and a draft so many steps."""
         self._purse.begin_call(tokens)
-        self._most_steps, self._has_sketch = most_steps, False
+        self._most_steps = most_steps
 
     def plan(self, left: list[int], proposals: list[Proposal], widths: Sequence[int] = WIDTHS) -> RoundPlan | None:
         """For rows with `left` tokens to go. None means plain dense steps."""
@@ -61,7 +61,7 @@ class Planner:
         for draft, rejections in _REJECTIONS.items():
             reach = max(1 - (1 - self.acceptance.value) * rejections, 0) ** np.arange(1, MOST_QUERIES)
             helps[draft] = _expected(np.maximum(reach * is_wanted, looked_up)) - by_lookup
-            outlay = self.costs.of_starting(draft) + self.costs.of_sketching() * (not self._has_sketch)
+            outlay = self.costs.of_starting(draft)
             for width in widths:
                 steps = np.arange(min(width - 1, self._most_steps) + 1)
                 tokens = np.exp(worth @ np.log1p(by_lookup[:, width - 1, None] + helps[draft][:, steps]))
@@ -83,9 +83,6 @@ class Planner:
             self.acceptance.note(min(count, drafted) * _REJECTIONS[plan.draft], count < drafted)
         costs = self.costs.of((plan.draft, plan.width))
         self._purse.settle(costs[plan.width] + plan.draft_steps * costs[plan.draft], progress)
-        if plan.draft_steps and not self._has_sketch:
-            self._purse.owe(self.costs.of_sketching())
-            self._has_sketch = True
 
 
 def _expected(reach: np.ndarray) -> np.ndarray:

@@ -9,10 +9,10 @@ class Purse:
     """In dense steps."""
 
     def __init__(self) -> None:
-        self._balance = self._owed = 0.0
+        self._balance = 0.0
 
     def begin_call(self, steps: int) -> None:
-        self._balance, self._owed = min(self._balance - self._owed, _MOST_CARRIED) + _STAKE * steps, 0.0
+        self._balance = min(self._balance, _MOST_CARRIED) + _STAKE * steps
 
     @property
     def most_at_risk(self) -> float:
@@ -21,7 +21,3 @@ class Purse:
     def settle(self, cost: float, progress: int) -> None:
         """`progress` is that of the row that is furthest from its end, since the call waits for it."""
         self._balance += progress - cost
-
-    def owe(self, cost: float) -> None:
-        """For the sketch. It is charged after the call, which could otherwise not go on to earn it back."""
-        self._owed += cost

@@ -32,8 +32,8 @@ def config_of(options: Any) -> Config:
     options = _as_dict(options)
     if "compiler" in options:
         raise ValueError("compiler is not an option in vLLM, which compiles the model itself.")
-    if not isinstance(options.get("selector", ""), str):
-        raise ValueError("In vLLM, selector must be 'lookahead' or 'paper'.")
+    if not isinstance(options.get("selector"), str | None):
+        raise ValueError("In vLLM, selector must be 'paper'.")
     # The paper's packed copies would take their room for each of vLLM's slots, and the results are the same.
     return as_config({"layout": "indexed"} | options if options.get("preset") == "paper" else options)
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from sfi_compile.integrations.vllm import NAME, config_of, pages, private
 from sfi_compile.integrations.vllm.layers import Layers
 from sfi_compile.integrations.vllm.private import Engine
-from sfi_compile.kernels.step import BLOCK, Policy
+from sfi_compile.kernels.common.step import BLOCK
+from sfi_compile.runtime.state import needs_sketch
 
 
 class _Impl:
@@ -22,7 +23,7 @@ class _Impl:
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
         self._engine = Engine.loading()
-        self._policy = Policy.of(config_of(self._engine.options))
+        self._config = config_of(self._engine.options)
         super().__init__(*args, **keywords)
         self._dense: Any = super()  # vLLM's class, which `_extended` puts after this one
         private.watch_steps()
@@ -35,9 +36,9 @@ class _Impl:
         self._layer = next(layer for layer in self._engine.layers if layer.impl is self)
         self._round_query = self._layer.take_query_rounding()
         # Dense layers too: vLLM would pad their pages to the same size anyway.
-        if self._policy.scans_within(self._engine.longest):
+        if needs_sketch(self._config, self._engine.longest):
             shown = functools.partial(pages.without_sketch, head_size=self.head_size)
-            self._layer.widen_pages(functools.partial(_with_sketch, bits=self._policy.bits, dtype=act_dtype), shown)
+            self._layer.widen_pages(functools.partial(_with_sketch, dtype=act_dtype), shown)
 
     def fused_output_quant_supported(self, quant_key: Any) -> bool:
         return False
@@ -111,8 +112,7 @@ class _Builder:
 
 class _Backend:
     supported_kv_cache_dtypes = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
-    sketch_bits = 0
-    centre_dtype: torch.dtype
+    centre_dtype: torch.dtype | None = None  # if the pages hold a sketch
 
     @staticmethod
     def get_name() -> str:
@@ -122,13 +122,13 @@ class _Backend:
     def get_preferred_block_size(cls, default_block_size: int) -> int:
         """The scan is faster if a block of the sketch is in one page."""
         dense: Any = super()
-        return dense.get_preferred_block_size(BLOCK if cls.sketch_bits else default_block_size)
+        return dense.get_preferred_block_size(BLOCK if cls.centre_dtype else default_block_size)
 
     @classmethod
     def customize_spec(cls, spec: Any) -> Any:
-        if not cls.sketch_bits:
+        if cls.centre_dtype is None:
             return spec
-        return private.widened(spec, pages.sketch_bytes(spec.head_size, cls.sketch_bits, cls.centre_dtype))
+        return private.widened(spec, pages.sketch_bytes(spec.head_size, cls.centre_dtype))
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
@@ -150,8 +150,8 @@ def _extended(dense: Any) -> Any:
 
 
 @functools.cache
-def _with_sketch(backend: Any, bits: int, dtype: torch.dtype) -> Any:
-    attributes = {"__module__": backend.__module__, "sketch_bits": bits, "centre_dtype": dtype}
+def _with_sketch(backend: Any, dtype: torch.dtype) -> Any:
+    attributes = {"__module__": backend.__module__, "centre_dtype": dtype}
     return type(backend.__name__, (backend,), attributes)
 
 

@@ -17,21 +17,22 @@ from sfi_compile.integrations.vllm import config_of, log, monitor, pages, privat
 from sfi_compile.integrations.vllm.private import Engine, Layer, Scheduled
 from sfi_compile.integrations.vllm.rows import Rows, Taken
 from sfi_compile.kernels.attention import Attention
-from sfi_compile.kernels.step import BLOCK, Policy, Shape, capacity_for, round_up
+from sfi_compile.kernels.common.step import BLOCK, Shape, capacity_for, round_up
 from sfi_compile.models.boundaries import table_for
 from sfi_compile.models.tokenizers import load_tokenizer
 from sfi_compile.runtime import counters
+from sfi_compile.runtime.methods import Method
 from sfi_compile.runtime.notices import LEFT_DENSE, SLIDING, Notices
-from sfi_compile.runtime.room import check_memory, total_memory
-from sfi_compile.runtime.state import State
+from sfi_compile.runtime.room import total_memory
+from sfi_compile.runtime.state import METHODS, budget_of, needs_sketch, new_state
 
 # Rows that share a prefix can together be longer than the cache. So the scratch is for so many times the positions that
-# the device could hold: more for a sample that is drawn in the scan, whose scratch is small.
-_SHARING_WHEN_DRAWN, _SHARING = 8, 2
+# the device could hold: fewer for a Selector, whose scratch is large.
+_SHARING, _SHARING_WITH_SELECTOR = 8, 2
 
 
 class _Place(NamedTuple):
-    state: State
+    state: Method
     number: int  # among the state's layers
     scales: Tensor | None
 
@@ -51,13 +52,13 @@ class _Scales:
 
 
 def why_dense(layer: Layer, config: Config, longest: int) -> str | None:
-    policy = Policy.of(config)
+    most = budget_of(config).most_read_whole
     if layer.oddity or layer.slides:
         return layer.oddity or SLIDING
     if config.dense_layers and layer.number in config.dense_layers:
         return LEFT_DENSE
-    if longest <= policy.most_read_whole:
-        return f"SFI reads contexts of up to {policy.most_read_whole} tokens whole, and max_model_len is {longest}"
+    if longest <= most:
+        return f"SFI reads contexts of up to {most} tokens whole, and max_model_len is {longest}"
     return kernels.why_unfit(layer.dtypes[0], layer.impl.head_size, layer.device)
 
 
@@ -73,7 +74,9 @@ class Layers:
         if engine.is_speaker:
             monitor.announce(config, len(layers), skipped, engine.drafts)
         self.places: dict[str, _Place] = {}
-        self._policy, self._states, self._scales = Policy.of(config), list[State](), list[_Scales]()
+        self._states, self._scales = list[Method](), list[_Scales]()
+        self._budget, self._has_sketch = budget_of(config), needs_sketch(config, engine.longest)
+        self._keeps_selection = METHODS[config.method].keeps_selection
         self._pass, self._called = None, set[str]()
         if not layers:
             Notices().runs_dense(*skipped[0], config.strict)
@@ -91,9 +94,9 @@ class Layers:
             members[Shape(1, engine.slots, *sizes, *room, dtype, device, stored, is_ragged=True)].append(layer)
         for shape, own in members.items():
             shape = replace(shape, layers=len(own))
-            _check_room(config, shape)
-            tallies.append(counters.counters_for(device, tuple(layer.name for layer in own), skipped))
-            state = State(config, shape, kernels.kernels_for(device), table, tallies[-1])
+            coverage = counters.Coverage(config.method, tuple(layer.name for layer in own), skipped)
+            tallies.append(counters.counters_for(device, coverage))
+            state = new_state(config, shape, tallies[-1], table)
             self._states.append(state)
             self._scales += [_Scales(own, shape.heads)] if own[0].scales else []
             for number, layer in enumerate(own):
@@ -137,18 +140,18 @@ class Layers:
         if (current := private.forward_pass()) is not self._pass:
             self._pass, self._called = current, set()
         is_first = layer.name not in self._called
-        if not is_first and layer.name in self.places and self._policy.reuses and not self._policy.is_dense:
+        if not is_first and layer.name in self.places and self._keeps_selection:
             problem = f"{layer.name} runs more than once a step, so it cannot reuse one selection"
-            raise ValueError(f"{problem}. Use the preset 'default' or 'fast', without reuse.")
+            raise ValueError(f"{problem}. Use the preset 'default' or 'fast'.")
         self._called.add(layer.name)
         return is_first
 
     def serves(self, taken: Taken) -> bool:
         """Beside a prefill, rows that are too short to scan are left to dense attention, which spares many launches."""
-        return taken.is_all or not (self._policy.bits and self._are_read_whole(taken))
+        return taken.is_all or self._keeps_selection or not self._are_read_whole(taken)
 
     def _are_read_whole(self, taken: Taken) -> bool:
-        return taken.longest is not None and taken.longest <= self._policy.most_read_whole
+        return taken.longest is not None and taken.longest <= self._budget.most_read_whole
 
     def attend(
         self, layer: Layer, taken: Taken, query: Tensor, cache: Tensor, table: Tensor, output: Tensor, is_counted: bool
@@ -158,23 +161,16 @@ class Layers:
             return
         state, number, scales = self.places[layer.name]
         if cache not in self._views:
-            self._views[cache] = pages.view_of(cache, *layer.dtypes, state.policy.bits)
+            self._views[cache] = pages.view_of(cache, *layer.dtypes, self._has_sketch)
         view, impl = replace(self._views[cache], pages=table[taken.rows], scales=scales), layer.impl
         query, output = query[taken.tokens, :, None], output[taken.tokens, :, None]
         sinks, cap = None if impl.sinks is None else impl.sinks.expand(len(query), -1), impl.logits_soft_cap or None
         state.attend(number, Attention(query, view, impl.scale, cap=cap, sink_logits=sinks, output=output), is_counted)
-        state.second_stream.join()  # the graph may end here
+        state.settle()  # the graph may end here
 
 
 def _scratch_for(engine: Engine, config: Config, layers: list[Layer]) -> int:
     position = sum(2 * each.impl.num_kv_heads * each.impl.head_size * each.dtypes[1].itemsize for each in layers)
-    sharing = _SHARING_WHEN_DRAWN if Policy.of(config).draws_in_scan else _SHARING
+    sharing = _SHARING_WITH_SELECTOR if METHODS[config.method].keeps_selection else _SHARING
     capacity, held = capacity_for(engine.longest), total_memory(layers[0].device) // position
     return min(engine.slots * capacity, max(round_up(sharing * held, BLOCK), capacity))
-
-
-def _check_room(config: Config, shape: Shape) -> None:
-    if config.layout == "packed":
-        positions = shape.layers * shape.slots * shape.heads * min(config.sink + config.selected, shape.capacity)
-        what = f"Packed copies for max_num_seqs={shape.slots}"
-        check_memory(what, positions * 2 * shape.head_size * shape.dtype.itemsize, shape.device)

@@ -8,20 +8,26 @@ from torch import Tensor
 
 from sfi_compile.config import Config
 from sfi_compile.integrations.vllm import log
-from sfi_compile.kernels.step import Policy
-from sfi_compile.models.boundaries import wants_trigger
 from sfi_compile.runtime.counters import Counts, Skipped, by_reason
+from sfi_compile.runtime.state import budget_of
+
+_SHOWN = {
+    "dense": (),
+    "sampled": ("sink", "recent", "selected", "tolerance", "max_interval"),
+    "slow-fast": ("sink", "recent", "selected", "max_interval", "trigger", "selector", "layout"),
+}
 
 
 def announce(config: Config, layers: int, skipped: Skipped, drafts: bool) -> None:
-    names = ["preset", "sink", "recent", "selected", "scan", "selection", "reuse"]
-    names += ["sketch_bits"] * (config.scan == "sketch") + ["trigger"] * wants_trigger(config)
-    names += ["tolerance"] * Policy.of(config).draws_in_scan
-    names += ["max_interval", "guard", "selector", "layout"] * config.reuse
-    options = ", ".join(f"{name}={getattr(config, name)}" for name in names)
+    options = ", ".join(f"{name}={getattr(config, name)}" for name in ("method", "preset", *_SHOWN[config.method]))
     if layers:
-        text = "SFI is on in %d of %d attention layers, with %s. It reads contexts of up to %d tokens whole."
-        log.info(text, layers, layers + len(skipped), options, Policy.of(config).most_read_whole)
+        whole = (
+            "all contexts"
+            if config.method == "dense"
+            else f"contexts of up to {budget_of(config).most_read_whole} tokens"
+        )
+        text = "SFI is on in %d of %d attention layers, with %s. It reads %s whole."
+        log.info(text, layers, layers + len(skipped), options, whole)
     if layers and drafts:
         log.warning("SFI will seldom run with speculative decoding, since steps that verify drafts are dense.")
     for dense, reason in by_reason(skipped):

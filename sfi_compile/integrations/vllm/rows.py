@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from sfi_compile.integrations.vllm.private import Scheduled, upload
-from sfi_compile.kernels.step import BLOCK, Batch, round_up
+from sfi_compile.kernels.common.step import BLOCK, Batch, round_up
 
 
 class Taken(NamedTuple):
@@ -24,13 +24,13 @@ class Rows:
     """Holds the batch at fixed addresses, since CUDA graphs read it."""
 
     def __init__(self, slots: int, device: torch.device, wants_tokens: bool) -> None:
-        # Slots, lengths, tokens and is_new. Rounding up aligns each, or Triton would compile for each alignment.
-        self._columns = torch.zeros(4, round_up(slots, 4), dtype=torch.int32, device=device)
+        # A `Batch`'s first five. Rounding up aligns each, or Triton would compile for each alignment.
+        self._columns = torch.zeros(5, round_up(slots, 4), dtype=torch.int32, device=device)
         self._is_new, self._wants_tokens = np.ones(slots, dtype=bool), wants_tokens
 
     def take(self, step: Scheduled, padded: int) -> Taken | None:
         """Once a step. A CUDA graph may have `padded` it to more rows."""
-        # A prompt's last token may come alone, as after a prefix hit. Its row is new then, and again in the next step.
+        # A prompt's last token may come alone, as after a prefix hit. Its row is slow then, and new in the next step.
         self._is_new[step.slots[step.is_prefilling]] = True
         is_single = np.append(step.counts == 1, False)
         first = int(is_single.argmax())
@@ -40,7 +40,7 @@ class Rows:
         rows, tokens = slice(first, first + count), slice(int(step.starts[first]), int(step.starts[first + count]))
         slots, staged = step.slots[rows], np.zeros(self._columns.shape, dtype=np.int32)
         staged[0, :count], staged[3, :count] = slots, self._is_new[slots]
-        self._is_new[slots] = step.is_prefilling[rows]
+        self._is_new[slots] = staged[4, :count] = step.is_prefilling[rows]
         upload(staged, self._columns)
         self._columns[1, :count] = step.lengths[rows]
         if self._wants_tokens:
@@ -57,5 +57,5 @@ class Rows:
         return Taken(self._batch(count), slice(0, count), slice(0, count), True, None, 0)
 
     def _batch(self, count: int) -> Batch:
-        slots, lengths, tokens, is_new = self._columns[:, :count]
-        return Batch(slots, lengths, tokens if self._wants_tokens else None, is_new)
+        slots, lengths, tokens, is_new, is_slow = self._columns[:, :count]
+        return Batch(slots, lengths, tokens if self._wants_tokens else None, is_new, is_slow)

@@ -1,12 +1,14 @@
-"""One layer's attention: over sink + selected + recent, or over everything for a slow head that does not scan."""
+"""Attention over the cache: for one token a row, for a few, or over a latent store. Each splits K and V, and merges."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
-from sfi_compile.kernels.view import KVView
+from sfi_compile.kernels.common.view import KVView
 
 LOWEST_LOGIT = -1e30  # of a position that only some heads may see; -inf would turn a running maximum into NaN
+MOST_QUERIES = 64  # tokens a row, in multi-query attention
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,22 @@ class Attention:
         return self.query.shape[1] // self.view.keys.shape[1]
 
 
+class Subset(NamedTuple):
+    """What rows read in place of everything, and where those that select leave their logits for the Selector."""
+
+    recent_starts: Tensor  # [B]: a row reads its kept positions, and all from this logical one on; with 0, everything
+    kept: Tensor  # [S, H, width]: the logical positions of sink, then those of selected
+    width: int
+    most_kept: int
+    selects: Tensor  # as in `Step`
+    offsets: Tensor
+    logits: Tensor  # [H, G, N]; float32, since some models' logits are too large for 16 bits to order
+    key_norms: Tensor  # [H, N]
+    size: int  # N
+
+
 def scale_for(query: Tensor, scale: float | None) -> float:
-    """SDPA's own, if none is given."""
+    """The scale of the logits, which is SDPA's own if none is given."""
     return query.shape[3] ** -0.5 if scale is None else scale
 
 
@@ -40,6 +56,6 @@ def output_of(attention: Attention) -> Tensor:
 
 
 def empty_output(query: Tensor, value_size: int) -> Tensor:
-    """[B, H * G, W, E], laid out as the output projection takes it."""
+    """A tensor [B, H * G, W, E], laid out as the output projection takes it."""
     rows, query_heads, tokens, _ = query.shape
     return query.new_empty(rows, tokens, query_heads, value_size).transpose(1, 2)

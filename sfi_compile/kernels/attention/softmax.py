@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
-from sfi_compile.kernels.view.kernel import Cache, tile_side
+from sfi_compile.kernels.common.addressing import Cache, tile_side
 
 TILE_POSITIONS = 64  # as timed on an H100 for heads of 128 16-bit elements
 _LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
@@ -39,7 +39,7 @@ def query_of(attention: Attention) -> Query:
 
 
 def tile_positions(attention: Attention) -> int:
-    """Wider heads and larger groups get fewer."""
+    """The positions in a tile. Wider heads and larger groups get fewer."""
     widest = tile_side(max(attention.query.shape[3], attention.view.values.shape[3])) * attention.query.element_size()
     return max(16, TILE_POSITIONS // max(1, widest // 256) // max(1, tile_side(attention.group) // 32))
 
@@ -48,7 +48,7 @@ def tile_positions(attention: Attention) -> int:
 def load_query(
     query: Query, cache: Cache, index: tl.tensor, members: tl.tensor, tokens: tl.tensor, live: tl.tensor
 ) -> tl.tensor:
-    """`index` numbers a head among all rows' heads, and `members` its query heads."""
+    """The queries of one head. `index` numbers it among all rows' heads, and `members` its query heads."""
     lines = index // cache.H * query.row + (index % cache.H * query.G + members) * query.head + tokens * query.token
     dims = tl.arange(0, cache.BLOCK_D)[None, :]
     return tl.load(query.data + lines[:, None] + dims * query.element, live[:, None] & (dims < cache.D), 0.0)
@@ -65,7 +65,7 @@ def empty_softmax(LINES: tl.constexpr, BLOCK_E: tl.constexpr) -> tl.tuple:
 def tile_logits(
     query: Query, q: tl.tensor, k: tl.tensor, unit: tl.tensor, origin: tl.tuple, positions: tl.tensor, live: tl.tensor
 ) -> tl.tensor:
-    """`unit` multiplies `k`."""
+    """The logits of a tile of keys, which `unit` multiplies."""
     logits = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee") * (query.scale * unit)
     return with_terms(
         query, logits, origin[2], origin[3], tl.arange(0, q.shape[0])[:, None], positions[None, :], live[None, :]
@@ -89,7 +89,7 @@ def with_terms(
     positions: tl.tensor,
     live: tl.tensor,
 ) -> tl.tensor:
-    """Capped and biased. The last three arguments broadcast to `logits`."""
+    """The logits, capped and biased. The last three arguments broadcast to `logits`."""
     logits = capped(query, logits)
     if query.bias is not None:
         sources = query.bias + row * query.bias_row + positions * query.bias_position
@@ -102,15 +102,9 @@ def with_terms(
 
 @triton.jit
 def absorb(top: tl.tensor, total: tl.tensor, weighted: tl.tensor, logits: tl.tensor, v: tl.tensor) -> tl.tuple:
-    """Add a tile. Also returns its weights, and the factor by which earlier weights shrank."""
+    """The running softmax after one more tile."""
     new_top = tl.maximum(top, tl.max(logits, 1))
     shrink = tl.exp(top - new_top)
     weights = tl.exp(logits - new_top[:, None])
     weighted = tl.dot(weights.to(v.dtype), v, weighted * shrink[:, None], input_precision="ieee")
-    return new_top, total * shrink + tl.sum(weights, 1), weighted, weights, shrink
-
-
-@triton.jit
-def norms_of(k: tl.tensor) -> tl.tensor:
-    wide = k.to(tl.float32)
-    return tl.sqrt(tl.sum(wide * wide, 1))
+    return new_top, total * shrink + tl.sum(weights, 1), weighted

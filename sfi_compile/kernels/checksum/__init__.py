@@ -10,7 +10,7 @@ import functools
 import torch
 from torch import Tensor
 
-from sfi_compile.kernels.noise.twin import mixed
+from sfi_compile.kernels.token_sampling.noise_reference import mixed
 
 LINE = 2048
 

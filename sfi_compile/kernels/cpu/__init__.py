@@ -1,4 +1,4 @@
-"""The usual step in C, for a CPU, where a twin's many small operations cost more than sparsity saves.
+"""The usual dense or sampled step in C, for a CPU, where a reference's small operations cost more than sampling saves.
 
-`launch.py` hands short rows, and whatever the C leaves out, to the twins. Both use the same state and scratch.
+`launch.py` hands short rows, and whatever the C leaves out, to the references. Both use the same state and scratch.
 """

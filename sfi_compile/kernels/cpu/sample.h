@@ -1,4 +1,4 @@
-// Aiming, the scan and the draw. Their twins specify them.
+// The scan query, the scan and the draw. Their references specify them.
 #include "view.h"
 
 enum { CODE_BYTES = SIZE * BITS / 8, CENTRE_WIDTH = MAX(1, SIZE / BLOCK), TERMS = 2 + PROBE_PARTS, RUN = 4 * BLOCK };
@@ -8,34 +8,36 @@ typedef struct {
     int8_t *query;
     float *terms, *offsets;
     uint16_t *weights;
+    int32_t *drawn;
+    float *log_weights;
     _Float16 *rotation;
     int64_t *reads;
-    int32_t *sketched;
-    int64_t blocks;
-} Aim;
+    int64_t width, blocks;
+} Scratch;
 
-static int has_changed(const Step *step, const Layer *layer, const Aim *aim, const Head *head) {
+static int has_changed(const Step *step, const Layer *layer, const Scratch *scratch, const Head *head) {
     int differing = 0;
-    EACH(block, aim->sketched[head->own]) {
-        int64_t rank = block * BLOCK + head->length * CHECK_STRIDE % BLOCK;
-        const Element *key = locate(layer, layer->keys, head, position_of(step, head->row, rank));
+    EACH(block, step->sketched[head->row]) {
+        int64_t logical = block * BLOCK + head->length * CHECK_STRIDE % BLOCK;
+        const Element *key = locate(layer, layer->keys, head, position_of(step, head->row, logical));
         uint32_t sum = 0;
         EACH(element, D) {
             uint32_t bits = as_bits(widened(key[element]));
             sum += (bits ^ bits >> 15) * (uint32_t)((2 * element + 1) * HASH_MIXER);
         }
-        differing |= sum >> 16 != *(uint16_t *)locate(layer, aim->hashes, head, rank);
+        differing |= sum >> 16 != *(uint16_t *)locate(layer, scratch->hashes, head, logical);
     }
     return differing;
 }
 
-// How many slow heads have candidates that are not yet in the sketch, or no longer.
-int unsketched(const Step *step, const Layer *layer, const Aim *aim) {
+// How many fast heads have candidates that are not yet in the sketch, or no longer.
+int unsketched(const Step *step, const Layer *layer, const Scratch *scratch) {
     int count = 0;
     EACH(index, step->rows * step->heads) {
         Head head = head_at(step, index);
-        if (head.is_slow && aim->hashes.data && has_changed(step, layer, aim, &head)) aim->sketched[head.own] = 0;
-        count += head.is_slow && (int64_t)aim->sketched[head.own] * BLOCK < head.stop;
+        if (!head.is_fast) continue;
+        int is_behind = (int64_t)step->sketched[head.row] * BLOCK < head.stop;
+        count += is_behind || (scratch->hashes.data && has_changed(step, layer, scratch, &head));
     }
     return count;
 }
@@ -47,8 +49,8 @@ static void probe(const Step *step, const Layer *layer, const Head *head, float 
         EACH(place, PROBES_A_PART) {
             int64_t newest = head->length - 1 - PROBES_A_PART + place;
             int64_t anchor = place < MIN(step->sink, MOST_SINK_PROBES) ? place : newest;
-            int64_t rank = part ? head->start + ((part - 1) * PROBES_A_PART + place) * count / spread : anchor;
-            const Element *key = locate(layer, layer->keys, head, position_of(step, head->row, rank));
+            int64_t logical = part ? head->start + ((part - 1) * PROBES_A_PART + place) * count / spread : anchor;
+            const Element *key = locate(layer, layer->keys, head, position_of(step, head->row, logical));
             logits_of(layer, queries, key, &logits[0][place], PROBES_A_PART);
         }
         EACH(member, G) {
@@ -58,50 +60,50 @@ static void probe(const Step *step, const Layer *layer, const Head *head, float 
     }
 }
 
-static void aim_head(const Step *step, const Layer *layer, const Aim *aim, const Head *head) {
-    float queries[G][D], spreads[G], (*terms)[G] = (void *)(aim->terms + head->index * TERMS * G);
+static void prepare_head(const Step *step, const Layer *layer, const Scratch *scratch, const Head *head) {
+    float queries[G][D], spreads[G], (*terms)[G] = (void *)(scratch->terms + head->index * TERMS * G);
     load_queries(layer, head, queries);
     EACH(member, G) {
         float rotated[SIZE] = {0}, sum = 0, root = sqrtf(product(queries[member], queries[member], D) / SIZE);
         spreads[member] = MAX(SPREAD_FLOOR, root);
         EACH(element, D) {
             float own = (_Float16)(queries[member][element] / spreads[member]);
-            const uint16_t *signs = (uint16_t *)aim->rotation + element * SIZE;
+            const uint16_t *signs = (uint16_t *)scratch->rotation + element * SIZE;
             EACH(column, SIZE) rotated[column] += signs[column] >> 15 ? -own : own;
         }
         EACH(column, SIZE) {
             float level = fminf(fmaxf(floorf(rotated[column] * (QUERY_LEVELS / sqrtf(SIZE)) + 0.5f), -127), 127);
-            aim->query[(head->index * G + member) * SIZE + column] = level;
+            scratch->query[(head->index * G + member) * SIZE + column] = level;
             sum += level * (column < SIZE - CODE_BYTES ? 0.5f - (1 << (BITS - 1)) : 0.5f);
         }
         terms[0][member] = spreads[member] * layer->scale / QUERY_LEVELS, terms[1][member] = terms[0][member] * sum;
     }
     probe(step, layer, head, queries, terms + 2);
     EACH(block, divide_up(head->stop, BLOCK)) {
-        float centre[D], *offsets = aim->offsets + (head->head * aim->blocks + head->offset / BLOCK + block) * G;
+        float centre[D], *offsets = scratch->offsets + (head->head * scratch->blocks + head->offset / BLOCK + block) * G;
         EACH(element, D) {
-            const Element *share = locate(layer, aim->centres, head, block * BLOCK + element / CENTRE_WIDTH);
+            const Element *share = locate(layer, scratch->centres, head, block * BLOCK + element / CENTRE_WIDTH);
             centre[element] = widened(share[element % CENTRE_WIDTH]);
         }
         EACH(member, G) offsets[member] = product(centre, queries[member], D) * layer->scale;
     }
 }
 
-void aim(const Step *step, const Layer *layer, const Aim *aim) {
+void make_scan_query(const Step *step, const Layer *layer, const Scratch *scratch) {
     IN_PARALLEL EACH(index, step->rows * step->heads) {
         Head head = head_at(step, index);
-        if (head.is_slow) aim_head(step, layer, aim, &head);
+        if (head.is_fast) prepare_head(step, layer, scratch, &head);
     }
 }
 
 // Each lane has a position, so no sum crosses lanes.
-static void products_of(const Layer *layer, const Aim *aim, const Head *head, float queries[G][SIZE], int64_t first,
+static void products_of(const Layer *layer, const Scratch *scratch, const Head *head, float queries[G][SIZE], int64_t first,
                         Floats products[G], Floats *scales) {
     Integers words[CODE_BYTES / 4];
     EACH(lane, LANES) {
-        const int32_t *codes = locate(layer, aim->codes, head, first + lane);
+        const int32_t *codes = locate(layer, scratch->codes, head, first + lane);
         EACH(word, CODE_BYTES / 4) words[word][lane] = codes[word];
-        (*scales)[lane] = as_float((uint32_t)*(uint16_t *)locate(layer, aim->scales, head, first + lane) << 16);
+        (*scales)[lane] = as_float((uint32_t)*(uint16_t *)locate(layer, scratch->scales, head, first + lane) << 16);
     }
     Floats sums[G][2] = {0};  // two, since each addition waits for the last
     EACH(word, CODE_BYTES / 4) {
@@ -117,12 +119,12 @@ static void products_of(const Layer *layer, const Aim *aim, const Head *head, fl
     EACH(member, G) products[member] = sums[member][0] + sums[member][1];
 }
 
-static void scan_run(const Layer *layer, const Aim *aim, const Head *head, int64_t first) {
-    float queries[G][SIZE], log_sums[G], best[RUN], (*terms)[G] = (void *)(aim->terms + head->index * TERMS * G);
-    int64_t count = MIN(head->stop - first, RUN), own = head->head * aim->blocks * BLOCK + head->offset + first;
+static void scan_run(const Layer *layer, const Scratch *scratch, const Head *head, int64_t first) {
+    float queries[G][SIZE], log_sums[G], best[RUN], (*terms)[G] = (void *)(scratch->terms + head->index * TERMS * G);
+    int64_t count = MIN(head->stop - first, RUN), own = head->head * scratch->blocks * BLOCK + head->offset + first;
     EACH(member, G) {
         float parts[PROBE_PARTS];
-        EACH(element, SIZE) queries[member][element] = aim->query[(head->index * G + member) * SIZE + element];
+        EACH(element, SIZE) queries[member][element] = scratch->query[(head->index * G + member) * SIZE + element];
         EACH(part, PROBE_PARTS) parts[part] = terms[2 + part][member];
         float top = largest(parts, PROBE_PARTS);
         log_sums[member] = top + logf(weigh(parts, PROBE_PARTS, top));
@@ -130,16 +132,16 @@ static void scan_run(const Layer *layer, const Aim *aim, const Head *head, int64
     EACH(place, RUN) best[place] = -INFINITY;
     for (int64_t place = 0; place < count; place += LANES) {  // the last block is sketched whole
         Floats products[G], scales = {0};
-        products_of(layer, aim, head, queries, first + place, products, &scales);
+        products_of(layer, scratch, head, queries, first + place, products, &scales);
         EACH(member, G) {
-            float offset = aim->offsets[(own + place) / BLOCK * G + member] - log_sums[member], logits[LANES];
+            float offset = scratch->offsets[(own + place) / BLOCK * G + member] - log_sums[member], logits[LANES];
             Floats estimates = (products[member] * terms[0][member] + terms[1][member]) * scales + offset;
             memcpy(logits, &estimates, sizeof logits);
 #pragma omp simd
             EACH(lane, LANES) best[place + lane] = MAX(logits[lane], best[place + lane]);
         }
     }
-    uint16_t *weights = aim->weights + own;
+    uint16_t *weights = scratch->weights + own;
 #pragma omp simd
     EACH(place, count) {
         float exponent = best[place] * (float)(TEMPERING * M_LOG2E);
@@ -155,11 +157,11 @@ static int64_t longest_stop(const Step *step) {
     return most;
 }
 
-void scan(const Step *step, const Layer *layer, const Aim *aim) {
+void scan(const Step *step, const Layer *layer, const Scratch *scratch) {
     int64_t runs = divide_up(longest_stop(step), RUN);
     IN_PARALLEL EACH(task, step->rows * step->heads * runs) {
         Head head = head_at(step, task / runs);
-        if (head.is_slow && task % runs * RUN < head.stop) scan_run(layer, aim, &head, task % runs * RUN);
+        if (head.is_fast && task % runs * RUN < head.stop) scan_run(layer, scratch, &head, task % runs * RUN);
     }
 }
 
@@ -176,11 +178,11 @@ static float factor_for(const float *weights, int64_t count, int64_t draws) {
     float factor = budget / MAX(sum, WEIGHT_FLOOR);
     EACH(round, LEVELLING_ROUNDS) {
         int64_t both = 0, unit = 2 * DRAW_BOUND * LEVELLING_UNITS;
-        EACH(piece, count / PIECE) {
+        EACH(thread, count / PER_THREAD) {
             float own = 0;
 #pragma omp simd reduction(+ : own)
-            EACH(entry, PIECE) {
-                float chance = weights[piece * PIECE + entry] * factor;
+            EACH(entry, PER_THREAD) {
+                float chance = weights[thread * PER_THREAD + entry] * factor;
                 own += chance >= 1 ? 2 * DRAW_BOUND : chance;
             }
             both += (int64_t)ceilf(own * LEVELLING_UNITS);
@@ -191,24 +193,24 @@ static float factor_for(const float *weights, int64_t count, int64_t draws) {
     return factor;
 }
 
-// Of a head whose candidates end at `stop`.
+// The draws of a head whose candidates end at `stop`.
 static int64_t count_selected(const Step *step, int64_t stop) {
-    return step->boosts && step->selected ? MAX(step->selected, divide_up(stop, STRATUM)) : step->selected;
+    return step->selected ? MAX(step->selected, divide_up(stop, STRATUM)) : step->selected;
 }
 
 // Returns how many places need not be read.
-static int draw_stratum(const Step *step, const Aim *aim, const Head *head, int number, int strata, float most) {
+static int draw_stratum(const Step *step, const Scratch *scratch, const Head *head, int number, int strata, float most) {
     int64_t selected = count_selected(step, head->stop);
     int64_t share = selected / strata, extra = selected % strata, draws = share + (number < extra);
-    int64_t first = head->own * step->kept_width + head->start + number * share + MIN(number, extra);
+    int64_t first = head->index * scratch->width + number * share + MIN(number, extra);
     int64_t count = divide_up(head->stop, strata * GRANULE) * GRANULE, drawn = 0;
-    const uint16_t *halves = aim->weights + head->head * aim->blocks * BLOCK + head->offset;
+    const uint16_t *halves = scratch->weights + head->head * scratch->blocks * BLOCK + head->offset;
     float weights[STRATUM];
     int32_t chances[STRATUM];
     memset(weights, 0, count * sizeof(float));
     EACH(granule, count / GRANULE) {
-        int64_t rank = (granule * strata + number) * GRANULE, live = MIN(head->stop - rank, GRANULE);
-        EACH(entry, live) weights[granule * GRANULE + entry] = as_float((uint32_t)halves[rank + entry] << 16);
+        int64_t logical = (granule * strata + number) * GRANULE, live = MIN(head->stop - logical, GRANULE);
+        EACH(entry, live) weights[granule * GRANULE + entry] = as_float((uint32_t)halves[logical + entry] << 16);
     }
     float factor = factor_for(weights, count, draws);
     EACH(entry, count) chances[entry] = ceilf(MIN(weights[entry] * MIN(factor, most), 1) * CERTAIN);
@@ -218,21 +220,21 @@ static int draw_stratum(const Step *step, const Aim *aim, const Head *head, int 
     EACH(entry, count) entries[drawn] = entry, end += chances[entry], drawn = MIN((int64_t)(end / CERTAIN), draws);
     EACH(place, draws) {
         int32_t entry = place < drawn ? entries[place] : 0;
-        step->kept[first + place] = place < drawn ? (entry / GRANULE * strata + number) * GRANULE + entry % GRANULE : 0;
-        step->boosts[first + place] = place < drawn ? logf((float)CERTAIN / chances[entry]) : LOWEST_LOGIT;
+        scratch->drawn[first + place] = place < drawn ? (entry / GRANULE * strata + number) * GRANULE + entry % GRANULE : 0;
+        scratch->log_weights[first + place] = place < drawn ? logf((float)CERTAIN / chances[entry]) : LOWEST_LOGIT;
     }
     return factor > most ? MAX(draws - MAX(drawn, 1), 0) : 0;
 }
 
-void draw(const Step *step, const Aim *aim, double most_factor) {
+void draw(const Step *step, const Scratch *scratch, double most_factor) {
     enum { TASKS = 8 };  // a head
     IN_PARALLEL EACH(task, step->rows * step->heads * TASKS) {
         Head head = head_at(step, task / TASKS);
         int64_t draws = head.stop <= SHORT_ROW ? SHORT_DRAWS : MOST_DRAWS;
         int64_t strata = MAX(divide_up(head.stop, STRATUM), divide_up(MIN(step->selected, head.stop), draws));
-        for (int64_t number = task % TASKS; head.is_slow && number < strata; number += TASKS) {
-            int spared = draw_stratum(step, aim, &head, number, strata, most_factor);
-            __atomic_sub_fetch(aim->reads, spared, __ATOMIC_RELAXED);
+        for (int64_t number = task % TASKS; head.is_fast && number < strata; number += TASKS) {
+            int spared = draw_stratum(step, scratch, &head, number, strata, most_factor);
+            __atomic_sub_fetch(scratch->reads, spared, __ATOMIC_RELAXED);
         }
     }
 }

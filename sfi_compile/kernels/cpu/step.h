@@ -10,29 +10,23 @@
 #define IN_PARALLEL _Pragma("omp parallel for schedule(dynamic) num_threads(step->threads)")
 
 typedef struct {
-    int32_t *slots, *lengths, *firsts, *positions, *slow, *offsets;
-    int64_t width, rows, heads, threads, sink, recent, selected;
-    int32_t *steps, *recent_start, *kept;
-    float *boosts, *anchor, *usual_drift, *miss, *miss_count;
-    int64_t kept_width;
+    int32_t *lengths, *firsts, *positions;
+    int64_t width, rows, heads, threads;
+    int32_t *selects, *offsets, *sketched;  // these and the budget are 0 in a dense step
+    int64_t sink, recent, selected;
 } Step;
 
+// One of a step's heads. Its candidates run from `start` to `stop`.
 typedef struct {
-    float *logits, *log_sums;
-    int64_t size, group;
-} Evidence;
-
-// One of a step's heads. `own` numbers it by slot, and its candidates run from `start` to `stop`.
-typedef struct {
-    int64_t index, row, head, own, length, start, stop, offset;
-    int is_slow;
+    int64_t index, row, head, length, start, stop, offset;
+    int is_fast;
 } Head;
 
 static inline Head head_at(const Step *step, int64_t index) {
-    int64_t row = index / step->heads, head = index % step->heads, length = step->lengths[row];
-    int64_t stop = MAX(length - step->recent, 0), own = step->slots[row] * step->heads + head;
-    int64_t offset = (int64_t)step->offsets[row] * BLOCK;
-    return (Head){index, row, head, own, length, MIN(step->sink, stop), stop, offset, step->slow[index] != 0};
+    int64_t row = index / step->heads, length = step->lengths[row], stop = MAX(length - step->recent, 0);
+    int is_fast = step->selects && step->selects[row];
+    int64_t offset = is_fast ? (int64_t)step->offsets[row] * BLOCK : 0;
+    return (Head){index, row, index % step->heads, length, MIN(step->sink, stop), stop, offset, is_fast};
 }
 
 static inline int64_t divide_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }

@@ -26,9 +26,9 @@ typedef struct {
     double scale;
 } Layer;
 
-static inline int64_t position_of(const Step *step, int64_t row, int64_t rank) {
+static inline int64_t position_of(const Step *step, int64_t row, int64_t logical) {
     int64_t first = step->firsts ? step->firsts[row] : 0;
-    return first < 0 ? step->positions[row * step->width + rank] : first + rank;
+    return first < 0 ? step->positions[row * step->width + logical] : first + logical;
 }
 
 static inline void *within(Stored stored, int64_t block, int64_t head, int64_t position) {

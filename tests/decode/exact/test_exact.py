@@ -2,26 +2,20 @@
 
 import pytest
 import torch
-import transformers
 from decoding import (
     FAMILIES,
     LAYERS,
-    SMALL,
-    SMOL,
     assert_close,
-    assert_differs,
     left_padding,
     random_tokens,
     tiny_model,
 )
 from drafting import ROOMY, TINY, drafts_of, set_costs
 from generating import Recorder, assert_as_transformers, generate, run_uncaptured
-from kernel_rig import DEVICE
 
 import sfi_compile
 from sfi_compile.decode import forward
 from sfi_compile.decode.exact import lookup, planner, purse
-from sfi_compile.evaluation.texts import python_reference
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -36,15 +30,10 @@ def test_greedy_is_the_dense_models_whatever_the_budget(family, rounds):
         drafts = drafts_of(rounds) + drafts_of(rounds, by_model=False)
         drafted, accepted, _ = map(sum, zip(*drafts, strict=True))
         assert report.acceptance_rate == accepted / drafted and least <= report.acceptance_rate < most
-        assert report.rewritten == LAYERS and report.slow_share < 0.5
+        assert report.rewritten == LAYERS and report.method == "exact" and report.slow_share < 0.5
         assert report.steps >= sum(plan.draft_steps + 1 for plan, _ in rounds) > 2 * len(rounds)
     assert report.tokens_per_round > 2 and "tokens a round" in repr(report)
     assert any(len({taken for taken, *_ in results} - {0}) > 1 for _, results in rounds), "no row waits for another"
-    assert_differs(torch.stack(generate(model, prompt, mask, 4, TINY).logits), dense_logits(model, prompt, mask, 4))
-
-
-def dense_logits(model, prompt, mask, new):
-    return torch.stack(generate(model, prompt, mask, new).logits)
 
 
 def test_ends_limits_and_penalties_inside_a_draft(rounds):
@@ -91,16 +80,15 @@ def test_drafts_draw_from_the_sketch_with_either_budget_and_may_be_long(rounds, 
     monkeypatch.setattr(planner, "_PRIOR_ACCEPTANCE", 0.99)
     for prices, selected in (((0.001, 1, 99), 60), ((99, 1, 0.001), 30)):
         set_costs(monkeypatch, *prices)
-        start = generate(model, prompt, None, 2, exact=False)
-        expected = generate(model, prompt, None, 3, {"selected": selected, "recent": 128}).logits[2]
+        expected = generate(model, prompt, None, 2, {"selected": selected, "recent": 128}).logits[1]
         rounds.clear(), drafted.clear()
         with monkeypatch.context() as patch, sfi_compile.report() as report:
             patch.setattr(forward.Forward, "__call__", record)
             options = {"selected": 60, "recent": 128}
-            assert_as_transformers(model, start.sequences[:, :-1], None, 45, options, exact=True)
+            assert_as_transformers(model, prompt, None, 45, options, exact=True)
         assert_close(next(each for each in drafted if each.shape[1] == 1)[:, 0], expected)
         assert rounds[0][0].draft_steps > 32 and report.bytes_read_share > report.kv_read_share
-        assert 0 < report.acceptance_rate < 1
+        assert 0 < report.acceptance_rate < 1 and report.slow_share < 0.5
 
 
 @pytest.mark.slow
@@ -110,6 +98,7 @@ def test_every_option_leaves_the_output_alone(rounds):
     for name, options in {
         "default": {},
         "paper": {"preset": "paper"},
+        "dense": {"preset": "dense", "max_interval": 1},
         "no selection": {"selected": 0},
         "dense layers": {"selected": 0, "dense_layers": range(6)},
         "short": {"max_interval": 3},
@@ -129,13 +118,13 @@ def test_look_up_drafts_cost_no_fast_step_and_dense_steps_take_over_where_nothin
     set_costs(monkeypatch, draft=2)
     model, prompt = tiny_model(initializer_range=0.02), random_tokens(2, 30)  # soon repeats itself
     with sfi_compile.report() as report:
-        assert_as_transformers(model, prompt, None, 40, SMALL, exact=True)
+        assert_as_transformers(model, prompt, None, 40, ROOMY, exact=True)
     assert report.slow_share == 1 and report.tokens_per_round > 1.2 and not drafts_of(rounds)
 
     set_costs(monkeypatch, draft=2, verification=20)
     rounds.clear()
     with sfi_compile.report() as report:
-        assert_as_transformers(model, prompt, left_padding(prompt, 5, 0), 40, SMALL, exact=True)
+        assert_as_transformers(model, prompt, left_padding(prompt, 5, 0), 40, ROOMY, exact=True)
     assert not rounds and (report.steps, report.tokens_per_round, report.acceptance_rate) == (39, 1, None)
 
 
@@ -191,28 +180,6 @@ def test_a_refusal_never_points_to_an_approximate_way(family, overrides, message
 def test_bad_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
         generate(tiny_model(), random_tokens(1, 5), **arguments)
-
-
-@pytest.mark.network
-@pytest.mark.slow
-@pytest.mark.by_hand
-def test_a_checkpoint_gives_its_own_tokens_though_most_drafts_fail(rounds):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL, padding_side="left")
-    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).to(DEVICE)
-    batch = tokenizer([python_reference("with")[:500], python_reference("while")[:300]], padding=True)
-    ids, mask = (torch.tensor(each, device=DEVICE) for each in (batch.input_ids, batch.attention_mask))
-    theirs = model.generate(
-        ids, attention_mask=mask, max_new_tokens=14, return_dict_in_generate=True, output_logits=True
-    )
-    for options, (least, most) in (
-        ({**TINY, "sink": 0, "max_interval": 4}, (0, 0.5)),
-        ({**ROOMY, "max_interval": 8}, (0.5, 1)),
-    ):
-        with sfi_compile.report() as report:
-            ours = generate(model, ids, mask, 14, options, exact=True)
-        assert torch.equal(ours.sequences, theirs.sequences)
-        torch.testing.assert_close(ours.logits, theirs.logits, rtol=0, atol=5e-3)
-        assert least < report.acceptance_rate < most and report.slow_share < 0.5
 
 
 def test_the_report_counts_each_rows_rounds(rounds, monkeypatch):

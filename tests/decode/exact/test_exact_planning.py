@@ -65,7 +65,8 @@ def test_a_short_call_starts_with_short_drafts_and_a_loss_is_repaid_before_the_n
     winner.learn(first, first.counts, first.draft_steps + 1)
     assert 0 < first.draft_steps < plan_of(winner).draft_steps
 
-    loser.learn(first, [0, *first.counts[1:]], 1)
+    for _ in range(8):
+        loser.learn(first, [0, *first.counts[1:]], 1)
     tries = [(loser.begin_call(100, 63), plan_of(loser) is not None)[1] for _ in range(4)]
     assert not tries[0] and tries[-1]
 

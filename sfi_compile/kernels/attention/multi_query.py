@@ -1,0 +1,122 @@
+"""Dense causal attention for a few tokens a row. A program multiplies a split of K with several tokens' queries."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
+from sfi_compile.kernels.attention.softmax import Query, absorb, capped, empty_softmax, load_query, query_of
+from sfi_compile.kernels.attention.split_kv import (
+    Partials,
+    allocate_partials,
+    merge,
+    programs_for,
+    resident_programs,
+    share_out,
+    store_partial,
+)
+from sfi_compile.kernels.common.addressing import (
+    Cache,
+    cache_of,
+    first_position,
+    open_head,
+    positions_of,
+    read_codes,
+    units_of,
+)
+from sfi_compile.kernels.common.overlap import (
+    Upcoming,
+    await_inputs,
+    can_overlap,
+    overlap_arguments,
+    prefetch,
+    upcoming_of,
+)
+from sfi_compile.kernels.common.step import Batch
+
+# As timed on an H100 for heads of 128 16-bit elements.
+_TILE_POSITIONS = 64
+_LEAST_LINES, _MOST_LINES = 16, 64
+_PROGRAMS_PER_SM = 2
+_STAGES = 2 if torch.version.hip else 3  # a third would not fit in AMD's 64 KB of shared memory
+
+_LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
+
+
+@triton.jit(do_not_specialize=["head_count", "width"])
+def _attend_multi_query(
+    query: Query,
+    cache: Cache,
+    batch: Batch,
+    partials: Partials,
+    upcoming: Upcoming,
+    head_count: tl.tensor,
+    width: tl.tensor,
+    BLOCK_W: tl.constexpr,
+    BLOCK_G: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Where one tile cannot hold all queries, neighbouring programs take the others, and find K and V in L2."""
+    await_inputs(OVERLAP)
+    every_head, program = tl.arange(0, BLOCK_HEADS), tl.program_id(1)
+    exists = every_head < head_count
+    # An empty row still gets a tile, so that some program writes its result.
+    head_tiles = tl.maximum(tl.cdiv(tl.load(batch.lengths + every_head // cache.H, exists, 0), BLOCK_N), 1)
+    share = share_out(tl.where(exists, head_tiles, 0), program, tl.num_programs(1) - head_count)
+    if program >= share.all_splits:
+        return
+
+    row, head, lines = share.index // cache.H, share.index % cache.H, tl.arange(0, BLOCK_W * BLOCK_G)
+    length, count = tl.load(batch.lengths + row), tl.load(batch.queries + row)
+    origin, first = open_head(cache, row, head), first_position(batch, row)
+    tokens, members = tl.program_id(0) * BLOCK_W + lines // BLOCK_G, lines % BLOCK_G
+    is_query = (tokens < width) & (members < query.G)
+    q = load_query(query, cache, share.index, members, tokens, is_query)
+    newest = tl.minimum(length - count + tokens, length - 1)
+    if batch.oldest is not None:
+        oldest = tl.load(batch.oldest + row * width + tokens, tokens < count, 0)
+    key_unit, value_unit = units_of(cache, origin)
+
+    top, total, weighted = empty_softmax(BLOCK_W * BLOCK_G, cache.BLOCK_E)
+    for tile in range(share.first_tile, tl.minimum(share.end_tile, tl.cdiv(length, BLOCK_N))):
+        logical = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+        k, v = read_codes(
+            cache, origin, positions_of(batch, row, first, logical, logical < length), logical < length, q.dtype
+        )
+        logits = capped(query, tl.dot(q, tl.trans(k), input_precision="ieee") * (query.scale * key_unit))
+        is_seen = logical[None, :] <= newest[:, None]
+        if batch.oldest is not None:
+            is_seen &= logical[None, :] >= oldest[:, None]
+        # Not -inf where hidden, since a query may see nothing of a split.
+        top, total, weighted = absorb(top, total, weighted, tl.where(is_seen, logits, _LOWEST_LOGIT), v)
+
+    softmax = top, total, weighted * value_unit
+    store_partial(partials, share, (program * width + tokens) * query.G + members, is_query, softmax, cache.E)
+    if upcoming.weight is not None:
+        prefetch(upcoming, share.all_splits, program)
+
+
+def attend_multi_query(attention: Attention, batch: Batch) -> Tensor:
+    cache, query, block_g = cache_of(attention.view), attention.query, triton.next_power_of_2(attention.group)
+    widening = max(1, max(cache.BLOCK_D.value, cache.BLOCK_E.value) * query.element_size() // 256)
+    # Twice the lines, on twice the warps, need Hopper's shared memory.
+    most_lines = _MOST_LINES * (2 if widening == 1 and can_overlap(query.device) else 1)
+    lines = max(min(triton.next_power_of_2(query.shape[2]) * block_g, most_lines // widening), _LEAST_LINES, block_g)
+    blocks = triton.cdiv(query.shape[2], lines // block_g)
+    partials = allocate_partials(
+        attention,
+        programs_for(len(query) * cache.H.value, max(resident_programs(query.device, _PROGRAMS_PER_SM) // blocks, 1)),
+    )
+    _attend_multi_query[(blocks, len(partials.outputs))](
+        query_of(attention), cache, batch, partials, upcoming_of(attention.upcoming),
+        head_count=len(partials.ranges), width=query.shape[2],
+        BLOCK_W=lines // block_g, BLOCK_G=block_g,
+        BLOCK_N=max(16, _TILE_POSITIONS // widening // max(1, lines // most_lines)),
+        BLOCK_HEADS=max(32, triton.next_power_of_2(len(partials.ranges))),
+        num_warps=8 if _MOST_LINES < lines <= most_lines else 4, num_stages=_STAGES if widening == 1 else 2,
+        **overlap_arguments(query.device),
+    )  # fmt: skip
+    return merge(attention, partials)

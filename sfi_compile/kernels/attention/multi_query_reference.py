@@ -1,0 +1,28 @@
+import torch
+from torch import Tensor
+
+from sfi_compile.kernels.attention import Attention, empty_output
+from sfi_compile.kernels.attention.decode_reference import by_group, capped
+from sfi_compile.kernels.common.addressing_reference import read_whole
+from sfi_compile.kernels.common.step import Batch
+
+
+def attend_multi_query(attention: Attention, batch: Batch) -> Tensor:
+    """Causal attention with no bias. What a token past a row's `queries` gets is finite, and means nothing."""
+    output = empty_output(attention.query, attention.view.values.shape[3]).zero_()
+    assert batch.queries is not None
+    for row, (length, count) in enumerate(zip(batch.lengths.tolist(), batch.queries.tolist(), strict=True)):
+        if not length:
+            continue
+        keys, values, _ = read_whole(attention.view, batch, row)
+        query = by_group(attention, attention.query[row, None, :, :count])[0].float() * attention.scale
+        logits = capped(attention, query.flatten(1, 2) @ keys.mT).view(-1, count, length)
+        is_later = torch.ones(count, count, dtype=torch.bool, device=keys.device).triu(1)
+        logits[..., length - count :].masked_fill_(is_later, -torch.inf)
+        if batch.oldest is not None:
+            logits.masked_fill_(torch.arange(length, device=keys.device) < batch.oldest[row, :count, None], -torch.inf)
+        if attention.sink_logits is not None:
+            logits = torch.cat([logits, attention.sink_logits[row, :, None, None].float().expand(-1, count, 1)], -1)
+        weights = logits.softmax(-1)[..., :length].reshape(len(keys), -1, length)
+        output[row, :, :count] = (weights @ values).view(-1, count, values.shape[2])
+    return output

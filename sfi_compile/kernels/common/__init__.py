@@ -1,0 +1,1 @@
+"""What all methods share: the KV view, a step's rows, the work queue, storing K and V, and counting."""

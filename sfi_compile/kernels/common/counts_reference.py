@@ -1,0 +1,14 @@
+from torch import Tensor
+
+from sfi_compile.kernels.common.step import Step
+
+
+def count_step(step: Step, counters: Tensor, scanned_bytes: int = 0, kv_bytes: int = 1) -> None:
+    """Adds the step to `counters`. A fast row also reads `scanned_bytes` of each position before its recent ones."""
+    heads = step.shape.layers * step.shape.heads
+    counters[0] += step.batch.lengths.any()
+    for length, slow, read in zip(step.batch.lengths.tolist(), step.slow.tolist(), step.reads.tolist(), strict=True):
+        if length:
+            scanned = (1 - slow) * (length - step.budget.recent) * heads * scanned_bytes // kv_bytes
+            counts = heads, heads * slow, heads * read, heads * length, scanned
+            counters[1:6] += counters.new_tensor(counts)

@@ -1,0 +1,134 @@
+"""The sampled method's kernels and memory: the sketch of K, its scan, and attention over a weighted sample.
+
+Keys are sketched a block of `BLOCK` logical positions at a time, less a *centre*: the mean of the block before, or the
+first block's own. So a block's sketch depends on no later block, and rows that share a prefix agree on it. Each
+position stores its share of the centre. That has the keys' dtype, and a scale has float32's range, so any K fits.
+
+A key is padded to `padded_size` and rotated. Byte i of its codes holds elements i, i + W, ..., from the low bits up.
+Their levels count from 0, but for the highest, which is signed. So a mask alone gives any of them, times a power of 2.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sfi_compile.kernels.common.step import BLOCK, Budget, Shape, Step, WorkItems, next_power_of_2, round_up
+from sfi_compile.kernels.common.view import Sketch
+from sfi_compile.kernels.sampled import constants
+from sfi_compile.kernels.sampled.constants import BITS, PROBE_PARTS
+
+
+class Scratch(NamedTuple):
+    """What one layer's kernels hand on. An estimated logit is scale · (unit · codes·query + shift) + offset."""
+
+    query: Tensor  # [B, H, G, padded size], int8, rotated
+    terms: Tensor  # [B, H, 2 + PROBE_PARTS, G]: unit, shift, and each part's log-sum
+    offsets: Tensor  # [H, N / BLOCK, G]: the logit of each block's centre
+    weights: Tensor  # [H, N]: what the scan leaves for the draw, as the upper halves of float32 values
+    scanned: Tensor  # [B, H]: how many of those are ready, where launches overlap
+    drawn: Tensor  # [B, H, width]: logical positions; 0 where no draw filled the place
+    log_weights: Tensor  # [B, H, width]: added to the logits of those
+    reads: Tensor  # [1], int64: the count of positions read, from which the draw takes those that it spares
+    width: int
+    blocks: int  # N / BLOCK
+    capacity: int
+
+    @classmethod
+    def allocate(cls, shape: Shape, budget: Budget, reads: Tensor) -> "Scratch":
+        blocks, by_head = shape.scratch // BLOCK, (shape.slots, shape.heads)
+        width = round_up(max(constants.draws_for(shape.capacity, budget.selected), 1), 16)
+        return cls(
+            query=shape.zeros(*by_head, shape.group, padded_size(shape.head_size), dtype=torch.int8),
+            terms=shape.empty(*by_head, 2 + PROBE_PARTS, shape.group),
+            offsets=shape.empty(shape.heads, blocks, shape.group),
+            weights=shape.zeros(shape.heads, shape.scratch, dtype=torch.int16),
+            scanned=shape.zeros(*by_head),
+            drawn=shape.zeros(*by_head, width),
+            log_weights=shape.zeros(*by_head, width, dtype=torch.float32),
+            reads=reads,
+            width=width,
+            blocks=blocks,
+            capacity=shape.capacity,
+        )
+
+
+class WorkQueue(NamedTuple):
+    """A ragged batch's work items, for each of a layer's three kernels."""
+
+    scan_query: WorkItems
+    scan: WorkItems
+    attend: WorkItems
+    # Attention's split-KV partials. They are too large to leave out of the memory that a server measures at its start.
+    outputs: Tensor  # [items * H, G, E]
+    log_sums: Tensor  # [items * H, G]
+
+    @classmethod
+    def allocate(cls, shape: Shape, budget: Budget) -> "WorkQueue":
+        scanning = min(shape.slots, shape.scratch // budget.most_read_whole)
+        each = 2 + max(PROBE_PARTS, exact_items(budget) + budget.selected // constants.SHORT_DRAWS)
+        spread = max(constants.SCAN_ITEMS, constants.WHOLE_ITEMS) // shape.heads
+        most = scanning * each + shape.scratch // constants.STRATUM + shape.slots + spread
+        lists = [WorkItems(shape.zeros(most, 4), shape.zeros(1)) for _ in range(3)]
+        lines = most * shape.heads, shape.group
+        return cls._make((*lists, shape.empty(*lines, shape.value_size), shape.empty(*lines)))
+
+
+class Slots(NamedTuple):
+    """What lasts from step to step, as int32 [S]."""
+
+    age: Tensor  # steps since the last slow one
+    sketched: Tensor  # so many of the row's first blocks have their sketch
+
+
+@dataclass(frozen=True)
+class SampledStep(Step):
+    """A step in which the rows that select are the fast ones."""
+
+    sketched: Tensor  # [B]: as in `Slots`, before this step
+    scratch: Scratch
+    queue: WorkQueue | None  # of a ragged batch
+
+
+def exact_items(budget: Budget) -> int:
+    """The work items that read a fast head's sink and recent positions."""
+    return min(-(-(budget.sink + budget.recent) // constants.EXACT_POSITIONS), constants.MOST_EXACT_ITEMS)
+
+
+def padded_size(head_size: int) -> int:
+    return max(64, next_power_of_2(head_size))
+
+
+def longest_run(head_size: int) -> int:
+    """The most blocks that one program weighs."""
+    return max(constants.LEAST_RUN, 16384 // padded_size(head_size))
+
+
+def sketch_parts(head_size: int, dtype: torch.dtype) -> list[tuple[int, torch.dtype]]:
+    """A position's elements in each tensor of a `Sketch`, for keys that are read in `dtype`."""
+    size = padded_size(head_size)
+    return [(size * BITS // 8, torch.int8), (1, torch.int16), (max(1, size // BLOCK), dtype)]
+
+
+def empty_sketch(keys: Tensor, positions: int, is_checked: bool = False) -> Sketch:
+    """A sketch for those keys' rows. Steps compare one that `is_checked` with K, for a cache that others may edit."""
+    layout, parts = (*keys.shape[:2], round_up(positions, 16)), sketch_parts(keys.shape[3], keys.dtype)
+    codes, scales, centres = (keys.new_empty(*layout, count, dtype=dtype) for count, dtype in parts)
+    return Sketch(codes, scales, centres, hashes=torch.empty_like(scales) if is_checked else None)
+
+
+def position_bytes(shape: Shape) -> tuple[int, int]:
+    """A position's bytes that a scan reads, and its bytes of K and V."""
+    size = padded_size(shape.head_size)
+    scanned = size * BITS // 8 + 2 + shape.dtype.itemsize * size // BLOCK
+    return scanned, (shape.head_size + shape.value_size) * (shape.stored or shape.dtype).itemsize
+
+
+@functools.cache
+def rotation_for(head_size: int, device: torch.device) -> Tensor:
+    """A Hadamard matrix whose rows have signs that look random, and are the same in every process."""
+    size = padded_size(head_size)
+    rows = [[(-1) ** ((row & column).bit_count() + pow(7, row, 1009)) for column in range(size)] for row in range(size)]
+    return torch.tensor(rows, dtype=torch.float16, device="cpu").to(device)

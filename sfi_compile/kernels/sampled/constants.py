@@ -1,0 +1,50 @@
+"""The sampled method's constants, which the kernels, their references and the C share. docs/method.md uses them."""
+
+# The sketch.
+BITS = 2  # of an element
+LEVEL_WIDTH = 0.996  # in root mean squares; the best for normal values
+SPREAD_FLOOR = 1e-15
+LEAST_RUN = 16  # blocks that one program sketches and weighs
+# Each step checks one key of every block against its hash. This stride visits all, and any span of them soon.
+CHECK_STRIDE = 79
+HASH_MIXER = 0x2C1B3C6D
+
+# The scan.
+QUERY_LEVELS = 32  # a root mean square, so that int8 holds all but 4 of them
+# Exact logits that estimate a softmax's denominator, in parts of one size: anchors, then evenly spread candidates.
+PROBE_PARTS, PROBES_A_PART, MOST_SINK_PROBES = 4, 64, 4
+TEMPERING = 0.8  # the power of a candidate's estimated attention that its weight is; below 1 because estimates err
+LOG2_WEIGHTS = (-100, 8)  # the least and the most
+
+# The draw. Positions go to strata in groups of `GRANULE`, and each stratum draws its own share, in one program.
+GRANULE = 16
+STRATUM, MOST_DRAWS = 2048, 96  # the most positions and draws of one
+SHORT_ROW, SHORT_DRAWS = 10240, 64  # up to that length, a step waits for one program's latency, so each draws fewer
+DRAW_BOUND = 128  # a power of two above both
+PER_THREAD = 8  # positions whose weights one thread loads and sums
+LEVELLING_ROUNDS = 2
+LEVELLING_UNITS = 2**16  # of a draw, in which a round sums the uncertain chances
+WEIGHT_FLOOR = 2.0**-100
+CERTAIN = 2**19  # chances are whole numbers over this, so that their running sum is exact
+SLACK = 1 / 64  # draws that a stratum leaves for the rounding of its chances
+MIXERS = (0x2C1B3C6D, 0x297A2D39)  # odd multipliers of the hash
+
+# The work queue, as timed on an H100: the items of all heads that each kernel aims at, and its most programs.
+QUERY_ITEMS, SCAN_ITEMS, WHOLE_ITEMS = 396, 1056, 1056
+QUERY_PROGRAMS, PROGRAMS = 396, 2112
+EXACT_POSITIONS, MOST_EXACT_ITEMS = 160, 32  # of sink and recent an item, and of such items a head
+
+
+def draws_for(stop: int, selected: int) -> int:
+    """The draws of a head whose candidates end there: at least one a stratum, unless it is to select nothing."""
+    return selected and max(selected, -(-stop // STRATUM))
+
+
+def strata_for(stop: int, selected: int) -> int:
+    draws = SHORT_DRAWS if stop <= SHORT_ROW else MOST_DRAWS
+    return max(-(-stop // STRATUM), -(-min(selected, stop) // draws))
+
+
+def most_factor(tolerance: float) -> float:
+    """With a chance of this times its weight, a drawn position stands for at most `tolerance` of the softmax."""
+    return max(tolerance, 1e-37) ** -TEMPERING

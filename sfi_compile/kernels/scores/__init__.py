@@ -1,1 +1,0 @@
-"""The selectors' scores. Each function fills `Ranking.scores` for the slow heads' candidates."""

@@ -1,1 +1,0 @@
-"""From a slow head's scores to its new selection."""

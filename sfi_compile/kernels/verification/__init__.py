@@ -1,3 +1,0 @@
-"""Dense causal attention for a few tokens a row."""
-
-MOST_QUERIES = 64

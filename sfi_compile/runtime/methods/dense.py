@@ -1,0 +1,21 @@
+"""Dense attention on our kernels."""
+
+from torch import Tensor
+
+from sfi_compile.kernels.attention import Attention
+from sfi_compile.kernels.common.step import Batch, Step
+from sfi_compile.runtime.methods import Method
+
+
+class Dense(Method):
+    """Every step is slow. A row may have several tokens, as when a draft is verified."""
+
+    def open(self, batch: Batch) -> None:
+        self.step = Step(*self._step_fields(batch)[:-1])
+        # This is also the ordinary launch after which kernels that overlap may load the batch early.
+        self.step.reads.copy_(batch.lengths)
+
+    def attend(self, layer: int, attention: Attention, is_counted: bool = True) -> Tensor:
+        batch = self.step.batch
+        self.kernels.store_kv(attention, batch)
+        return (self.kernels.attend if batch.queries is None else self.kernels.attend_multi_query)(attention, batch)

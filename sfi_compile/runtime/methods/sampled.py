@@ -1,0 +1,70 @@
+"""The default method: each step scans the sketch of the keys, and attends to a weighted sample."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from sfi_compile.config import Config
+from sfi_compile.kernels.attention import Attention
+from sfi_compile.kernels.common.step import BLOCK, Batch, Budget
+from sfi_compile.kernels.sampled import SampledStep, Scratch, Slots, WorkQueue, position_bytes, rotation_for
+from sfi_compile.runtime.methods import Method, tensors_in
+
+# A scan pays if it spares this many candidates for each selected one, or this many in all.
+_SPARED_EACH, _SPARED_IN_ALL = 2, 4096
+
+
+class Sampled(Method):
+    """No selection outlives its layer's step, so nothing goes stale but a sketch whose keys were edited."""
+
+    step: SampledStep
+
+    @classmethod
+    def budget_for(cls, config: Config) -> Budget:
+        # Only whole blocks are sketched, so the newest one must be recent.
+        budget = super().budget_for(replace(config, recent=max(config.recent, BLOCK)))
+        return replace(budget, most_read_whole=budget.size + min(_SPARED_EACH * budget.selected, _SPARED_IN_ALL))
+
+    @classmethod
+    def needs_sketch(cls, config: Config, capacity: int) -> bool:
+        return capacity > cls.budget_for(config).most_read_whole
+
+    def _allocate(self) -> None:
+        shape, self._can_scan = self.shape, self.needs_sketch(self.config, self.shape.capacity)
+        self._slots = Slots(shape.zeros(shape.slots), shape.zeros(shape.slots))
+        budget = self.budget if self._can_scan else replace(self.budget, selected=0)
+        self._scratch = Scratch.allocate(shape, budget, self._counters[3:4])
+        self._queue = WorkQueue.allocate(shape, budget) if shape.is_ragged and self._can_scan else None
+        self.lasting, self.scratch = list(self._slots), tensors_in(self._scratch, self._queue or ())
+        rotation_for(shape.head_size, shape.device)  # which could not be uploaded during a capture
+
+    def resume(self, sketched: Tensor) -> None:
+        self._slots.age.zero_()
+        self._slots.sketched.copy_(sketched)
+
+    def forget_sketch(self) -> None:
+        self._slots.sketched.zero_()
+
+    def open(self, batch: Batch) -> None:
+        fields = *self._step_fields(batch), self._scratch, self._queue
+        self.step = SampledStep(*fields)
+        self.kernels.open_sampled(self.step, self._slots)
+
+    def attend(self, layer: int, attention: Attention, is_counted: bool = True) -> Tensor:
+        kernels, step = self.kernels, self.step
+        if self.fits_budget or not self._can_scan:
+            kernels.store_kv(attention, step.batch)
+            return kernels.attend(attention, step.batch)
+        # The scan query's launch stores K and V too, but does not visit a ragged batch's slow rows.
+        if step.queue is not None:
+            kernels.store_kv(attention, step.batch)
+            attention = replace(attention, new=None)
+        if not is_counted:
+            step = replace(step, scratch=step.scratch._replace(reads=torch.empty_like(step.scratch.reads)))
+        kernels.make_scan_query(attention, step)
+        kernels.scan(attention, step)
+        return kernels.attend_sampled(attention, step)
+
+    def close(self) -> None:
+        self.kernels.count_step(self.step, self._counters, *position_bytes(self.shape))
