@@ -9,17 +9,17 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from sfi_compile.config import Config
-from sfi_compile.decode.ahead import run_ahead
-from sfi_compile.decode.fp8 import cache_for
-from sfi_compile.decode.kinds import sketched_stores
-from sfi_compile.decode.lockstep import run_in_lockstep
-from sfi_compile.decode.loop import Hooks, Loop
-from sfi_compile.decode.prefill import Prefill
+from sfi_compile.decode.engine.kinds import sketched_stores
+from sfi_compile.decode.engine.loop import Hooks, Loop
+from sfi_compile.decode.engine.overlapped import run_overlapped
+from sfi_compile.decode.engine.synchronous import run_synchronously
+from sfi_compile.decode.engine.transcript import Column
+from sfi_compile.decode.monitor import Monitor
+from sfi_compile.decode.prefill.feed import Prefill
+from sfi_compile.decode.prefill.fp8 import cache_for
 from sfi_compile.decode.prompts import Prompt
 from sfi_compile.decode.request import Request
 from sfi_compile.decode.settings import Settings
-from sfi_compile.decode.transcript import Column
-from sfi_compile.decode.watch import Watch
 from sfi_compile.integrations.vllm import PRIVATE_ENVIRONMENT, choosing_flags, serve_command
 from sfi_compile.integrations.vllm import check_version as check_vllm
 from sfi_compile.kernels import kernels_for
@@ -28,7 +28,7 @@ from sfi_compile.kernels.common.step import Batch, Shape, capacity_for
 from sfi_compile.kernels.common.view import KVView
 from sfi_compile.kernels.sampled import empty_sketch
 from sfi_compile.models.decoder import Decoder
-from sfi_compile.models.rules import Rules
+from sfi_compile.models.hf_generate.rules import Rules
 from sfi_compile.runtime import state
 from sfi_compile.runtime.boundaries import is_boundary
 from sfi_compile.runtime.counters import Counts
@@ -71,9 +71,9 @@ class OwnLoop:
 
     def prefill(self, prompts: Sequence[list[int]], room: int, kept: int = 0) -> None:
         """Feeds the prompts, which up to `room` tokens may follow. Their first `kept` are those of the last prompt."""
-        kept = self._cache.rows[0].resumable(kept) if kept and self.decoder.anatomy.resumes else 0
+        kept = self._cache.rows[0].resumable(kept) if kept and self.decoder.spec.resumes else 0
         self._make_room([torch.tensor(each) for each in prompts], room, kept)
-        self._logits: Any = Prefill(self.decoder, self._cache, Watch()).feed(self._prompts)
+        self._logits: Any = Prefill(self.decoder, self._cache, Monitor()).feed(self._prompts)
 
     def fill_at_random(self, ids: Tensor, room: int) -> None:
         """Fills the cache as if by a prefill. All first tokens are equally likely."""
@@ -91,15 +91,15 @@ class OwnLoop:
         if settings.output_logits:
             rules.prepare_to_process()
         cache = self._cache
-        request = Request(self.decoder, cache, config, settings, rules, Watch())
+        request = Request(self.decoder, cache, config, settings, rules, Monitor())
         loop = Loop(request, self._prompts, self._logits.shape[1], hooks)
         local = [each.clone() for each in cache.local]  # windows and recurrent state, which steps overwrite
         try:
-            yield from loop.columns(run_in_lockstep if rules.processes else run_ahead, self.ids, self._logits)
+            yield from loop.columns(run_synchronously if rules.processes else run_overlapped, self.ids, self._logits)
         finally:
             for target, saved in zip(cache.local, local, strict=True):
                 target.copy_(saved)
-        weights = loop.engine.parts and loop.engine.parts.weights
+        weights = loop.engine.phases and loop.engine.phases.weights
         self.draft_bytes = weights.nbytes if weights else 0
         sketch_bytes = cache.sketch_bytes if sketched_stores(request) else 0
         state_bytes = sum(each.nbytes for each in loop.engine.layers.selecting)
@@ -128,8 +128,8 @@ class OwnLoop:
     def least_bytes(self, share: float) -> float:
         """The bytes that a step must read: a token's weights, the windows, and that share of the other K and V."""
         total: float = self.decoder.weight_bytes
-        for site in self.decoder.anatomy.sites:
-            store = self.decoder.anatomy.stores[site.store]
+        for site in self.decoder.spec.sites:
+            store = self.decoder.spec.stores[site.store]
             count = sum(min(len(row), store.window) if store.window else len(row) * share for row in self._prompts)
             is_fp8 = self.cache_dtype and not store.window
             total += count * store.position_bytes / (store.dtype.itemsize if is_fp8 else 1)

@@ -70,22 +70,22 @@ def replays(monkeypatch):
 @pytest.fixture
 def fed_in_prefill(monkeypatch):
     """The shape of each chunk."""
-    from sfi_compile.decode import prefill
+    from sfi_compile.decode.prefill import feed
 
-    shapes, feed = [], prefill._feed
+    shapes, original = [], feed._feed
 
     def note(decoder, cache, prompts, rows, start, stops):
         shapes.append((len(stops), max(stops) - start))
-        return feed(decoder, cache, prompts, rows, start, stops)
+        return original(decoder, cache, prompts, rows, start, stops)
 
-    monkeypatch.setattr(prefill, "_feed", note)
+    monkeypatch.setattr(feed, "_feed", note)
     return shapes
 
 
 @pytest.fixture
 def changed_objects(monkeypatch):
     """For each graph that the loop compiles, the Python objects that it changes."""
-    from sfi_compile.decode import forward
+    from sfi_compile.decode.engine import forward
 
     seen, find = [], forward.changed_objects
     monkeypatch.setattr(forward, "changed_objects", lambda: (seen.append(find()), seen[-1])[1])

@@ -10,8 +10,8 @@ from decoding import SMALL, compile_sfi, random_tokens, tiny_model
 from generating import assert_as_transformers, generate
 from kernel_rig import DEVICE, DTYPES, random
 
-from sfi_compile.decode import log_sums, prefill
-from sfi_compile.models import experts
+from sfi_compile.decode.prefill import feed, log_sums
+from sfi_compile.models.features import experts
 from sfi_compile.runtime.methods.sampled import Sampled
 
 # Torch itself still needs the name, so it is hidden from our look-up alone.
@@ -40,7 +40,7 @@ def test_a_private_name_that_has_gone_stops_only_this_backend(name):
 
 @pytest.mark.parametrize("has_kernel", [True, False])
 def test_prefill_with_heads_of_100(has_kernel, monkeypatch):
-    monkeypatch.setattr(prefill, "CHUNK", 16)
+    monkeypatch.setattr(feed, "CHUNK", 16)
     if not has_kernel:
         monkeypatch.setattr(log_sums, "fused_attention_with_log_sums", lambda *operands: None)
         monkeypatch.setattr(log_sums, "_MOST_SCORES", 200)

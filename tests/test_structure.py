@@ -1,9 +1,11 @@
 """The rules of docs/architecture.md that the source's text can show."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -64,6 +66,22 @@ def test_commands_reach_the_library_through_its_stated_interface_and_subclass_no
     classes = [node for node in nodes_of(part) if isinstance(node, ast.ClassDef)]
     bases = {ast.unparse(base) for each in classes for base in each.bases}
     assert not bases & {name.rpartition(".")[2] for name in imports_of(part) if name.startswith("sfi_compile.")}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    paths = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    paths = {name.removesuffix(".__init__"): path for name, path in paths.items()}
+    needs = {name: set() for name in paths}
+    for name, path in paths.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            for alias in node.names if isinstance(node, ast.ImportFrom) else ():
+                needs[name] |= {inner if (inner := f"{node.module}.{alias.name}") in paths else node.module}
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) > len(paths)
+
+
+def test_no_folder_has_more_than_15_files():
+    counts = Counter(path.parent for path in PACKAGE.rglob("*") if path.suffix in (".py", ".c", ".h"))
+    assert max(counts.values()) <= 15
 
 
 def test_one_file_takes_names_from_vllm():

@@ -66,7 +66,7 @@ class BoundGraph:
             state.note_cache(longer or (inputs[index] for index in group.cache_inputs))
         for state, purpose in zip(states, placement.purposes, strict=True):
             can_tell = state.config.method != "dense" and not is_capturing(state.device)
-            if can_tell and state.watch.is_stuck(state.buffers.trail.restarts):
+            if can_tell and state.restart_detector.is_stuck(state.buffers.trail.restarts):
                 self.notices(inputs, caller).warn(
                     "The cache's valid positions do not grow by one a step, as under a sliding mask or in beam search, "
                     f"so SFI runs dense in {placement.in_general(purpose.layers[0])}."
@@ -83,9 +83,9 @@ class BoundGraph:
     def _run_growing(
         self, inputs: Sequence[Any], states: list[CacheState], placement: Placement
     ) -> tuple[Any, dict[Growth, Tensor]]:
-        grown = {each: growth.extended(inputs[each.input], each.layout.axes[2]) for each in self._growths}
+        grown = {each: growth.extended(inputs[each.input], each.axes.order[2]) for each in self._growths}
         for group, purpose, state in zip(self._plan.groups, placement.purposes, states, strict=True):
-            state.grown = [KVView(k.layout.view(grown[k]), v.layout.view(grown[v])) for k, v in group.growths]
+            state.grown = [KVView(k.axes.view(grown[k]), v.axes.view(grown[v])) for k, v in group.growths]
             if group.growths:
                 store.attach(grown[group.growths[-1][0]], purpose, state)
         try:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sfi_compile.adapter.watch import RestartWatch
+from sfi_compile.adapter.restarts import RestartDetector
 from sfi_compile.config import Config
 from sfi_compile.kernels import kernels_for
 from sfi_compile.kernels.attention import Attention, scale_for
@@ -67,7 +67,7 @@ class CacheState:
     buffers: Buffers
 
     def __init__(self, config: Config, layers: int, boundaries: BoundaryTable | None, counters: Tensor) -> None:
-        self.device, self.watch, self.handle = counters.device, RestartWatch(), new_handle(self)
+        self.device, self.restart_detector, self.handle = counters.device, RestartDetector(), new_handle(self)
         # What the caller of a graph supplies for a step, where the graph does not hold it.
         self.grown: list[KVView] = []  # each layer's, with its last position still to be written
         self._fed: Tensor | None = None
@@ -75,7 +75,7 @@ class CacheState:
         self.config, self.kernels = config, kernels_for(self.device)
         # First-layer keys depend only on token and position, so they cannot vouch for a copy of the cache.
         self._packs = config.layout == "packed" and self._layers > 1
-        self._cache_marks: list[tuple[int, int | None]] | None = None  # as the last step left K and V
+        self._write_counts: list[tuple[int, int | None]] | None = None  # as the last step left K and V
         self._captured: set[Buffers] = set()  # a CUDA graph may point into these, so they outlive their use here
 
     @property
@@ -98,19 +98,19 @@ class CacheState:
         """
         if not self._has_copies:
             return
-        marks = _marks(cache)
-        is_unchanged = only_appends and (self._cache_marks in (None, marks) or is_capturing(self.device))
+        counts = _write_counts_of(cache)
+        is_unchanged = only_appends and (self._write_counts in (None, counts) or is_capturing(self.device))
         if not self._packs:
             if not is_unchanged:
                 self.buffers.state.forget_sketch()
-        elif not is_unchanged or any(count is None for _, count in marks):
+        elif not is_unchanged or any(count is None for _, count in counts):
             self._packs = False
             if hasattr(self, "buffers"):
                 self._allocate(self.buffers.state.shape, self.buffers)
 
     def note_cache(self, cache: Iterable[Tensor]) -> None:
         """Notes the cache as a step left it."""
-        self._cache_marks = _marks(cache) if self._has_copies else None
+        self._write_counts = _write_counts_of(cache) if self._has_copies else None
 
     @property
     def _has_copies(self) -> bool:
@@ -184,7 +184,7 @@ class CacheState:
             self.buffers = Buffers(state, earlier)
 
 
-def _marks(cache: Iterable[Tensor]) -> list[tuple[int, int | None]]:
+def _write_counts_of(cache: Iterable[Tensor]) -> list[tuple[int, int | None]]:
     return [(tensor.data_ptr(), times_written(tensor)) for tensor in cache]
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sfi_compile.adapter.layout import Layout
+from sfi_compile.adapter.cache_axes import CacheAxes
 from sfi_compile.config import Config
 
 
@@ -25,7 +25,7 @@ class Growth:
 
     input: int
     outputs: tuple[int, ...]
-    layout: Layout
+    axes: CacheAxes
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from sfi_compile.adapter.bound_graph import BoundGraph
 from sfi_compile.adapter.caller import Caller
 from sfi_compile.adapter.plan import Plan
 from sfi_compile.backend.cuda_graphs import ReplayedGraph, can_replay, written_inputs
+from sfi_compile.backend.fallback_reasons import objections_for, with_sliding_layers
 from sfi_compile.backend.lowering import gpu_of, lower
-from sfi_compile.backend.objections import objections_for, with_sliding_layers
 from sfi_compile.checks import check_choice
 from sfi_compile.config import Config, as_config
-from sfi_compile.models.dense_loops import CONTINUOUS, dense_loop, tell_of_dense_loop
-from sfi_compile.models.one_liner import generating_part, make_methods
+from sfi_compile.models.hf_generate.dense_loops import CONTINUOUS, dense_loop, tell_of_dense_loop
+from sfi_compile.models.hf_generate.one_liner import generating_part, make_methods
 from sfi_compile.models.tokenizers import find_tokenizer, load_tokenizer
 from sfi_compile.passes.rewrite import rewrite_unless
 from sfi_compile.torch_private.hooks import check_frame_compiler, hook_torch_compile, register_backend

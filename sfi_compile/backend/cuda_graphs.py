@@ -17,8 +17,8 @@ from sfi_compile.adapter.cache_state import CacheState
 from sfi_compile.adapter.plan import Plan
 from sfi_compile.backend.capture import CapturedWork, warn_of_no_graphs
 from sfi_compile.checks import first_line
-from sfi_compile.passes.memory import write_count
-from sfi_compile.passes.nodes import outputs_of
+from sfi_compile.passes.graph.memory import write_count
+from sfi_compile.passes.graph.nodes import outputs_of
 from sfi_compile.passes.weights import is_8_bit
 from sfi_compile.torch_private.graphs import example_value, has_data_dependent_sizes, is_plain_tensor
 from sfi_compile.torch_private.tensors import have_addresses, inner_tensors

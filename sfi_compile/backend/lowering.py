@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from sfi_compile.backend.stretches import compile_in_stretches
+from sfi_compile.backend.piecewise import compile_piecewise
 from sfi_compile.garbage import has_compiled
 from sfi_compile.kernels import is_hopper
 from sfi_compile.passes import RewriteResult
@@ -71,7 +71,7 @@ def _compile(
         # Its C++ for the bounds check on a Llama's embedding does not compile.
         options["assert_indirect_indexing"] = False
     inductor = partial(compile_with_inductor, options=options, ops_version=ops.VERSION)
-    if in_stretches and (compiled := compile_in_stretches(graph_module, inductor)) is not None:
+    if in_stretches and (compiled := compile_piecewise(graph_module, inductor)) is not None:
         return compiled
     handles = graph_module.graph.find_nodes(op="placeholder")[len(example_inputs) :]
     return inductor(graph_module, [*example_inputs, *map(example_value, handles)])

@@ -10,21 +10,21 @@ from torch import Tensor
 
 from sfi_compile.backend import checked_config
 from sfi_compile.config import Config, check_dense_layers
-from sfi_compile.decode.cache import Cache
 from sfi_compile.decode.call import Call
-from sfi_compile.decode.exact.drafter import check_draft_weights
-from sfi_compile.decode.fp8 import cache_for
+from sfi_compile.decode.kv_cache.cache import Cache
+from sfi_compile.decode.prefill.fp8 import cache_for
 from sfi_compile.decode.prompts import check_embeddings, checked_ids, checked_mask, prompts_of
 from sfi_compile.decode.request import Request
-from sfi_compile.decode.settings import settings_for, watch_for
+from sfi_compile.decode.settings import monitor_for, settings_for
+from sfi_compile.decode.speculative.drafter import check_draft_weights
 from sfi_compile.garbage import collecting_after_compile
-from sfi_compile.models.adapters import virtual_positions
 from sfi_compile.models.decoder import Decoder
-from sfi_compile.models.generation import merged_settings
-from sfi_compile.models.media import media_among, placeholders_of
-from sfi_compile.models.one_liner import end_stream
+from sfi_compile.models.features.adapters import virtual_positions
+from sfi_compile.models.features.media import media_among, placeholders_of
+from sfi_compile.models.hf_generate.generation import merged_settings
+from sfi_compile.models.hf_generate.one_liner import end_stream
+from sfi_compile.models.hf_generate.rules import Rules
 from sfi_compile.models.refusals import refusals_for
-from sfi_compile.models.rules import Rules
 from sfi_compile.runtime.ops import made_current
 
 
@@ -65,19 +65,19 @@ def generate(
         stack.enter_context(torch.no_grad())
         decoder = Decoder(model)
         config = checked_config(options=decoder.compiled_options if options is None else options)
-        check_dense_layers(config, max(site.number for site in decoder.anatomy.sites))
+        check_dense_layers(config, max(site.number for site in decoder.spec.sites))
         given_cache = settings.pop("past_key_values", None) if cache is None else cache
         embeddings, media = settings.pop("inputs_embeds", None), media_among(settings, decoder)
         ids, shape = _checked_prompt(decoder, input_ids, embeddings, bool(media), given_cache is not None)
         keywords = {"max_new_tokens": max_new_tokens, **settings}
         values = merged_settings(decoder.model.generation_config, keywords, exact)
-        watch = watch_for(values)
+        monitor = monitor_for(values)
         chosen = settings_for(values, keywords, shape, exact)
         mask = checked_mask(ids, shape, attention_mask, chosen)
-        if (media or decoder.anatomy.needs_length) and not mask[:, -1].all():
+        if (media or decoder.spec.needs_length) and not mask[:, -1].all():
             raise ValueError("With this model and these inputs, no row may end in padding. Pad on the left.")
         prompts = prompts_of(decoder, ids, embeddings, mask, virtual_positions(decoder))
-        places = (each.columns if decoder.anatomy.needs_length else each.positions for each in prompts)
+        places = (each.columns if decoder.spec.needs_length else each.positions for each in prompts)
         chosen = chosen.within(decoder, max(int(each[-1]) + 1 for each in places))
         if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
             raise ValueError(f"streamer must have put and end methods, as transformers' streamers do: {streamer!r}.")
@@ -89,7 +89,7 @@ def generate(
         all_ids, all_mask = (each.repeat_interleave(chosen.copies, 0) for each in (ids, mask))
         rules = Rules(decoder.inner, values, all_ids, all_mask, chosen)
         is_kept = given_cache is not None or chosen.return_dict_in_generate
-        call = Call(Request(decoder, cache, config, chosen, rules, watch), streamer, is_kept)
+        call = Call(Request(decoder, cache, config, chosen, rules, monitor), streamer, is_kept)
         with made_current(decoder.device), collecting_after_compile():
             cache.use(lambda: call.run(prompts, ids, mask, media))
         device = (embeddings if input_ids is None else input_ids).device
@@ -103,7 +103,7 @@ def generate(
         cache,
         rules.scores,
         tuple(call.reused),
-        watch.has_cut_short,
+        monitor.has_cut_short,
     )
 
 

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from sfi_compile.checks import first_line
 from sfi_compile.decode import file_model
-from sfi_compile.decode.cache import Cache, own_cache
 from sfi_compile.decode.file_contents import contents_of, fill_from
-from sfi_compile.decode.origin import Origin
+from sfi_compile.decode.kv_cache.cache import Cache, own_cache
+from sfi_compile.decode.kv_cache.origin import Origin
 from sfi_compile.files import remove_unfinished, replace_file
 from sfi_compile.models.decoder import Decoder
 from sfi_compile.models.makeup import Makeup
@@ -81,7 +81,7 @@ def _load(decoder: Decoder, file: Any, size: int) -> Cache:
         raise file_model.Misfit("it is damaged (its checksum does not match)")
     file_model.check_layers(about, decoder)
     is_fp8 = "scales.0" in set(file.keys()) if version == VERSION else version == "2"
-    scales = [torch.ones(2, each.heads, dtype=torch.float32, device=decoder.device) for each in decoder.anatomy.stores]
+    scales = [torch.ones(2, each.heads, dtype=torch.float32, device=decoder.device) for each in decoder.spec.stores]
     cache, makeup = Cache(decoder, scales if is_fp8 else None), Makeup(decoder)
     origin = Origin.of(makeup)
     try:

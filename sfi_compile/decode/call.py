@@ -10,22 +10,22 @@ import torch
 from torch import Tensor
 
 from sfi_compile.checks import SFIWarning
-from sfi_compile.decode.ahead import run_ahead
-from sfi_compile.decode.fp8 import scales_for
-from sfi_compile.decode.kinds import sketched_stores
-from sfi_compile.decode.lockstep import run_in_lockstep
-from sfi_compile.decode.loop import Hooks, Loop
-from sfi_compile.decode.origin import Origin
-from sfi_compile.decode.prefill import Prefill
+from sfi_compile.decode.engine.kinds import sketched_stores
+from sfi_compile.decode.engine.loop import Hooks, Loop
+from sfi_compile.decode.engine.overlapped import run_overlapped
+from sfi_compile.decode.engine.sampling import NoChances
+from sfi_compile.decode.engine.synchronous import run_synchronously
+from sfi_compile.decode.engine.transcript import Column
+from sfi_compile.decode.kv_cache.origin import Origin
+from sfi_compile.decode.prefill.feed import Prefill
+from sfi_compile.decode.prefill.fp8 import scales_for
+from sfi_compile.decode.prefill.prefix_sharing import Sharing
 from sfi_compile.decode.prompts import Prompt
 from sfi_compile.decode.request import Request
-from sfi_compile.decode.sampling import NoChances
 from sfi_compile.decode.settings import Settings
-from sfi_compile.decode.sharing import Sharing
-from sfi_compile.decode.transcript import Column
-from sfi_compile.models.generation import penalised_ids
+from sfi_compile.models.features.media import has_placeholders
+from sfi_compile.models.hf_generate.generation import penalised_ids
 from sfi_compile.models.makeup import Makeup
-from sfi_compile.models.media import has_placeholders
 
 
 @runtime_checkable
@@ -44,7 +44,7 @@ class Call:
 
     def run(self, prompts: list[Prompt], ids: Tensor, mask: Tensor, media: Mapping[str, Any]) -> None:
         """The arguments have a row for each prompt, however many sequences each is to give."""
-        decoder, cache, watch = self._request.decoder, self._request.cache, self._request.watch
+        decoder, cache, monitor = self._request.decoder, self._request.cache, self._request.monitor
         settings, rotary, copies = self._request.settings, decoder.rotary, self._request.settings.copies
         rotary.longest = longest = max(int(prompt.positions[-1]) + 1 for prompt in prompts)
         limits = settings.limits(len(prompts) * copies)
@@ -64,11 +64,11 @@ class Call:
             limits = [
                 0 if has_ended else max(limit - most, 0) for limit, has_ended in zip(limits, have_ended, strict=True)
             ]
-            if not any(limits) or watch.is_over():
+            if not any(limits) or monitor.is_over():
                 break
             rotary.longest = longest + len(self.columns)
             penalised = torch.cat([penalised, torch.stack([each.tokens for each in self.columns[leg.made :]], 1)], 1)
-            with watch.prefilling():
+            with monitor.prefilling():
                 needs = [len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True)]
                 logits = self._sharing.feed(prompts, self._sharing.matches(prompts, True), needs, True)
         if origin is not None:
@@ -89,9 +89,9 @@ class Call:
     ) -> Tensor | None:
         """Each prompt is fed once, and then its row is split and sketched."""
         request, needs_logits = self._request, any(limits)
-        cache, watch, copies = request.cache, request.watch, request.settings.copies
-        prefill = Prefill(request.decoder, cache, watch, request.settings.prefill_chunk_size)
-        self._is_cache_kept &= request.decoder.anatomy.resumes
+        cache, monitor, copies = request.cache, request.monitor, request.settings.copies
+        prefill = Prefill(request.decoder, cache, monitor, request.settings.prefill_chunk_size)
+        self._is_cache_kept &= request.decoder.spec.resumes
         self._sharing = sharing = Sharing(request, prefill, self._is_cache_kept)
         needs = [len(prompts[row // copies]) + limit for row, limit in enumerate(limits)]
         first_needs = needs if copies == 1 else [len(prompt) for prompt in prompts]
@@ -101,13 +101,13 @@ class Call:
         self.reused = [matches[row // copies].reused if matches else 0 for row in range(len(limits))]
         if self._streamer is not None:
             self._streamer.put(ids.repeat_interleave(copies, 0))
-        with watch.prefilling():
+        with monitor.prefilling():
             if media:
                 cache.arrange([(0, 0)] * len(prompts), first_needs)
                 logits: Tensor | None = prefill.feed_with_media(prompts, ids, mask, media)
             else:
                 logits = sharing.feed(prompts, matches, first_needs, needs_logits)
-        if watch.has_cut_short:
+        if monitor.has_cut_short:
             return None
         kept = [(row // copies, len(prompts[row // copies])) for row in range(len(limits))]
         if copies > 1:
@@ -128,7 +128,7 @@ class Call:
         )
         room, hooks = decoder.room_after(max(map(len, prompts))), Hooks(logs_slow_share=listens)
         loop = Loop(replace(self._request, settings=settings), prompts, first_logits.shape[1], hooks)
-        driver = run_in_lockstep if self._request.rules.processes else run_ahead
+        driver = run_synchronously if self._request.rules.processes else run_overlapped
         cache.unsettle(slice(None))
         try:
             with closing(loop.columns(driver, penalised, first_logits)) as produced:
@@ -148,8 +148,8 @@ class Call:
             raise
         transcript, longer = loop.transcript, []
         for number, (prompt, tokens) in enumerate(zip(prompts, transcript.given_out, strict=True)):
-            longer.append(prompt.followed_by(prompt.ids.new_tensor(tokens), decoder.anatomy.needs_length))
+            longer.append(prompt.followed_by(prompt.ids.new_tensor(tokens), decoder.spec.needs_length))
             # A row's last token is never fed back, so the cache does not hold it.
-            marks = longer[-1].marks[: max(len(longer[-1]) - 1, len(prompt))]
-            cache.extend(number, marks, settings.exact, is_live=transcript.is_level(number))
+            token_keys = longer[-1].token_keys[: max(len(longer[-1]) - 1, len(prompt))]
+            cache.extend(number, token_keys, settings.exact, is_live=transcript.is_level(number))
         return longer, transcript.have_ended

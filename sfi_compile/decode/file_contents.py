@@ -8,28 +8,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sfi_compile.decode.cache import Cache, ring_size
-from sfi_compile.decode.layout import PAGE, Layout, bucket
-from sfi_compile.decode.rows import Checkpoint, Row
+from sfi_compile.decode.kv_cache.cache import Cache, ring_size
+from sfi_compile.decode.kv_cache.page_table import PAGE, PageTable, bucket
+from sfi_compile.decode.kv_cache.rows import Checkpoint, Row
 
 _FLAGS, _COUNTS = ("rewinds", "is_live"), ("exact_count", "regime", "stem", "media_end", "shift", "turn")
 
 
 def contents_of(cache: Cache) -> tuple[dict[str, Tensor], list[dict[str, Any]]]:
     """In pages, so that the file has no spare room."""
-    kept = [(number, len(row.marks)) for number, row in enumerate(cache.rows)]
-    layout = cache.layout.successor(kept, [max(count, 1) for _, count in kept], in_pages=True)
-    sources, targets = cache.layout.moved_pages(layout, kept)
-    copy_pages, tensors = cache.layout.copier(sources, layout, targets), {"table": layout.table}
+    kept = [(number, len(row.token_keys)) for number, row in enumerate(cache.rows)]
+    page_table = cache.page_table.successor(kept, [max(count, 1) for _, count in kept], in_pages=True)
+    sources, targets = cache.page_table.moved_pages(page_table, kept)
+    copy_pages, tensors = cache.page_table.copier(sources, page_table, targets), {"table": page_table.entries}
     for index, pool in enumerate(cache.pools):
         tensors[f"pages.{index}"] = copy_pages(
-            pool, pool.new_zeros(layout.shape(pool.shape[1], pool.shape[3]), device="cpu")
+            pool, pool.new_zeros(page_table.shape(pool.shape[1], pool.shape[3]), device="cpu")
         )
     tensors |= {f"local.{index}": each.cpu() for index, each in enumerate(cache.local)}
     tensors |= {f"scales.{index}": each.cpu() for index, each in enumerate(cache.scales or ())}
     rows, numbers = [], dict[int, int]()
     for number, row in enumerate(cache.rows):
-        tensors[f"marks.{number}"], checkpoints = row.marks.clone(), []
+        tensors[f"marks.{number}"], checkpoints = row.token_keys.clone(), []
         for length, saved in row.checkpoints:
             if id(saved) not in numbers:
                 numbers[id(saved)] = own = len(numbers)
@@ -58,7 +58,7 @@ def fill_from(file: Any, cache: Cache) -> None:
         )
         return [read(f"{name}.{index}", cache.local[index], *leading, *shape) for index, shape in enumerate(shapes)]
 
-    records, integers = json.loads(file.metadata()["rows"]), cache.layout.table
+    records, integers = json.loads(file.metadata()["rows"]), cache.page_table.entries
     _require(isinstance(records, list) and records, "it has no rows")
     for index, scales in enumerate(cache.scales or ()):
         scales.copy_(read(f"scales.{index}", scales, *scales.shape))
@@ -74,20 +74,20 @@ def fill_from(file: Any, cache: Cache) -> None:
         read(f"pages.{index}", each, pages, each.shape[1], PAGE, each.shape[3])
         for index, each in enumerate(cache.pools)
     ]
-    cache.hold(pools, Layout(table, pages, True), rows, local)
+    cache.hold(pools, PageTable(table, pages, True), rows, local)
 
 
-def _row_of(record: dict[str, Any], marks: Tensor, saved: dict[int, tuple[Tensor, ...]]) -> Row:
+def _row_of(record: dict[str, Any], token_keys: Tensor, saved: dict[int, tuple[Tensor, ...]]) -> Row:
     record = {"turn": 0} | record  # which version 3 added
     counts = *(record[name] for name in _COUNTS), *(length for length, _ in record["checkpoints"])
     _require(all(type(each) is int and abs(each) < 2**31 for each in counts), "a row's count is no whole number")
     _require(all(type(record[name]) is bool for name in _FLAGS), "a row's flag is neither true nor false")
     checkpoints = tuple(Checkpoint(length, saved[own]) for length, own in record["checkpoints"])
-    return Row(marks, checkpoints=checkpoints, **{name: record[name] for name in (*_FLAGS, *_COUNTS)})
+    return Row(token_keys, checkpoints=checkpoints, **{name: record[name] for name in (*_FLAGS, *_COUNTS)})
 
 
 def _is_consistent(row: Row, cache: Cache, local: list[Tensor]) -> bool:
-    length, stops = len(row.marks), [each.length for each in row.checkpoints]
+    length, stops = len(row.token_keys), [each.length for each in row.checkpoints]
     can_rewind = not length or (not cache.states and all(length <= each.window for each in cache.stores if each.window))
     return (
         all(0 <= each <= length for each in (row.exact_count, row.media_end, *stops))
@@ -112,14 +112,14 @@ def _count_pages(table: Tensor, rows: list[Row]) -> int:
     """Rows share a page only if it is whole, and they are alike up to its end."""
     owners: dict[int, tuple[int, int]] = {}  # the first row and place that name a page
     for number, (row, pages) in enumerate(zip(rows, table.tolist(), strict=True)):
-        count, shared = max(math.ceil(len(row.marks) / PAGE), 1), dict[int, int]()
+        count, shared = max(math.ceil(len(row.token_keys) / PAGE), 1), dict[int, int]()
         _require(count <= len(pages) and not any(pages[count:]), f"row {number} does not fit its pages")
         for place, page in enumerate(pages[:count]):
             if (owner := owners.setdefault(page, (number, place))) != (number, place):
                 _require(owner[1] == place, f"page {page} is named twice")
                 shared[owner[0]] = (place + 1) * PAGE
         for other, end in shared.items():
-            is_alike = len(row.marks) >= end and torch.equal(row.marks[:end], rows[other].marks[:end])
+            is_alike = len(row.token_keys) >= end and torch.equal(row.token_keys[:end], rows[other].token_keys[:end])
             _require(is_alike, f"rows {other} and {number} share a page, but differ")
     _require(sorted(owners) == list(range(len(owners))), "its pages are not numbered from 0 without a gap")
     return len(owners)

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from sfi_compile.decode import probe
-from sfi_compile.decode.cache import Cache
-from sfi_compile.decode.origin import Origin
+from sfi_compile.decode.kv_cache.cache import Cache
+from sfi_compile.decode.kv_cache.origin import Origin
+from sfi_compile.decode.prefill import probe
 from sfi_compile.models.decoder import Decoder
 from sfi_compile.models.fingerprint import constants_of, sampled_fingerprints, weights_digest
 from sfi_compile.models.makeup import Makeup
@@ -60,7 +60,7 @@ def check_by_contents(fingerprint: str | None, cache: Cache, decoder: Decoder, m
     if fingerprint not in sampled_fingerprints(decoder, makeup):
         raise Misfit(_OTHER_WEIGHTS)
     for number, row in enumerate(cache.rows):
-        ids = row.marks[: min(probe.TOKENS, row.exact_count)]
+        ids = row.token_keys[: min(probe.TOKENS, row.exact_count)]
         if len(ids) and not (row.regime or row.media_end) and ids.min() >= 0 and ids.max() < decoder.vocabulary:
             fresh = probe.filled_with(decoder, ids)
             whole = [store for store, each in enumerate(cache.stores) if not each.window]
@@ -72,5 +72,5 @@ def check_by_contents(fingerprint: str | None, cache: Cache, decoder: Decoder, m
 
 
 def _layers(decoder: Decoder) -> str:
-    fields, stores = ("heads", "key_size", "value_size", "window", "is_chunked", "is_latent"), decoder.anatomy.stores
+    fields, stores = ("heads", "key_size", "value_size", "window", "is_chunked", "is_latent"), decoder.spec.stores
     return json.dumps([{name: getattr(each, name) for name in fields} | {"dtype": str(each.dtype)} for each in stores])

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from sfi_compile.decode.settings import Settings
 from sfi_compile.kernels.token_sampling.noise_reference import mixed
-from sfi_compile.models.adapters import Virtual
 from sfi_compile.models.decoder import Decoder
+from sfi_compile.models.features.adapters import Virtual
 
 _HASHED_AT_A_TIME = 4096
 
@@ -18,7 +18,7 @@ _HASHED_AT_A_TIME = 4096
 class Prompt:
     """One row's, without its padding. The first four are [T], on the CPU."""
 
-    marks: Tensor  # Prompts have the same K and V as far as these are equal. A plain token's is its id.
+    token_keys: Tensor  # Prompts have the same K and V as far as these are equal. A plain token's is its id.
     ids: Tensor  # 0 at the positions that are given in another way
     positions: Tensor
     columns: Tensor  # positions that count the padding
@@ -31,16 +31,22 @@ class Prompt:
         return cls(ids, ids, ranks, ranks)
 
     def __len__(self) -> int:
-        return len(self.marks)
+        return len(self.token_keys)
 
     def head(self, count: int) -> "Prompt":
-        return replace(self, **{name: getattr(self, name)[:count] for name in ("marks", "ids", "positions", "columns")})
+        return replace(
+            self, **{name: getattr(self, name)[:count] for name in ("token_keys", "ids", "positions", "columns")}
+        )
 
     def followed_by(self, ids: Tensor, counts_padding: bool) -> "Prompt":
         steps = torch.arange(1, len(ids) + 1, device="cpu")
         positions, columns = (torch.cat([each, each[-1] + steps]) for each in (self.positions, self.columns))
-        marks = torch.cat([self.marks, ids + _displacements(columns if counts_padding else positions)[len(self) :]])
-        return replace(self, marks=marks, ids=torch.cat([self.ids, ids]), positions=positions, columns=columns)
+        token_keys = torch.cat(
+            [self.token_keys, ids + _displacements(columns if counts_padding else positions)[len(self) :]]
+        )
+        return replace(
+            self, token_keys=token_keys, ids=torch.cat([self.ids, ids]), positions=positions, columns=columns
+        )
 
 
 def prompts_of(
@@ -59,14 +65,16 @@ def prompts_of(
         # PEFT counts the padding in the positions of a prompt that follows embeddings.
         positions = columns if first is not None else torch.arange(len(columns), device="cpu")
         if embeddings is None:
-            row_ids = marks = ids[row, own]
+            row_ids = token_keys = ids[row, own]
         else:
             given = embeddings[row, own.to(embeddings.device)].to(decoder.device)
-            row_ids, marks = torch.zeros_like(own), _hashes(given)
+            row_ids, token_keys = torch.zeros_like(own), _hashes(given)
             given = given if first is None else torch.cat([first.to(given), given])
-        marks = torch.cat([first_marks, marks]) + _displacements(columns if decoder.anatomy.needs_length else positions)
+        token_keys = torch.cat([first_marks, token_keys]) + _displacements(
+            columns if decoder.spec.needs_length else positions
+        )
         prompts.append(
-            Prompt(marks, torch.cat([torch.zeros_like(first_marks), row_ids]), positions, columns, given, cached)
+            Prompt(token_keys, torch.cat([torch.zeros_like(first_marks), row_ids]), positions, columns, given, cached)
         )
     return prompts
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from sfi_compile.config import Config
-from sfi_compile.decode.cache import Cache
+from sfi_compile.decode.kv_cache.cache import Cache
+from sfi_compile.decode.monitor import Monitor
 from sfi_compile.decode.settings import Settings
-from sfi_compile.decode.watch import Watch
 from sfi_compile.models.decoder import Decoder
-from sfi_compile.models.rules import Rules
+from sfi_compile.models.hf_generate.rules import Rules
 
 
 @dataclass(frozen=True)
@@ -17,4 +17,4 @@ class Request:
     config: Config
     settings: Settings
     rules: Rules
-    watch: Watch
+    monitor: Monitor

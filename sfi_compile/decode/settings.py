@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from sfi_compile.checks import check_choice, checked_integer, checked_number
-from sfi_compile.decode.watch import Watch
+from sfi_compile.decode.monitor import Monitor
 from sfi_compile.models.decoder import Decoder
 from sfi_compile.models.refusals import Unsupported
 
@@ -66,17 +66,17 @@ class Settings:
                     f"not {self.max_new_tokens}."
                 )
             settings = replace(self, max_new_tokens=room)
-        if prompt_length + settings.max_new_tokens - 1 > (window := decoder.anatomy.unkept_window):
+        if prompt_length + settings.max_new_tokens - 1 > (window := decoder.spec.unkept_window):
             raise Unsupported(f"the sequence would outgrow both its positions and its attention window of {window}")
         return settings
 
 
-def watch_for(values: Mapping[str, Any]) -> Watch:
+def monitor_for(values: Mapping[str, Any]) -> Monitor:
     cancel, max_time = values.get("cancel"), values.get("max_time")
     if cancel is not None and not callable(getattr(cancel, "is_set", None)):
         raise ValueError(f"cancel must be a threading.Event, not {cancel!r}.")
     progress = values.get("progress") is None or _flag("progress", values["progress"])
-    return Watch(cancel, None if max_time is None else checked_number("max_time", max_time, 0), progress)
+    return Monitor(cancel, None if max_time is None else checked_number("max_time", max_time, 0), progress)
 
 
 def settings_for(values: Mapping[str, Any], keywords: Mapping[str, Any], shape: torch.Size, exact: bool) -> Settings:

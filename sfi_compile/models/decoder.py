@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from sfi_compile.models.config import cache_argument, check_prompt_length, position_limit, room_after, rope_variants
-from sfi_compile.models.experts import copies_experts, experts_for_decoding, unread_expert_bytes
-from sfi_compile.models.reader import Reader
-from sfi_compile.models.recurrent import TokenByToken, states_in
+from sfi_compile.models.features.experts import copies_experts, experts_for_decoding, unread_expert_bytes
+from sfi_compile.models.features.recurrent import TokenByToken, states_in
+from sfi_compile.models.features.rotary import Rotary
+from sfi_compile.models.probe.reader import Reader
 from sfi_compile.models.refusals import Unsupported
-from sfi_compile.models.rotary import Rotary
 from sfi_compile.torch_private.modes import run_under
 from sfi_compile.torch_private.modules import devices_of, uncompiled, with_replaced
 from sfi_compile.torch_private.tensors import bytes_of
@@ -35,8 +35,8 @@ class Decoder:
     def __init__(self, model: Any) -> None:
         if not isinstance(model, torch.nn.Module) or not hasattr(model, "generation_config"):
             raise ValueError(f"model must be a transformers language model, not a {type(model).__name__}.")
-        from sfi_compile.models.feed import Feed
-        from sfi_compile.models.surveying import anatomy_of
+        from sfi_compile.models.probe.feed import Feed
+        from sfi_compile.models.probe.find_spec import spec_of
 
         self._new_feed = Feed
         self.model, self.compiled_options = uncompiled(model)
@@ -80,10 +80,10 @@ class Decoder:
         self.rotary = Rotary(self.config, self._modules)
         self.runner = with_replaced(self._called, self.rotary.stand_ins)
         modules = list(self._modules.values())
-        self.anatomy = anatomy_of(self.runner, self.embedding, modules, self._call, self._takes_positions)
-        self._follows_products = self.anatomy.has_spelled_out
-        mixers = {path: TokenByToken(self._modules[path], keys) for path, keys in self.anatomy.mixers.items()}
-        self._verifier = with_replaced(self.runner, dict(mixers) if self.anatomy.can_verify else {})
+        self.spec = spec_of(self.runner, self.embedding, modules, self._call, self._takes_positions)
+        self._follows_products = self.spec.has_spelled_out
+        mixers = {path: TokenByToken(self._modules[path], keys) for path, keys in self.spec.mixers.items()}
+        self._verifier = with_replaced(self.runner, dict(mixers) if self.spec.can_verify else {})
 
     @property
     def output_weight(self) -> Tensor | None:
@@ -122,7 +122,7 @@ class Decoder:
         return experts_for_decoding(self.model)
 
     def _feed(self, model: Any, fed: Tensor, given: Pass, keep: int | Tensor) -> tuple[Tensor, Mapping[Any, Any]]:
-        feed = self._new_feed(self.anatomy, given.attend, given.cache_layers, given.length, fed.shape[1])
+        feed = self._new_feed(self.spec, given.attend, given.cache_layers, given.length, fed.shape[1])
         reader = Reader(feed, self._follows_products)
         logits = run_under(reader, lambda: self._call(model, fed, given.positions, feed, keep))
         feed.check_finished()

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sfi_compile.models.adapters import idle_adapters
 from sfi_compile.models.decoder import Decoder
+from sfi_compile.models.features.adapters import idle_adapters
 from sfi_compile.models.user_code import PLAIN, code_of, is_users, package_of, reached_from
 from sfi_compile.torch_private.modules import global_hooks, parts_of
 from sfi_compile.torch_private.tensors import plain_tensors

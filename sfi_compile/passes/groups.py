@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, fx
 
 from sfi_compile.adapter.ops import join, trigger
-from sfi_compile.passes.caches import Cache
-from sfi_compile.passes.calls import op_name
-from sfi_compile.passes.editor import Editor, is_made_of
-from sfi_compile.passes.masks import Broadcast, build_mask
-from sfi_compile.passes.nodes import before_upcasts, equal, first_input, is_no_op, is_pure, outputs_of, shape_of
-from sfi_compile.passes.sites import Site
+from sfi_compile.passes.graph.calls import op_name
+from sfi_compile.passes.graph.editor import Editor, is_made_of
+from sfi_compile.passes.graph.nodes import before_upcasts, equal, first_input, is_no_op, is_pure, outputs_of, shape_of
+from sfi_compile.passes.matching.caches import Cache
+from sfi_compile.passes.matching.masks import Broadcast, build_mask
+from sfi_compile.passes.matching.sites import Site
 from sfi_compile.runtime.ops import attend, new_handle
 from sfi_compile.torch_private.graphs import append_input, example_value, size_expression
 
@@ -82,7 +82,7 @@ def _clear_outputs(editor: Editor, sites: Sequence[Site]) -> None:
 
 def _view(editor: Editor, cache: Cache) -> Any:
     """Of the new position alone, where the cache grows."""
-    return cache.view.layout.view(editor.proxy(cache.appended.position if cache.appended else cache.view.source))
+    return cache.view.axes.view(editor.proxy(cache.appended.position if cache.appended else cache.view.source))
 
 
 def _can_take_early(node: Any) -> bool:
@@ -108,7 +108,7 @@ def _view_early(editor: Editor, cache: Cache) -> Any:
             return again(first_input(node))
         return editor.repeat(node, *fx.map_arg((node.args, node.kwargs), again))
 
-    return cache.view.layout.view(again(cache.view.source))
+    return cache.view.axes.view(again(cache.view.source))
 
 
 def _on_device_of(editor: Editor, ids: fx.Node | None, query: fx.Node) -> Any:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from sfi_compile.passes.calls import op_name
-from sfi_compile.passes.memory import write_count
-from sfi_compile.passes.nodes import argument, equal, shape_of
+from sfi_compile.passes.graph.calls import op_name
+from sfi_compile.passes.graph.memory import write_count
+from sfi_compile.passes.graph.nodes import argument, equal, shape_of
 from sfi_compile.runtime import ops
 from sfi_compile.torch_private.graphs import example_value, is_plain_tensor
 

@@ -11,9 +11,9 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from sfi_compile.kernels.linear import PROJECTED_ROWS
-from sfi_compile.passes.calls import op_name
-from sfi_compile.passes.memory import write_count
-from sfi_compile.passes.nodes import argument
+from sfi_compile.passes.graph.calls import op_name
+from sfi_compile.passes.graph.memory import write_count
+from sfi_compile.passes.graph.nodes import argument
 from sfi_compile.passes.norms import fold_norms
 from sfi_compile.passes.weights import codes_of, is_8_bit, stored_form
 from sfi_compile.runtime import ops

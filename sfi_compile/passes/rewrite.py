@@ -9,14 +9,14 @@ from torch import Tensor, fx
 from sfi_compile.adapter.bound_graph import BoundGraph
 from sfi_compile.adapter.plan import Growth, LayerGroup, LayerName, Plan
 from sfi_compile.config import Config, as_config, check_dense_layers
-from sfi_compile.passes.caches import Cache, FirstToken, may_rewrite_old_positions
-from sfi_compile.passes.editor import Editor
+from sfi_compile.passes.graph.editor import Editor
+from sfi_compile.passes.graph.nodes import Refusal, equal, shape_of
+from sfi_compile.passes.graph.writes import Writes
 from sfi_compile.passes.groups import can_share_state, insert_ops
-from sfi_compile.passes.layers import cache_index, name_layers, number_layers
-from sfi_compile.passes.nodes import Refusal, equal, shape_of
-from sfi_compile.passes.sites import Site, attention_nodes, has_one_key, match_site, query_count
-from sfi_compile.passes.tokens import Tokens, find_tokens
-from sfi_compile.passes.writes import Writes
+from sfi_compile.passes.matching.caches import Cache, FirstToken, may_rewrite_old_positions
+from sfi_compile.passes.matching.layers import cache_index, name_layers, number_layers
+from sfi_compile.passes.matching.sites import Site, attention_nodes, has_one_key, match_site, query_count
+from sfi_compile.passes.matching.tokens import Tokens, find_tokens
 from sfi_compile.runtime.notices import LEFT_DENSE
 from sfi_compile.torch_private.graphs import example_value
 from sfi_compile.torch_private.tracing import borders_on_graph_break
@@ -131,7 +131,7 @@ def _rewrite_group(
 ) -> LayerGroup:
     def growth(cache: Cache) -> Growth:
         assert cache.appended is not None
-        return Growth(inputs.index(cache.graph_input), cache.appended.outputs, cache.view.layout)
+        return Growth(inputs.index(cache.graph_input), cache.appended.outputs, cache.view.axes)
 
     sites = list(members.values())
     first, deepest = sites[0], sites[-1].keys

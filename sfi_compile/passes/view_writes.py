@@ -7,11 +7,11 @@ import torch
 from torch import fx
 
 from sfi_compile.adapter import ops
-from sfi_compile.passes.calls import op_name
-from sfi_compile.passes.editor import Editor
-from sfi_compile.passes.memory import memory_of
-from sfi_compile.passes.nodes import argument, first_input, is_number, shape_of
-from sfi_compile.passes.writes import Writes
+from sfi_compile.passes.graph.calls import op_name
+from sfi_compile.passes.graph.editor import Editor
+from sfi_compile.passes.graph.memory import memory_of
+from sfi_compile.passes.graph.nodes import argument, first_input, is_number, shape_of
+from sfi_compile.passes.graph.writes import Writes
 from sfi_compile.torch_private.graphs import example_value
 
 

@@ -40,14 +40,14 @@ def uncompiled_path(module_path: str) -> str:
 
 def stand_in(module: torch.nn.Module, call: Callable[..., Any] | None) -> Any:
     """An object that shares everything with `module`, except that calling it runs `call`."""
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), _compiled_call_impl=call)
-    return twin
+    clone = object.__new__(type(module))
+    vars(clone).update(vars(module), _compiled_call_impl=call)
+    return clone
 
 
-def replace_child(twin: torch.nn.Module, name: str, child: torch.nn.Module) -> None:
+def replace_child(clone: torch.nn.Module, name: str, child: torch.nn.Module) -> None:
     """In a stand-in alone, which shares its table of children with the original."""
-    vars(twin)["_modules"] = {**twin._modules, name: child}
+    vars(clone)["_modules"] = {**clone._modules, name: child}
 
 
 def with_replaced(model: torch.nn.Module, by_path: dict[str, torch.nn.Module]) -> Any:
@@ -87,11 +87,11 @@ def global_hooks() -> list[dict[int, Any]]:
 
 def without_hooks(module: torch.nn.Module) -> Any:
     """A stand-in for it and all its modules, whose calls go straight to their `forward`."""
-    twin = stand_in(module, None)
+    clone = stand_in(module, None)
     children = {name: None if child is None else without_hooks(child) for name, child in module._modules.items()}
-    own = weakref.proxy(twin)  # a cycle would keep the weights until a collection
-    vars(twin).update(_modules=children, _compiled_call_impl=lambda *args, **kwargs: own.forward(*args, **kwargs))
-    return twin
+    own = weakref.proxy(clone)  # a cycle would keep the weights until a collection
+    vars(clone).update(_modules=children, _compiled_call_impl=lambda *args, **kwargs: own.forward(*args, **kwargs))
+    return clone
 
 
 def identity_of(module: torch.nn.Module) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from following import slow
 from generating import generate
 
 import sfi_compile
-from sfi_compile.decode import engine, replays
+from sfi_compile.decode.engine import replays, state
 
 FIRST = {"do_sample": True, "seed": 1, "temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.3, "eos_token_id": 5}
 SECOND = {"do_sample": True, "seed": 2, "temperature": 1.6, "top_p": 1.0, "min_p": 0.05, "repetition_penalty": 1.1}
@@ -23,7 +23,7 @@ MODES = pytest.mark.parametrize(
 
 
 def idle_engine(model):
-    return engine._idle[model.get_input_embeddings().weight]
+    return state._idle[model.get_input_embeddings().weight]
 
 
 def assert_ran(report, options):
@@ -51,7 +51,7 @@ def captures(monkeypatch):
 def test_a_call_with_other_settings_reuses_the_engine_and_sees_nothing_of_the_last(exact, options, length, rounds):
     model, prompt = tiny_model(), random_tokens(2, length)
     alone = logits_of(model, prompt, options, exact=exact, **SECOND)
-    engine._idle.clear()
+    state._idle.clear()
     logits_of(model, random_tokens(2, length + 10), options, exact=exact, **FIRST)
     kept = idle_engine(model)
     assert torch.equal(logits_of(model, prompt, options, exact=exact, **SECOND), alone)
@@ -72,7 +72,7 @@ def test_another_temperature_captures_no_graph(exact, options, length, rounds, c
     # Exact mode may meet a width of draft for the first time.
     assert len(replays) > 150 and len(captures) <= 2 * exact
     assert not torch.equal(output.sequences, held.sequences)
-    engine._idle.clear()
+    state._idle.clear()
     assert torch.equal(
         torch.stack(generate(model, prompt, None, 200, options, **warmer).logits), torch.stack(output.logits)
     )
@@ -90,7 +90,7 @@ def test_a_kept_graph_never_serves_a_model_that_has_changed(change):
     else:
         attention.scaling *= 2
     after = logits_of(model, prompt, SMALL)
-    engine._idle.clear()
+    state._idle.clear()
     assert torch.equal(after, logits_of(model, prompt, SMALL)) and not torch.equal(after, before)
 
 

@@ -65,7 +65,7 @@ def test_the_default_samples_from_it_in_chunks_and_shared_pages(family, override
     settings = {"num_return_sequences": 3, "do_sample": True, "prefill_chunk_size": 256, **FP8}
     with sfi_compile.report() as report:
         output = generate(model, prompt, None, 6, {"selected": 150, "recent": 128}, **settings)
-    assert output.cache.layout.is_paged and report.kv_read_share < 0.6
+    assert output.cache.page_table.is_paged and report.kv_read_share < 0.6
     assert 1e-3 < error_of(output, model, 700) < 0.25
 
 

@@ -28,12 +28,14 @@ from following import check_generation, slow
 from generating import FULL, Recorder, assert_as_transformers, generate
 
 import sfi_compile
-from sfi_compile.decode import forward, layout, prefill
+from sfi_compile.decode.engine import forward
+from sfi_compile.decode.kv_cache import page_table
+from sfi_compile.decode.prefill import feed
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", slow("qwen3"), slow("qwen3_moe")])
 def test_greedy_equals_transformers_while_all_fits_and_then_follows_the_method(family, monkeypatch, changed_objects):
-    monkeypatch.setattr(prefill, "CHUNK", 16)
+    monkeypatch.setattr(feed, "CHUNK", 16)
     model, prompt = tiny_model(family), random_tokens(4, 49)
     mask = left_padding(prompt, 0, 44, 48, 9)
     mask[3, 20:24] = 0
@@ -130,7 +132,7 @@ def test_a_seed_or_torchs_own_repeats_a_sample():
 
 
 def test_a_conversation_continues_on_its_cache(fed_in_prefill, monkeypatch):
-    monkeypatch.setattr(layout, "_LEAST_BUCKET", 128)
+    monkeypatch.setattr(page_table, "_LEAST_BUCKET", 128)
     model, prompt = tiny_model(), random_tokens(2, 30).clamp(max=94)
     prompt[1, :9] = 95
     end = int(generate(model, prompt, pad_token_id=95).sequences[1, 33])
@@ -201,7 +203,7 @@ def test_a_cache_goes_with_its_last_reference_even_after_compiling(own_loop):
 
 
 def test_prefill_shows_the_model_no_mask_and_no_more_than_a_chunk(fed_in_prefill, monkeypatch):
-    monkeypatch.setattr(prefill, "CHUNK", 32)
+    monkeypatch.setattr(feed, "CHUNK", 32)
     model, prompt, masks = tiny_model(), random_tokens(4, 97), []
     model.model.layers[0].register_forward_pre_hook(
         lambda _, args, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True

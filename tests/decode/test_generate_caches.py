@@ -11,7 +11,7 @@ from following import slow
 from generating import Recorder, assert_as_transformers, generate
 
 import sfi_compile
-from sfi_compile.decode.cache import Cache
+from sfi_compile.decode.kv_cache.cache import Cache
 
 
 def next_turn(output, length=6):

@@ -12,7 +12,7 @@ from kernel_rig import DEVICE
 
 import sfi_compile
 from sfi_compile import kernels
-from sfi_compile.decode import prefill
+from sfi_compile.decode.prefill import feed
 from sfi_compile.models.loading import with_8_bit_weights
 from sfi_compile.runtime import ops
 
@@ -30,7 +30,7 @@ def test_on_inductor_the_loop_replays_one_graph_and_follows_the_method(family, m
 @pytest.mark.parametrize("batches", [[1], [3, 5, 16], [20]], ids=str)
 def test_in_16_bits_the_error_is_no_larger_than_transformers_own(batches, monkeypatch):
     """This runs the projection kernel (up to 16 rows, their number fixed or not), and prefill on flash and cuDNN."""
-    monkeypatch.setattr(prefill, "CHUNK", 256)
+    monkeypatch.setattr(feed, "CHUNK", 256)
     model = tiny_model(
         "qwen3", torch.bfloat16, hidden_size=256, intermediate_size=512, head_dim=128, initializer_range=0.05
     )

@@ -65,7 +65,7 @@ def test_it_equals_transformers_then_follows_the_method_and_is_exact(kind, round
         with naive_weights(model, output.sequences[:, length:], run.report.skipped, run.reading()) as naive:
             assert_close(logits, forced_logits(model, output.sequences, valid))
         run.assert_counted(naive)
-        assert output.cache.layout.is_paged == (length == 500)
+        assert output.cache.page_table.is_paged == (length == 500)
 
     assert_as_transformers(model, prompt, mask, 24, ROOMY | {"selected": 10}, exact=True)
     drafts = drafts_of(rounds)
@@ -199,7 +199,7 @@ def test_a_window_that_the_sequence_does_not_fill_gets_sfi_until_a_later_turn_do
     model, (prompt, mask) = tiny("gemma3_text", sliding_window=600), padded_batch(500)
     with sfi_compile.report() as report:
         first = generate(model, prompt, mask, 4, {"selected": 24, "recent": 128})
-    assert (report.rewritten, first.cache.layout.is_paged) == (2, True) and report.kv_read_share < 0.6
+    assert (report.rewritten, first.cache.page_table.is_paged) == (2, True) and report.kv_read_share < 0.6
     longer = torch.cat([prompt, prompt[:, :200]], 1)
     with sfi_compile.report() as report:
         second = assert_as_transformers(model, longer, left_padding(longer, 0, 9, 497), 4, cache=first.cache)

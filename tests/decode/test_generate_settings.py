@@ -15,7 +15,7 @@ from kernel_rig import DEVICE
 from shrinking import tiny
 
 import sfi_compile
-from sfi_compile.decode import watch
+from sfi_compile.decode import monitor
 
 MODES = pytest.mark.parametrize("exact", [False, True], ids=["plain", "exact"])
 
@@ -168,7 +168,7 @@ def test_a_cancelled_prefill_keeps_what_it_has_fed():
 def test_progress_shows_only_on_a_terminal(is_terminal, progress, monkeypatch):
     model, prompt, screen = tiny_model(), random_tokens(1, 40), io.StringIO()
     screen.isatty = lambda: is_terminal
-    monkeypatch.setattr(watch, "_DELAY", 0)
+    monkeypatch.setattr(monitor, "_DELAY", 0)
     monkeypatch.setattr("sys.stderr", screen)
     with sfi_compile.report() as report:
         assert_as_transformers(model, prompt, ours={"progress": progress, "prefill_chunk_size": 16})

@@ -13,7 +13,7 @@ from kernel_rig import DEVICE
 from shrinking import tiny
 from torch.nn.utils.rnn import pad_sequence
 
-from sfi_compile.decode import rows as rows_module
+from sfi_compile.decode.kv_cache import rows as rows_module
 
 POSITION_BYTES = 2 * 2 * 2 * 32 * 4
 
@@ -48,7 +48,7 @@ def test_a_documents_cache_serves_batches_of_questions_in_its_own_pages(exact, f
 def test_sfi_gives_a_row_in_shared_pages_what_it_gives_it_alone(new_model, options):
     model, (ids, mask) = new_model(), questions_on(random_tokens(1, 600), 200, 200)
     shared, _ = check_generation(model, lambda: generate(model, ids, mask, 6, options), mask, options)
-    assert shared.cache.layout.is_paged
+    assert shared.cache.page_table.is_paged
     for row in range(2):
         alone = generate(model, ids[None, row], None, 6, options)
         assert_close(torch.stack(shared.logits)[:, row], torch.stack(alone.logits)[:, 0])

@@ -14,9 +14,8 @@ from shrinking import tiny
 
 import sfi_compile
 
-FILES = {
-    str(Path(sfi_compile.__file__).parent / "decode" / f"{name}.py") for name in ("cache", "sharing", "prefill", "call")
-}
+NAMES = "kv_cache/cache", "kv_cache/sketches", "prefill/prefix_sharing", "prefill/feed", "call"
+FILES = {str(Path(sfi_compile.__file__).parent / "decode" / f"{name}.py") for name in NAMES}
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:input_ids does not start")]
 
 

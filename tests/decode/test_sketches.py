@@ -35,7 +35,7 @@ def assert_sketch_is_of_its_keys(cache):
         for number, row in enumerate(cache.rows):
             positions = torch.arange(row.sketched * 128, device="cpu")
             where = positions * 0 + number, positions
-            blocks, places = where if cache.stores[store].window else cache.layout.locate(*where)
+            blocks, places = where if cache.stores[store].window else cache.page_table.locate(*where)
             for ours, theirs in zip(cache._sketches[store].tensors, sketch.tensors, strict=True):
                 assert not row.sketched or (ours[blocks, :, places] == theirs[blocks, :, places]).float().mean() > 0.999
 
@@ -66,7 +66,7 @@ def test_the_steps_read_the_caches_sketch_and_do_not_make_it_again():
 def test_rows_that_share_pages_sketch_them_once(sketched):
     model, document = tiny_model(), random_tokens(1, 1030)
     cache = prefilled(model, torch.cat([document.expand(3, -1), random_tokens(3, 130)], 1))
-    assert cache.layout.is_paged and sketched == [[range(9), range(8, 9), range(8, 9)]] * 2
+    assert cache.page_table.is_paged and sketched == [[range(9), range(8, 9), range(8, 9)]] * 2
     assert_sketch_is_of_its_keys(cache)
 
 
@@ -99,5 +99,5 @@ def test_it_is_never_stale_through_any_history_of_edits_forks_moves_and_other_me
         rows, cache = output.sequences, chance.choice([output.cache, copy.copy(output.cache)])
         assert_sketch_is_of_its_keys(cache)
         claimed += sum(row.sketched for row in cache.rows)
-        layouts.add((cache.layout.is_paged, cache.layout.capacity))
+        layouts.add((cache.page_table.is_paged, cache.page_table.capacity))
     assert claimed > 30 and len(layouts) > 2

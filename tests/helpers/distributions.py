@@ -4,7 +4,7 @@ import torch
 import transformers
 from scipy import stats
 
-from sfi_compile.decode.sampling import Sampler, Stages
+from sfi_compile.decode.engine.sampling import Sampler, Stages
 from sfi_compile.decode.settings import Settings
 
 PROCESSORS = {

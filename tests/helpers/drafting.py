@@ -2,8 +2,8 @@
 
 import math
 
-from sfi_compile.decode import forward, loop
-from sfi_compile.decode.exact import costs, drafter, planner, purse, rates
+from sfi_compile.decode.engine import forward, loop
+from sfi_compile.decode.speculative import budget, costs, drafter, planner, rates
 
 TINY = {"sink": 1, "recent": 1, "selected": 1, "max_interval": 16}  # most drafts fail
 ROOMY = {**TINY, "sink": 2, "recent": 12, "selected": 30}  # most drafts stand
@@ -21,7 +21,7 @@ def record_rounds(monkeypatch):
     """Each verified round's plan and results. Drafts are cheap, and the planner never learns that they fail."""
     set_costs(monkeypatch)
     monkeypatch.setattr(rates, "_PRIOR_WEIGHT", 1e6)
-    monkeypatch.setattr(purse, "_STAKE", 1e6)
+    monkeypatch.setattr(budget, "_BUDGET_SHARE", 1e6)
     seen, count = [], drafter.Drafter.count
 
     def note(self, plan, results, *others):
@@ -46,7 +46,7 @@ def _draft_in_short_rows(monkeypatch):
         return logits + (997 * logits).sin() * is_short * (10 / max(budget.selected, 0.5))
 
     def config(asked, decoder, longest):
-        has_full = any(store.window is None for store in decoder.anatomy.stores)
+        has_full = any(store.window is None for store in decoder.spec.stores)
         return config_for(asked, decoder, math.inf if has_full and asked.selected < 100 else longest)
 
     monkeypatch.setattr(loop, "drafting_config", config)

@@ -6,7 +6,7 @@ from kernel_rig import DEVICE
 
 import sfi_compile
 from sfi_compile.backend.cuda_graphs import ReplayedGraph
-from sfi_compile.decode.replays import Replays
+from sfi_compile.decode.engine.replays import Replays
 
 FULL = {"return_dict_in_generate": True, "output_logits": True}
 

@@ -9,8 +9,8 @@ from generating import FULL, Recorder
 from kernel_rig import DEVICE
 
 import sfi_compile
-from sfi_compile.models import late_stop
 from sfi_compile.models.config import cache_argument
+from sfi_compile.models.hf_generate import late_stop
 
 
 @pytest.fixture(autouse=True)

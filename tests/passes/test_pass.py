@@ -8,7 +8,7 @@ from graphs import GROUP, operands, repeat, run_pass, sdpa, spelled_out, static_
 from torch.nn.attention.flex_attention import flex_attention
 
 import sfi_compile
-from sfi_compile.passes.memory import write_count
+from sfi_compile.passes.graph.memory import write_count
 
 
 def by_index(q, k, v, keys, values, position, mask):

@@ -1,7 +1,7 @@
 """The methods, one class each. A step is `open`, then `attend` for each layer, then `close`."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -35,7 +35,7 @@ class Method(ABC):
         self.scratch: list[Tensor] = []
         self._counters = counters
         self._boundaries = boundaries
-        self._by_row = [shape.zeros(shape.slots).fill_(is_slow) for is_slow in (1, 0, 0, 0, 0)]
+        self._by_row = [shape.zeros(shape.slots).fill_(is_slow) for is_slow in (1, 0, 0, 0)]
         self._allocate()
 
     @classmethod
@@ -76,13 +76,10 @@ class Method(ABC):
     def _allocate(self) -> None:  # noqa: B027
         pass
 
-    def _step_fields(self, batch: Batch) -> tuple[Any, ...]:
-        """The fields of a `Step`, and one more tensor [B].
-
-        Its batch has no tokens, or Triton would compile all kernels anew for their dtype and alignment.
-        """
-        tensors = (each[: len(batch.lengths)] for each in self._by_row)
-        return batch._replace(tokens=None), self.budget, self.shape, *tensors
+    def _step_fields(self, batch: Batch) -> tuple[Batch, Budget, Shape, Tensor, Tensor, Tensor, Tensor]:
+        slow, selects, offsets, reads = (each[: len(batch.lengths)] for each in self._by_row)
+        # Without the tokens, or Triton would compile all kernels anew for their dtype and alignment.
+        return batch._replace(tokens=None), self.budget, self.shape, slow, selects, offsets, reads
 
 
 def tensors_in(*groups: tuple) -> list[Tensor]:

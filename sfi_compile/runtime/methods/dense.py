@@ -11,7 +11,7 @@ class Dense(Method):
     """Every step is slow. A row may have several tokens, as when a draft is verified."""
 
     def open(self, batch: Batch) -> None:
-        self.step = Step(*self._step_fields(batch)[:-1])
+        self.step = Step(*self._step_fields(batch))
         # This is also the ordinary launch after which kernels that overlap may load the batch early.
         self.step.reads.copy_(batch.lengths)
 

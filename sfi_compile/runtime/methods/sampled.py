@@ -33,6 +33,7 @@ class Sampled(Method):
     def _allocate(self) -> None:
         shape, self._can_scan = self.shape, self.needs_sketch(self.config, self.shape.capacity)
         self._slots = Slots(shape.zeros(shape.slots), shape.zeros(shape.slots))
+        self._sketched = shape.zeros(shape.slots)
         budget = self.budget if self._can_scan else replace(self.budget, selected=0)
         self._scratch = Scratch.allocate(shape, budget, self._counters[3:4])
         self._queue = WorkQueue.allocate(shape, budget) if shape.is_ragged and self._can_scan else None
@@ -47,8 +48,8 @@ class Sampled(Method):
         self._slots.sketched.zero_()
 
     def open(self, batch: Batch) -> None:
-        fields = *self._step_fields(batch), self._scratch, self._queue
-        self.step = SampledStep(*fields)
+        sketched = self._sketched[: len(batch.lengths)]
+        self.step = SampledStep(*self._step_fields(batch), sketched, self._scratch, self._queue)
         self.kernels.open_sampled(self.step, self._slots)
 
     def attend(self, layer: int, attention: Attention, is_counted: bool = True) -> Tensor:

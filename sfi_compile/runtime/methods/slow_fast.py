@@ -29,6 +29,7 @@ class SlowFast(Method):
         self._selector = PaperSelector() if selector is None or isinstance(selector, str) else selector
         self._second_stream = SecondStream(shape.device)
         self._slots = Slots(*(shape.zeros(shape.slots) for _ in Slots._fields))
+        self._recent_starts = shape.zeros(shape.slots)
         by_head = shape.slots, shape.heads, round_up(min(max(self.budget.most_kept, 1), shape.capacity), 16)
         self._kept = shape.zeros(shape.layers, *by_head).copy_(torch.arange(by_head[2], device=shape.device))
         self._ranking = Ranking.allocate(shape)
@@ -53,7 +54,7 @@ class SlowFast(Method):
         if self._boundaries is not None and batch.tokens is not None:
             min_interval = min(self.config.min_interval or 1, INT32_SAFE)
             trigger = Trigger(batch.tokens, self._boundaries, min_interval, self.config.trigger == "boundary")
-        self.step = SlowFastStep(*self._step_fields(batch))
+        self.step = SlowFastStep(*self._step_fields(batch), self._recent_starts[: len(batch.lengths)])
         self.kernels.open_slow_fast(self.step, self._slots, trigger)
 
     def attend(self, layer: int, attention: Attention, is_counted: bool = True) -> Tensor:

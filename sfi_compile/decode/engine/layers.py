@@ -1,0 +1,159 @@
+"""Serves the `attend` op in the loop's steps."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sfi_compile import kernels
+from sfi_compile.config import Config
+from sfi_compile.decode.engine.kinds import Kind
+from sfi_compile.decode.kv_cache.cache import Cache
+from sfi_compile.decode.request import Request
+from sfi_compile.decode.speculative.costs import DENSE, draft_configs
+from sfi_compile.kernels.attention import Attention, scale_for
+from sfi_compile.kernels.common.step import Batch, round_up
+from sfi_compile.kernels.common.view import KVView
+from sfi_compile.models.boundaries import table_for
+from sfi_compile.models.probe.spec import Store
+from sfi_compile.models.tokenizers import find_tokenizer
+from sfi_compile.runtime import counters
+from sfi_compile.runtime.draft_weights import hint_as_drafted
+from sfi_compile.runtime.methods import Method
+from sfi_compile.runtime.notices import notices_for
+from sfi_compile.runtime.ops import new_handle
+from sfi_compile.runtime.state import new_state
+
+_DENSE = Config(preset="dense")
+
+
+class Layers:
+    """The states of all attention layers. It holds a cache only from `bind` to `release`.
+
+    Its CUDA graphs serve any other cache of the same shape.
+    """
+
+    def __init__(self, request: Request, kinds: list[Kind], attend: Callable[..., Tensor] | None = None) -> None:
+        """`attend` replaces the dense kernel, in layers with no window."""
+        decoder, cache, config = request.decoder, request.cache, request.config
+        self.device, self.handle, self._kinds = decoder.device, new_handle(self), kinds
+        self._sites, self._attend = decoder.spec.sites, attend
+        stores = [site.store for site in self._sites]
+        self._writes = [stores.index(store) == number for number, store in enumerate(stores)]
+        self._names: dict[Kind, list[str]] = defaultdict(list)
+        self._places = []
+        for site, kind in zip(self._sites, kinds, strict=True):
+            self._places.append(len(self._names[kind]))
+            self._names[kind].append(site.name)
+        self.skipped = tuple(
+            (site.name, kind.dense) for site, kind in zip(self._sites, kinds, strict=True) if kind.dense
+        )
+        self.rewritten = tuple(name for kind, names in self._names.items() if not kind.dense for name in names)
+
+        # Of K, V and the sketch. The spare one aligns each layer's, or Triton would compile for each alignment.
+        self._addresses = torch.zeros(len(kinds), 6, dtype=torch.int64, device=self.device)
+        self._pages = cache.page_table.entries.to(self.device, torch.int32) if cache.page_table.is_paged else None
+        # A ring is one page, which its row names again and again.
+        rows, turns = torch.arange(len(cache.rows), dtype=torch.int32, device=self.device), 1
+        for store, (keys, _) in zip(cache.stores, cache.keys_and_values(), strict=True):
+            turns = max(turns, -(-cache.page_table.capacity // keys.shape[2]) if store.window else 1)
+        self._ring_pages = rows[:, None].repeat(1, round_up(turns, 16))
+        self._scales = [kind.shape.empty(2, kind.shape.heads) if kind.shape.stored else None for kind in kinds]
+        self._views: list[KVView] = []
+
+        # Exact mode's steps are dense, but for its drafts.
+        configs = {DENSE: _DENSE, **draft_configs(config)} if request.settings.exact else {DENSE: config}
+        self._by_phase = {
+            phase: {kind: self._new_state(request, kind, _DENSE if kind.dense else own) for kind in self._names}
+            for phase, own in configs.items()
+        }
+        self.states = self._by_phase[DENSE]
+
+    def _new_state(self, request: Request, kind: Kind, config: Config) -> Method:
+        kernel_set = kernels.load_kernels("reference") if kind.unfit else kernels.kernels_for(self.device)
+        if kind.is_latent:
+            kernel_set = kernel_set.replacing(attend=kernel_set.attend_latent)
+        if self._attend is not None and kind.window is None:
+            kernel_set = kernel_set.replacing(attend=self._attend)
+        weight, names = request.decoder.embedding, tuple(self._names[kind])
+        find = partial(find_tokenizer, weight, [request.decoder.model])
+        table = table_for(config, self.device, find, notices_for(weight))
+        coverage = counters.Coverage(config.method, () if kind.dense else names, self.skipped)
+        tally = counters.counters_for(self.device, coverage)
+        if request.settings.exact:  # where the host counts instead
+            tally = torch.zeros_like(tally)
+        return new_state(config, replace(kind.shape, layers=len(names)), tally, table, kernel_set)
+
+    def bind(self, cache: Cache, sketched_stores: set[int]) -> None:
+        addresses, stored, sketches = [], cache.keys_and_values(), cache.sketch(sketched_stores)
+        if self._pages is not None:
+            self._pages.copy_(cache.page_table.entries)
+        for site, kind, own, scales in zip(self._sites, self._kinds, self._addresses, self._scales, strict=True):
+            if scales is not None:
+                scales.copy_(cache.scales_of(site.store))  # type: ignore[arg-type]
+            keys, values = _with_heads(stored[site.store], kind)
+            sketch = None if kind.dense else sketches.get(site.store)
+            addresses.append([each.data_ptr() for each in (keys, values, *(sketch.tensors if sketch else [keys] * 3))])
+            pages = self._ring_pages if kind.window else None if cache.stores[site.store].window else self._pages
+            sketch = sketch and replace(sketch, addresses=own[2:])
+            self._views.append(KVView(keys, values, pages, scales, own[:2], sketch))
+        self._addresses[:, :5].copy_(torch.tensor(addresses, device="cpu"))
+        sketched = torch.tensor([row.sketched for row in cache.rows], device="cpu").to(self.device)
+        for states in self._by_phase.values():
+            for state in states.values():
+                state.resume(sketched)
+
+    def release(self) -> None:
+        self._views = []
+
+    def open(self, batch: Batch, width: int) -> None:
+        for kind, state in self.states.items():
+            state.open(batch if kind.window is None else _within_window(batch, width, kind.window))
+
+    @contextmanager
+    def drafting(self, draft: str) -> Iterator[None]:
+        """A block whose steps are exact mode's drafts of that name."""
+        self.states = self._by_phase[draft]
+        try:
+            yield
+        finally:
+            self.states = self._by_phase[DENSE]
+
+    def attend(
+        self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scale: float | None, *terms: Any
+    ) -> Tensor:
+        terms = *terms[:-1], hint_as_drafted(terms[-1])
+        new = KVView(*_with_heads((keys, values), self._kinds[layer])) if self._writes[layer] else None
+        attention = Attention(query, self._views[layer], scale_for(query, scale), new, *terms)
+        return self.states[self._kinds[layer]].attend(self._places[layer], attention)
+
+    def close(self) -> None:
+        for state in self.states.values():
+            state.close()
+
+    @property
+    def selecting(self) -> list[Method]:
+        """The states of the layers that run SFI."""
+        return [state for kind, state in self.states.items() if not kind.dense]
+
+
+def _with_heads(pair: tuple[Tensor, Tensor], kind: Kind) -> tuple[Tensor, Tensor]:
+    if pair[0].shape[1] == kind.shape.heads:
+        return pair
+    keys, values = (each.expand(-1, kind.shape.heads, -1, -1) for each in pair)
+    return keys, values
+
+
+def _within_window(batch: Batch, width: int, store: Store) -> Batch:
+    """The batch, whose rows start at the oldest position that their first token sees."""
+    fed = (batch.lengths - (1 if batch.queries is None else batch.queries)).clamp(min=0)
+    firsts, oldest = store.oldest_seen(fed), None
+    if batch.queries is not None:
+        positions = fed[:, None] + torch.arange(width, dtype=fed.dtype, device=fed.device)
+        oldest = store.oldest_seen(positions) - firsts[:, None]
+    return batch._replace(lengths=batch.lengths - firsts, firsts=firsts, oldest=oldest)

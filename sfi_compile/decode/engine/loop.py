@@ -1,0 +1,125 @@
+"""One call's decode loop: its engine, its transcript, and the steps that it queues.
+
+Plain decoding is rounds with no draft. In exact mode, a `Drafter` plans rounds that have one.
+"""
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sfi_compile.decode.engine.forward import Forward
+from sfi_compile.decode.engine.kinds import sketched_stores
+from sfi_compile.decode.engine.replays import Replays
+from sfi_compile.decode.engine.state import give_back, take_engine
+from sfi_compile.decode.engine.transcript import Column, Taken, Transcript
+from sfi_compile.decode.prompts import Prompt
+from sfi_compile.decode.request import Request
+from sfi_compile.decode.speculative.costs import DENSE
+from sfi_compile.decode.speculative.drafter import Drafter, drafting_config
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """Ways to measure the loop."""
+
+    before_step: Callable[[Tensor], None] | None = None  # gets the tokens [B, 1] to be fed, and may change them
+    attend: Callable[..., Tensor] | None = None  # in place of the dense kernel, in layers with no window
+    logs_slow_share: bool = False
+
+
+class Loop:
+    """What a *driver* queues rounds on, and takes their tokens from. The cache must hold the prompts."""
+
+    def __init__(self, request: Request, prompts: list[Prompt], vocabulary: int, hooks: Hooks) -> None:
+        decoder, settings = request.decoder, request.settings
+        self.transcript = Transcript([len(prompt) for prompt in prompts], settings)
+        self.on_gpu, self.drafter = decoder.device.type == "cuda", None
+        self._prompts, self._hooks, self._ended_on_device = prompts, hooks, set[int]()
+        self._longest = max(self.transcript.lengths)  # of the rows, in the last step that was queued
+        self._steps = max(self.transcript.left)
+        if settings.exact:
+            request = replace(request, config=drafting_config(request.config, decoder, self._longest + self._steps))
+            if decoder.spec.needs_length and len(prompts) > 1:  # so its rows cannot go at their own pace
+                request.rules.prepare_to_process()
+        self.request = request
+        self.engine = engine = take_engine(request, vocabulary, hooks.attend)
+        self.replays = Replays(engine.graphs, Forward(decoder, engine.layers, engine.extras, request.config.compiler))
+        self._states = [] if settings.exact else engine.layers.selecting
+        if engine.phases is not None:
+            self.drafter = Drafter(request, prompts, engine.phases, self.replays, self.transcript)
+
+    def columns(self, driver: "Driver", ids: Tensor, first_logits: Tensor) -> Generator[Column, None, None]:
+        """Every new token, until all rows have ended. `ids` is what the repetition penalty covers."""
+        engine, decoder, cache = self.engine, self.request.decoder, self.request.cache
+        try:
+            with ExitStack() as stack:
+                stack.callback(engine.layers.release)
+                engine.layers.bind(cache, sketched_stores(self.request))
+                engine.extras.bind(decoder, cache, self._prompts, self._steps)
+                stack.callback(self.replays.finish)
+                stack.callback(engine.extras.release, cache)
+                stack.enter_context(decoder.tuned_for_decoding())
+                self._warm_up()
+                engine.rounds.begin(self.request.settings, self.transcript, ids)
+                yield from driver(self, first_logits[:, None])
+        except GeneratorExit:
+            pass
+        # A graph would not see a change in the Python objects that a user's selector reads.
+        if not self.replays.has_failed and not callable(self.request.config.selector) and self._hooks.attend is None:
+            give_back(decoder, engine)
+
+    def queue_step(self, finish: Callable[[Tensor], Any]) -> Any:
+        """Queues a round with no draft. `finish` gets its logits, within the same CUDA graph."""
+        rounds = self.engine.rounds
+        if self._hooks.before_step is not None:
+            self._hooks.before_step(rounds.newest)
+        # Until a row outgrows the budget, a step can do without the scan or the Selector.
+        self._longest += 1
+        for state in self._states:
+            state.fits_budget = self._longest <= state.budget.most_read_whole
+        fits = any(state.fits_budget for state in self._states)
+        phase = "within the budget" if fits else DENSE
+        return self.replays.run(phase, lambda: finish(self.replays.forward(rounds.newest, rounds.batch)))
+
+    def slow_share(self) -> Tensor | None:
+        """The share of running rows that were slow in the last queued step, if anyone listens."""
+        if not self._hooks.logs_slow_share or not self._states:
+            return None
+        step = self._states[0].step
+        return (step.slow * (step.reads > 0)).sum() / (step.reads > 0).sum().clamp(min=1)
+
+    def kept(self, logits: Tensor) -> Tensor | None:
+        return logits.to(torch.float32, copy=True) if self.request.settings.output_logits else None
+
+    def record(self, taken: list[Taken], logits: Tensor | None, slow_share: float | None) -> None:
+        self.transcript.add(taken, logits, float(self.request.settings.exact) if slow_share is None else slow_share)
+        if self.drafter is not None:
+            self.drafter.extend(taken)
+
+    def new_columns(self, is_ahead: bool = False) -> Iterator[Column]:
+        return self.transcript.new_columns(self._stopped_by, is_ahead)
+
+    def _stopped_by(self, column: Tensor) -> list[int]:
+        stopped = self.request.rules.stopped_by(column)
+        for row in set(stopped) - self._ended_on_device:
+            self.engine.rounds.batch.lengths[row].zero_()
+        self._ended_on_device.update(stopped)
+        return stopped
+
+    def _warm_up(self) -> None:
+        """Compiles before the first token where that is shown, so that no streamed text is written over."""
+        engine, monitor = self.engine, self.request.monitor
+        with monitor.compiling():
+            if monitor.shows_progress and not engine.is_warm and self._steps > 1:
+                batch = engine.rounds.batch
+                self.replays.forward(engine.rounds.newest, batch._replace(lengths=torch.zeros_like(batch.lengths)))
+                engine.is_warm = True
+            if self.drafter is not None:
+                self.drafter.warm_up()
+
+
+Driver = Callable[[Loop, Tensor], Iterator[Column]]  # runs a loop from the first logits [B, 1, V]

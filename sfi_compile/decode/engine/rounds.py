@@ -1,0 +1,47 @@
+"""The rows' progress, on the device. A round changes only tensors there, so that a CUDA graph can hold it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sfi_compile.decode.engine.sampling import Sampler
+from sfi_compile.decode.engine.transcript import Transcript
+from sfi_compile.decode.settings import Settings
+from sfi_compile.kernels.common.step import Batch
+
+
+class Outcome(NamedTuple):
+    results: Tensor  # [B, W]: each row's new tokens; after a verification, then how many of its drafts stood
+    logits: Tensor  # [B, W, V]
+
+
+class Rounds:
+    def __init__(self, sampler: Sampler, rows: int, device: torch.device) -> None:
+        self.sampler = sampler
+        self.newest = torch.zeros(rows, 1, dtype=torch.int64, device=device)  # the token that is not yet fed
+        self.made, self._limit = torch.zeros_like(self.newest), torch.zeros_like(self.newest)  # of new tokens
+        slots = torch.arange(rows, dtype=torch.int32, device=device)
+        # A length includes the newest token, and is 0 once the row has ended.
+        self.batch = Batch(slots, torch.zeros_like(slots), self.newest[:, 0])
+
+    def begin(self, settings: Settings, transcript: Transcript, ids: Tensor) -> None:
+        """After the prompts."""
+        self.sampler.load(settings, ids)
+        self.batch.lengths.copy_(torch.tensor(transcript.lengths, device="cpu"))
+        self.made.fill_(settings.made)
+        self._limit.copy_(settings.made + torch.tensor(transcript.left, device="cpu")[:, None])
+
+    def take(self, tokens: Tensor, count: Tensor | int) -> None:
+        """Each running row gets `count` [B, 1] of `tokens` [B, W], which repeat the last of them from there on."""
+        self.newest.copy_(tokens[:, -1:])
+        self.sampler.note(tokens)
+        self.made += count
+        lengths, has_ended = self.batch.lengths[:, None], self.sampler.is_end[tokens].any(1, keepdim=True)
+        has_ended |= (self.made >= self._limit) | (lengths == 0)
+        lengths.add_(count).masked_fill_(has_ended, 0)
+
+    def take_one(self, logits: Tensor) -> Outcome:
+        """From `logits` [B, 1, V]."""
+        self.take(tokens := self.sampler.choose(logits, self.made), 1)
+        return Outcome(self.sampler.reported(tokens), logits)

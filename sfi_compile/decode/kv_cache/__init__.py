@@ -1,0 +1,1 @@
+"""The loop's KV cache: its pages, its rows, and the sketch that moves with them."""

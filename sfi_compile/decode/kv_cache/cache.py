@@ -1,0 +1,338 @@
+"""The loop's KV cache. It holds no padding: each row fills it from position 0."""
+
+import copy
+import math
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from sfi_compile.decode.kv_cache.page_table import PAGE, PageTable
+from sfi_compile.decode.kv_cache.rows import Row
+from sfi_compile.decode.kv_cache.sketches import moved_sketches, new_sketch, unsketched_blocks
+from sfi_compile.kernels import kernels_for, why_no_fp8
+from sfi_compile.kernels.common.step import round_up
+from sfi_compile.kernels.common.view import KVView, Sketch
+from sfi_compile.models.decoder import Decoder
+from sfi_compile.models.features.recurrent import states_in
+from sfi_compile.models.probe.spec import Store
+from sfi_compile.runtime.room import check_memory
+from sfi_compile.torch_private.modules import calling_frames
+
+FP8 = torch.float8_e4m3fn
+RING_ROOM = 16  # positions beyond its window, for a draft
+Kept = list[tuple[int, int]]  # for each new row: an old row, and how many of its first positions
+_Copier = Callable[[Tensor, Tensor], Tensor]
+_Result = TypeVar("_Result")
+
+
+class _Pool(NamedTuple):
+    tensor: Tensor
+    page_table: PageTable  # the cache's, unless a move has not finished
+
+
+class _Retreat(NamedTuple):
+    """Undoes a move that has not finished."""
+
+    copy_back: _Copier
+    rows: list[Row]  # cut to what the move keeps
+
+
+class Cache:
+    """K and V, their sketch, and what each row holds. Users only copy it, save it, or hand it back to `generate`.
+
+    Only its own methods change its rows and replace its tensors. An interrupt may come between any two statements. So
+    a row never claims more than its tensors hold, and what must change together does so in one `update`.
+    """
+
+    def __init__(self, decoder: Decoder, scales: list[Tensor] | None = None) -> None:
+        """With `scales`, [2, H] for each store, those that have no window hold FP8 codes."""
+        self.stores, self.device, self.scales = decoder.spec.stores, decoder.device, scales
+        if scales and (unfit := why_no_fp8(self.device)):
+            raise ValueError(f"Cannot use an FP8 cache: {unfit}.")
+        self._rows: list[Row] = []
+        self._sketches: dict[int, Sketch] = {}  # by store. They can be made again, so a failed move drops them.
+        self.origin: object = None  # of all that the rows hold, if the cache is kept
+        self.page_table = PageTable.side_by_side(0, 0)
+        self._state_forms = _state_forms(decoder)
+        # A store with no window is in `pools`, by the page_table. The others have rings [rows, H, size, D] in `local`,
+        # where position p is at p % size. After them come the recurrent states.
+        self._pools = [
+            _Pool(
+                self._allocate(self.page_table.shape(each.heads, size), FP8 if scales else each.dtype), self.page_table
+            )
+            for each, size in self._parts(False)
+        ]
+        self.local = self._new_local(0, 0)
+        self._retreat: _Retreat | None = None
+        self._model, self._dtype = [*map(weakref.ref, _identity_of(decoder))], decoder.embedding.dtype
+        self._lock = threading.RLock()
+
+    def __copy__(self) -> "Cache":
+        """A fork, which shares nothing that either would write."""
+        fork = object.__new__(Cache)
+        with self._lock, torch.inference_mode(False):
+            self._recover()
+            vars(fork).update(vars(self), _lock=threading.RLock())
+            pools, local = ([each.clone() for each in tensors] for tensors in (self.pools, self.local))
+            fork.hold(pools, self.page_table, list(self._rows), local)
+            fork._sketches = copy.deepcopy(self._sketches)
+        return fork
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Cache":
+        return copy.copy(self)
+
+    @property
+    def nbytes(self) -> int:
+        saved = {id(each): each for row in self._rows for checkpoint in row.checkpoints for each in checkpoint.tensors}
+        return sum(each.nbytes for each in (*self.pools, *self.local, *saved.values())) + self.sketch_bytes
+
+    @property
+    def sketch_bytes(self) -> int:
+        return sum(each.nbytes for sketch in self._sketches.values() for each in sketch.tensors)
+
+    @property
+    def rows(self) -> Sequence[Row]:
+        return self._rows
+
+    @property
+    def pools(self) -> list[Tensor]:
+        return [each.tensor for each in self._pools]
+
+    @property
+    def ring_stores(self) -> list[Store]:
+        """Of each ring in `local`."""
+        return [each for each, _ in self._parts(True)]
+
+    @property
+    def has_media(self) -> bool:
+        return any(row.media_end for row in self._rows)
+
+    @property
+    def states(self) -> list[Tensor]:
+        """Of the recurrent layers, [rows, ...]."""
+        return self.local[len(self.local) - len(self._state_forms) :]
+
+    def scales_of(self, store: int) -> Tensor | None:
+        return self.scales[store] if self.scales and not self.stores[store].window else None
+
+    def keys_and_values(self) -> list[tuple[Tensor, Tensor]]:
+        """By store."""
+        pools, rings, pairs = iter(self.pools), iter(self.local), []
+        for store in self.stores:
+            keys = next(source := rings if store.window else pools)
+            pairs.append((keys, keys[..., : store.value_size] if store.is_latent else next(source)))
+        return pairs
+
+    def first_positions(self, store: int, row: int, count: int) -> list[Tensor]:
+        """Copies of their K and V, as [count, elements]. A ring holds them only until it comes round."""
+        rows, positions = torch.full((count,), row, device="cpu"), torch.arange(count, device="cpu")
+        pair, scales = self.keys_and_values()[store], self.scales_of(store)
+        if self.stores[store].window:
+            positions %= pair[0].shape[2]
+        else:
+            rows, positions = self.page_table.locate(rows, positions)
+        held = [each[rows, :, positions] for each in pair]
+        if scales is not None:
+            held = [codes.float() * own[:, None] for codes, own in zip(held, scales, strict=True)]
+        return [each.flatten(1) for each in held]
+
+    def use(self, work: Callable[[], _Result]) -> _Result:
+        """Runs it while other threads wait. If it fails, the room that it made is given back."""
+        with self._lock:
+            # The stack says so, since an interrupt could leave a flag set.
+            uses = (frame.f_locals["self"] for frame in calling_frames() if frame.f_code is Cache.use.__code__)
+            if sum(each is self for each in uses) > 1:
+                raise ValueError("The cache is in use by a call that has not returned. Pass copy.copy(cache).")
+            self._recover()
+            pages = self.page_table.pages
+            try:
+                return work()
+            except BaseException:
+                self._recover()
+                if 0 < pages < self.page_table.pages and self._rows:
+                    kept = [(number, len(row.token_keys)) for number, row in enumerate(self._rows)]
+                    self._move(self.page_table.successor(kept, [count + 1 for _, count in kept]), kept)
+                raise
+
+    def hold(self, pools: list[Tensor], page_table: PageTable, rows: list[Row], local: list[Tensor]) -> None:
+        held = [_Pool(each, page_table) for each in pools]
+        vars(self).update(_pools=held, page_table=page_table, _rows=rows, local=local, _sketches={})
+
+    def restart(self, decoder: Decoder, origin: object, scales: list[Tensor] | None) -> None:
+        """Empty, for a model that computes something else."""
+        vars(self).update(_rows=[], origin=origin, scales=scales, _model=[*map(weakref.ref, _identity_of(decoder))])
+
+    def check_fits(self, decoder: Decoder) -> None:
+        moved = decoder.embedding.dtype != self._dtype or self.device != decoder.device
+        if not moved and any(own() is each for own, each in zip(self._model, _identity_of(decoder), strict=True)):
+            if (ours := self.stores[0].dtype) != (theirs := decoder.spec.stores[0].dtype):
+                raise ValueError(
+                    f"The cache holds {ours}, but the model now gives {theirs}. "
+                    "Use a cache under the torch.autocast setting that it was begun with."
+                )
+            if (self.stores, self._state_forms) == (decoder.spec.stores, _state_forms(decoder)):
+                return
+        raise ValueError("The cache belongs to another model, or the model has changed its layers, dtype or device.")
+
+    def check_room(self, rows: int, longest: int) -> None:
+        """Before anything is fed. Rows may share all but a page each."""
+        self._check_memory(rows, longest, longest + (rows - 1) * PAGE)
+
+    def arrange(self, kept: Kept, needs: list[int]) -> None:
+        """Replaces the rows. Each new one is resumed from what it keeps, and gets room for as many as it `needs`."""
+        page_table = self.page_table.successor(kept, needs)
+        self._check_memory(len(needs), page_table.capacity, page_table.pages * PAGE)
+        is_in_place = len(kept) == len(self._rows) and all(
+            old == new or not count for new, (old, count) in enumerate(kept)
+        )
+        if (
+            is_in_place
+            and not (page_table.is_paged or self.page_table.is_paged)
+            and page_table.capacity <= self.page_table.capacity
+        ):
+            page_table = self.page_table
+        has_rings = [each.shape for each in self.local] == [
+            form[0] for form in self._local_forms(len(kept), page_table.capacity)
+        ]
+        local = self.local if is_in_place and has_rings else self._new_local(len(kept), page_table.capacity)
+        cut, rows = [self._rows[old].cut_to(count) if count else Row() for old, count in kept], []
+        if local is self.local:  # which is about to be written
+            self._rows = cut
+        for number, ((old, count), row) in enumerate(zip(kept, cut, strict=True)):
+            if not count:
+                for state in local[len(self.ring_stores) :]:
+                    state[number].zero_()
+            elif not (row.rewinds or row.is_live):
+                _restore(row.checkpoints[-1].tensors, local, number)
+            elif local is not self.local:
+                _restore(tuple(each[old] for each in self.local), local, number)
+            rewinds = not self._state_forms and all(needs[number] <= each.window for each in self.stores if each.window)
+            rows.append(replace(row, rewinds=rewinds, is_live=True))
+        self._move(page_table, kept, _rows=rows, local=local)
+
+    def begin_turn(self, number: int, stem: int, turn: int) -> None:
+        self._rows[number] = replace(self._rows[number], stem=stem, turn=turn)
+
+    def unsettle(self, rows: slice) -> None:
+        """Notes that those rows are about to be fed. If that fails, their local state is half-way."""
+        self._rows[rows] = [replace(row, is_live=False) for row in self._rows[rows]]
+
+    def extend(self, number: int, token_keys: Tensor, densely: bool, **facts: Any) -> None:
+        """Notes that a row now holds those tokens. `facts` are other fields of its `Row`."""
+        self._rows[number] = replace(self._rows[number].extended(token_keys, densely), **facts)
+
+    def crop(self, counts: list[int]) -> None:
+        self._rows = [row.cut_to(count) for row, count in zip(self._rows, counts, strict=True)]
+
+    def sketch(self, stores: set[int]) -> dict[int, Sketch]:
+        """The sketches of those stores, which it first extends to every whole block."""
+        if not stores:
+            return {}
+        if stores != set(self._sketches):
+            vars(self).update(_sketches={}, _rows=[replace(row, sketched=0) for row in self._rows])
+            self._sketches = {each: new_sketch(self.stores[each], self.page_table, self.device) for each in stores}
+        forms, stored = {self.stores[each] for each in stores}, self.keys_and_values()
+        spans = {form: unsketched_blocks(form, self.page_table, self._rows) for form in forms}
+        table = self.page_table.entries.to(self.device, torch.int32) if self.page_table.is_paged else None
+        for number, sketch in self._sketches.items():
+            if any(spans[store := self.stores[number]]):
+                view = KVView(*stored[number], None if store.window else table, self.scales_of(number), None, sketch)
+                kernels_for(self.device).sketch_blocks(view, spans[store])
+        self._rows = [replace(row, sketched=len(row.token_keys) // PAGE) for row in self._rows]
+        return self._sketches
+
+    def take_checkpoints(self, sources: list[Any]) -> None:
+        """For each row that lacks one at its end. Rows whose `sources` are equal are alike, and share it."""
+        taken: dict[Any, tuple[Tensor, ...]] = {}
+        for number, (row, source) in enumerate(zip(self._rows, sources, strict=True)):
+            if row.is_live and row.lacks_checkpoint_at(len(row.token_keys)):
+                if source not in taken:
+                    taken[source] = tuple(each[number].clone() for each in self.local)
+                self._rows[number] = row.with_checkpoint(taken[source])
+
+    def _new_local(self, rows: int, capacity: int) -> list[Tensor]:
+        return [self._allocate(shape, dtype) for shape, dtype in self._local_forms(rows, capacity)]
+
+    def _local_forms(self, rows: int, capacity: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        sizes = [(each, min(capacity, ring_size(each)), size) for each, size in self._parts(True)]
+        rings = [((rows, each.heads, length, size), each.dtype) for each, length, size in sizes]
+        return [*rings, *(((rows, *shape), dtype) for shape, dtype in self._state_forms)]
+
+    def _parts(self, has_window: bool) -> list[tuple[Any, int]]:
+        """The store and the size of each of their tensors."""
+        return [(each, size) for each in self.stores if bool(each.window) == has_window for size in _sizes(each)]
+
+    def _move(self, page_table: PageTable, kept: Kept, **with_it: Any) -> None:
+        """One tensor at a time, so that it never needs the memory of two caches. The other attributes change last."""
+        sketches = self._sketches
+        if page_table is not self.page_table:
+            self._sketches = {}
+            sketches = moved_sketches(sketches, self.stores, self.page_table, page_table, kept)
+            (sources, targets), counts = self.page_table.moved_pages(page_table, kept), dict(sorted(kept))
+            rows = [row.cut_to(counts.get(number, 0)) for number, row in enumerate(self._rows)]
+            self._retreat = _Retreat(page_table.copier(targets, self.page_table, sources), rows)
+            copy_forth = self.page_table.copier(sources, page_table, targets)
+            for index in range(len(self._pools)):
+                self._move_pool(index, page_table, copy_forth)
+        vars(self).update(with_it, page_table=page_table, _sketches=sketches, _retreat=None)
+
+    def _recover(self) -> None:
+        """From a move that has not finished. If this fails too, a later one goes on from there."""
+        for index in range(len(self._pools)):
+            if self._retreat is not None and self._pools[index].page_table is not self.page_table:
+                self._rows = self._retreat.rows
+                self._move_pool(index, self.page_table, self._retreat.copy_back)
+        self._retreat = None
+
+    def _move_pool(self, index: int, page_table: PageTable, copy_pages: _Copier) -> None:
+        old = self._pools[index].tensor
+        new = self._allocate(page_table.shape(old.shape[1], old.shape[3]), old.dtype)
+        self._pools[index] = _Pool(copy_pages(old, new), page_table)
+
+    def _check_memory(self, rows: int, capacity: int, positions: int) -> None:
+        pooled = positions * sum(each.shape[1] * each.shape[3] * each.itemsize for each in self.pools)
+        local = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._local_forms(rows, capacity))
+        what = f"A cache of {rows} × {capacity:,} positions, for the prompt and max_new_tokens,"
+        check_memory(what, pooled + local + 16 * rows * capacity, self.device)  # and the ids
+
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
+
+def ring_size(store: Store) -> int:
+    """Room for a window and a draft, in a cache that is long enough."""
+    return round_up((store.window or 0) + RING_ROOM, 16)
+
+
+def _identity_of(decoder: Decoder) -> tuple[Any, Any]:
+    """A model is the same as long as it keeps either."""
+    return decoder.embedding, decoder.inner.config
+
+
+def _sizes(store: Store) -> tuple[int, ...]:
+    return (store.key_size,) if store.is_latent else (store.key_size, store.value_size)
+
+
+def _state_forms(decoder: Decoder) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    return [(tuple(each.shape[1:]), each.dtype) for each in states_in(decoder.spec.cache_layers).values()]
+
+
+def _restore(saved: tuple[Tensor, ...], local: list[Tensor], row: int) -> None:
+    """A ring may be of another size, but then neither has come round."""
+    for source, target in zip(saved, local, strict=True):
+        common = tuple(slice(min(sizes)) for sizes in zip(source.shape, target.shape[1:], strict=True))
+        target[row][common] = source[common]
+
+
+def own_cache(cache: Any) -> Cache:
+    if not isinstance(cache, Cache):
+        raise ValueError(
+            f"cache must be one that sfi_compile.generate returned with return_dict_in_generate=True, "
+            f"not a {type(cache).__name__}."
+        )
+    return cache

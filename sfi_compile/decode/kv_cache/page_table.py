@@ -1,0 +1,86 @@
+"""Where each row's positions are in the K and V of the layers that see them all.
+
+Rows of about one length lie side by side, which the kernels read fastest. Otherwise they are in pages: a row has only
+those that it needs, and rows that start alike share theirs.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sfi_compile.kernels.common.step import BLOCK
+
+PAGE = BLOCK
+_LEAST_BUCKET = 512
+_BUCKETS_PER_DOUBLING = 8
+_WORTH_PAGES = 7 / 8  # of the memory of rows side by side
+
+
+def bucket(length: int) -> int:
+    """Near lengths get one size, so that a call can reuse the last one's graphs, and a conversation has room."""
+    step = max(_LEAST_BUCKET, (1 << (length.bit_length() - 1)) // _BUCKETS_PER_DOUBLING)
+    return math.ceil(length / step) * step
+
+
+@dataclass(frozen=True)
+class PageTable:
+    entries: Tensor  # [rows, capacity / PAGE], on the CPU: each row's pages. Side by side, they are numbered in order.
+    pages: int
+    is_paged: bool
+
+    @classmethod
+    def side_by_side(cls, rows: int, capacity: int) -> "PageTable":
+        pages = rows * capacity // PAGE
+        return cls(torch.arange(pages, device="cpu").view(rows, capacity // PAGE), pages, False)
+
+    def successor(self, kept: list[tuple[int, int]], needs: list[int], in_pages: bool = False) -> "PageTable":
+        """For new rows, of which each keeps (an old row's first positions, so many) and `needs` room for so many."""
+        whole = [self.entries[row, : count // PAGE] if count else self.entries.new_zeros(0) for row, count in kept]
+        shared, numbers = torch.cat(whole).unique(return_inverse=True)
+        counts, capacity = [math.ceil(need / PAGE) for need in needs], bucket(max(*needs, 1))
+        pages = len(shared) + sum(counts) - len(numbers)
+        if not in_pages and pages >= _WORTH_PAGES * len(needs) * max(counts):
+            return PageTable.side_by_side(len(needs), capacity)
+        table, free = self.entries.new_zeros(len(needs), capacity // PAGE), len(shared)
+        for row, inherited, count in zip(table, numbers.split([len(each) for each in whole]), counts, strict=True):
+            own = torch.arange(free, free + count - len(inherited), device="cpu")
+            row[:count], free = torch.cat([inherited, own]), free + len(own)
+        return PageTable(table, pages, True)
+
+    @property
+    def capacity(self) -> int:
+        return self.entries.shape[1] * PAGE
+
+    def shape(self, heads: int, size: int) -> tuple[int, ...]:
+        return (self.pages, heads, PAGE, size) if self.is_paged else (len(self.entries), heads, self.capacity, size)
+
+    def locate(self, rows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Indices along a tensor's first and third axes."""
+        return (self.entries[rows, positions // PAGE], positions % PAGE) if self.is_paged else (rows, positions)
+
+    def moved_pages(self, new: "PageTable", kept: list[tuple[int, int]]) -> tuple[Tensor, Tensor]:
+        """The pages that `successor` keeps anything of: their numbers here, and in `new`."""
+        sources = self.entries.new_full((new.pages,), -1)
+        for (old, count), pages in zip(kept, new.entries, strict=True):
+            if count:
+                sources[pages[: math.ceil(count / PAGE)]] = self.entries[old, : math.ceil(count / PAGE)]
+        targets = (sources >= 0).nonzero()[:, 0]
+        return sources[targets], targets
+
+    def copier(self, sources: Tensor, new: "PageTable", targets: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        """A function that copies those pages from a tensor in this page_table to one in `new`, and returns that."""
+        there, here = new._index(targets), self._index(sources)
+
+        def copy(old: Tensor, target: Tensor) -> Tensor:
+            if len(sources):
+                target.unflatten(2, (-1, PAGE))[there] = old.unflatten(2, (-1, PAGE))[here].to(target.device)
+            return target
+
+        return copy
+
+    def _index(self, pages: Tensor) -> tuple[Tensor, slice, Tensor]:
+        in_a_block = 1 if self.is_paged else max(self.entries.shape[1], 1)
+        return pages // in_a_block, slice(None), pages % in_a_block

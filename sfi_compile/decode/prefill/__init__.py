@@ -1,0 +1,1 @@
+"""Prefill: feeds prompts into a cache in chunks, and each shared prefix only once."""

@@ -1,0 +1,131 @@
+"""Attention in one forward pass of prefill, with no repeated K or V.
+
+A chunk attends causally to itself, and attention to the row's earlier positions is merged in by log-sum-exp. Only a
+window that moves within the chunk needs a mask.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sfi_compile.decode.kv_cache.cache import Cache
+from sfi_compile.decode.kv_cache.page_table import PAGE
+from sfi_compile.decode.kv_cache.writer import Writer
+from sfi_compile.decode.prefill.log_sums import attention_with_log_sums
+from sfi_compile.models.probe.spec import Expansion, ModelSpec, Store
+
+_Pair = tuple[Tensor, Tensor]
+_MASKED_QUERIES = 1024  # at a time
+_MASK_ALIGNMENT = 16
+_LARGE = 8192  # tokens, from which on the same shapes come often enough for cuDNN
+
+
+class Chunk:
+    """Its rows hold `start` positions. In pages, they must be the same ones."""
+
+    def __init__(self, spec: ModelSpec, cache: Cache, rows: slice, start: int, is_token: Tensor) -> None:
+        self._spec, self._cache, self._rows, self._start = spec, cache, rows, start
+        self._writer, self._stored = Writer(cache, rows, start, is_token), cache.keys_and_values()
+        self._stop, self._masks = start + is_token.shape[1], dict[tuple, Tensor]()
+        ends = torch.tensor([start, self._stop - 1], device="cpu")
+        self._oldest_seen = {store: store.oldest_seen(ends).tolist() for store in set(spec.stores)}
+        if cache.page_table.is_paged:
+            self._pages = cache.page_table.entries[rows.start, : -(-start // PAGE)].to(cache.device)
+
+    def attend(
+        self,
+        site: int,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scale: float | None,
+        cap: float | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        number, expansion = self._spec.sites[site].store, self._spec.expansions[site]
+        store, terms = self._spec.stores[number], (scale, cap)
+        first, last = self._oldest_seen[store]
+        own, earlier = _expanded((keys, values), expansion), None
+        if first < self._start:
+            held = [self._earlier(each, store, first) for each in self._stored[number]]
+            if (scales := self._cache.scales_of(number)) is not None:
+                held = [codes.to(store.dtype).mul_(own[:, None, None]) for codes, own in zip(held, scales, strict=True)]
+            earlier = _expanded(held, expansion)
+        if first < last:
+            if earlier is not None:
+                own = torch.cat([earlier[0], own[0]], 2), torch.cat([earlier[1], own[1]], 2)
+            output, log_sums = self._in_moving_window(store, first, query, *own, *terms)
+        else:
+            output, log_sums = _grouped(query, *own, None, *terms)
+            if earlier is not None:
+                before, their_log_sums = _unmasked(query, *earlier, *terms)
+                share = (their_log_sums - log_sums).sigmoid()[..., None]
+                output = output.float().lerp_(before.float(), share)
+                log_sums = log_sums if sinks is None else log_sums.logaddexp(their_log_sums)
+        # Until its last reader, a ring must keep what it held.
+        if site == self._spec.last_readers[number]:
+            self._writer.write(number, keys, values)
+        if sinks is not None:
+            output = output * (log_sums - sinks[..., None]).sigmoid()[..., None]
+        return output.to(query.dtype)
+
+    def _earlier(self, stored: Tensor, store: Store, first: int) -> Tensor:
+        if store.window:
+            places = torch.arange(first, self._start, device=stored.device) % stored.shape[2]
+            return stored[self._rows].index_select(2, places)
+        if self._cache.page_table.is_paged:
+            return stored.transpose(0, 1)[:, self._pages].flatten(1, 2)[None, :, : self._start]
+        return stored[self._rows, :, : self._start]
+
+    def _in_moving_window(
+        self, store: Store, first: int, query: Tensor, keys: Tensor, values: Tensor, *terms: float | None
+    ) -> tuple[Tensor, Tensor]:
+        """K and V begin at position `first`."""
+        results = []
+        for begin in range(self._start, self._stop, _MASKED_QUERIES):
+            end = min(begin + _MASKED_QUERIES, self._stop)
+            if (key := (store.window, store.is_chunked, begin)) not in self._masks:
+                self._masks[key] = _mask(store, begin, end, query)
+            seen = slice(end - first - self._masks[key].shape[1], end - first)
+            own = slice(begin - self._start, end - self._start)
+            results.append(_grouped(query[:, :, own], keys[:, :, seen], values[:, :, seen], self._masks[key], *terms))
+        outputs, log_sums = zip(*results, strict=True)
+        return torch.cat(outputs, 2), torch.cat(log_sums, 2)
+
+
+def _expanded(pair: Sequence[Tensor], expansion: Expansion | None) -> _Pair:
+    if expansion is None:
+        return pair[0], pair[1]
+    keys, values = (torch.einsum("btr,hrd->bhtd", pair[each][:, 0], expansion[each]) for each in range(2))
+    return keys, values
+
+
+def _mask(store: Store, begin: int, end: int, like: Tensor) -> Tensor:
+    """For the queries at those positions, over the keys from the oldest that any sees."""
+    oldest = int(store.oldest_seen(torch.tensor(begin, device="cpu")))
+    queries = torch.arange(begin, end, device=like.device)[:, None]
+    keys = torch.arange(oldest, end + (oldest - end) % _MASK_ALIGNMENT, device=like.device)
+    is_hidden = (keys > queries) | (keys < store.oldest_seen(queries))
+    return like.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)[:, : end - oldest]
+
+
+def _grouped(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None, cap: float | None
+) -> tuple[Tensor, Tensor]:
+    """Causal, without a `mask`. Each KV head becomes a batch row, since not every kernel takes grouped queries."""
+    grouped = query.unflatten(1, (keys.shape[1], -1)).flatten(0, 1)
+    keys, values = (each.flatten(0, 1)[:, None].expand(-1, grouped.shape[1], -1, -1) for each in (keys, values))
+    output, log_sums = attention_with_log_sums(grouped, keys, values, mask is None, scale, False, mask, cap)
+    return output.reshape(*query.shape[:3], -1), log_sums.reshape(query.shape[:3])
+
+
+def _unmasked(
+    query: Tensor, keys: Tensor, values: Tensor, scale: float | None, cap: float | None
+) -> tuple[Tensor, Tensor]:
+    """A group's query heads can pose as more query tokens of one head. So can all rows, if K and V have only one."""
+    (rows, query_heads, width, size), (own_rows, heads) = query.shape, keys.shape[:2]
+    folded = query.reshape(own_rows, rows // own_rows, heads, -1, size).transpose(1, 2).flatten(2, 3)
+    output, log_sums = attention_with_log_sums(folded, keys, values, False, scale, width >= _LARGE, None, cap)
+    output, log_sums = (each.unflatten(2, (rows // own_rows, -1)).transpose(1, 2) for each in (output, log_sums))
+    return output.reshape(rows, query_heads, width, -1), log_sums.reshape(rows, query_heads, width)

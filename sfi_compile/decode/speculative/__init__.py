@@ -1,0 +1,1 @@
+"""Exact mode: speculative decoding in which sampled steps or look-ups draft, and dense attention verifies."""

@@ -1,0 +1,1 @@
+"""The matcher, which reads attention, its cache and the token ids from a graph."""
