@@ -11,7 +11,7 @@ from sfi_compile.passes.graph.calls import op_name
 from sfi_compile.passes.graph.editor import Editor, is_made_of
 from sfi_compile.passes.graph.nodes import before_upcasts, equal, first_input, is_no_op, is_pure, outputs_of, shape_of
 from sfi_compile.passes.matching.caches import Cache
-from sfi_compile.passes.matching.masks import Broadcast, build_mask
+from sfi_compile.passes.matching.masks import Broadcast, build_mask, identity_of_mask
 from sfi_compile.passes.matching.sites import Site
 from sfi_compile.runtime.ops import attend, new_handle
 from sfi_compile.torch_private.graphs import append_input, example_value, size_expression
@@ -29,7 +29,8 @@ def can_share_state(first: Site, later: Site) -> bool:
 
     is_at_hand = later.keys.appended is not None or _can_take_early(later.keys.view.source)
     is_alike = traits(first) == traits(later) and is_at_hand and equal(sizes(first), sizes(later))
-    return is_alike and first.mask_identity() == later.mask_identity()
+    # Not kept from the match, since they hold symbols that may since have proved to be equal.
+    return is_alike and identity_of_mask(first.spelling.scores.terms) == identity_of_mask(later.spelling.scores.terms)
 
 
 def insert_ops(editor: Editor, sites: Sequence[Site], ids: fx.Node | None) -> None:

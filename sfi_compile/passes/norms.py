@@ -2,11 +2,13 @@
 
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import fx
 
+from sfi_compile.passes.graph import Refusal
 from sfi_compile.passes.graph.calls import op_name
 from sfi_compile.passes.graph.memory import write_count
 from sfi_compile.passes.graph.nodes import argument, equal, shape_of
@@ -14,18 +16,12 @@ from sfi_compile.runtime import ops
 from sfi_compile.torch_private.graphs import example_value, is_plain_tensor
 
 
-class _NoMatch(Exception):
-    pass
-
-
 def fold_norms(graph: fx.Graph) -> None:
     # Once, since each change to the graph would have all its writes counted again.
     written = set(filter(write_count, graph.nodes))
     for launch in graph.find_nodes(op="call_function", target=ops.project):
-        try:
+        with suppress(Refusal):
             _fold(graph, launch, written)
-        except _NoMatch:
-            continue
 
 
 def _fold(graph: fx.Graph, launch: fx.Node, written: set[fx.Node]) -> None:
@@ -77,13 +73,13 @@ def _rms_norm(source: fx.Node) -> tuple[list[fx.Node], float, fx.Node]:
 
 def _require(condition: Any) -> None:
     if not condition:
-        raise _NoMatch
+        raise Refusal
 
 
 def _find_user(node: fx.Node, is_wanted: Callable[[fx.Node], bool]) -> fx.Node:
     for user in filter(is_wanted, node.users):
         return user
-    raise _NoMatch
+    raise Refusal
 
 
 def _only_user(node: fx.Node, name: str) -> fx.Node:

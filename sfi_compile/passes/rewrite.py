@@ -9,9 +9,9 @@ from torch import Tensor, fx
 from sfi_compile.adapter.bound_graph import BoundGraph
 from sfi_compile.adapter.plan import Growth, LayerGroup, LayerName, Plan
 from sfi_compile.config import Config, as_config, check_dense_layers
+from sfi_compile.passes.graph import Refusal
 from sfi_compile.passes.graph.editor import Editor
-from sfi_compile.passes.graph.nodes import Refusal, equal, shape_of
-from sfi_compile.passes.graph.writes import Writes
+from sfi_compile.passes.graph.nodes import equal, shape_of
 from sfi_compile.passes.groups import can_share_state, insert_ops
 from sfi_compile.passes.matching.caches import Cache, FirstToken, may_rewrite_old_positions
 from sfi_compile.passes.matching.layers import cache_index, name_layers, number_layers
@@ -87,8 +87,7 @@ def rewrite_unless(objection: Callable[[Site], str | None], gm: fx.GraphModule, 
 
 def _match(graph: fx.Graph, model_tokens: Tokens | None, is_cut: bool) -> _Matches:
     """`model_tokens` is None unless the graph is a whole model."""
-    writes = Writes(graph)
-    matches = {node: _match_one(node, writes, is_cut) for node in attention_nodes(graph)}
+    matches = {node: _match_one(node, is_cut) for node in attention_nodes(graph)}
     # Beside a layer that decodes, none is prefill.
     if not any(isinstance(match, Site) for match in matches.values()):
         if any(isinstance(match, FirstToken) for match in matches.values()):
@@ -99,14 +98,14 @@ def _match(graph: fx.Graph, model_tokens: Tokens | None, is_cut: bool) -> _Match
     return {layer: matches[node] for node, layer in name_layers(list(matches)).items()}
 
 
-def _match_one(node: fx.Node, writes: Writes, is_cut: bool) -> Site | Refusal:
+def _match_one(node: fx.Node, is_cut: bool) -> Site | Refusal:
     is_step = equal(queries := query_count(node), 1)
     if is_step and has_one_key(node):
         return FirstToken()
     if not is_step and not isinstance(queries, int):
         return Refusal("it has several queries")
     try:
-        return match_site(node, writes, is_cut)
+        return match_site(node, is_cut)
     except Refusal as refusal:
         return refusal.with_traceback(None)
 

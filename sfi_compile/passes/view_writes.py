@@ -9,18 +9,17 @@ from torch import fx
 from sfi_compile.adapter import ops
 from sfi_compile.passes.graph.calls import op_name
 from sfi_compile.passes.graph.editor import Editor
-from sfi_compile.passes.graph.memory import memory_of
+from sfi_compile.passes.graph.memory import memory_of, writes_to
 from sfi_compile.passes.graph.nodes import argument, first_input, is_number, shape_of
-from sfi_compile.passes.graph.writes import Writes
 from sfi_compile.torch_private.graphs import example_value
 
 
 def written_in_place(graph_module: fx.GraphModule, cache_inputs: Collection[int]) -> fx.GraphModule:
-    inputs, writes = graph_module.graph.find_nodes(op="placeholder"), Writes(graph_module.graph)
+    inputs = graph_module.graph.find_nodes(op="placeholder")
     memories = [memory_of(node) for node in inputs]
     # Inputs that share memory are left to AOTAutograd, which knows how they overlap.
     caches = [inputs[index] for index in sorted(cache_inputs) if memories.count(memories[index]) == 1]
-    by_cache = {cache: writes.to(cache, "the cache") for cache in caches}
+    by_cache = {cache: writes_to(cache, "the cache") for cache in caches}
     by_cache = {cache: own for cache, own in by_cache.items() if any(write.args[0] is not cache for write in own)}
     if not by_cache:
         return graph_module

@@ -29,10 +29,6 @@ _PURE = frozenset(
 )
 
 
-class Refusal(Exception):
-    """Why an attention layer stays dense, worded to follow its name."""
-
-
 def argument(node: fx.Node, position: int, name: str, default: Any = None) -> Any:
     return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
 

@@ -8,11 +8,11 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from sfi_compile.kernels import DTYPES
+from sfi_compile.passes.graph import Refusal
 from sfi_compile.passes.graph.calls import is_foreign, op_name
 from sfi_compile.passes.graph.editor import Factors
-from sfi_compile.passes.graph.memory import share_memory, write_count
+from sfi_compile.passes.graph.memory import check_unchanged, share_memory, write_count, writes_to
 from sfi_compile.passes.graph.nodes import (
-    Refusal,
     argument,
     equal,
     first_input,
@@ -22,7 +22,6 @@ from sfi_compile.passes.graph.nodes import (
     shape_of,
     skip_no_ops,
 )
-from sfi_compile.passes.graph.writes import Writes
 from sfi_compile.passes.matching.operands import Operand, View, factors_on, find_view, path_to
 from sfi_compile.runtime.notices import SLIDING
 from sfi_compile.torch_private.graphs import example_value, is_plain_tensor
@@ -65,7 +64,7 @@ class FirstToken(Refusal):
         super().__init__("it attends to no position from an earlier step")
 
 
-def find_cache(operand: Operand, needed_at: fx.Node, writes: Writes) -> Cache:
+def find_cache(operand: Operand, needed_at: fx.Node) -> Cache:
     """`needed_at` is where the rewritten graph will read it."""
     path = path_to(operand.node)
     if not is_plain_tensor(stored := example_value(path[0])) or stored.dtype not in DTYPES:
@@ -75,15 +74,15 @@ def find_cache(operand: Operand, needed_at: fx.Node, writes: Writes) -> Cache:
         raise Refusal("K or V is changed after it is repeated for the query heads")
     lineage = _lineage(path[0])
     if op_name(lineage[0]) in ("cat", "concat", "concatenate"):
-        return _growing_cache(lineage[0], operand, path, needed_at, writes)
+        return _growing_cache(lineage[0], operand, path, needed_at)
     if lineage[0].op != "placeholder":
         is_fresh = op_name(lineage[0]) in ("zeros", "empty", "new_zeros", "new_empty")
-        if is_fresh and _has_first_position_only(lineage[0], operand, path, writes):
+        if is_fresh and _has_first_position_only(lineage[0], operand, path):
             raise FirstToken
         raise Refusal(_ASSEMBLED)
 
     view, first_reader = find_view(operand, path), [*copies, operand.reader][0]
-    own = writes.as_first_argument(path[0], "the cache")
+    own = writes_to(path[0], "the cache", as_first_argument=True)
     if (own and not own[0] < first_reader) or any(first_reader < write < needed_at for write in own):
         raise Refusal("the cache is not written before attention reads it")
     if not all(_writes_one_position(write, view) for write in own):
@@ -119,7 +118,7 @@ def _lineage(node: fx.Node) -> list[fx.Node]:
     return lineage[::-1]
 
 
-def _growing_cache(cat: fx.Node, operand: Operand, path: list[fx.Node], needed_at: fx.Node, writes: Writes) -> Cache:
+def _growing_cache(cat: fx.Node, operand: Operand, path: list[fx.Node], needed_at: fx.Node) -> Cache:
     parts = argument(cat, 0, "tensors")
     if not isinstance(parts, list | tuple) or len(parts) != 2:
         raise Refusal(_ASSEMBLED)
@@ -141,12 +140,12 @@ def _growing_cache(cat: fx.Node, operand: Operand, path: list[fx.Node], needed_a
     view = find_view(operand, path)
     if past.op != "placeholder" or view.source is not cat or view.axes.order[2] != dim:
         raise Refusal("K or V is only a part of a cache that grows by cat, such as a sliding window")
-    writes.check_unchanged(new, "the new position", cat, needed_at)
+    check_unchanged(new, "the new position", cat, needed_at)
     return Cache(view, past, tuple(path), factors_on(path), Appended(new, whole))
 
 
-def _has_first_position_only(fresh: fx.Node, operand: Operand, path: list[fx.Node], writes: Writes) -> bool:
-    own, view = writes.as_first_argument(fresh, "the cache"), find_view(operand, path)
+def _has_first_position_only(fresh: fx.Node, operand: Operand, path: list[fx.Node]) -> bool:
+    own, view = writes_to(fresh, "the cache", as_first_argument=True), find_view(operand, path)
     return bool(own) and all(_writes_one_position(write, view) for write in own)
 
 

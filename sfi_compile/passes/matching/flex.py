@@ -8,10 +8,10 @@ import torch
 from torch import fx
 
 from sfi_compile.adapter import flex
+from sfi_compile.passes.graph import Refusal
 from sfi_compile.passes.graph.calls import op_name
 from sfi_compile.passes.graph.editor import Editor
-from sfi_compile.passes.graph.nodes import Refusal, equal, is_used, outputs_of, shape_of
-from sfi_compile.passes.graph.writes import Writes
+from sfi_compile.passes.graph.nodes import equal, is_used, outputs_of, shape_of
 from sfi_compile.passes.matching.masks import Term, identity_of
 from sfi_compile.passes.matching.scores import Scores, read_scores
 from sfi_compile.passes.matching.spellings import Spelling, fused_spelling
@@ -33,14 +33,14 @@ class _Function:
     def dtype(self) -> torch.dtype:
         return torch.bool if self.tables else torch.float32
 
-    def identity(self, writes: Writes) -> Hashable:
+    def identity(self) -> Hashable:
         numbers = {node: number for number, node in enumerate(_graph_of(self.function).nodes)}
         code = [
             (node.op != "placeholder" and node.target, fx.map_arg((node.args, node.kwargs), lambda n: (numbers[n],)))
             for node in numbers
         ]
         holds_more = any(node.op in ("get_attr", "call_module") for node in numbers)
-        inputs = identity_of((self.captured, self.tables, self.block_size), self.attention, writes)
+        inputs = identity_of((self.captured, self.tables, self.block_size), self.attention)
         return self.function if holds_more else repr(code), inputs
 
     def varies_by_head(self, rows: Any) -> bool:
@@ -69,7 +69,7 @@ def read_flex(node: fx.Node) -> Spelling:
         raise Refusal("flex_attention has several queries")
     graph = _graph_of(score_function)
     score = graph.find_nodes(op="placeholder")[0]
-    modified = read_scores(outputs_of(graph)[0], graph.output_node(), Writes(graph), score)
+    modified = read_scores(outputs_of(graph)[0], graph.output_node(), score)
     factors = (*modified.scale, *(modified.cap or ()))
     if modified.query_factors or any(isinstance(value, fx.Node) for value, _ in factors):
         raise Refusal("the score function scales by something other than a constant")

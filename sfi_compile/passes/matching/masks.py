@@ -10,11 +10,11 @@ import torch
 from torch import fx
 
 from sfi_compile.kernels.masks import masked_from
+from sfi_compile.passes.graph import Refusal
 from sfi_compile.passes.graph.calls import op_name
 from sfi_compile.passes.graph.editor import Editor, Factors
-from sfi_compile.passes.graph.memory import share_memory, write_count
-from sfi_compile.passes.graph.nodes import Refusal, before_upcasts, equal, first_input, is_pure, shape_of, skip_no_ops
-from sfi_compile.passes.graph.writes import Writes
+from sfi_compile.passes.graph.memory import share_memory, write_count, writes_to
+from sfi_compile.passes.graph.nodes import before_upcasts, equal, first_input, is_pure, shape_of, skip_no_ops
 from sfi_compile.torch_private.graphs import example_value, is_plain_tensor, size_expression
 
 _COMPARED_DEPTH = 8
@@ -26,7 +26,7 @@ class Values(Protocol):
     @property
     def dtype(self) -> torch.dtype: ...
 
-    def identity(self, writes: Writes) -> Hashable:
+    def identity(self) -> Hashable:
         """Equal for layers whose values are."""
 
     def varies_by_head(self, rows: Any) -> bool: ...
@@ -53,8 +53,8 @@ class Broadcast:
     def dtype(self) -> torch.dtype:
         return example_value(self.node).dtype
 
-    def identity(self, writes: Writes) -> Hashable:
-        return identity_of(self.node, self.reader, writes), *map(str, self.leading)
+    def identity(self) -> Hashable:
+        return identity_of(self.node, self.reader), *map(str, self.leading)
 
     def varies_by_head(self, rows: Any) -> bool:
         value = example_value(self.node)
@@ -82,24 +82,24 @@ class Term:
     factors: Factors = ()  # that the sum is multiplied by afterwards
 
 
-def identity_of_mask(terms: Sequence[Term], writes: Writes) -> Hashable:
-    return tuple((term.values.identity(writes), term.negates, term.factors) for term in terms)
+def identity_of_mask(terms: Sequence[Term]) -> Hashable:
+    return tuple((term.values.identity(), term.negates, term.factors) for term in terms)
 
 
-def identity_of(value: Any, reader: fx.Node, writes: Writes, depth: int = _COMPARED_DEPTH) -> Hashable:
+def identity_of(value: Any, reader: fx.Node, depth: int = _COMPARED_DEPTH) -> Hashable:
     """Equal for values that are computed alike from the same tensors, as when each layer slices one mask anew."""
     if isinstance(value, slice):
         value = ("slice", value.start, value.stop, value.step)
     if isinstance(value, list | tuple):
-        return tuple(identity_of(each, reader, writes, depth) for each in value)
+        return tuple(identity_of(each, reader, depth) for each in value)
     if not isinstance(value, fx.Node):
         return repr(value)
     if (size := size_expression(example_value(value))) is not None:
         return size
-    changes = sum(write < reader for write in writes.to(value, "the mask"))
+    changes = sum(write < reader for write in writes_to(value, "the mask"))
     if not depth or not is_pure(value) or (write_count(value) and not share_memory(value, first_input(value))):
         return value, changes
-    return op_name(value), identity_of((value.args, tuple(value.kwargs.items())), value, writes, depth - 1), changes
+    return op_name(value), identity_of((value.args, tuple(value.kwargs.items())), value, depth - 1), changes
 
 
 def build_mask(editor: Editor, terms: Sequence[Term], rows: Any, query_heads: Any) -> tuple[Any, Any]:

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, fx
 
 from sfi_compile.adapter.cache_axes import CacheAxes
+from sfi_compile.passes.graph import Refusal
 from sfi_compile.passes.graph.calls import op_name
 from sfi_compile.passes.graph.editor import Factors
 from sfi_compile.passes.graph.memory import share_memory
 from sfi_compile.passes.graph.nodes import (
     PERMUTES,
     REPEATS,
-    Refusal,
     argument,
     equal,
     first_input,

@@ -10,11 +10,11 @@ import torch
 from torch import fx
 
 from sfi_compile.kernels.masks import masked_from
+from sfi_compile.passes.graph import Refusal
 from sfi_compile.passes.graph.calls import op_name, written_by
 from sfi_compile.passes.graph.editor import Factors
-from sfi_compile.passes.graph.memory import share_memory
+from sfi_compile.passes.graph.memory import share_memory, writes_to
 from sfi_compile.passes.graph.nodes import (
-    Refusal,
     argument,
     constant_of,
     equal,
@@ -25,7 +25,6 @@ from sfi_compile.passes.graph.nodes import (
     numel,
     shape_of,
 )
-from sfi_compile.passes.graph.writes import Writes
 from sfi_compile.passes.matching.masks import Broadcast, Term
 from sfi_compile.torch_private.graphs import example_value
 
@@ -72,11 +71,11 @@ class Scores:
     masked_at: float | None = None  # the highest score that SFI takes for -inf, once there is a mask or a floor
 
 
-def read_scores(node: Any, reader: fx.Node, writes: Writes, product: fx.Node | None = None) -> Scores:
+def read_scores(node: Any, reader: fx.Node, product: fx.Node | None = None) -> Scores:
     """`node` as `reader` sees it. `product` is where to stop, if not at a matrix product."""
     if product is not None and node is product:
         return Scores((node,))
-    changes = [write for write in writes.to(node, "the scores") if node < write < reader]
+    changes = [write for write in writes_to(node, "the scores") if node < write < reader]
     if changes and not is_same_view(first_input(changes[-1]), node):
         raise Refusal("a part of the scores is changed in place")
     step = changes[-1] if changes else node
@@ -89,7 +88,7 @@ def read_scores(node: Any, reader: fx.Node, writes: Writes, product: fx.Node | N
         for source, other in zip(choices, choices[::-1], strict=True):
             if isinstance(example_value(source), torch.Tensor) and _holds_as_many(source, step, name):
                 try:
-                    return read_scores(source, step, writes, product), other
+                    return read_scores(source, step, product), other
                 except Refusal as refusal:
                     refusals.append(refusal)
         raise refusals[0] if refusals else _unknown(step)

@@ -1,8 +1,6 @@
 """The matcher: from an attention node to one typed description of it, or to a reason for leaving it alone."""
 
-import functools
 import math
-from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,18 +8,10 @@ import torch
 from torch import fx
 
 from sfi_compile.kernels import why_unfit
+from sfi_compile.passes.graph import Refusal
 from sfi_compile.passes.graph.calls import bare_name, op_name
-from sfi_compile.passes.graph.nodes import (
-    Refusal,
-    ancestors_of,
-    argument,
-    before_upcasts,
-    equal,
-    numel,
-    outputs_of,
-    shape_of,
-)
-from sfi_compile.passes.graph.writes import Writes
+from sfi_compile.passes.graph.memory import check_unchanged
+from sfi_compile.passes.graph.nodes import ancestors_of, argument, before_upcasts, equal, numel, outputs_of, shape_of
 from sfi_compile.passes.matching.caches import NEVER_WRITTEN, Cache, find_cache
 from sfi_compile.passes.matching.flex import FLEX, read_flex
 from sfi_compile.passes.matching.masks import Broadcast, identity_of_mask
@@ -45,8 +35,6 @@ class Site:
     values: Cache
     query_heads: Any
     dtype: torch.dtype  # of the query that the kernels get
-    # Sites share a mask only if these agree. Not a value, since it holds symbols that later prove to be equal.
-    mask_identity: Callable[[], Hashable]
 
 
 def attention_nodes(graph: fx.Graph) -> list[fx.Node]:
@@ -63,11 +51,11 @@ def has_one_key(node: fx.Node) -> bool:
     return equal(shape_of(node)[-1] if bare_name(node) in SOFTMAXES else shape_of(argument(node, 1, "key"))[-2], 1)
 
 
-def match_site(node: fx.Node, writes: Writes, may_be_written_earlier: bool) -> Site:
+def match_site(node: fx.Node, may_be_written_earlier: bool) -> Site:
     """Raises `Refusal`. A cache `may_be_written_earlier` if a graph break lies in between."""
     check_is_torchs(node)
     if op_name(node) in SOFTMAXES:
-        spelling = read_softmax(node, writes)
+        spelling = read_softmax(node)
     else:
         spelling = read_sdpa(node) if op_name(node) == SDPA else read_flex(node)
     for each in (spelling.result, spelling.query, spelling.keys.node, spelling.values.node):
@@ -75,14 +63,14 @@ def match_site(node: fx.Node, writes: Writes, may_be_written_earlier: bool) -> S
             raise Refusal("Q, K and V are not plain tensors; under tensor parallelism, attend to the local ones")
         if reason := why_unfit(tensor.dtype, 0, tensor.device):
             raise Refusal(reason)
-    keys, values = (find_cache(operand, spelling.result, writes) for operand in (spelling.keys, spelling.values))
+    keys, values = (find_cache(operand, spelling.result) for operand in (spelling.keys, spelling.values))
     if not (keys.is_written and values.is_written):
         is_decode = equal(query_count(node), 1)
         # Cross-attention computes its query here. A layer that has written its cache has done so already.
         if not (may_be_written_earlier and is_decode) or _is_projected(spelling.query):
             raise Refusal(NEVER_WRITTEN)
     _check_caches(spelling, keys, values)
-    _check_order(spelling, writes)
+    _check_order(spelling)
 
     stored = example_value(keys.view.source).dtype
     product = example_value(spelling.scores.parts[0] if spelling.scores.parts else spelling.result).dtype
@@ -91,9 +79,8 @@ def match_site(node: fx.Node, writes: Writes, may_be_written_earlier: bool) -> S
     if reason := why_unfit(dtype, max(int(each.view.shape[3]) for each in (keys, values)), tensor.device):
         raise Refusal(reason)
     query_heads = math.prod(spelling.keys.leading) // keys.view.shape[0]
-    mask_identity = functools.partial(identity_of_mask, spelling.scores.terms, writes)
-    mask_identity()  # may refuse
-    return Site(spelling, keys, values, query_heads, dtype, mask_identity)
+    identity_of_mask(spelling.scores.terms)  # may refuse
+    return Site(spelling, keys, values, query_heads, dtype)
 
 
 def _is_fused_attention(node: fx.Node) -> bool:
@@ -126,7 +113,7 @@ def _check_caches(spelling: Spelling, keys: Cache, values: Cache) -> None:
         raise Refusal("no mask says which positions of the preallocated cache are written")
 
 
-def _check_order(spelling: Spelling, writes: Writes) -> None:
+def _check_order(spelling: Spelling) -> None:
     scores = spelling.scores
     reads = [
         *(term.values for term in scores.terms),
@@ -135,8 +122,8 @@ def _check_order(spelling: Spelling, writes: Writes) -> None:
     ]
     for values in reads:
         if isinstance(values, Broadcast):
-            writes.check_unchanged(values.node, "the mask", values.reader, spelling.result)
-    writes.check_unchanged(spelling.query, "the query", spelling.keys.reader, spelling.result)
+            check_unchanged(values.node, "the mask", values.reader, spelling.result)
+    check_unchanged(spelling.query, "the query", spelling.keys.reader, spelling.result)
 
 
 def _is_projected(query: fx.Node) -> bool:

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import fx
 
+from sfi_compile.passes.graph import Refusal
 from sfi_compile.passes.graph.calls import bare_name, is_foreign, op_name
 from sfi_compile.passes.graph.memory import write_count
 from sfi_compile.passes.graph.nodes import (
-    Refusal,
     argument,
     constant_of,
     equal,
@@ -20,7 +20,6 @@ from sfi_compile.passes.graph.nodes import (
     numel,
     shape_of,
 )
-from sfi_compile.passes.graph.writes import Writes
 from sfi_compile.passes.matching.masks import Broadcast, Term
 from sfi_compile.passes.matching.operands import Operand
 from sfi_compile.passes.matching.scores import PRODUCTS, Scores, check_arguments, read_scores
@@ -88,12 +87,12 @@ def path_to_product(node: fx.Node, hops: int = _MOST_HOPS) -> list[fx.Node] | No
     return None
 
 
-def read_softmax(softmax: fx.Node, writes: Writes) -> Spelling:
+def read_softmax(softmax: fx.Node) -> Spelling:
     if argument(softmax, 1, "dim") not in (-1, len(shape_of(softmax)) - 1):
         raise Refusal("the softmax is not over the last axis")
     if (path := path_to_product(softmax)) is None:
         raise Refusal("the graph breaks between the softmax and the product with V")
-    scores = read_scores(first_input(softmax), softmax, writes)
+    scores = read_scores(first_input(softmax), softmax)
     *weights, result = path
     check_is_torchs(result)
     check_arguments(result, op_name(result))
