@@ -21,14 +21,13 @@ class Editor:
         self.graph = self.module.graph
         self.needless: set[fx.Node] = set()  # copies that `finish` erases, unless something still uses them
         self._tracer = fx.proxy.GraphAppendingTracer(self.graph)
-        self._symbols = {symbol: self.proxy(node) for symbol, node in symbol_nodes(original.graph).items()}
+        # Backwards, so that each symbol keeps the first node that holds it.
+        sizes = ((size_expression(example_value(node)), node) for node in reversed(original.graph.nodes))
+        self._symbols = {size: self.proxy(node) for size, node in sizes if size is not None and size.is_Symbol}
 
     def proxy(self, value: Any) -> Any:
         """`value`, with a proxy for each node in it."""
-        return fx.map_arg(value, self._proxy_of)
-
-    def _proxy_of(self, node: fx.Node) -> Any:
-        return fx.Proxy(self.copies.get(node, node), self._tracer)
+        return fx.map_arg(value, lambda node: fx.Proxy(self.copies.get(node, node), self._tracer))
 
     def call(self, function: Any, *args: Any, name: str | None = None) -> fx.Proxy:
         return self._tracer.create_proxy("call_function", function, self.proxy(args), {}, name=name)
@@ -55,33 +54,19 @@ class Editor:
         self.copies[old] = new.node
 
     def finish(self) -> fx.GraphModule:
-        self._erase_unused(self.needless)
+        erasable = set(self.needless)
+        for node in self.graph.nodes:
+            if not erasable.isdisjoint(node.all_input_nodes) and is_pure(node):
+                erasable.add(node)
+        # Not eliminate_dead_code(): it would also drop cache writes, which have no users.
+        for node in sorted(erasable, reverse=True):
+            if all(map(self._can_answer, node.users)):
+                for question in list(node.users):
+                    self._answer(question)
+                self.graph.erase_node(node)
         self.graph.lint()
         self.module.recompile()
         return self.module
-
-    def _erase_unused(self, erasable: set[fx.Node]) -> None:
-        """Not eliminate_dead_code(): it would also drop cache writes, which have no users."""
-
-        def is_unused(node: fx.Node) -> bool:
-            return all(
-                self._can_answer(user) or ((user in erasable or is_pure(user)) and is_unused(user))
-                for user in node.users
-            )
-
-        erased: set[fx.Node] = set()
-
-        def erase(node: fx.Node) -> None:
-            if asks_size(node):
-                self._answer(node)
-            while node.users:
-                erase(next(iter(node.users)))
-            self.graph.erase_node(node)
-            erased.add(node)
-
-        for node in sorted(erasable, reverse=True):
-            if node not in erased and is_unused(node):
-                erase(node)
 
     def _can_answer(self, node: fx.Node) -> bool:
         """True if it only asks for sizes that can be had without the tensor."""
@@ -96,12 +81,7 @@ class Editor:
             answer = self._tracer.create_arg(self.sizes(value) if isinstance(value, tuple) else self.size(value))
         for user in list(question.users):
             user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda n: answer if n is question else n)
-
-
-def symbol_nodes(graph: fx.Graph) -> dict[Any, fx.Node]:
-    """The first node that holds each symbol."""
-    sizes = ((size_expression(example_value(node)), node) for node in reversed(graph.nodes))
-    return {expression: node for expression, node in sizes if expression is not None and expression.is_Symbol}
+        self.graph.erase_node(question)
 
 
 def is_made_of(size: Any, symbols: Iterable[Any]) -> bool:
