@@ -15,7 +15,7 @@ from sfi_compile.passes.projections import fuse_projections
 from sfi_compile.passes.view_writes import written_in_place
 from sfi_compile.runtime import ops
 from sfi_compile.torch_private.graphs import copy_graph_module, example_value
-from sfi_compile.torch_private.inductor import compile_with_inductor, inductor_mode_options
+from sfi_compile.torch_private.inductor import compile_with_inductor, inductor_modes
 
 _VERIFIED_ROWS = 8  # a pass of 8 tokens each is the most that the projection kernel is tuned for
 
@@ -66,7 +66,7 @@ def _compile(
     has_compiled.set()
     if not _uses_inductor(compiler, gpu := gpu_of(example_inputs)):
         return graph_module
-    options |= {**inductor_mode_options(mode), "triton.cudagraphs": False}
+    options |= {**inductor_modes()[mode or "default"], "triton.cudagraphs": False}
     if gpu is None and torch.__version__ < "2.12":
         # Its C++ for the bounds check on a Llama's embedding does not compile.
         options["assert_indirect_indexing"] = False

@@ -4,7 +4,6 @@ import itertools
 import math
 import operator
 from collections import defaultdict
-from dataclasses import dataclass
 
 import torch
 from torch import fx
@@ -15,7 +14,7 @@ from sfi_compile.passes.graph.calls import op_name
 from sfi_compile.passes.graph.memory import write_count
 from sfi_compile.passes.graph.nodes import argument
 from sfi_compile.passes.norms import fold_norms
-from sfi_compile.passes.weights import codes_of, is_8_bit, stored_form
+from sfi_compile.passes.weights import is_8_bit, stored_form
 from sfi_compile.runtime import ops
 from sfi_compile.torch_private.graphs import example_value, is_plain_tensor
 
@@ -24,22 +23,16 @@ _MOST_OUTPUTS = 2**19  # so that a grid's second axis can hold them
 _ALIGNMENT = 16  # elements; the kernel's loads are slow without it
 
 
-@dataclass(frozen=True)
-class _Launch:
-    linears: list[fx.Node]
-    gating: tuple[fx.Node, ...] = ()  # the silu and the product, where the results go nowhere else
-
-
 def fuse_projections(graph_module: fx.GraphModule, any_rows: bool = False) -> None:
     """Changes `graph_module`, which must be a copy of Dynamo's. `any_rows` lifts the limit on rows."""
     graph = graph_module.graph
     by_input: dict[tuple[fx.Node, bool, torch.dtype], list[fx.Node]] = defaultdict(list)
     for node in [node for node in graph.nodes if _is_plain_linear(node) and (any_rows or _has_few_rows(node))]:
-        stored = codes_of(example_value(_weight(node)))
+        weight = example_value(_weight(node))
+        stored = weight.qdata if is_8_bit(weight) else weight
         by_input[argument(node, 0, "input"), _bias(node) is None, stored.dtype].append(node)
     for linears in by_input.values():
-        for launch in _launches(linears):
-            _replace(graph, launch)
+        _fuse(graph, linears)
     _hint_upcoming_weights(graph)
     fold_norms(graph)
     graph.lint()
@@ -82,15 +75,17 @@ def _is_plain_linear(node: fx.Node) -> bool:
     )
 
 
-def _launches(linears: list[fx.Node]) -> list[_Launch]:
+def _fuse(graph: fx.Graph, linears: list[fx.Node]) -> None:
     if len(linears) == 2:
         for gate, up in (linears, linears[::-1]):
             if gating := _gating(gate, up):
-                return [_Launch([gate, up], gating)]
-    return [_Launch(linears[start : start + _MOST_IN_A_LAUNCH]) for start in range(0, len(linears), _MOST_IN_A_LAUNCH)]
+                return _replace(graph, [gate, up], gating)
+    for start in range(0, len(linears), _MOST_IN_A_LAUNCH):
+        _replace(graph, linears[start : start + _MOST_IN_A_LAUNCH])
 
 
 def _gating(gate: fx.Node, up: fx.Node) -> tuple[fx.Node, ...]:
+    """The silu and the product, if the two results go nowhere else."""
     if len(gate.users) != 1 or len(up.users) != 1 or example_value(gate).shape != example_value(up).shape:
         return ()
     (silu,), (product,) = gate.users, up.users
@@ -100,18 +95,18 @@ def _gating(gate: fx.Node, up: fx.Node) -> tuple[fx.Node, ...]:
     return (silu, product) if is_gating else ()
 
 
-def _replace(graph: fx.Graph, launch: _Launch) -> None:
-    first, results = min(launch.linears), launch.gating[1:] or launch.linears
-    weights, scales = map(list, zip(*(stored_form(_weight(linear)) for linear in launch.linears), strict=True))
-    biases = [bias for linear in launch.linears if (bias := _bias(linear)) is not None]
+def _replace(graph: fx.Graph, linears: list[fx.Node], gating: tuple[fx.Node, ...] = ()) -> None:
+    first, results = min(linears), gating[1:] or linears
+    weights, scales = map(list, zip(*(stored_form(_weight(linear)) for linear in linears), strict=True))
+    biases = [bias for linear in linears if (bias := _bias(linear)) is not None]
     with graph.inserting_before(first):
-        arguments = (argument(first, 0, "input"), weights, biases, bool(launch.gating))
+        arguments = (argument(first, 0, "input"), weights, biases, bool(gating))
         outputs = graph.call_function(ops.project, arguments, {"scales": scales} if all(scales) else {})
         for index, old in enumerate(results):
             new = graph.call_function(operator.getitem, (outputs, index))
             new.meta.update(old.meta)
             old.replace_all_uses_with(new)
-    for node in (*reversed(launch.gating), *launch.linears):
+    for node in (*reversed(gating), *linears):
         graph.erase_node(node)
 
 

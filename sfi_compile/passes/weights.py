@@ -1,20 +1,15 @@
 """A linear layer's weight as the projection kernel reads it: in 16 bits, or in 8 with a scale for each output."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from sfi_compile.torch_private.graphs import example_value, is_plain_tensor
 
 # torchao's, each with the dtype of its codes.
 _QUANTISED = {"torchao.quantization.Int8Tensor": torch.int8, "torchao.quantization.Float8Tensor": torch.float8_e4m3fn}
 _ACTIVATION_TERMS = ("act_quant_kwargs", "act_pre_scale")
-
-
-class Stored(NamedTuple):
-    data: fx.Node
-    scale: fx.Node | None
 
 
 def is_8_bit(weight: Any) -> bool:
@@ -30,17 +25,13 @@ def is_8_bit(weight: Any) -> bool:
     )
 
 
-def codes_of(weight: Tensor) -> Tensor:
-    return weight.qdata if is_8_bit(weight) else weight  # type: ignore[attr-defined]
-
-
-def stored_form(weight: fx.Node) -> Stored:
-    """Of a graph's input. The nodes that take it apart follow the inputs."""
+def stored_form(weight: fx.Node) -> tuple[fx.Node, fx.Node | None]:
+    """The data and any scales of a graph's input. The nodes that take it apart follow the inputs."""
     if not is_8_bit(value := example_value(weight)):
-        return Stored(weight, None)
+        return weight, None
     parts = []
     with weight.graph.inserting_after(weight.graph.find_nodes(op="placeholder")[-1]):
         for name in ("qdata", "scale"):
             parts.append(weight.graph.call_function(getattr, (weight, name)))
             parts[-1].meta["example_value"] = getattr(value, name)
-    return Stored(*parts)
+    return parts[0], parts[1]

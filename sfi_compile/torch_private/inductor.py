@@ -8,12 +8,9 @@ from torch import fx
 from sfi_compile.torch_private.names import private
 
 
-def inductor_mode_options(mode: str | None) -> dict[str, Any]:
-    return dict(private("torch._inductor:list_mode_options")(mode or "default"))
-
-
-def inductor_modes() -> list[str]:
-    return list(private("torch._inductor:list_mode_options")())
+def inductor_modes() -> dict[str, dict[str, Any]]:
+    """The options that each mode stands for."""
+    return private("torch._inductor:list_mode_options")()
 
 
 def compile_with_inductor(
