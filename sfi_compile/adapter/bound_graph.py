@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sfi_compile.adapter import growth, store
-from sfi_compile.adapter.cache_state import CacheState, forbid_allocation_during_capture, is_capturing
+from sfi_compile.adapter import growth
+from sfi_compile.adapter.cache_state import CacheState, forbid_allocation_during_capture, is_capturing, states_of
 from sfi_compile.adapter.caller import Caller
 from sfi_compile.adapter.placement import Placement, Purpose, place
 from sfi_compile.adapter.plan import Growth, LayerGroup, Plan
@@ -87,7 +87,7 @@ class BoundGraph:
         for group, purpose, state in zip(self._plan.groups, placement.purposes, states, strict=True):
             state.grown = [KVView(k.axes.view(grown[k]), v.axes.view(grown[v])) for k, v in group.growths]
             if group.growths:
-                store.attach(grown[group.growths[-1][0]], purpose, state)
+                states_of(grown[group.growths[-1][0]])[purpose] = state
         try:
             outputs = list(self._run(inputs, states))
         finally:
@@ -105,13 +105,13 @@ class BoundGraph:
         holder = caller.cache if group.is_written_earlier else None
         home = keys if holder is None else holder
         # Whoever holds an older or a cropped view of a growing cache starts afresh, and leaves its state alone.
-        state = store.find(home, purpose) if not group.growths or growth.is_tip(keys) else None
+        state = states_of(home).get(purpose) if not group.growths or growth.is_tip(keys) else None
         if state is not None and state.device == keys.device:
             self._replaced_caches = 0
         else:
             state = self._new_state(group, purpose, placement, inputs, caller)
             if not group.growths:
-                store.attach(home, purpose, state)
+                states_of(home)[purpose] = state
         if not group.sees_token_ids and state.has_trigger:
             state.feed(caller.token_ids)
         return state

@@ -1,10 +1,16 @@
-"""Serves a rewritten graph's ops for one cache: fills each step's batch from the mask, and resizes the state to fit."""
+"""Serves a rewritten graph's ops for one cache: fills each step's batch from the mask, and resizes the state to fit.
 
-from collections.abc import Iterable
+A state lives exactly as long as its *home*: the memory of the K cache that it describes. Where a graph is handed
+another K at each step, the home is the object that holds the cache.
+"""
+
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from sfi_compile.adapter.restarts import RestartDetector
 from sfi_compile.config import Config
@@ -19,6 +25,14 @@ from sfi_compile.runtime.methods import Method, tensors_in
 from sfi_compile.runtime.ops import new_handle
 from sfi_compile.runtime.state import needs_sketch, new_state
 from sfi_compile.torch_private.tensors import times_written
+
+_states = WeakIdKeyDictionary()  # owner → offset → purpose → state
+
+
+def states_of(home: Any) -> dict[Hashable, "CacheState"]:
+    """The table of a home's states, by their purposes."""
+    owner, offset = (home.untyped_storage(), int(home.storage_offset())) if isinstance(home, Tensor) else (home, 0)
+    return _states.setdefault(owner, {}).setdefault(offset, {})
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -49,16 +63,11 @@ class Buffers:
         self.trail = Trail(ends, closed, restarts, probes)
         layers = shape.layers * needs_sketch(state.config, shape.capacity)
         self.sketches = [empty_sketch(probes, shape.capacity, is_checked=True) for _ in range(layers)]
-        self._sketched = tensors_in(*((*sketch.tensors, sketch.hashes) for sketch in self.sketches))
-        self._lasting: list[Tensor] = [*tensors_in(self.batch, self.trail), *state.lasting, *self._sketched]
+        sketched = tensors_in(*((*sketch.tensors, sketch.hashes) for sketch in self.sketches))
+        self._lasting: list[Tensor] = [*tensors_in(self.batch, self.trail), *state.lasting, *sketched]
         # Packed copies or sketches come last. The first may have been given up, and the second may be new.
         for old, new in zip(earlier._lasting if earlier else (), self._lasting, strict=False):
             new[tuple(map(slice, old.shape))] = old
-
-    @property
-    def nbytes(self) -> int:
-        own = *tensors_in(self.batch, self.trail), *self._sketched
-        return self.state.nbytes + sum(tensor.nbytes for tensor in own)
 
 
 class CacheState:

@@ -59,7 +59,7 @@ def _call_of(write: fx.Node) -> tuple[str, tuple[Any, ...], Any] | None:
 
 
 def _spelled(index: tuple[Any, ...]) -> tuple[str, list[Any], list[fx.Node]] | None:
-    """In the form that `adapter.view_write` reads."""
+    """The index in the form that `ops.write` reads, or None if it has no such form."""
     numbers, tensors = [], []
 
     def letter(value: Any) -> str:

@@ -8,7 +8,7 @@ from decoding import PAPER, PROMPT, assert_close, assert_differs, naive_paper, r
 from own_decoder import ROWS, STEPS, Decoder, buffers_by_index, run, run_naive, sdpa, written
 
 import sfi_compile
-from sfi_compile.adapter import store
+from sfi_compile.adapter.cache_state import states_of
 
 OPTIONS = PAPER | {"trigger": "interval", "compiler": "auto"}
 
@@ -44,7 +44,7 @@ def logits_and_packing(attend, tokens, edit=None, **options):
     with sfi_compile.report() as report:
         logits = run(model, tokens, step)
     assert report.rewritten == 2 and report.slow_share < 0.6
-    (state,) = store.states_of(model.layers[-1].keys)
+    (state,) = states_of(model.layers[-1].keys).values()
     return logits, bool(state.buffers.state._packed)
 
 

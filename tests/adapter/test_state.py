@@ -23,7 +23,7 @@ from decoding import (
 from following import check_steps, slow
 
 import sfi_compile
-from sfi_compile.adapter import store
+from sfi_compile.adapter.cache_state import states_of
 from sfi_compile.torch_private.tensors import have_addresses
 
 
@@ -84,10 +84,10 @@ def test_state_is_freed_with_the_cache(cache):
     compiled, cache = compile_sfi(model, compiler="auto", **SMALL), new_cache(model, cache)
     with sfi_compile.report() as report:
         decode(model, compiled, cache, random_tokens(1, PROMPT + 6), PROMPT)
-        buffers = weakref.ref(store.states_of(cache.layers[-1].keys)[0].buffers)
+        buffers = weakref.ref(next(iter(states_of(cache.layers[-1].keys).values())).buffers)
         gc.collect()
         assert buffers() is not None
-        assert buffers().nbytes > buffers().state.nbytes + buffers().batch.positions.nbytes
+        assert buffers().sketches
         del cache
         gc.collect()
         assert buffers() is None

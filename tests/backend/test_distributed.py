@@ -25,7 +25,7 @@ from decoding import (
 from following import METHODS, Run, watched
 from tensor_parallel import WAYS
 
-from sfi_compile.adapter import store
+from sfi_compile.adapter.cache_state import states_of
 
 HELPERS = Path(__file__).parents[1] / "helpers"
 
@@ -73,5 +73,5 @@ def test_a_device_map_keeps_state_on_each_layers_device(cache, options):
         logits = decode(model, compile_sfi(model, **options, compiler="auto"), kv, tokens, PROMPT)
     run.assert_follows(logits, whole, tokens)
     assert run.report.rewritten == LAYERS
-    devices = [state.device for layer in kv.layers for state in store.states_of(layer.keys)]
+    devices = [state.device for layer in kv.layers for state in states_of(layer.keys).values()]
     assert devices == [torch.device("cuda:0"), torch.device(other)]

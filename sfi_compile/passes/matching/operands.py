@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from sfi_compile.adapter.cache_axes import CacheAxes
+from sfi_compile.adapter.plan import CacheAxes
 from sfi_compile.passes.graph import Refusal
 from sfi_compile.passes.graph.calls import op_name
 from sfi_compile.passes.graph.editor import Factors
