@@ -158,9 +158,9 @@ class CacheState:
             view.keys[:, :, -1:], view.values[:, :, -1:] = keys, values
         view = replace(view, sketch=self.buffers.sketches[layer] if self.buffers.sketches else None)
         sinks = None if sink_logits is None else sink_logits.expand(*query.shape[:3], 1)[:, :, 0, 0]
-        attention = Attention(
-            query, view, scale_for(query, scale), None, _mask_by_head(bias, view.keys), cap, sinks, upcoming
-        )
+        scale = scale_for(query, scale)
+        bias = _mask_by_head(bias, view.keys)
+        attention = Attention(query, view, scale, bias=bias, cap=cap, sink_logits=sinks, upcoming=upcoming)
         return self.buffers.state.attend(layer, attention)
 
     def join(self, keys: list[Tensor], values: list[Tensor]) -> None:
@@ -177,7 +177,7 @@ class CacheState:
         rows, heads, length, head_size = keys.shape
         sizes = (self._layers, rows, heads, query.shape[1] // heads, head_size, value_size)
         capacity = capacity_for(length)
-        shape = Shape(*sizes, capacity, rows * capacity, keys.dtype, keys.device)
+        shape = Shape(*sizes, capacity=capacity, scratch=rows * capacity, dtype=keys.dtype, device=keys.device)
         old = self.buffers.state.shape if hasattr(self, "buffers") else None
         if old is None or replace(old, capacity=capacity, scratch=shape.scratch) != shape:
             self._allocate(shape, None)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sfi_compile import kernels
+from sfi_compile.backend import checked_config
 from sfi_compile.config import Config, check_dense_layers
 from sfi_compile.integrations.vllm import config_of, log, monitor, pages, private
 from sfi_compile.integrations.vllm.private import Engine, Layer, Scheduled
@@ -19,7 +20,6 @@ from sfi_compile.integrations.vllm.rows import Rows, Taken
 from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.common.step import BLOCK, Shape, capacity_for, round_up
 from sfi_compile.models.boundaries import table_for
-from sfi_compile.models.tokenizers import load_tokenizer
 from sfi_compile.runtime import counters
 from sfi_compile.runtime.methods import Method
 from sfi_compile.runtime.notices import LEFT_DENSE, SLIDING, Notices
@@ -83,15 +83,14 @@ class Layers:
             return
 
         device, members, tallies = layers[0].device, defaultdict(list), []
-        if config.tokenizer is not None and not hasattr(config.tokenizer, "convert_ids_to_tokens"):
-            config = replace(config, tokenizer=load_tokenizer(str(config.tokenizer)))
-        table = table_for(config, device, engine.tokenizer, Notices())
+        table = table_for(checked_config(options=config), device, engine.tokenizer, Notices())
         self._scratch = _scratch_for(engine, config, layers)
         for layer in layers:
             impl, (dtype, stored) = layer.impl, layer.dtypes
             sizes = impl.num_kv_heads, impl.num_heads // impl.num_kv_heads, impl.head_size, impl.head_size
-            room = capacity_for(engine.longest), self._scratch
-            members[Shape(1, engine.slots, *sizes, *room, dtype, device, stored, is_ragged=True)].append(layer)
+            room = {"capacity": capacity_for(engine.longest), "scratch": self._scratch}
+            shape = Shape(1, engine.slots, *sizes, **room, dtype=dtype, device=device, stored=stored, is_ragged=True)
+            members[shape].append(layer)
         for shape, own in members.items():
             shape = replace(shape, layers=len(own))
             coverage = counters.Coverage(config.method, tuple(layer.name for layer in own), skipped)

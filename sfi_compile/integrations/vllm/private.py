@@ -52,11 +52,17 @@ def dense_backend() -> Any:
     return TritonAttentionBackend if objections else FlashAttentionBackend
 
 
-@dataclass(frozen=True)
 class Engine:
     """What vLLM's config says."""
 
-    config: Any
+    def __init__(self, config: Any) -> None:
+        self.config = config
+        additional = config.additional_config
+        self.options = additional.get(OPTIONS_KEY) if isinstance(additional, dict) else None
+        self.slots: int = config.scheduler_config.max_num_seqs
+        self.drafts = config.speculative_config is not None
+        # The other workers of a tensor-parallel group would only repeat what this one logs.
+        self.is_speaker = config.parallel_config.rank % config.parallel_config.tensor_parallel_size == 0
 
     @classmethod
     def loading(cls) -> "Engine":
@@ -68,30 +74,12 @@ class Engine:
         return cls(config)
 
     @property
-    def options(self) -> Any:
-        additional = self.config.additional_config
-        return additional.get(OPTIONS_KEY) if isinstance(additional, dict) else None
-
-    @property
-    def slots(self) -> int:
-        return self.config.scheduler_config.max_num_seqs
-
-    @property
     def longest(self) -> int:
         return self.config.model_config.max_model_len
 
     @property
     def last_layer(self) -> int:
         return self.config.model_config.get_total_num_hidden_layers() - 1
-
-    @property
-    def drafts(self) -> bool:
-        return self.config.speculative_config is not None
-
-    @property
-    def is_speaker(self) -> bool:
-        """The other workers of a tensor-parallel group would only repeat it."""
-        return self.config.parallel_config.rank % self.config.parallel_config.tensor_parallel_size == 0
 
     @property
     def layers(self) -> list["Layer"]:
@@ -205,8 +193,9 @@ def watch_steps() -> None:
     def prepare_inputs(*args: Any, **keywords: Any) -> Any:
         batch = prepare(*args, **keywords)
         _running.step = Scheduled(
-            batch.idx_mapping_np, batch.num_scheduled_tokens, batch.query_start_loc_np, batch.is_prefilling_np,
-            batch.seq_lens_cpu_upper_bound.numpy(), batch.seq_lens, batch.input_ids, [],
+            slots=batch.idx_mapping_np, counts=batch.num_scheduled_tokens, starts=batch.query_start_loc_np,
+            is_prefilling=batch.is_prefilling_np, most_lengths=batch.seq_lens_cpu_upper_bound.numpy(),
+            lengths=batch.seq_lens, tokens=batch.input_ids, afterwards=[],
         )  # fmt: skip
         return batch
 

@@ -36,14 +36,14 @@ _Labels = Sequence[Hashable]  # of a tensor's axes, as in einsum
 @dataclass(frozen=True)
 class Spelling:
     result: fx.Node
-    result_order: tuple[int, ...]  # its axes, from the scores' leading ones and then V's last
     query: fx.Node
-    query_order: tuple[int, ...]  # puts its axes in the scores' order, the head's last
     keys: Operand
     values: Operand
     scores: Scores
     parts: tuple[fx.Node, ...]  # all that the rewrite makes needless, but for the way from the cache
     has_default_scale: bool = False
+    query_order: tuple[int, ...] = ()  # puts the query's axes in the scores' order, the head's last
+    result_order: tuple[int, ...] = ()  # the result's axes, from the scores' leading ones and then V's last
 
 
 def fused_spelling(node: fx.Node, result: fx.Node, scores: Scores, has_default_scale: bool) -> Spelling:
@@ -56,9 +56,8 @@ def fused_spelling(node: fx.Node, result: fx.Node, scores: Scores, has_default_s
         axes = [axis if axis >= 0 else None for axis in range(rank - 1 - len(leading), rank - 2)]
         return Operand(tensor, node, leading, (*axes, None), rank - 2, rank - 1)
 
-    orders = [tuple(range(len(shape_of(each)))) for each in (result, query)]
-    operands = operand(key), operand(value)
-    return Spelling(result, orders[0], query, orders[1], *operands, scores, (node, result), has_default_scale)
+    keys, values = operand(key), operand(value)
+    return Spelling(result, query, keys, values, scores, (node, result), has_default_scale=has_default_scale)
 
 
 def check_is_torchs(node: fx.Node) -> None:
@@ -104,7 +103,7 @@ def read_softmax(softmax: fx.Node) -> Spelling:
         raise Refusal(_PRODUCT)
     if any(is_used(node, apart_from=parts) for node in parts[:-1]):
         raise Refusal("the attention weights are needed too, as with output_attentions=True or at a graph break")
-    return Spelling(result, result_order, query, query_order, keys, values, scores, parts)
+    return Spelling(result, query, keys, values, scores, parts, query_order=query_order, result_order=result_order)
 
 
 def _check_weights(path: list[fx.Node], scores: Scores) -> None:
