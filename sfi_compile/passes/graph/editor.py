@@ -27,7 +27,10 @@ class Editor:
 
     def proxy(self, value: Any) -> Any:
         """`value`, with a proxy for each node in it."""
-        return fx.map_arg(value, lambda node: fx.Proxy(self.copies.get(node, node), self._tracer))
+        return fx.map_arg(value, self._proxy_of)
+
+    def _proxy_of(self, node: fx.Node) -> Any:
+        return fx.Proxy(self.copies.get(node, node), self._tracer)
 
     def call(self, function: Any, *args: Any, name: str | None = None) -> fx.Proxy:
         return self._tracer.create_proxy("call_function", function, self.proxy(args), {}, name=name)
