@@ -8,7 +8,7 @@ _log = logging.getLogger("vllm.sfi")
 
 
 def register() -> None:
-    """Only the name, and a line in the log. Choosing it imports the backend, which checks vLLM's version."""
+    """Registers only the name, and a line in the log. Choosing it imports the backend, which checks vLLM's version."""
     try:
         _member()
         _watch_workers()
@@ -27,7 +27,7 @@ def _member() -> Any:
 
 
 def _watch_workers() -> None:
-    """Where no layer has the backend, nothing else of SFI's runs that could say so."""
+    """Has each worker log if no layer has the backend, since nothing else of SFI's runs then."""
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
     initialize = WorkerWrapperBase.initialize_from_config

@@ -8,7 +8,7 @@ from typing import Any
 
 
 class SFIWarning(UserWarning):
-    """Decoding goes on, but may not be what was meant: it runs dense or slowly, without a trigger, or too far."""
+    """A warning that decoding goes on, but runs dense or slowly, without a trigger, or too far."""
 
 
 def first_line(error: Exception) -> str:

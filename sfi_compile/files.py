@@ -15,7 +15,7 @@ _PREFIX, _LOCK = "sfi-unfinished-", "lock"
 
 
 def replace_file(path: str | os.PathLike[str], write: Callable[[Path], None]) -> None:
-    """`write` fills a draft. Links are followed and permissions kept, and an error names `path`."""
+    """Replaces `path` with a draft that `write` fills. It follows links and keeps permissions. Errors name `path`."""
     target = Path(os.path.realpath(path))
     try:
         if target.is_dir():

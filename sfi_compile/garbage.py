@@ -21,7 +21,7 @@ def without_collecting() -> Iterator[None]:
 
 @contextmanager
 def collecting_after_compile() -> Iterator[None]:
-    """Dynamo leaves its inputs in cycles, where a cache would stay while the next call allocates its own."""
+    """Collects after a block that compiled. Dynamo leaves its inputs in cycles, which would keep a cache alive."""
     try:
         yield
     finally:

@@ -101,7 +101,7 @@ class CacheState:
             self._fed.fill_(-1) if token_ids is None else self._fed.copy_(token_ids.flatten())
 
     def check_copies(self, cache: Iterable[Tensor], only_appends: bool) -> None:
-        """Before a step, if copies of `cache` could be stale: make the sketch anew, or go on indexed, not packed.
+        """Has the next step sketch anew, or go on indexed and not packed, if copies of `cache` could be stale.
 
         Not every write is counted, so the step also checks the sketch against some of its keys.
         """

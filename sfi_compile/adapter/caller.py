@@ -20,7 +20,7 @@ class Caller:
 
     @property
     def path(self) -> str:
-        """Of the innermost module, from the outermost."""
+        """The innermost module's path from the outermost."""
         if not self._calls or (module := self._calls[0][0]) is (root := self._calls[-1][0]):
             return ""
         if module not in _paths:
@@ -30,7 +30,7 @@ class Caller:
 
     @property
     def first_weight(self) -> Tensor | None:
-        """It tells one model from another."""
+        """The outermost module's first weight, which tells one model from another."""
         return next(self._calls[-1][0].parameters(), None) if self._calls else None
 
     @property

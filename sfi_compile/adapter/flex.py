@@ -12,7 +12,7 @@ from sfi_compile.torch_private.graphs import indexing_under_vmap
 def evaluate(
     function: Callable[..., Tensor], captured: Sequence[Any], sizes: Sequence[int], like: Tensor, takes_score: bool
 ) -> Tensor:
-    """[rows, heads, 1, length] for `sizes` of the same. A score function sees scores of 0, and so gives its bias."""
+    """The function's values, of `sizes` [rows, heads, 1, length]. A score function sees zeros, so gives its bias."""
     scores = [like.new_zeros((), dtype=torch.float32)] * takes_score
 
     def at(*indices: Tensor) -> Tensor:
@@ -25,7 +25,7 @@ def evaluate(
 
 
 def apply_blocks(allowed: Tensor, tables: Sequence[Any], block_size: int) -> Tensor:
-    """As in flex_attention's kernel, the mask function decides only in the partial blocks."""
+    """The valid positions. As in flex_attention's kernel, the mask function decides only in the partial blocks."""
     length, device = allowed.shape[-1], allowed.device
     blocks = torch.arange((length + block_size - 1) // block_size, device=device)
 

@@ -28,12 +28,12 @@ class Placement:
     is_dense: bool
 
     def in_general(self, layer: str) -> str:
-        """For a warning, which each of a model's blocks would otherwise give under its own name."""
+        """The layer's name without its block's number, so that all blocks give one warning."""
         return _NUMBER.sub("*", layer) if self.is_block else layer
 
 
 def place(plan: Plan, caller: str) -> Placement:
-    """`caller` is the path of the module whose call runs the graph."""
+    """The plan's placement when it runs in the call of the module whose path is `caller`."""
     skipped = tuple((layer.under(caller), reason) for layer, reason in plan.skipped)
     purposes = [Purpose(plan.config, tuple(layer.under(caller) for layer in group.layers)) for group in plan.groups]
     is_block = bool(_NUMBER.search(caller))

@@ -17,7 +17,7 @@ class CacheAxes:
     head_size: int | None = None  # set where the last axis holds all heads; `order` and `ndim` count it as two
 
     def view(self, cache: Any) -> Any:
-        """[B, H, T, D] of a tensor, or of a proxy for one."""
+        """The [B, H, T, D] view of a tensor, or of a proxy for one."""
         if self.head_size is not None:
             cache = cache.unflatten(-1, (-1, self.head_size))
         spare = [axis for axis in range(self.ndim) if axis not in self.order]
@@ -35,7 +35,7 @@ class LayerName:
     cache_index: int | None = None  # where the graph shows this layer alone
 
     def under(self, caller: str = "") -> str:
-        """`caller` is the path of the module whose call runs the graph."""
+        """The layer's full name, when the graph runs in the call of the module whose path is `caller`."""
         index = self.place if caller or self.cache_index is None else self.cache_index
         path = ".".join(filter(None, (caller, self.path))) or "attention"
         return path if index is None else f"{path}[{index}]"

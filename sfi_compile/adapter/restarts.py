@@ -1,4 +1,4 @@
-"""Notices that a state never gets to use its selections, without ever waiting for the GPU."""
+"""Notices that a state never gets to use its sketch or selections, without ever waiting for the GPU."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ class RestartDetector:
         self._on_its_way: tuple[Tensor, torch.cuda.Event] | None = None
 
     def is_stuck(self, restarts: Tensor) -> bool:
-        """Call after each step. On a GPU the answer is some steps late."""
+        """Counts a step, and says whether every row keeps restarting. On a GPU the answer is some steps late."""
         self._steps += 1
         if self._on_its_way is not None and self._on_its_way[1].query():
             (counts, _), self._on_its_way = self._on_its_way, None

@@ -10,7 +10,7 @@ from sfi_compile.adapter.bound_graph import BoundGraph
 from sfi_compile.adapter.caller import Caller
 from sfi_compile.adapter.plan import Plan
 from sfi_compile.backend.cuda_graphs import ReplayedGraph, can_replay, written_inputs
-from sfi_compile.backend.fallback_reasons import objections_for, with_sliding_layers
+from sfi_compile.backend.fallback_reasons import fallback_reasons_for, with_sliding_layers
 from sfi_compile.backend.lowering import gpu_of, lower
 from sfi_compile.checks import check_choice
 from sfi_compile.config import Config, as_config
@@ -34,7 +34,7 @@ def sfi(
     try:
         check_frame_compiler()
         config = checked_config(mode, options)
-        result = rewrite_unless(objections_for(gm), gm, config)
+        result = rewrite_unless(fallback_reasons_for(gm), gm, config)
     except (ValueError, MissingName) as error:
         return _raising(error)
     plan, on_gpu = with_sliding_layers(result._plan, gm), gpu_of(example_inputs) is not None
@@ -58,7 +58,7 @@ def sfi(
 
 
 def _tokenizer_finder(gm: fx.GraphModule, plan: Plan) -> Callable[[Any], Any]:
-    """A graph gets no model. That is a module being called, or what the traced code takes the embedding from."""
+    """A search for the tokenizer. A graph gets no model, so it tries the embedding's owners and the calling modules."""
     inputs = gm.graph.find_nodes(op="placeholder")
     owners = list if plan.embedding_input is None else later_owners_of(inputs[plan.embedding_input])
     return lambda weight: find_tokenizer(weight, [*owners(), *(module for module, *_ in module_calls())])
@@ -87,7 +87,7 @@ def checked_config(mode: str | None = None, options: Config | Mapping[str, Any] 
 
 
 def _raising(error: Exception) -> Callable[..., Any]:
-    """Raised while compiling, the error would be buried in Dynamo's own, or suppressed."""
+    """A graph that raises `error` when it runs. While compiling, Dynamo would bury or suppress it."""
 
     def fail(*inputs: Any) -> Any:
         raise error.with_traceback(None)

@@ -27,7 +27,7 @@ _idle_lanes: defaultdict[torch.device, list[_Lane]] = defaultdict(list)
 
 
 class CapturedWork:
-    """Raises `RuntimeError` if `work` cannot be captured."""
+    """A CUDA graph of `work`. Making it raises `RuntimeError` if the work cannot be captured."""
 
     def __init__(self, work: Callable[[], Any], device: torch.device) -> None:
         try:
@@ -57,7 +57,7 @@ def warn_of_no_graphs(reason: str) -> None:
 
 
 def _capture(graph: torch.cuda.CUDAGraph, work: Callable[[], Any], stream: torch.cuda.Stream, pool: Any) -> Any:
-    """Unlike `torch.cuda.graph`, this neither waits for the GPU nor empties the allocator's cache."""
+    """Captures `work`. Unlike `torch.cuda.graph`, it neither waits for the GPU nor empties the allocator's cache."""
     # Beginning a capture writes each generator's seed from `stream`, to memory that queued work may still be using.
     current = torch.cuda.current_stream(stream.device)
     stream.wait_stream(current)

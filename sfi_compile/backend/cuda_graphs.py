@@ -25,7 +25,7 @@ from sfi_compile.torch_private.tensors import have_addresses, inner_tensors
 
 
 def can_replay(graph: fx.Graph, plan: Plan) -> bool:
-    """True for a decode step on preallocated caches that stays on one GPU and needs nothing from the host."""
+    """Whether it is a decode step on preallocated caches that stays on one GPU and needs nothing from the host."""
     if not plan.groups or any(group.growths for group in plan.groups):
         return False
     tensors = {node: value for node in graph.nodes if isinstance(value := example_value(node), Tensor)}
@@ -106,7 +106,7 @@ class _History:
 
 
 class ReplayedGraph(BoundGraph):
-    """A cache's first step runs as it is. Comparing the second with it shows which inputs change, and is recorded."""
+    """A graph that records a cache's second step. Comparing that with the first shows which inputs change."""
 
     def __init__(
         self, plan: Plan, graph: Callable[..., Any], find_tokenizer: Callable[[Any], Any], written: set[int]
@@ -137,7 +137,7 @@ class ReplayedGraph(BoundGraph):
         return history.recording.replay(inputs)
 
     def _repeats_last_step(self, history: _History, inputs: Sequence[Any]) -> bool:
-        """True if the steps differ only in tensors that can be copied in. Those are added to `history.changing`."""
+        """Whether the steps differ only in tensors that can be copied in. Those are added to `history.changing`."""
         if not history.last_inputs:
             return False
         changed = set()
@@ -170,7 +170,7 @@ def _like(tensor: Tensor) -> Tensor:
 
 
 def _distinct(tensor: Tensor) -> Tensor:
-    """Without the repeats of an expanded tensor, which cannot be written to."""
+    """The tensor without the repeats of an expansion, which cannot be written to."""
     strides = tensor.stride()
     return tensor[tuple(slice(None if stride else 1) for stride in strides)] if 0 in strides else tensor
 

@@ -19,12 +19,12 @@ from sfi_compile.torch_private.modules import module_calls
 from sfi_compile.torch_private.tracing import owners_of, reads_training_mode
 
 
-def objections_for(gm: fx.GraphModule) -> Callable[[Site], str | None]:
-    """Only for use while Dynamo compiles `gm`."""
+def fallback_reasons_for(gm: fx.GraphModule) -> Callable[[Site], str | None]:
+    """A function that gives a site's fall-back reason, if any. It works only while Dynamo compiles `gm`."""
     is_training = functools.cache(reads_training_mode)
     model_config = functools.cache(lambda: _transformers_config(gm))
 
-    def objection(site: Site) -> str | None:
+    def fallback_reason(site: Site) -> str | None:
         if dense_loop() == CONTINUOUS:
             return CONTINUOUS
         if is_training():
@@ -34,11 +34,11 @@ def objections_for(gm: fx.GraphModule) -> Callable[[Site], str | None]:
         capacity = None if site.keys.appended else site.keys.view.shape[2]
         return SLIDING if will_slide(model_config(), index, capacity) else None
 
-    return objection
+    return fallback_reason
 
 
 def with_sliding_layers(plan: Plan, gm: fx.GraphModule) -> Plan:
-    """For a graph that shows neither which layer it is nor its cache's place."""
+    """The plan with the model's sliding layers, if its graph shows neither its layer's number nor its cache's place."""
     is_placed = plan.has_layer_numbers or all(group.layers[0].cache_index is not None for group in plan.groups)
     if is_placed or (model_config := _transformers_config(gm)) is None:
         return plan

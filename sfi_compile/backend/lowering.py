@@ -1,4 +1,4 @@
-"""From a rewritten graph to what runs it."""
+"""Turns a rewritten graph into what runs it."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -23,7 +23,7 @@ _VERIFIED_ROWS = 8  # a pass of 8 tokens each is the most that the projection ke
 def lower(
     result: RewriteResult, example_inputs: Sequence[Any], mode: str | None, is_replayed: bool
 ) -> Callable[..., Any]:
-    """`is_replayed` says that it will run from a CUDA graph, where our kernels' launches cost the host nothing."""
+    """Compiles a rewritten graph. If it `is_replayed` from a CUDA graph, our kernels' launches cost no host time."""
     graph_module, compiler, gpu = result.graph_module, result._plan.config.compiler, gpu_of(example_inputs)
     if result.rewritten and _uses_inductor(compiler, gpu):
         graph_module = written_in_place(graph_module, result._plan.cache_inputs)
@@ -33,7 +33,7 @@ def lower(
 
 
 def lower_own_step(graph_module: fx.GraphModule, example_inputs: Sequence[Any], compiler: str) -> Callable[..., Any]:
-    """Of the decode loop, whose graphs hold our ops already."""
+    """Compiles a graph of the decode loop, which holds our ops already."""
     gpu, options = gpu_of(example_inputs), {}
     if fuses_own_step(compiler, gpu):
         graph_module, _ = copy_graph_module(graph_module)
@@ -59,10 +59,10 @@ def _compile(
     example_inputs: Sequence[Any],
     compiler: str,
     mode: str | None,
-    in_stretches: bool,
+    is_piecewise: bool,
     **options: bool,
 ) -> Callable[..., Any]:
-    """`graph_module` may take handles after the `example_inputs`."""
+    """The graph as Inductor compiles it, or as it is. It may take handles after the `example_inputs`."""
     has_compiled.set()
     if not _uses_inductor(compiler, gpu := gpu_of(example_inputs)):
         return graph_module
@@ -71,7 +71,7 @@ def _compile(
         # Its C++ for the bounds check on a Llama's embedding does not compile.
         options["assert_indirect_indexing"] = False
     inductor = partial(compile_with_inductor, options=options, ops_version=ops.VERSION)
-    if in_stretches and (compiled := compile_piecewise(graph_module, inductor)) is not None:
+    if is_piecewise and (compiled := compile_piecewise(graph_module, inductor)) is not None:
         return compiled
     handles = graph_module.graph.find_nodes(op="placeholder")[len(example_inputs) :]
     return inductor(graph_module, [*example_inputs, *map(example_value, handles)])

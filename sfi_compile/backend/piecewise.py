@@ -33,7 +33,7 @@ class _Piece:
 
     @property
     def form(self) -> Hashable:
-        """Equal for two pieces only if one's code is right for the other."""
+        """A key that is equal for two pieces only if one's code is right for the other."""
         numbers = {node: f"%{number}" for number, node in enumerate((*self.inputs, *self.nodes))}
         calls = [(node.op, node.target, repr(fx.map_arg((node.args, node.kwargs), numbers.get))) for node in self.nodes]
         storages: dict[int, int] = {}
@@ -52,7 +52,7 @@ class _Piece:
 
 
 def compile_piecewise(graph_module: fx.GraphModule, compiler: Compiler) -> Callable[..., Any] | None:
-    """None if more than tensors and sizes pass from one piece to another, or if no two are alike."""
+    """The compiled graph, or None if no two pieces are alike, or more than tensors and sizes pass between them."""
     graph = graph_module.graph
     if has_data_dependent_sizes(graph) or any(map(changes_modes, graph.nodes)):
         return None
@@ -84,13 +84,13 @@ def compile_piecewise(graph_module: fx.GraphModule, compiler: Compiler) -> Calla
 
 
 def _stays_outside(node: fx.Node) -> bool:
-    """Attention takes its layer's number, and the parts of a quantised weight are inputs as others are."""
+    """Whether it belongs to no piece. Attention takes its layer's number, and a weight's parts count as inputs."""
     is_part = node.target is getattr and node.all_input_nodes[0].op == "placeholder"
     return node.op in ("placeholder", "output") or node.target is ops.attend or is_part
 
 
 def _form_of(value: Any, storages: dict[int, int]) -> str:
-    """`storages` numbers those that the inputs use, since a write shows in all that share one."""
+    """An input's form. `storages` numbers those that the inputs use, since a write shows in all that share one."""
     if not isinstance(value, Tensor):
         return str(value)
     geometry = value.shape, value.stride(), value.storage_offset(), value.dtype, value.device, value.requires_grad
@@ -100,7 +100,7 @@ def _form_of(value: Any, storages: dict[int, int]) -> str:
 
 
 def _as_function(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """FX can call only what has a name."""
+    """The compiled piece as a plain function, since FX can call only what has a name."""
 
     def piece(*inputs: Any) -> Any:
         return compiled(*inputs)

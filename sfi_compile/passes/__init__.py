@@ -1,4 +1,4 @@
-"""Find a decode graph's attention, its cache and its token ids, and rewrite it. FX in, FX out."""
+"""Finds a decode graph's attention, its cache and its token ids, and rewrites it. FX in, FX out."""
 
 from sfi_compile.passes.rewrite import RewriteResult, rewrite_attention
 

@@ -74,7 +74,7 @@ def _needless(site: Site) -> list[fx.Node]:
 
 
 def _clear_outputs(editor: Editor, sites: Sequence[Site]) -> None:
-    """The caller of the graph puts the grown caches in their place."""
+    """Returns None for each grown cache. The graph's caller puts the caches in those places."""
     appended = [cache.appended for site in sites for cache in (site.keys, site.values) if cache.appended]
     if cleared := {index for each in appended for index in each.outputs}:
         outputs = outputs_of(editor.graph)
@@ -82,12 +82,12 @@ def _clear_outputs(editor: Editor, sites: Sequence[Site]) -> None:
 
 
 def _view(editor: Editor, cache: Cache) -> Any:
-    """Of the new position alone, where the cache grows."""
+    """The cache as [B, H, T, D]. If it grows, that is the new position alone."""
     return cache.view.axes.view(editor.proxy(cache.appended.position if cache.appended else cache.view.source))
 
 
 def _can_take_early(node: Any) -> bool:
-    """True for a view that depends on the graph's inputs alone. The trigger needs the deepest layer's first of all."""
+    """Whether a view depends on the graph's inputs alone. The trigger needs the deepest layer's first of all."""
     value = example_value(node)
     if isinstance(value, torch.SymInt):
         return is_made_of(value, (size_expression(example_value(n)) for n in node.graph.find_nodes(op="placeholder")))
@@ -118,7 +118,7 @@ def _on_device_of(editor: Editor, ids: fx.Node | None, query: fx.Node) -> Any:
 
 
 def _query(editor: Editor, site: Site) -> Any:
-    """[B, H * G, 1, D]."""
+    """The query as [B, H * G, 1, D]."""
     spelling, source = site.spelling, before_upcasts(site.spelling.query)
     rows, _, _, size = site.keys.view.shape
     shape, query = (rows, site.query_heads, 1, size), editor.proxy(source)
@@ -143,7 +143,7 @@ def _scale_and_cap(editor: Editor, site: Site) -> tuple[Any, Any]:
 
 
 def _as_result(editor: Editor, site: Site, output: Any) -> Any:
-    """With the original's shape, dtype and strides, on which later views may rely."""
+    """The output with the original result's shape, dtype and strides, on which later views may rely."""
     spelling = site.spelling
     result: Tensor = example_value(spelling.result)
     shape = (*spelling.values.leading, site.values.view.shape[3])

@@ -24,7 +24,7 @@ _ALIGNMENT = 16  # elements; the kernel's loads are slow without it
 
 
 def fuse_projections(graph_module: fx.GraphModule, any_rows: bool = False) -> None:
-    """Changes `graph_module`, which must be a copy of Dynamo's. `any_rows` lifts the limit on rows."""
+    """Fuses the linear layers in a copy of Dynamo's graph, in place. `any_rows` lifts the limit on rows."""
     graph = graph_module.graph
     by_input: dict[tuple[fx.Node, bool, torch.dtype], list[fx.Node]] = defaultdict(list)
     for node in [node for node in graph.nodes if _is_plain_linear(node) and (any_rows or _has_few_rows(node))]:

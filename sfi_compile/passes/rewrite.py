@@ -21,6 +21,7 @@ from sfi_compile.runtime.notices import LEFT_DENSE
 from sfi_compile.torch_private.graphs import example_value
 from sfi_compile.torch_private.tracing import borders_on_graph_break
 
+_GRADIENTS = "gradients are enabled; decode under torch.no_grad()"
 _Matches = dict[LayerName, Site | Refusal]
 
 
@@ -43,12 +44,12 @@ class RewriteResult:
 
 
 def rewrite_attention(gm: fx.GraphModule, config: Config | Mapping[str, Any] | None = None) -> RewriteResult:
-    """Rewrite the decode-time attention in a graph from Dynamo. `gm` itself is never changed."""
+    """Rewrites the decode-time attention in a graph from Dynamo. `gm` itself is never changed."""
     return rewrite_unless(lambda site: None, gm, as_config(config))
 
 
-def rewrite_unless(objection: Callable[[Site], str | None], gm: fx.GraphModule, config: Config) -> RewriteResult:
-    """`objection` may give a reason, from outside the graph, why a site has to stay dense."""
+def rewrite_unless(fallback_reason: Callable[[Site], str | None], gm: fx.GraphModule, config: Config) -> RewriteResult:
+    """Rewrites all attention but the sites for which the caller has a `fallback_reason`, from outside the graph."""
     inputs = gm.graph.find_nodes(op="placeholder")
     if any(example_value(node) is None for node in inputs[:1]):
         raise ValueError("rewrite_attention needs a graph from Dynamo, as a torch.compile backend receives it.")
@@ -71,7 +72,7 @@ def rewrite_unless(objection: Callable[[Site], str | None], gm: fx.GraphModule, 
             skipped.append((layer, str(match)))
         elif number in config.dense_layers:
             skipped.append((layer, LEFT_DENSE))
-        elif reason := "gradients are enabled; decode under torch.no_grad()" if trains else objection(match):
+        elif reason := _GRADIENTS if trains else fallback_reason(match):
             skipped.append((layer, reason))
         else:
             sites[layer] = match
@@ -86,7 +87,7 @@ def rewrite_unless(objection: Callable[[Site], str | None], gm: fx.GraphModule, 
 
 
 def _match(graph: fx.Graph, model_tokens: Tokens | None, is_cut: bool) -> _Matches:
-    """`model_tokens` is None unless the graph is a whole model."""
+    """Each decoding layer's site or refusal. `model_tokens` is None unless the graph is a whole model."""
     matches = {node: _match_one(node, is_cut) for node in attention_nodes(graph)}
     # Beside a layer that decodes, none is prefill.
     if not any(isinstance(match, Site) for match in matches.values()):

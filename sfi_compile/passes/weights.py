@@ -13,7 +13,7 @@ _ACTIVATION_TERMS = ("act_quant_kwargs", "act_pre_scale")
 
 
 def is_8_bit(weight: Any) -> bool:
-    """True if torchao's linear layer would multiply by codes and scales, and leave the activations as they are."""
+    """Whether torchao's linear layer would multiply by codes and scales, and leave the activations as they are."""
     dtype = _QUANTISED.get(f"{type(weight).__module__}.{type(weight).__name__}")
     if dtype is None or any(getattr(weight, name, None) is not None for name in _ACTIVATION_TERMS):
         return False

@@ -64,7 +64,7 @@ class FrameCompiler:
 
 
 def _guard_global_hooks(guards: Any) -> None:
-    """Dynamo never guards those that apply to all modules."""
+    """Guards the hooks that apply to all modules, which Dynamo never does."""
     before, after = global_hooks()
     traced = [*before, *after]
     guards.root.add_lambda_guard(lambda _: [*before, *after] == traced, ["the global hooks are unchanged"], None)
@@ -84,7 +84,7 @@ def _note_recompile(streak: _Streak, frame: Any) -> None:
 
 
 def _failed_guard(guards: Any, frame: Any) -> str:
-    """Empty if the graph is gone, or if its guards hold and it was only compiled with other options."""
+    """The guard that fails. It is empty if the graph is gone, or was only compiled with other options."""
     try:
         if guards is None or guards.check(frame.f_locals):
             return ""

@@ -35,7 +35,7 @@ def is_data_attribute(node: fx.Node) -> bool:
 
 
 def is_builtin_op(target: Any) -> bool:
-    """True for torch's own among the entries of `torch.ops`."""
+    """Whether it is one of torch's own among the entries of `torch.ops`."""
     if isinstance(target, private("torch._ops:HigherOrderOperator")):
         return target is getattr(torch.ops.higher_order, target.name(), None)
     return bool(_overloads(target)) and str(target).startswith("aten.")
@@ -89,7 +89,7 @@ def has_data_dependent_sizes(graph: fx.Graph) -> bool:
 
 
 def changes_modes(node: fx.Node) -> bool:
-    """True for a switch, such as that of gradients, that nothing in the graph ties to the one that undoes it."""
+    """Whether it is a switch, such as that of gradients, that nothing in the graph ties to the one that undoes it."""
     name, module = (str(getattr(node.target, each, "")) for each in ("__name__", "__module__"))
     return module.startswith("torch") and name.lstrip("_").startswith(("set_", "push_", "pop_", "vmap_"))
 

@@ -16,13 +16,13 @@ _missing: list[MissingName] = []
 
 
 def check_hooks() -> None:
-    """Without them, the backend could be silently wrong or silently dense."""
+    """Raises if the hooks are missing. Without them, the backend could be silently wrong or silently dense."""
     if _missing:
         raise _missing[0]
 
 
 def check_frame_compiler() -> None:
-    """While Dynamo compiles for the backend."""
+    """Checks, while Dynamo compiles for the backend, that it does so through our hook."""
     check_hooks()
     if private("torch._dynamo.config").skip_nnmodule_hook_guards:
         problem = "The sfi backend was reached without its hook in torch.compile"
@@ -36,7 +36,7 @@ def _turn_off(error: Exception) -> None:
 
 
 def register_backend(name: str, backend: Callable[..., Any]) -> None:
-    """Register, whether this import came from the user or from Dynamo loading the entry point."""
+    """Registers the backend, whether this import came from the user or from Dynamo loading the entry point."""
     try:
         # In the second case Dynamo already lists the name, and registers it itself; twice would assert.
         listed, loaded = (private(f"torch._dynamo.backends.registry:{each}") for each in ("_BACKENDS", "_COMPILER_FNS"))
@@ -52,7 +52,7 @@ def hook_torch_compile(
     make_methods: Callable[..., dict[str, Callable[..., Any]]],
     generating_part: Callable[[torch.nn.Module], torch.nn.Module | None],
 ) -> None:
-    """Close the gaps through which something compiled with `backend` would run dense. Other backends see no change.
+    """Closes the gaps through which something compiled with `backend` would run dense. Others see no change.
 
     `settle_options` gets the backend's keywords as soon as `torch.compile` is called, and returns the options to keep.
     `make_methods` gets a module, its compiled call, and a function that gives any other module's. It returns the

@@ -13,7 +13,7 @@ _Result = TypeVar("_Result")
 
 
 def run_under(mode: TorchFunctionMode, work: Callable[[], _Result]) -> _Result:
-    """As in a `with` block, but Ctrl-C cannot leave the mode on, where it would take every later attention."""
+    """Runs `work` as in a `with` block, but Ctrl-C cannot leave the mode on, where it would take later attention."""
     if torch.compiler.is_compiling():
         with mode:
             return work()

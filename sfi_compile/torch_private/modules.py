@@ -17,7 +17,7 @@ _BACK_TO_SELF = re.compile(r"(^|\.)\w+(\.func|\.__wrapped__)*\.(__self__|args\[0
 
 
 def calling_frames() -> Iterator[FrameType]:
-    """Innermost first."""
+    """The frames that this thread is in, innermost first."""
     frame: FrameType | None = sys._getframe()
     while frame := frame.f_back if frame else None:
         yield frame
@@ -33,7 +33,7 @@ def module_calls() -> Iterator[tuple[torch.nn.Module, tuple, dict[str, Any]]]:
 
 
 def uncompiled_path(module_path: str) -> str:
-    """As it would be if no module on the way had been wrapped by `torch.compile`, or reached through its method."""
+    """The path as if no module on the way had been wrapped by `torch.compile`, or reached through its method."""
     parts = _BACK_TO_SELF.sub("", module_path).split(".")
     return ".".join(part for part in parts if part not in ("_orig_mod", ""))
 
@@ -46,7 +46,7 @@ def stand_in(module: torch.nn.Module, call: Callable[..., Any] | None) -> Any:
 
 
 def replace_child(clone: torch.nn.Module, name: str, child: torch.nn.Module) -> None:
-    """In a stand-in alone, which shares its table of children with the original."""
+    """Replaces a child in a stand-in alone, which until then shares its table of children with the original."""
     vars(clone)["_modules"] = {**clone._modules, name: child}
 
 
@@ -65,12 +65,12 @@ def with_replaced(model: torch.nn.Module, by_path: dict[str, torch.nn.Module]) -
 
 
 def devices_of(modules: Iterable[torch.nn.Module]) -> set[torch.device]:
-    """Of their own parameters. It is several times quicker than `parameters()`."""
+    """The devices of the modules' own parameters. It is several times quicker than `parameters()`."""
     return {each.device for module in modules for each in module._parameters.values() if each is not None}
 
 
 def parts_of(module: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any], list[Any]]:
-    """Its own children, what a checkpoint holds of it, its other attributes, and its forward hooks."""
+    """A module's own children, what a checkpoint holds of it, its other attributes, and its forward hooks."""
     weights, others = module._parameters, {name: each for name, each in vars(module).items() if name not in _BUILT_IN}
     for name, buffer in module._buffers.items():
         if name in module._non_persistent_buffers_set:
@@ -81,12 +81,12 @@ def parts_of(module: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any
 
 
 def global_hooks() -> list[dict[int, Any]]:
-    """torch's own tables of those that run before and after every module."""
+    """Torch's own tables of the hooks that run before and after every module."""
     return [private(f"torch.nn.modules.module:_global_forward_{kind}") for kind in ("pre_hooks", "hooks")]
 
 
 def without_hooks(module: torch.nn.Module) -> Any:
-    """A stand-in for it and all its modules, whose calls go straight to their `forward`."""
+    """A stand-in for a module and all inside it, whose calls go straight to their `forward`."""
     clone = stand_in(module, None)
     children = {name: None if child is None else without_hooks(child) for name, child in module._modules.items()}
     own = weakref.proxy(clone)  # a cycle would keep the weights until a collection
@@ -95,14 +95,14 @@ def without_hooks(module: torch.nn.Module) -> Any:
 
 
 def identity_of(module: torch.nn.Module) -> tuple[int, int]:
-    """It is the same for a stand-in, and changes if the module gets another forward."""
+    """A key that a module shares with its stand-ins, and that changes if the module gets another forward."""
     return id(module._parameters), id(vars(module).get("forward") or type(module).forward)
 
 
 def compile_along(
     inner: torch.nn.Module, wrapper: torch.nn.Module, wrappers_call: Any, compile_function: Callable[[Any], Any]
 ) -> None:
-    """In `wrapper.generate`, calls of `inner` are compiled for as long as `wrappers_call` is in place."""
+    """Compiles the calls of `inner` in `wrapper.generate`, for as long as `wrappers_call` is in place."""
     if hasattr(inner._compiled_call_impl, "sfi_options"):
         return
     plain, outer, outer_call = inner._call_impl, weakref.ref(wrapper), weakref.ref(wrappers_call)

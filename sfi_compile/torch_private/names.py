@@ -14,7 +14,7 @@ class MissingName(RuntimeError):
 
 @functools.cache
 def private(name: str) -> Any:
-    """`name` is written as `module:attribute`."""
+    """The object of a name that is written as `module:attribute`."""
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError):

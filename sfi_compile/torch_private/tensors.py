@@ -10,23 +10,23 @@ from sfi_compile.torch_private.names import private
 
 
 def have_addresses(values: Sequence[Any], addresses: list[int | None], indices: list[int]) -> bool:
-    """True if each of `indices` names a tensor in `values` at its address. Only torch's CUDA builds have this."""
+    """Whether each of `indices` names a tensor in `values` at its address. Only torch's CUDA builds have this."""
     return private("torch._C:_tensors_data_ptrs_at_indices_equal")(list(values), addresses, indices)
 
 
 def times_written(tensor: Tensor) -> int | None:
-    """Grows with each write to the tensor or a view of it. None if it was made in inference mode, and has no count."""
+    """The count of writes to the tensor and its views, or None for one made in inference mode, which has none."""
     return None if tensor.is_inference() else tensor._version
 
 
 def inner_tensors(tensor: Any) -> list[Tensor]:
-    """Those that hold the data of a subclass, such as a quantised weight. A plain tensor has none."""
+    """The tensors that hold the data of a subclass, such as a quantised weight. A plain tensor has none."""
     names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
     return [getattr(tensor, name) for name in names]
 
 
 def plain_tensors(tensor: Tensor) -> list[Tensor]:
-    """All that hold any of its data."""
+    """All plain tensors that hold any of a tensor's data."""
     if parts := inner_tensors(tensor):
         return [each for part in parts for each in plain_tensors(part)]
     if tensor.layout != torch.strided:
@@ -39,7 +39,7 @@ def bytes_of(tensor: Tensor) -> int:
 
 
 def subclass_settings(tensor: Any) -> Any:
-    """All that such a subclass holds beside its data."""
+    """All that a tensor subclass holds beside its data."""
     return tensor.__tensor_flatten__()
 
 

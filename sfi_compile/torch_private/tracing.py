@@ -16,12 +16,12 @@ def tracing_errors() -> tuple[type[Exception], ...]:
 
 
 def owners_of(node: fx.Node) -> Iterator[Any]:
-    """While Dynamo compiles: the objects through which the traced code reaches a graph input, innermost first."""
+    """The objects through which the code that Dynamo is tracing reaches a graph input, innermost first."""
     return map(_traced_value, _owner_expressions(node))
 
 
 def later_owners_of(node: fx.Node) -> Callable[[], list[Any]]:
-    """The same, as a function to call while the graph runs. Each call of the traced code may have other objects."""
+    """A function that gives `owners_of` while the graph runs. Each call of the traced code may have other objects."""
     expressions, code = list(_owner_expressions(node)), _translator().f_code
     place = code.co_filename, code.co_name
 
@@ -41,13 +41,13 @@ def _owner_expressions(node: fx.Node) -> Iterator[str]:
 
 
 def reads_training_mode() -> bool:
-    """While Dynamo compiles: True if the traced code asked a module whether it is training, and it is."""
+    """Whether the code that Dynamo is tracing asked a module whether it is training, and it is."""
     names = {guard.name for guard in _translator().output.guards}
     return any(_traced_value(name) is True for name in names if name.endswith(".training"))
 
 
 def changed_objects() -> list[str]:
-    """While Dynamo compiles: the Python objects from outside that the traced code changes, as expressions."""
+    """The Python objects from outside that the code that Dynamo is tracing changes, as expressions."""
     effects = _translator().output.side_effects
     kinds = tuple(private(f"torch._dynamo.variables.base:{kind}MutationExisting") for kind in ("Attribute", "Value"))
     # Entering a torch function mode and leaving it again counts as a change to their stack.
@@ -59,7 +59,7 @@ def changed_objects() -> list[str]:
 
 
 def _restores(expression: str, attributes: dict[str, Any] | None) -> bool:
-    """True if all that is stored ends as the constant that it was, like a flag that a call sets and resets."""
+    """Whether all that is stored ends as the constant that it was, like a flag that a call sets and resets."""
     if not attributes or isinstance(owner := _traced_value(expression), Collection):
         return False
     return all(

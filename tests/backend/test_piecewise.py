@@ -1,4 +1,4 @@
-"""Stretches between attentions that are alike compile once, and no others share code."""
+"""Pieces between attentions that are alike compile once, and no others share code."""
 
 import pytest
 import torch

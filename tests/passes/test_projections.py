@@ -74,7 +74,7 @@ def test_a_norm_split_over_two_launches_is_an_rms_norm(rows, size, width, flavou
 @pytest.mark.parametrize(
     ("rows", "size", "widths", "gated"), [(3, 1040, [48], False), (16, 80, [112, 112], True), (40, 48, [64, 16], False)]
 )
-def test_the_kernel_matches_its_twin_on_8_bit_weights(rows, size, widths, gated, stored, dtype):
+def test_the_kernel_matches_its_reference_on_8_bit_weights(rows, size, widths, gated, stored, dtype):
     pytest.importorskip("triton")
     hidden, biases = random(rows, 1, size, dtype=dtype), [random(width, dtype=dtype) for width in widths]
     # Every code but FP8's two NaNs.

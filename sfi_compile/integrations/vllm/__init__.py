@@ -28,7 +28,7 @@ def check_version() -> None:
 
 
 def config_of(options: Any) -> Config:
-    """`options` is what vLLM's config holds for SFI."""
+    """The Config for the `options` that vLLM's config holds for SFI."""
     options = _as_dict(options)
     if "compiler" in options:
         raise ValueError("compiler is not an option in vLLM, which compiles the model itself.")
@@ -49,7 +49,7 @@ def serve_command(flags: list[str]) -> list[str]:
 
 
 def choosing_flags(options: Mapping[str, Any], others: Mapping[str, Any] | None = None) -> list[str]:
-    """`others` is the rest of `additional_config`. vLLM merges dotted flags, but would drop a whole one."""
+    """The flags that choose SFI, and keep the `others` of `additional_config`. vLLM merges only dotted flags."""
     others = dict(others or {})
     options = _as_dict(others.pop(OPTIONS_KEY, None)) | dict(options)
     config_of(options)

@@ -29,7 +29,7 @@ class _Impl:
         private.watch_steps()
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        """The first moment at which the layer exists, and the last before it is compiled."""
+        """Prepares the layer, at the first moment at which it exists and the last before it is compiled."""
         self._dense.process_weights_after_loading(act_dtype)
         if hasattr(self, "_layer"):  # new weights for a running model
             return
@@ -45,7 +45,7 @@ class _Impl:
 
     @property
     def layers(self) -> Layers:
-        """Made in the first pass, in which vLLM measures what memory is left for the cache."""
+        """The worker's layers, made in the first pass, in which vLLM measures the memory left for the cache."""
         if self._layers is None:
             own = [layer for layer in self._engine.layers if isinstance(layer.impl, _Impl)]
             with torch.inference_mode(False):
@@ -86,7 +86,7 @@ class _Builder:
 
     @classmethod
     def get_cudagraph_support(cls, *args: Any) -> Any:
-        """Which rows are SFI's is decided on the host, so a graph cannot hold a mixed step."""
+        """Graphs for uniform steps at most, since the host decides which rows of a mixed step are SFI's."""
         dense: Any = super()
         return min(dense.get_cudagraph_support(*args), private.UNIFORM_GRAPHS, key=lambda support: support.value)
 
@@ -120,7 +120,7 @@ class _Backend:
 
     @classmethod
     def get_preferred_block_size(cls, default_block_size: int) -> int:
-        """The scan is faster if a block of the sketch is in one page."""
+        """The default page size. The scan is faster if a block of the sketch is in one page."""
         dense: Any = super()
         return dense.get_preferred_block_size(BLOCK if cls.centre_dtype else default_block_size)
 
@@ -160,7 +160,7 @@ _BY_NAME = {backend.__name__: backend for backend in _BACKENDS.values()}
 
 
 def __getattr__(name: str) -> Any:
-    """vLLM finds a backend by its name."""
+    """The backend of that name, which is how vLLM finds one."""
     if name != "Backend" and name not in _BY_NAME:
         raise AttributeError(name)
     return _BY_NAME.get(name) or _BACKENDS[private.dense_backend()]

@@ -38,7 +38,7 @@ class _Place(NamedTuple):
 
 
 class _Scales:
-    """Of some layers' FP8 caches, as views take them. New weights bring new ones, and vLLM tells no backend."""
+    """Some layers' FP8 scales, as views take them. New weights bring new ones, and vLLM tells no backend."""
 
     def __init__(self, layers: list[Layer], heads: int) -> None:
         self._layers, self.by_layer = layers, torch.empty(len(layers), 2, heads, device=layers[0].device).float()
@@ -64,7 +64,7 @@ def why_dense(layer: Layer, config: Config, longest: int) -> str | None:
 
 class Layers:
     def __init__(self, engine: Engine, layers: list[Layer]) -> None:
-        """`layers` are those that have this backend. All memory is allocated here."""
+        """Allocates all memory for the `layers` that have this backend."""
         config = config_of(engine.options)
         check_dense_layers(config, engine.last_layer)
         reasons = dict.fromkeys((layer.name for layer in engine.layers), "it has another attention backend")
@@ -135,7 +135,7 @@ class Layers:
             self._monitor.refresh()
 
     def note_call(self, layer: Layer) -> bool:
-        """True if it is the layer's first in this forward pass. The first pass of all comes at vLLM's start."""
+        """Notes a call, and says whether it is the layer's first in this pass. The first pass comes at vLLM's start."""
         if (current := private.forward_pass()) is not self._pass:
             self._pass, self._called = current, set()
         is_first = layer.name not in self._called
@@ -146,7 +146,7 @@ class Layers:
         return is_first
 
     def serves(self, taken: Taken) -> bool:
-        """Beside a prefill, rows that are too short to scan are left to dense attention, which spares many launches."""
+        """Whether SFI attends. Beside a prefill, rows too short to scan stay dense, which spares many launches."""
         return taken.is_all or self._keeps_selection or not self._are_read_whole(taken)
 
     def _are_read_whole(self, taken: Taken) -> bool:
@@ -155,7 +155,7 @@ class Layers:
     def attend(
         self, layer: Layer, taken: Taken, query: Tensor, cache: Tensor, table: Tensor, output: Tensor, is_counted: bool
     ) -> None:
-        """For the rows that are `taken`."""
+        """Writes attention for the rows that are `taken` into `output`."""
         if not self.serves(taken):
             return
         state, number, scales = self.places[layer.name]

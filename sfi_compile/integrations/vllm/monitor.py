@@ -41,7 +41,9 @@ class Monitor:
         self._counters = counters
         self._copies = [each if each.is_cpu else each.cpu().pin_memory() for each in counters]
         stop = threading.Event()
-        threading.Thread(target=_watch, args=(self._copies, interval, stop), name="sfi-monitor", daemon=True).start()
+        threading.Thread(
+            target=_log_shares, args=(self._copies, interval, stop), name="sfi-monitor", daemon=True
+        ).start()
         weakref.finalize(self, stop.set)
 
     def refresh(self) -> None:
@@ -49,7 +51,7 @@ class Monitor:
             copy.copy_(counters, non_blocking=True)
 
 
-def _watch(counters: list[Tensor], interval: float, stop: threading.Event) -> None:
+def _log_shares(counters: list[Tensor], interval: float, stop: threading.Event) -> None:
     before = torch.stack(counters)
     while not stop.wait(interval):
         now = torch.stack(counters)

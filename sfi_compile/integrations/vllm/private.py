@@ -40,16 +40,16 @@ UNIFORM_GRAPHS = AttentionCGSupport.UNIFORM_BATCH
 
 
 def dense_backend() -> Any:
-    """FlashAttention where it can run the model that is being loaded."""
+    """The dense backend to extend: FlashAttention where it can run the model that is being loaded."""
     if (config := get_current_vllm_config_or_none()) is None or not current_platform.is_cuda():
         return TritonAttentionBackend
     model, capability = config.model_config, current_platform.get_device_capability()
-    objections = FlashAttentionBackend.validate_configuration(
+    fallback_reasons = FlashAttentionBackend.validate_configuration(
         head_size=model.get_head_size(), dtype=model.dtype, kv_cache_dtype=config.cache_config.cache_dtype,
         block_size=None, use_mla=False, has_sink=False, use_sparse=False, use_mm_prefix=model.is_mm_prefix_lm,
         use_per_head_quant_scales=False, device_capability=capability, attn_type="decoder",
     )  # fmt: skip
-    return TritonAttentionBackend if objections else FlashAttentionBackend
+    return TritonAttentionBackend if fallback_reasons else FlashAttentionBackend
 
 
 class Engine:
@@ -114,7 +114,7 @@ class Layer:
 
     @property
     def dtypes(self) -> tuple[torch.dtype, torch.dtype]:
-        """Of the queries, and of the cache."""
+        """The queries' dtype and the cache's."""
         is_fp8 = self.module.kv_cache_dtype.startswith("fp8")
         return self.module.act_dtype, current_platform.fp8_dtype() if is_fp8 else self.module.kv_cache_torch_dtype
 
@@ -133,16 +133,16 @@ class Layer:
 
     @property
     def scales(self) -> tuple[Tensor, ...]:
-        """Of an FP8 cache's keys and values. Each has one element, or one for each head."""
+        """The scales of an FP8 cache's keys and values. Each has one element, or one for each head."""
         return (self.module._k_scale, self.module._v_scale) if self.module.kv_cache_dtype.startswith("fp8") else ()
 
     def take_query_rounding(self) -> Callable[[Tensor], Tensor] | None:
-        """With an FP8 cache, the layer rounds its queries for dense attention. From now on the caller does."""
+        """Takes away the rounding of queries that an FP8 cache needs for dense attention, for the caller to do."""
         rounding, self.module.query_quant = self.module.query_quant, None
         return rounding and (lambda query: rounding(query.flatten(1), self.module._q_scale)[0].view(query.shape))
 
     def widen_pages(self, subclass: Callable[[Any], Any], shown: Callable[[Tensor], Tensor]) -> None:
-        """`subclass` turns its backend into one that asks for more room. All that reads its cache sees `shown`."""
+        """Gives it a `subclass` of its backend that asks for more room. All that reads its cache sees `shown`."""
         self.module.attn_backend, bind = subclass(self.module.attn_backend), self.module.bind_kv_cache
         self.module.bind_kv_cache = lambda pages: bind(shown(pages))
 
@@ -178,13 +178,13 @@ def scheduled() -> Scheduled | None:
 
 
 def forward_pass() -> Any:
-    """Another object in each."""
+    """An object that stands for the running forward pass. Each pass has another."""
     return get_forward_context()
 
 
 @functools.cache
 def watch_steps() -> None:
-    """A backend is shown neither the tokens nor whether a step is made up, so the model runner is wrapped."""
+    """Wraps the model runner, since a backend is shown neither the tokens nor whether a step is made up."""
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
     prepare, execute = GPUModelRunner.prepare_inputs, GPUModelRunner.execute_model
@@ -214,7 +214,7 @@ def watch_steps() -> None:
 
 
 def upload(array: np.ndarray, target: Tensor) -> None:
-    """Without waiting for the device."""
+    """Copies the array to `target` without waiting for the device."""
     torch_utils.async_tensor_h2d(array, out=target)
 
 

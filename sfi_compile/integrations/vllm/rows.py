@@ -29,7 +29,7 @@ class Rows:
         self._is_new, self._wants_tokens = np.ones(slots, dtype=bool), wants_tokens
 
     def take(self, step: Scheduled, padded: int) -> Taken | None:
-        """Once a step. A CUDA graph may have `padded` it to more rows."""
+        """SFI's part of a step, to be taken only once. A CUDA graph may have `padded` the step to more rows."""
         # A prompt's last token may come alone, as after a prefix hit. Its row is slow then, and new in the next step.
         self._is_new[step.slots[step.is_prefilling]] = True
         is_single = np.append(step.counts == 1, False)
@@ -52,7 +52,7 @@ class Rows:
         return Taken(self._batch(count), rows, tokens, False, *sizes)
 
     def take_made_up(self, count: int) -> Taken:
-        """Such rows name slots that may be in use. With no length they leave those alone."""
+        """All rows of a made-up step. They name slots that may be in use, and with no length leave those alone."""
         self._columns.zero_()
         return Taken(self._batch(count), slice(0, count), slice(0, count), True, None, 0)
 

@@ -32,7 +32,7 @@ def op_name(node: Any) -> str:
 
 
 def bare_name(node: Any) -> str:
-    """Whoever's function it is. It says what a node resembles, and nothing of what it computes."""
+    """The name of what a node calls, whoever's it is. It says what a node resembles, and not what it computes."""
     if not isinstance(node, fx.Node) or node.op not in ("call_function", "call_method"):
         return ""
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
@@ -53,7 +53,7 @@ def _is_torchs(target: Any) -> bool:
 
 
 def written_by(node: fx.Node) -> list[fx.Node]:
-    """As far as its name, its schema or an `out` tells."""
+    """The arguments that a node changes, as far as its name, its schema or an `out` tells."""
     name = bare_name(node)
     by_name = name.endswith("_") and not name.startswith("__") and node.target not in _READERS
     first = node.args[:1] if by_name or (name and node.target in _WRITERS) else ()

@@ -14,7 +14,7 @@ Factors = tuple[tuple[Any, int], ...]  # numbers, or nodes that hold one, each w
 
 
 class Editor:
-    """Operations on the proxies that it hands out become nodes at the graph's insertion point."""
+    """A copy of a graph. Operations on the proxies that it hands out become nodes at its insertion point."""
 
     def __init__(self, original: fx.GraphModule) -> None:
         self.module, self.copies = copy_graph_module(original)
@@ -72,7 +72,7 @@ class Editor:
         return self.module
 
     def _can_answer(self, node: fx.Node) -> bool:
-        """True if it only asks for sizes that can be had without the tensor."""
+        """Whether the node only asks for sizes that can be had without the tensor."""
         if not asks_size(node):
             return False
         value = example_value(node)

@@ -23,7 +23,7 @@ _writes: weakref.WeakKeyDictionary[fx.Graph, _Writes] = weakref.WeakKeyDictionar
 
 
 def memory_of(node: Any) -> int | None:
-    """The same for a tensor and its views. None for a tensor that only wraps others, and for anything else."""
+    """A number that a tensor shares with its views. A tensor that only wraps others has none, nor has anything else."""
     return id(value.untyped_storage()) if is_plain_tensor(value := example_value(node)) else None
 
 

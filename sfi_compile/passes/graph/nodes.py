@@ -55,7 +55,7 @@ def is_same_view(first: fx.Node, second: fx.Node) -> bool:
 
 
 def skip_no_ops(node: fx.Node) -> fx.Node:
-    """Walk back over calls that return their input unchanged, such as a full slice or a cast to the same dtype."""
+    """The node before any calls that return their input unchanged, such as a full slice or a cast to its dtype."""
     while is_no_op(node):
         node = first_input(node)
     return node
@@ -91,7 +91,7 @@ def is_number(value: Any) -> bool:
 
 
 def is_cast(node: Any) -> bool:
-    """Between the dtypes that the kernels take, on one device. It changes a value by rounding at most."""
+    """Whether it casts between the kernels' dtypes, on one device, and so changes a value by rounding at most."""
     if op_name(node) not in CASTS:
         return False
     values = example_value(node), example_value(first_input(node))
@@ -101,7 +101,7 @@ def is_cast(node: Any) -> bool:
 
 
 def is_reshape(node: Any) -> bool:
-    """True if it holds its input's elements in the same order, casts aside."""
+    """Whether it holds its input's elements in the same order, casts aside."""
     if is_cast(node):
         return True
     if op_name(node) not in (*RESHAPES, "getitem") or not isinstance(example_value(node), Tensor):
@@ -125,19 +125,19 @@ def asks_size(node: fx.Node) -> bool:
 
 
 def is_pure(node: fx.Node) -> bool:
-    """True for common operations that have no effect but their result. A list, since many others do have one."""
+    """Whether it is a common operation with no effect but its result. They are listed, since many others have one."""
     return op_name(node) in _PURE and "out" not in node.kwargs and not node.meta.get("unbacked_bindings")
 
 
 def is_used(node: fx.Node, apart_from: Container[fx.Node] = ()) -> bool:
-    """True if anything but its size matters to a node outside `apart_from`."""
+    """Whether anything but its size matters to a node outside `apart_from`."""
     return any(
         not (user in apart_from or asks_size(user)) and (not is_pure(user) or is_used(user)) for user in node.users
     )
 
 
 def ancestors_of(node: fx.Node) -> set[fx.Node]:
-    """Itself included."""
+    """The node, and all from which it is computed."""
     found, pending = {node}, [node]
     while pending:
         new = set(pending.pop().all_input_nodes) - found

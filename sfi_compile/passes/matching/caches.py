@@ -1,4 +1,4 @@
-"""From attention's K or V to the cache that holds it, and the write that extends it."""
+"""Finds the cache that holds attention's K or V, and the write that extends it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -53,19 +53,19 @@ class Cache:
 
     @property
     def is_written(self) -> bool:
-        """In this graph."""
+        """Whether this graph writes it."""
         return self.appended is not None or bool(self.writes)
 
 
 class FirstToken(Refusal):
-    """The cache is created in this graph, as in the prefill of a one-token prompt."""
+    """A refusal because the cache is created in this graph, as in the prefill of a one-token prompt."""
 
     def __init__(self) -> None:
         super().__init__("it attends to no position from an earlier step")
 
 
 def find_cache(operand: Operand, needed_at: fx.Node) -> Cache:
-    """`needed_at` is where the rewritten graph will read it."""
+    """The cache that an operand comes from, which the rewritten graph will read at `needed_at`."""
     path = path_to(operand.node)
     if not is_plain_tensor(stored := example_value(path[0])) or stored.dtype not in DTYPES:
         raise Refusal("the cache is not a plain float16, bfloat16 or float32 tensor, as when it is quantised")
@@ -94,7 +94,7 @@ def find_cache(operand: Operand, needed_at: fx.Node) -> Cache:
 
 
 def may_rewrite_old_positions(caches: Sequence[Cache]) -> bool:
-    """True unless the graph writes no more to their memory than one position for each."""
+    """Whether the graph may write more to the caches' memory than one position for each."""
     distinct: list[Cache] = []
     for cache in caches:
         if cache.writes and not any(is_same_view(cache.view.source, each.view.source) for each in distinct):
@@ -106,7 +106,7 @@ def may_rewrite_old_positions(caches: Sequence[Cache]) -> bool:
 
 
 def _lineage(node: fx.Node) -> list[fx.Node]:
-    """From the node that owns `node`'s memory, through the views of it, to `node`."""
+    """The nodes from the one that owns `node`'s memory, through the views of it, to `node`."""
     lineage = [node]
     while op_name(view := lineage[-1]) and isinstance(source := first_input(view), fx.Node):
         if op_name(source) in ("unbind", "chunk", "split") and share_memory(view, first_input(source)):
@@ -174,12 +174,12 @@ def _slices(node: fx.Node) -> list[slice]:
 
 def _index(node: fx.Node) -> list[Any]:
     """What a node picks of each axis of its input, from the first on."""
-    if op_name(node) != "getitem" or not (rank := len(shape_of(node.args[0]))):
+    if op_name(node) != "getitem" or not (ndim := len(shape_of(node.args[0]))):
         return []
     entries = [
         entry for entry in (node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]) if entry is not None
     ]
-    whole = [slice(None)] * (rank - len(entries) + 1)
+    whole = [slice(None)] * (ndim - len(entries) + 1)
     return [part for entry in entries for part in (whole if entry is Ellipsis else [entry])]
 
 

@@ -12,7 +12,7 @@ _ROOT = re.compile(r"^[LG]\['\w+'\](\[[^\]]*\])*\.?")
 
 
 def name_layers(nodes: list[fx.Node]) -> dict[fx.Node, LayerName]:
-    """By module path, with a layer's place among `nodes` where that is not enough."""
+    """Each node's name: its module's path, with its place among `nodes` where that is not enough."""
     paths = [_module_path(node) for node in nodes]
     return {
         node: LayerName(path, None if paths.count(path) == 1 else place)
@@ -21,7 +21,7 @@ def name_layers(nodes: list[fx.Node]) -> dict[fx.Node, LayerName]:
 
 
 def number_layers(names: list[LayerName]) -> list[int]:
-    """For a graph that shows all layers: the first number that differs between their paths, or else their places."""
+    """The numbers of all a model's layers: the first that differs between their paths, or else their places."""
     numbers = [[int(part) for part in name.path.split(".") if part.isdigit()] for name in names]
     if not all(numbers) or any(name.place is not None for name in names):
         return list(range(len(names)))
@@ -30,7 +30,7 @@ def number_layers(names: list[LayerName]) -> list[int]:
 
 
 def cache_index(cache: fx.Node) -> int | None:
-    """A layer compiled on its own may still show its number, as the index of its cache in a list."""
+    """The index of a cache in a list, by which a layer that is compiled on its own may still show its number."""
     indices = re.findall(r"\.\w+\[(\d+)\]", input_expression(cache))
     return int(indices[-1]) if indices else None
 

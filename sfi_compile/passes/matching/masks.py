@@ -27,12 +27,12 @@ class Values(Protocol):
     def dtype(self) -> torch.dtype: ...
 
     def identity(self) -> Hashable:
-        """Equal for layers whose values are."""
+        """A key that is equal for layers whose values are."""
 
     def varies_by_head(self, rows: Any) -> bool: ...
 
     def build(self, editor: Editor, rows: Any, query_heads: Any) -> fx.Proxy:
-        """Broadcastable to [B, H * G, 1, T]."""
+        """The values in the new graph, broadcastable to [B, H * G, 1, T]."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Broadcast:
 
 @dataclass(frozen=True)
 class Term:
-    """Float values are added, and bool ones say which positions to keep. `negates` subtracts or drops instead."""
+    """One part of a mask. Floats are added, and bools say which positions to keep. `negates` subtracts or drops."""
 
     values: Values
     negates: bool = False
@@ -87,7 +87,7 @@ def identity_of_mask(terms: Sequence[Term]) -> Hashable:
 
 
 def identity_of(value: Any, reader: fx.Node, depth: int = _COMPARED_DEPTH) -> Hashable:
-    """Equal for values that are computed alike from the same tensors, as when each layer slices one mask anew."""
+    """A key that is equal for values computed alike from the same tensors, as when each layer slices one mask anew."""
     if isinstance(value, slice):
         value = ("slice", value.start, value.stop, value.step)
     if isinstance(value, list | tuple):

@@ -52,7 +52,7 @@ class View:
 
 
 def path_to(node: fx.Node) -> list[fx.Node]:
-    """From the earliest tensor whose elements `node` only moves, repeats or scales, to `node`."""
+    """The nodes from the earliest tensor whose elements `node` only moves, repeats or scales, to `node`."""
     path = [node]
     while _moves(path[-1]) or _scales(path[-1]):
         path.append(first_input(path[-1]))
@@ -134,7 +134,7 @@ def _after(node: fx.Node, axes: list[_Axis]) -> list[_Axis] | None:
 
 
 def _permutation(node: fx.Node) -> list[int]:
-    """Found by running the node on a tensor whose sizes number its axes."""
+    """The node's order of axes, found by running it on a tensor whose sizes number them."""
     numbered = torch.empty(tuple(range(len(shape_of(node)))), device="meta")
     source = first_input(node)
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: numbered if each is source else _integer(each))
@@ -154,7 +154,7 @@ def _repeated(factors: _Axis, size: Any, is_tiled: bool = False) -> _Axis:
 
 
 def _regrouped(axes: list[_Axis], shape: tuple[Any, ...]) -> list[_Axis] | None:
-    """None if the new shape would split a factor."""
+    """The factors as the axes of a new shape, or None if that would split one."""
     factors = (factor for axis in axes for factor in axis)
     regrouped = []
     for size in shape:

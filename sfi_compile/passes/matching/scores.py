@@ -72,7 +72,7 @@ class Scores:
 
 
 def read_scores(node: Any, reader: fx.Node, product: fx.Node | None = None) -> Scores:
-    """`node` as `reader` sees it. `product` is where to stop, if not at a matrix product."""
+    """The scores in `node` as `reader` sees them, read back to `product`, or else to a matrix product."""
     if product is not None and node is product:
         return Scores((node,))
     changes = [write for write in writes_to(node, "the scores") if node < write < reader]
@@ -83,7 +83,7 @@ def read_scores(node: Any, reader: fx.Node, product: fx.Node | None = None) -> S
     name = _SYNONYMS.get(name, name)
 
     def earlier(*choices: Any) -> tuple[Scores, Any]:
-        """Those of the first choice that holds scores, and the other choice."""
+        """The scores of the first choice that holds some, and the other choice."""
         refusals = []
         for source, other in zip(choices, choices[::-1], strict=True):
             if isinstance(example_value(source), torch.Tensor) and _holds_as_many(source, step, name):
@@ -115,7 +115,7 @@ def check_arguments(step: fx.Node, name: str) -> None:
 
 
 def _is_scratch(node: fx.Node) -> bool:
-    """True if nobody would miss a write to it."""
+    """Whether nobody would miss a write to the node."""
     is_own = node.op != "placeholder" and not any(share_memory(node, each) for each in node.all_input_nodes)
     return is_own and len(node.users) == 1
 
@@ -249,7 +249,7 @@ def _where(node: fx.Node, earlier: _Earlier) -> Scores:
 
 
 def _floor(node: fx.Node, earlier: _Earlier) -> Scores:
-    """One as low as a mask only keeps a sum of masks finite."""
+    """The scores after a floor as low as a mask, which only keeps a sum of masks finite."""
     floor = _masking_score(argument(node, 1, "min", node.kwargs.get("other")))
     if argument(node, 2, "max") is not None or floor is None:
         raise _unknown(node)

@@ -43,7 +43,7 @@ def attention_nodes(graph: fx.Graph) -> list[fx.Node]:
 
 
 def query_count(node: fx.Node) -> Any:
-    """More than 1 is prefill, unless the query heads of a group pose as tokens."""
+    """The number of queries. More than 1 is prefill, unless the query heads of a group pose as tokens."""
     return shape_of(node if bare_name(node) in SOFTMAXES else argument(node, 0, "query"))[-2]
 
 
@@ -52,7 +52,7 @@ def has_one_key(node: fx.Node) -> bool:
 
 
 def match_site(node: fx.Node, may_be_written_earlier: bool) -> Site:
-    """Raises `Refusal`. A cache `may_be_written_earlier` if a graph break lies in between."""
+    """The node's site, or else it raises `Refusal`. A cache `may_be_written_earlier`, before a graph break."""
     check_is_torchs(node)
     if op_name(node) in SOFTMAXES:
         spelling = read_softmax(node)

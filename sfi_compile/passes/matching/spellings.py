@@ -47,14 +47,14 @@ class Spelling:
 
 
 def fused_spelling(node: fx.Node, result: fx.Node, scores: Scores, has_default_scale: bool) -> Spelling:
-    """Of a node that takes Q, K and V as SDPA does."""
+    """The spelling of a node that takes Q, K and V as SDPA does."""
     query, key, value = (argument(node, index, name) for index, name in enumerate(("query", "key", "value")))
     leading = shape_of(result)[:-1]
 
     def operand(tensor: fx.Node) -> Operand:
-        rank = len(shape_of(tensor))
-        axes = [axis if axis >= 0 else None for axis in range(rank - 1 - len(leading), rank - 2)]
-        return Operand(tensor, node, leading, (*axes, None), rank - 2, rank - 1)
+        ndim = len(shape_of(tensor))
+        axes = [axis if axis >= 0 else None for axis in range(ndim - 1 - len(leading), ndim - 2)]
+        return Operand(tensor, node, leading, (*axes, None), ndim - 2, ndim - 1)
 
     keys, values = operand(key), operand(value)
     return Spelling(result, query, keys, values, scores, (node, result), has_default_scale=has_default_scale)
@@ -76,7 +76,7 @@ def read_sdpa(node: fx.Node) -> Spelling:
 
 
 def path_to_product(node: fx.Node, hops: int = _MOST_HOPS) -> list[fx.Node] | None:
-    """From a softmax to the matrix product that it feeds. That tells attention's from a router's or a sampler's."""
+    """The nodes from a softmax to the matrix product that it feeds. A router's or a sampler's feeds none."""
     for user in node.users if hops else ():
         if bare_name(user) in PRODUCTS:
             return [node, user]
@@ -134,7 +134,7 @@ def _drops_sink(node: fx.Node, is_first: bool) -> bool:
 
 def _labelled(product: fx.Node) -> tuple[list[tuple[fx.Node, _Labels]], _Labels]:
     """A product's two operands with their labels, and its result's."""
-    rank = len(shape_of(product))
+    ndim = len(shape_of(product))
     if op_name(product) == "einsum":
         equation, *nodes = product.args
         nodes = list(nodes[0]) if len(nodes) == 1 and isinstance(nodes[0], list | tuple) else nodes
@@ -145,15 +145,15 @@ def _labelled(product: fx.Node) -> tuple[list[tuple[fx.Node, _Labels]], _Labels]
         terms = ["...mk", "...kn", "...mn"]
     if len(nodes) != 2 or len(terms) != 3:
         raise Refusal(_PRODUCT)
-    ranks = (*(len(shape_of(node)) for node in nodes), rank)
-    *labels, result = (_labels(term, rank) for term, rank in zip(terms, ranks, strict=True))
+    ndims = (*(len(shape_of(node)) for node in nodes), ndim)
+    *labels, result = (_labels(term, ndim) for term, ndim in zip(terms, ndims, strict=True))
     return list(zip(nodes, labels, strict=True)), result  # type: ignore[arg-type]
 
 
-def _labels(term: str, rank: int) -> _Labels:
+def _labels(term: str, ndim: int) -> _Labels:
     before, _, after = term.partition("...")
-    labels = [*before, *range(len(before) + len(after) - rank, 0), *after]
-    if not len(set(labels)) == len(labels) == rank:
+    labels = [*before, *range(len(before) + len(after) - ndim, 0), *after]
+    if not len(set(labels)) == len(labels) == ndim:
         raise Refusal(_PRODUCT)
     return labels
 

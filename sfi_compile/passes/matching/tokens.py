@@ -19,7 +19,7 @@ class Tokens:
 
 
 def find_tokens(graph: fx.Graph) -> Tokens | None:
-    """Positions can feed an embedding too. Tokens are those whose table matches the logits, or else come first."""
+    """The ids whose table matches the logits, or else that come first, since positions can feed an embedding too."""
     output_widths = [shape_of(output)[-1:] for output in outputs_of(graph)]
     candidates = []
     for node in graph.nodes:
@@ -36,7 +36,7 @@ def find_tokens(graph: fx.Graph) -> Tokens | None:
 
 
 def _as_fed(ids: fx.Node) -> fx.Node:
-    """A table that is split between processes is given ids that are wrapped, or shifted and masked."""
+    """The ids as they came in. A table that is split between processes gets them wrapped, or shifted and masked."""
     inputs = [node for node in ancestors_of(ids) if node.op == "placeholder" and shape_of(node)]
     if len(inputs) != 1 or write_count(inputs[0]) or not equal(shape_of(inputs[0]), shape_of(ids)):
         return ids
@@ -44,7 +44,7 @@ def _as_fed(ids: fx.Node) -> fx.Node:
 
 
 def _is_added_to_an_input(node: fx.Node) -> bool:
-    """As a position embedding is, when the caller passes embeddings instead of ids."""
+    """Whether it is added to an input, as a position embedding is when the caller passes embeddings instead of ids."""
     return any(
         (op_name(user) == "add" and any(other.op == "placeholder" for other in user.all_input_nodes))
         or (op_name(user) == "to" and _is_added_to_an_input(user))
