@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,13 +26,6 @@ from sfi_compile.decode.settings import Settings
 from sfi_compile.models.features.media import has_placeholders
 from sfi_compile.models.hf_generate.generation import penalised_ids
 from sfi_compile.models.makeup import Makeup
-
-
-@runtime_checkable
-class SlowStepListener(Protocol):
-    """A streamer that is told, before each token, what share of heads was slow in its step."""
-
-    def note_slow_share(self, share: float) -> None: ...
 
 
 class Call:
@@ -121,12 +114,10 @@ class Call:
         self, prompts: list[Prompt], settings: Settings, penalised: Tensor, first_logits: Tensor
     ) -> tuple[list[Prompt], list[bool]]:
         """Returns the prompts with their new tokens, and whether a token or a criterion has ended each."""
-        decoder, cache, listens = (
-            self._request.decoder,
-            self._request.cache,
-            isinstance(self._streamer, SlowStepListener),
-        )
-        room, hooks = decoder.room_after(max(map(len, prompts))), Hooks(logs_slow_share=listens)
+        decoder, cache = self._request.decoder, self._request.cache
+        room = decoder.room_after(max(map(len, prompts)))
+        # Such a streamer is told, before each token, what share of heads was slow in its step.
+        hooks = Hooks(logs_slow_share=hasattr(self._streamer, "note_slow_share"))
         loop = Loop(replace(self._request, settings=settings), prompts, first_logits.shape[1], hooks)
         driver = run_synchronously if self._request.rules.processes else run_overlapped
         cache.unsettle(slice(None))
@@ -134,12 +125,11 @@ class Call:
             with closing(loop.columns(driver, penalised, first_logits)) as produced:
                 for column in produced:
                     if len(self.columns) - settings.made == room:
-                        problem = (
-                            f"The sequence has passed the {decoder.position_limit} positions that the model is made for"
-                        )
-                        warnings.warn(f"{problem}, so what follows may be nonsense.", SFIWarning, stacklevel=6)
+                        limit = f"the {decoder.position_limit} positions that the model is made for"
+                        message = f"The sequence has passed {limit}, so what follows may be nonsense."
+                        warnings.warn(message, SFIWarning, stacklevel=6)
                     self.columns.append(column)
-                    if listens:
+                    if hooks.logs_slow_share:
                         self._streamer.note_slow_share(column.slow_share)
                     if self._streamer is not None:
                         self._streamer.put(column.tokens)

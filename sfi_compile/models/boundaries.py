@@ -48,6 +48,8 @@ def table_from_tokenizer(tokenizer: Any, device: torch.device) -> BoundaryTable:
 
 def _token_bytes(tokenizer: Any) -> list[bytes]:
     """Each id's bytes. Decoding ids one by one would lose those of split characters."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
     if not hasattr(tokenizer, "convert_ids_to_tokens"):
         raise ValueError(f"The pass alone needs a tokenizer object, not the name {tokenizer!r}.")
     if hasattr(getattr(tokenizer, "tokenizer", None), "instruct_tokenizer"):
@@ -55,7 +57,7 @@ def _token_bytes(tokenizer: Any) -> list[bytes]:
     vocabulary = tokenizer.get_vocab()
     added = tokenizer.get_added_vocab()
     byte_level = "\n" in tokenizer.convert_tokens_to_string(["a", "Ċ", "a"])
-    alphabet = _byte_level_alphabet()
+    alphabet = {char: byte for byte, char in bytes_to_unicode().items()}
     tokens = [b""] * (max(vocabulary.values()) + 1)
     for piece, index in vocabulary.items():
         if isinstance(piece, bytes):
@@ -80,10 +82,3 @@ def _mistral_token_bytes(tokenizer: Any) -> list[bytes]:
 def _sentencepiece_bytes(piece: str) -> bytes:
     match = _BYTE_TOKEN.fullmatch(piece)
     return bytes.fromhex(match[1]) if match else piece.replace("▁", " ").encode(errors="replace")
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a visible Latin-1 byte as itself, and numbers the others from U+0100 on."""
-    visible = [byte for byte in range(256) if chr(byte).isprintable() and not chr(byte).isspace()]
-    hidden = [byte for byte in range(256) if byte not in visible]
-    return {chr(byte): byte for byte in visible} | {chr(256 + rank): byte for rank, byte in enumerate(hidden)}

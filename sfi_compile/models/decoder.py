@@ -2,14 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sfi_compile.models.config import cache_argument, check_prompt_length, position_limit, room_after, rope_variants
-from sfi_compile.models.features.experts import copies_experts, experts_for_decoding, unread_expert_bytes
+from sfi_compile.models.features.experts import unread_expert_bytes
 from sfi_compile.models.features.recurrent import TokenByToken, states_in
 from sfi_compile.models.features.rotary import Rotary
 from sfi_compile.models.probe.reader import Reader
@@ -52,8 +51,6 @@ class Decoder:
         if getattr(adapter, "alora_invocation_tokens", None):
             raise Unsupported("its adapter acts only after certain tokens, which a step does not see")
         self.arguments = set(inspect.signature(self.inner.forward).parameters)
-        self._takes_positions = "position_ids" in self.arguments
-        self._keeps_logits = "logits_to_keep" in self.arguments
         self.cache_argument = cache_argument(self.inner)
         table = self.model.get_input_embeddings()
         if not hasattr(table, "weight"):
@@ -80,7 +77,7 @@ class Decoder:
         self.rotary = Rotary(self.config, self._modules)
         self.runner = with_replaced(self._called, self.rotary.stand_ins)
         modules = list(self._modules.values())
-        self.spec = spec_of(self.runner, self.embedding, modules, self._call, self._takes_positions)
+        self.spec = spec_of(self.runner, self.embedding, modules, self._call, "position_ids" in self.arguments)
         self._follows_products = self.spec.has_spelled_out
         mixers = {path: TokenByToken(self._modules[path], keys) for path, keys in self.spec.mixers.items()}
         self._verifier = with_replaced(self.runner, dict(mixers) if self.spec.can_verify else {})
@@ -95,10 +92,6 @@ class Decoder:
         is_shared = self.embedding is self.output_weight
         weights = (weight for weight in self.model.parameters() if weight is not self.embedding or is_shared)
         return sum(map(bytes_of, weights)) - unread_expert_bytes(self.model)
-
-    @property
-    def copies_experts(self) -> bool:
-        return copies_experts(self.model)
 
     def room_after(self, prompt_length: int) -> int | None:
         """How many tokens can follow within the positions that the model is made for."""
@@ -118,9 +111,6 @@ class Decoder:
             raise Unsupported("its recurrent state cannot be rolled back after a rejected draft")
         return logits, [torch.stack(history[key]) for key in keys]
 
-    def tuned_for_decoding(self) -> AbstractContextManager:
-        return experts_for_decoding(self.model)
-
     def _feed(self, model: Any, fed: Tensor, given: Pass, keep: int | Tensor) -> tuple[Tensor, Mapping[Any, Any]]:
         feed = self._new_feed(self.spec, given.attend, given.cache_layers, given.length, fed.shape[1])
         reader = Reader(feed, self._follows_products)
@@ -133,12 +123,10 @@ class Decoder:
         if torch.compiler.is_compiling():  # or transformers would build its own from the cache
             mask = torch.ones(rows, 1, width, width, dtype=torch.bool, device=fed.device).tril()
         keywords = {"inputs_embeds" if fed.dim() == 3 else "input_ids": fed, self.cache_argument: cache}
-        if self._takes_positions:
-            keywords["position_ids"] = positions
-        if self._keeps_logits:
-            keywords["logits_to_keep"] = keep
+        optional = {"position_ids": positions, "logits_to_keep": keep}
+        keywords |= {name: value for name, value in optional.items() if name in self.arguments}
         logits = model(attention_mask=mask, use_cache=True, return_dict=True, **keywords).logits
-        return logits if self._keeps_logits or isinstance(keep, int) else logits[:, keep]
+        return logits if "logits_to_keep" in keywords or isinstance(keep, int) else logits[:, keep]
 
 
 def _drops_out(module: torch.nn.Module) -> bool:

@@ -20,6 +20,7 @@ from sfi_compile.decode.prompts import Prompt
 from sfi_compile.decode.request import Request
 from sfi_compile.decode.speculative.costs import DENSE
 from sfi_compile.decode.speculative.drafter import Drafter, drafting_config
+from sfi_compile.models.features.experts import experts_for_decoding
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Loop:
                 engine.extras.bind(decoder, cache, self._prompts, self._steps)
                 stack.callback(self.replays.finish)
                 stack.callback(engine.extras.release, cache)
-                stack.enter_context(decoder.tuned_for_decoding())
+                stack.enter_context(experts_for_decoding(decoder.model))
                 self._warm_up()
                 engine.rounds.begin(self.request.settings, self.transcript, ids)
                 yield from driver(self, first_logits[:, None])

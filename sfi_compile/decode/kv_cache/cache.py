@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,7 +27,6 @@ FP8 = torch.float8_e4m3fn
 RING_ROOM = 16  # positions beyond its window, for a draft
 Kept = list[tuple[int, int]]  # for each new row: an old row, and how many of its first positions
 _Copier = Callable[[Tensor, Tensor], Tensor]
-_Result = TypeVar("_Result")
 
 
 class _Pool(NamedTuple):
@@ -141,7 +140,7 @@ class Cache:
             held = [codes.float() * own[:, None] for codes, own in zip(held, scales, strict=True)]
         return [each.flatten(1) for each in held]
 
-    def use(self, work: Callable[[], _Result]) -> _Result:
+    def use(self, work: Callable[[], None]) -> None:
         """Runs it while other threads wait. If it fails, the room that it made is given back."""
         with self._lock:
             # The stack says so, since an interrupt could leave a flag set.
@@ -151,7 +150,7 @@ class Cache:
             self._recover()
             pages = self.page_table.pages
             try:
-                return work()
+                work()
             except BaseException:
                 self._recover()
                 if 0 < pages < self.page_table.pages and self._rows:

@@ -20,6 +20,7 @@ from sfi_compile.decode.speculative.planner import WIDTHS, Planner, RoundPlan
 from sfi_compile.decode.speculative.tally import Tally
 from sfi_compile.kernels.linear import PROJECTED_ROWS
 from sfi_compile.models.decoder import Decoder
+from sfi_compile.models.features.experts import copies_experts
 from sfi_compile.runtime.state import budget_of
 
 _WIDEST_WITH_EXPERTS = 4  # bounds the memory that their copies take
@@ -49,7 +50,7 @@ def _widths_for(decoder: Decoder) -> tuple[int, ...]:
     if decoder.spec.mixers:
         return (_RECURRENT_WIDTH,) if decoder.spec.can_verify else ()
     widest = RING_ROOM if any(store.window for store in decoder.spec.stores) else WIDTHS[-1]
-    return tuple(each for each in WIDTHS if each <= (_WIDEST_WITH_EXPERTS if decoder.copies_experts else widest))
+    return tuple(each for each in WIDTHS if each <= (_WIDEST_WITH_EXPERTS if copies_experts(decoder.model) else widest))
 
 
 class Drafter:

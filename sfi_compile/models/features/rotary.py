@@ -52,10 +52,7 @@ class Rotary:
                 self._run(use, like, each, self.longest + span[-1] + 1)
                 for each, span in zip(positions, spans, strict=True)
             ]
-            is_one = isinstance(parts[0], Tensor)
-            tables[use] = (
-                torch.cat(parts, 1) if is_one else tuple(torch.cat(each, 1) for each in zip(*parts, strict=True))
-            )
+            tables[use] = _on_each(lambda *each: torch.cat(each, 1), *parts)
         return tables
 
     def angles(self, use: _Use, like: Tensor, positions: Tensor) -> Any:
@@ -64,7 +61,7 @@ class Rotary:
             return self._run(use, like, positions, self.longest)
         tables, places = self.look_up
         rows = torch.arange(len(places), device=places.device)[:, None]
-        return _on_each(tables[use], lambda table: table[rows, places.clamp(0, table.shape[1] - 1)])
+        return _on_each(lambda table: table[rows, places.clamp(0, table.shape[1] - 1)], tables[use])
 
     def _run(self, use: _Use, like: Tensor, positions: Tensor, longest: int) -> Any:
         module, layer_type = self._modules[use[0]], use[1:] if use[1] else ()
@@ -72,7 +69,7 @@ class Rotary:
         # One more position sets the frequencies. Padding must not.
         pilot = torch.full_like(positions[..., :1], longest - 1)
         result = module(like, torch.cat([positions.minimum(pilot), pilot], -1), *layer_type)
-        return _on_each(result, lambda each: each[:, :-1])
+        return _on_each(lambda each: each[:, :-1], result)
 
 
 class _StandIn(torch.nn.Module):
@@ -84,8 +81,11 @@ class _StandIn(torch.nn.Module):
         return self._rotary.angles((self._path, layer_type), x, position_ids)
 
 
-def _on_each(result: Any, function: Any) -> Any:
-    return function(result) if isinstance(result, Tensor) else tuple(function(each) for each in result)
+def _on_each(function: Any, *results: Any) -> Any:
+    """Maps over what the module returns, which is one tensor or a tuple of them."""
+    if isinstance(results[0], Tensor):
+        return function(*results)
+    return tuple(function(*each) for each in zip(*results, strict=True))
 
 
 def _kind(parameters: dict[str, Any]) -> str:

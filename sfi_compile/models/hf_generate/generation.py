@@ -40,22 +40,17 @@ def merged_settings(model_config: Any, keywords: dict[str, Any], exact: bool) ->
     }
     values |= {name: value for name, value in keywords.items() if name != "max_new_tokens" or value is not None}
     for name, value in values.items():
-        # None is no setting, except of the guard.
-        if name in OPTION_NAMES and name != "tokenizer" and (value is not None or name == "guard"):
+        if name in OPTION_NAMES and name != "tokenizer" and value is not None:
             raise misplaced_option(name, "sfi_compile.generate")
         if name in (*GENERATION_SETTINGS, "tokenizer") or value is None or (name in known and is_off(name, value)):
             continue
         if name not in keywords:
             raise Unsupported(f"its generation config sets {name}={value!r}", f"Pass {name}=None, or use")
         guess = nearest(name, (*GENERATION_SETTINGS, "exact"), cutoff=0.8) if name not in known else None
-        raise unsupported_argument(name, exact, guess)
+        other_loop = "The uncompiled model.generate" if exact else "torch.compile(model, backend='sfi').generate"
+        advice = f"Did you mean {guess!r}?" if guess else f"{other_loop} may."
+        raise ValueError(f"sfi_compile.generate does not support the argument {name!r}. {advice}")
     return values
-
-
-def unsupported_argument(name: str, exact: bool, guess: str | None = None) -> ValueError:
-    other_loop = "The uncompiled model.generate" if exact else "torch.compile(model, backend='sfi').generate"
-    advice = f"Did you mean {guess!r}?" if guess else f"{other_loop} may."
-    return ValueError(f"sfi_compile.generate does not support the argument {name!r}. {advice}")
 
 
 def is_off(name: str, value: Any) -> bool:

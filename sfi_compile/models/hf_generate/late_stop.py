@@ -32,9 +32,7 @@ def _install() -> None:
     from transformers import StaticCache, StaticLayer
     from transformers.generation import utils
 
-    theirs: Any = getattr(utils, "DeferredStopCheck", None)
-    if theirs is None:
-        return
+    theirs: Any = utils.DeferredStopCheck
 
     def is_ours(device: torch.device, cache: Any) -> bool:
         is_plain = type(cache) is StaticCache and all(type(layer) is StaticLayer for layer in cache.layers)

@@ -22,7 +22,7 @@ from sfi_compile.models.hf_generate.dense_loops import CONTINUOUS, dense_loop, t
 from sfi_compile.models.hf_generate.late_stop import stopping_late
 from sfi_compile.models.hf_generate.masks import StepMasks, has_plain_masks
 from sfi_compile.runtime.notices import notices_for, sightings
-from sfi_compile.torch_private.modules import replace_child, stand_in
+from sfi_compile.torch_private.modules import stand_in, with_replaced
 
 _CONTINUOUS_BATCHING = ("generate_batch", "init_continuous_batching", "continuous_batching_context_manager")
 _OWN_CODE = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "custom_generate", "assistant_model")
@@ -74,12 +74,13 @@ def _make_generate(
     def generate(*args: Any, **kwargs: Any) -> Any:
         decoding, sighted = ExitStack(), sightings.count
         routers = [_Router(model, compiled_call, decoding, is_strict)]
-        # A stand-in, so that the user's model is not changed even for a moment.
-        routed = _routed(model, routers[0])
+        # In a stand-in, so that the user's model is not changed even for a moment.
+        replaced = {}
         if path := _generating_path(model):
             inner = model.get_submodule(path)
             routers.append(_Router(inner, compile_inner(inner), decoding, is_strict))
-            _put_in(routed, path.split("."), _routed(inner, routers[1]))
+            replaced[path] = _routed(inner, routers[1])
+        routed = _routed(with_replaced(model, replaced), routers[0])
         try:
             with collecting_after_compile(), decoding:
                 result = routed.generate(*args, **kwargs)
@@ -121,15 +122,6 @@ def _routed(model: Any, router: "_Router") -> Any:
 
     routed.generate = generate
     return routed
-
-
-def _put_in(holder: Any, path: list[str], module: nn.Module) -> None:
-    """Into a stand-in, by way of stand-ins for the modules in between."""
-    name, *rest = path
-    child = stand_in(getattr(holder, name), None) if rest else module
-    replace_child(holder, name, child)
-    if rest:
-        _put_in(child, rest, module)
 
 
 def _warn_if_dense(model: Any, routers: list["_Router"], has_seen_attention: bool, is_strict: bool) -> None:
