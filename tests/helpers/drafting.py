@@ -3,7 +3,7 @@
 import math
 
 from sfi_compile.decode.engine import forward, loop
-from sfi_compile.decode.speculative import budget, costs, drafter, planner, rates
+from sfi_compile.decode.speculative import costs, drafter, planner, rates
 
 TINY = {"sink": 1, "recent": 1, "selected": 1, "max_interval": 16}  # most drafts fail
 ROOMY = {**TINY, "sink": 2, "recent": 12, "selected": 30}  # most drafts stand
@@ -13,15 +13,15 @@ def set_costs(monkeypatch, draft=0.01, verification=1.0, lean_draft=99):
     """In dense steps."""
     prices = {costs.DRAFT: draft, costs.LEAN_DRAFT: lean_draft}
     prices |= {width: verification + width / 100 for width in planner.WIDTHS}
-    monkeypatch.setattr(costs.Costs, "of", lambda self, parts: prices)
-    monkeypatch.setattr(costs.Costs, "of_starting", lambda self, part: 0)
+    monkeypatch.setattr(costs.Costs, "of", lambda self, phases: prices)
+    monkeypatch.setattr(costs.Costs, "of_starting", lambda self, phase: 0)
 
 
 def record_rounds(monkeypatch):
     """Each verified round's plan and results. Drafts are cheap, and the planner never learns that they fail."""
     set_costs(monkeypatch)
     monkeypatch.setattr(rates, "_PRIOR_WEIGHT", 1e6)
-    monkeypatch.setattr(budget, "_BUDGET_SHARE", 1e6)
+    monkeypatch.setattr(planner, "_BUDGET_SHARE", 1e6)
     seen, count = [], drafter.Drafter.count
 
     def note(self, plan, results, *others):

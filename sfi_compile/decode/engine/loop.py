@@ -38,44 +38,50 @@ class Loop:
     def __init__(self, request: Request, prompts: list[Prompt], vocabulary: int, hooks: Hooks) -> None:
         decoder, settings = request.decoder, request.settings
         self.transcript = Transcript([len(prompt) for prompt in prompts], settings)
-        self.on_gpu, self.drafter = decoder.device.type == "cuda", None
-        self._prompts, self._hooks, self._ended_on_device = prompts, hooks, set[int]()
+        self.on_gpu = decoder.device.type == "cuda"
+        self._prompts = prompts
+        self._hooks = hooks
+        self._ended_on_device: set[int] = set()
         self._longest = max(self.transcript.lengths)  # of the rows, in the last step that was queued
         self._steps = max(self.transcript.left)
         if settings.exact:
             request = replace(request, config=drafting_config(request.config, decoder, self._longest + self._steps))
             if decoder.spec.needs_length and len(prompts) > 1:  # so its rows cannot go at their own pace
                 request.rules.prepare_to_process()
-        self.request = request
+        self._request = request
+        self.rules = request.rules
         self.engine = engine = take_engine(request, vocabulary, hooks.attend)
+        self.rounds, self.extras = engine.rounds, engine.extras
         self.replays = Replays(engine.graphs, Forward(decoder, engine.layers, engine.extras, request.config.compiler))
         self._states = [] if settings.exact else engine.layers.selecting
-        if engine.phases is not None:
-            self.drafter = Drafter(request, prompts, engine.phases, self.replays, self.transcript)
+        self.drafter = engine.phases and Drafter(request, prompts, engine.phases, self.replays, self.transcript)
+
+    def goes_on(self) -> bool:
+        return any(self.transcript.left) and not self._request.monitor.is_over()
 
     def columns(self, driver: "Driver", ids: Tensor, first_logits: Tensor) -> Generator[Column, None, None]:
         """Every new token, until all rows have ended. `ids` is what the repetition penalty covers."""
-        engine, decoder, cache = self.engine, self.request.decoder, self.request.cache
+        engine, decoder, cache = self.engine, self._request.decoder, self._request.cache
         try:
             with ExitStack() as stack:
                 stack.callback(engine.layers.release)
-                engine.layers.bind(cache, sketched_stores(self.request))
+                engine.layers.bind(cache, sketched_stores(self._request))
                 engine.extras.bind(decoder, cache, self._prompts, self._steps)
                 stack.callback(self.replays.finish)
                 stack.callback(engine.extras.release, cache)
                 stack.enter_context(experts_for_decoding(decoder.model))
                 self._warm_up()
-                engine.rounds.begin(self.request.settings, self.transcript, ids)
+                engine.rounds.begin(self._request.settings, self.transcript, ids)
                 yield from driver(self, first_logits[:, None])
         except GeneratorExit:
             pass
         # A graph would not see a change in the Python objects that a user's selector reads.
-        if not self.replays.has_failed and not callable(self.request.config.selector) and self._hooks.attend is None:
+        if not self.replays.has_failed and not callable(self._request.config.selector) and self._hooks.attend is None:
             give_back(decoder, engine)
 
     def queue_step(self, finish: Callable[[Tensor], Any]) -> Any:
         """Queues a round with no draft. `finish` gets its logits, within the same CUDA graph."""
-        rounds = self.engine.rounds
+        rounds = self.rounds
         if self._hooks.before_step is not None:
             self._hooks.before_step(rounds.newest)
         # Until a row outgrows the budget, a step can do without the scan or the Selector.
@@ -94,10 +100,10 @@ class Loop:
         return (step.slow * (step.reads > 0)).sum() / (step.reads > 0).sum().clamp(min=1)
 
     def kept(self, logits: Tensor) -> Tensor | None:
-        return logits.to(torch.float32, copy=True) if self.request.settings.output_logits else None
+        return logits.to(torch.float32, copy=True) if self._request.settings.output_logits else None
 
     def record(self, taken: list[Taken], logits: Tensor | None, slow_share: float | None) -> None:
-        self.transcript.add(taken, logits, float(self.request.settings.exact) if slow_share is None else slow_share)
+        self.transcript.add(taken, logits, float(self._request.settings.exact) if slow_share is None else slow_share)
         if self.drafter is not None:
             self.drafter.extend(taken)
 
@@ -105,22 +111,27 @@ class Loop:
         return self.transcript.new_columns(self._stopped_by, is_ahead)
 
     def _stopped_by(self, column: Tensor) -> list[int]:
-        stopped = self.request.rules.stopped_by(column)
+        stopped = self.rules.stopped_by(column)
         for row in set(stopped) - self._ended_on_device:
-            self.engine.rounds.batch.lengths[row].zero_()
+            self.rounds.batch.lengths[row].zero_()
         self._ended_on_device.update(stopped)
         return stopped
 
     def _warm_up(self) -> None:
-        """Compiles before the first token where that is shown, so that no streamed text is written over."""
-        engine, monitor = self.engine, self.request.monitor
+        """Compiles passes before the first token, with no row running.
+
+        The step needs that where progress is shown, so that no streamed text is written over. The verifying pass
+        always does, so that a warm-up call compiles it, and a refusal comes before any token.
+        """
+        monitor, warm_widths = self._request.monitor, self.engine.warm_widths
+        widths = {1} if monitor.shows_progress and self._steps > 1 else set()
+        widths.update(self.drafter.widths[:1] if self.drafter else ())
         with monitor.compiling():
-            if monitor.shows_progress and not engine.is_warm and self._steps > 1:
-                batch = engine.rounds.batch
-                self.replays.forward(engine.rounds.newest, batch._replace(lengths=torch.zeros_like(batch.lengths)))
-                engine.is_warm = True
-            if self.drafter is not None:
-                self.drafter.warm_up()
+            for width in sorted(widths - warm_widths):
+                nothing = torch.zeros_like(self.rounds.batch.lengths)
+                batch = self.rounds.batch._replace(lengths=nothing, queries=nothing.clone() if width > 1 else None)
+                self.replays.forward(self.rounds.newest.repeat(1, width), batch)
+                warm_widths.add(width)
 
 
 Driver = Callable[[Loop, Tensor], Iterator[Column]]  # runs a loop from the first logits [B, 1, V]

@@ -25,12 +25,12 @@ class _Queued(NamedTuple):
 
 def run_overlapped(loop: Loop, first_logits: Tensor) -> Iterator[Column]:
     transcript, drafter = loop.transcript, loop.drafter
-    results, logits = loop.engine.rounds.take_one(first_logits)
+    results, logits = loop.rounds.take_one(first_logits)
     loop.record(transcript.taken_from(results.tolist()), loop.kept(logits), None)
     yield from loop.new_columns()
     queued: deque[_Queued] = deque()
     burst = 1 if not loop.on_gpu else _BURST if drafter is None else _EXACT_BURST
-    while any(transcript.left) and not loop.request.monitor.is_over():
+    while loop.goes_on():
         plan = None if drafter is None else drafter.plan()
         unqueued = max(transcript.left) - sum(len(each.logits) for each in queued)
         # A draft needs the newest token, but steps do not, so a GPU gets the next ones ahead of time.
@@ -55,7 +55,7 @@ def _queue_steps(loop: Loop, count: int) -> _Queued:
     all_results, all_logits, shares = [], [], []
     with loop.replays.timing(DENSE):
         for _ in range(count):
-            results, logits = loop.queue_step(loop.engine.rounds.take_one)
+            results, logits = loop.queue_step(loop.rounds.take_one)
             all_results.append(results.clone())
             all_logits.append(loop.kept(logits))
             if (share := loop.slow_share()) is not None:

@@ -34,7 +34,7 @@ class Engine:
     rounds: Rounds
     phases: Phases | None  # exact mode's
     graphs: Graphs = field(default_factory=dict)
-    is_warm: bool = False  # its step has been compiled ahead of a call's first token
+    warm_widths: set[int] = field(default_factory=set)  # of the passes that were compiled ahead of a first token
 
 
 def take_engine(request: Request, vocabulary: int, attend: Callable[..., Tensor] | None) -> Engine:
@@ -47,12 +47,8 @@ def take_engine(request: Request, vocabulary: int, attend: Callable[..., Tensor]
     unasked = [(site.name, kind.dense) for site, kind in zip(sites, kinds, strict=True) if kind.dense != LEFT_DENSE]
     if unasked and all(kind.dense for kind in kinds):
         notices_for(decoder.embedding).runs_dense(unasked[0][0], str(unasked[0][1]), config.strict)
-    form = (
-        sites,
-        cache.page_table.capacity,
-        cache.page_table.is_paged,
-        [(each.shape, each.dtype) for each in cache.local],
-    )
+    local = [(each.shape, each.dtype) for each in cache.local]
+    form = sites, cache.page_table.capacity, cache.page_table.is_paged, local
     copied = settings.draft_weights and [(each.data_ptr(), times_written(each)) for each in decoder.model.parameters()]
     purpose = (form, kinds, config, exact, is_synchronous, stages, vocabulary, attend, copied)
     with _lock:

@@ -16,11 +16,12 @@ from sfi_compile.decode.speculative.costs import DENSE
 
 
 def run_synchronously(loop: Loop, first_logits: Tensor) -> Iterator[Column]:
-    transcript, drafter, rounds = loop.transcript, loop.drafter, loop.engine.rounds
+    transcript, drafter, rounds = loop.transcript, loop.drafter, loop.rounds
     no_drafts: list[list[int]] = [[] for _ in transcript.left]
     rounds.take(*(yield from _choose(loop, first_logits, no_drafts))[:2])
-    while any(transcript.left) and not loop.request.monitor.is_over():
-        plan, before = None if drafter is None else drafter.plan(), (list(transcript.lengths), list(transcript.left))
+    while loop.goes_on():
+        plan = None if drafter is None else drafter.plan()
+        before = list(transcript.lengths), list(transcript.left)
         if drafter is None or plan is None:
             with loop.replays.timing(DENSE):
                 logits = loop.queue_step(lambda logits: logits)
@@ -31,7 +32,7 @@ def run_synchronously(loop: Loop, first_logits: Tensor) -> Iterator[Column]:
             tokens, count, taken = yield from _choose(loop, logits, drafts)
             # A row that has ended on the way stays at its own last token.
             numbers = torch.tensor([each.number for each in taken], device="cpu").to(tokens.device)
-            drafter.phases.extras.roll_to(history, (numbers - 1).clamp(min=0), numbers > 0)
+            loop.extras.roll_to(history, (numbers - 1).clamp(min=0), numbers > 0)
         rounds.take(tokens, count)
         _, timings = loop.replays.fetch()()
         if drafter is not None:
@@ -42,11 +43,11 @@ def _choose(
     loop: Loop, logits: Tensor, drafts: list[list[int]], slow_share: Any = None
 ) -> Generator[Column, None, tuple[Tensor, int, list[Taken]]]:
     """From `logits` [B, W, V]. Returns the tokens [B, count], that count, and what each row took."""
-    transcript, rounds = loop.transcript, loop.engine.rounds
+    transcript, rounds = loop.transcript, loop.rounds
     columns: list[Tensor] = []
     got: list[list[int]] = [[] for _ in drafts]
     for place in range(logits.shape[1]):
-        columns.append(rounds.sampler.pick(loop.request.rules.scores_of(logits[:, place]), rounds.made + place))
+        columns.append(rounds.sampler.pick(loop.rules.scores_of(logits[:, place]), rounds.made + place))
         taken = transcript.taken_from(rounds.sampler.reported(columns[-1]).tolist())
         stand = [each.tokens == draft[place : place + 1] for each, draft in zip(taken, drafts, strict=True)]
         was_drafted = place < max(map(len, drafts)) and all(stand[row] for row, each in enumerate(taken) if each.number)

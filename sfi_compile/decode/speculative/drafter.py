@@ -58,9 +58,11 @@ class Drafter:
         self, request: Request, prompts: list[Prompt], phases: Phases, replays: Replays, transcript: Transcript
     ) -> None:
         decoder, config, settings = request.decoder, request.config, request.settings
-        self.phases, self._forward, self._replays, self.transcript = phases, replays.forward, replays, transcript
+        self._phases = phases
+        self._replays = replays
+        self._transcript = transcript
         self._budgets = {draft: budget_of(each) for draft, each in draft_configs(config).items()}
-        self._widths = _widths_for(decoder)
+        self.widths = _widths_for(decoder)
         # The drafts decide how logits are rounded, so with a seed they must not depend on timing or on earlier calls.
         self._trusts_clock = settings.seed is None
         planner = phases.planner if self._trusts_clock else None
@@ -77,18 +79,14 @@ class Drafter:
         self._room = (decoder.position_limit or 0) - widest if is_bounded else math.inf
         self._skips = self._refusals = 0
 
-    def warm_up(self) -> None:
-        if self._widths:
-            self.phases.warm_up(self._forward, self._widths[0])
-
     def plan(self) -> RoundPlan | None:
         """None for dense steps."""
-        left, lengths = self.transcript.left, self.transcript.lengths
+        left, lengths = self._transcript.left, self._transcript.lengths
         self._planner.costs.set_lengths(lengths)
         if self._skips:
             self._skips -= 1
             return None
-        if not (widths := [width for width in self._widths if max(lengths) + width <= self._room]):
+        if not (widths := [width for width in self.widths if max(lengths) + width <= self._room]):
             return None
         proposals = [self._lookup.propose(row) if count else NOTHING for row, count in enumerate(left)]
         plan = self._planner.plan(left, proposals, widths)
@@ -98,17 +96,17 @@ class Drafter:
 
     def queue(self, plan: RoundPlan) -> Any:
         """Returns what `Phases.verify` does, or in lockstep `Phases.run_densely`."""
-        phases, extras = self.phases, self.phases.extras
+        phases, extras, forward = self._phases, self._phases.extras, self._replays.forward
         phases.load(plan)
         if plan.draft_steps:
             if extras.states:
                 self._replays.run("save", extras.save)
-            step = partial(phases.draft_step, self._forward, plan.draft)
+            step = partial(phases.draft_step, forward, plan.draft)
             self._run(plan.draft, step, plan.draft_steps)
             if extras.states:
                 self._replays.run("restore", extras.restore)
         dense_pass = phases.run_densely if phases.is_synchronous else phases.verify
-        return self._run(plan.width, partial(dense_pass, self._forward, plan.width))
+        return self._run(plan.width, partial(dense_pass, forward, plan.width))
 
     def count(
         self, plan: RoundPlan | None, taken: list[Taken], timings: Timings, lengths: list[int], left: list[int]
@@ -120,12 +118,7 @@ class Drafter:
         if plan is not None:
             still_left = max(count - each.number for count, each in zip(left, taken, strict=True))
             self._planner.learn(plan, [each.accepted for each in taken], max(left) - still_left)
-        budget = self._budgets[plan.draft if plan else DRAFT]
-        for row, ((number, accepted, _), length) in enumerate(zip(taken, lengths, strict=True)):
-            if number:
-                steps, drafted = (plan.by_model[row], plan.counts[row]) if plan else (0, 0)
-                self._tally.add_row(length, budget, steps, drafted, min(accepted, number), number)
-        self._tally.close_round(1 + plan.draft_steps if plan else 1)
+        self._tally.add_round(plan, self._budgets[plan.draft if plan else DRAFT], taken, lengths)
 
     def extend(self, taken: list[Taken]) -> None:
         for row, each in enumerate(taken):
@@ -134,10 +127,10 @@ class Drafter:
 
     def _reads(self, decoder: Decoder) -> Reads:
         stores = [decoder.spec.stores[site.store] for site in decoder.spec.sites]
-        longest = max(self.transcript.lengths)
+        longest = max(self._transcript.lengths)
         position = sum(each.position_bytes for each in stores if longest < (each.window or math.inf))
         weights, budgets = decoder.weight_bytes, {draft: budget.size for draft, budget in self._budgets.items()}
-        return Reads(weights, 0 if self.phases.weights is None else weights // 2, position, budgets)
+        return Reads(weights, 0 if self._phases.weights is None else weights // 2, position, budgets)
 
     def _run(self, phase: Phase, work: Callable[[], Any], times: int = 1) -> Any:
         with self._replays.timing(phase):

@@ -29,15 +29,7 @@ class Phases:
         # The window holds the newest token, which is not yet fed, and then the draft.
         self._counts, self._by_model, self._window = self._plan[:, 0], self._plan[:, 1], self._plan[:, 2:]
         self._draft_step = rounds.newest.new_zeros(1)
-        self.is_warm = False
         self.planner: Planner | None = None  # of the last call that had no seed
-
-    def warm_up(self, forward: Forward, width: int) -> None:
-        """Compiles the verifying pass if need be, so that a warm-up call does, and a refusal comes before any token."""
-        if not self.is_warm:
-            nothing = torch.zeros_like(self._batch.lengths)
-            forward(self._fed(width), self._batch._replace(lengths=nothing, queries=nothing.clone()))
-        self.is_warm = True
 
     def load(self, plan: RoundPlan) -> None:
         rows = zip(plan.counts, plan.by_model, plan.looked_up, strict=True)
@@ -58,7 +50,9 @@ class Phases:
 
     def run_densely(self, forward: Forward, width: int) -> tuple[Tensor, list[Tensor], Tensor]:
         """The logits, the recurrent states after each token, and the tokens that were fed."""
-        window, is_running = self._fed(width), self._batch.lengths > 0
+        # Even a single row must lose the window's strides, or the pass would be compiled again for them.
+        window = self._window[:, :width].clone(memory_format=torch.contiguous_format)
+        is_running = self._batch.lengths > 0
         lengths, queries = (((each + self._counts) * is_running).int() for each in (self._batch.lengths, 1))
         return forward(window, self._batch._replace(lengths=lengths, queries=queries)), forward.history, window
 
@@ -71,10 +65,6 @@ class Phases:
         places = self._places[:width].minimum(accepted)
         self._rounds.take(chosen.gather(1, places), accepted + 1)
         return Outcome(torch.cat([reported.gather(1, places), accepted], 1), logits)
-
-    def _fed(self, width: int) -> Tensor:
-        """Even a single row must lose the window's strides, or the pass would be compiled again for them."""
-        return self._window[:, :width].clone(memory_format=torch.contiguous_format)
 
     def _after(self, places: Tensor) -> tuple[Tensor, Tensor | None]:
         """For the window's tokens at `places` [N]: the counts of new tokens [B, N], and the draft up to each."""

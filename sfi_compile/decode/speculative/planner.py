@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sfi_compile.decode.speculative.budget import SpeculationBudget
 from sfi_compile.decode.speculative.costs import DRAFT, DRAFTS, Costs
 from sfi_compile.decode.speculative.lookup import Proposal
 from sfi_compile.decode.speculative.rates import Rate
@@ -19,6 +18,9 @@ _LEAST_HELP = 0.05  # tokens that draft steps must add to a row's look-up
 _LEAST_CHANCE = 0.05  # of a looked-up token that is worth verifying
 _LEAD = 32  # tokens ahead of the last row, at which a row's gain counts half
 _MOST_AHEAD = 512  # tokens that a cost of starting is spread over, since the call may end sooner
+_BUDGET_SHARE = 0.02  # of the dense steps that a call could take, which it adds to the speculation budget
+_MOST_CARRIED = 8.0  # of that budget, from one call to the next
+_AT_RISK = 0.5  # of that budget, in one round
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,11 @@ class Planner:
     def __init__(self, costs: Costs) -> None:
         self.costs, self._most_steps = costs, 0
         self.acceptance = Rate(_PRIOR_ACCEPTANCE)  # of a draft step's token, if those before it are accepted
-        self._budget = SpeculationBudget()
+        self._budget = 0.0  # the speculation budget: what drafts may still lose, in dense steps
 
     def begin_call(self, tokens: int, most_steps: int) -> None:
         """It has up to so many new `tokens`, and a draft so many steps."""
-        self._budget.begin_call(tokens)
+        self._budget = min(self._budget, _MOST_CARRIED) + _BUDGET_SHARE * tokens
         self._most_steps = most_steps
 
     def plan(self, left: list[int], proposals: list[Proposal], widths: Sequence[int] = WIDTHS) -> RoundPlan | None:
@@ -67,7 +69,7 @@ class Planner:
                 tokens = np.exp(worth @ np.log1p(by_lookup[:, width - 1, None] + helps[draft][:, steps]))
                 cost = costs[width] + steps * costs[draft]
                 each_token = cost / tokens + (self.costs.of_starting(width) + outlay * (steps > 0)) / ahead
-                each_token[cost - 1 > self._budget.most_at_risk] = np.inf
+                each_token[cost - 1 > self._budget * _AT_RISK] = np.inf
                 options.append((each_token.min(), width, int(each_token.argmin()), draft))
         each_token, width, best_steps, draft = min(options)
         if each_token > 1 / _LEAST_GAIN:
@@ -78,11 +80,11 @@ class Planner:
         return RoundPlan(width, counts, by_model.tolist(), tokens_by_row, draft)
 
     def learn(self, plan: RoundPlan, accepted: list[int], progress: int) -> None:
-        """From each row's `accepted` tokens. `progress` is as for `SpeculationBudget.settle`."""
+        """Notes each row's `accepted` tokens, and the `progress` of the last row, which the call waits for."""
         for count, drafted in zip(accepted, plan.by_model, strict=True):
             self.acceptance.note(min(count, drafted) * _REJECTIONS[plan.draft], count < drafted)
         costs = self.costs.of((plan.draft, plan.width))
-        self._budget.settle(costs[plan.width] + plan.draft_steps * costs[plan.draft], progress)
+        self._budget += progress - (costs[plan.width] + plan.draft_steps * costs[plan.draft])
 
 
 def _expected(reach: np.ndarray) -> np.ndarray:

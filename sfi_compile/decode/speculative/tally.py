@@ -3,6 +3,8 @@
 import torch
 
 from sfi_compile.decode.engine.layers import Layers
+from sfi_compile.decode.engine.transcript import Taken
+from sfi_compile.decode.speculative.planner import RoundPlan
 from sfi_compile.kernels.common.step import Budget
 from sfi_compile.kernels.sampled import position_bytes
 from sfi_compile.runtime import counters
@@ -15,19 +17,21 @@ class Tally:
         sizes = [(each.shape.layers * each.shape.heads, *position_bytes(each.shape)) for each in layers.selecting]
         self._heads = sum(heads for heads, _, _ in sizes)
         self._scanned_heads = sum(heads * scanned / whole for heads, scanned, whole in sizes)
-        self._rows: list[counters.Counts] = []
 
-    def add_row(self, length: int, budget: Budget, draft_steps: int, drafted: int, accepted: int, taken: int) -> None:
-        """Counts a round before which the row's next dense step would have read `length` positions."""
+    def add_round(self, plan: RoundPlan | None, budget: Budget, taken: list[Taken], lengths: list[int]) -> None:
+        """Counts a round before which each row's next dense step would have read its `lengths` positions."""
+        drafts = zip(plan.by_model, plan.counts, strict=True) if plan else [(0, 0)] * len(taken)
+        rows = zip(taken, lengths, drafts, strict=True)
+        if counts := [self._counts(each, length, budget, *draft) for each, length, draft in rows if each.number]:
+            _, *totals = map(sum, zip(*counts, strict=True))
+            counters.add(self._counters, [1 + plan.draft_steps if plan else 1, *totals])
+
+    def _counts(self, taken: Taken, length: int, budget: Budget, draft_steps: int, drafted: int) -> counters.Counts:
         lengths = range(length, length + draft_steps)
         sampled = [each for each in lengths if each > budget.most_read_whole]
         reads = sum(lengths) - sum(sampled) + len(sampled) * budget.size + length + drafted
         scanned = int(self._scanned_heads * (sum(sampled) - len(sampled) * budget.recent))
-        heads, dense_reads = self._heads, sum(range(length, length + taken))
+        heads, dense_reads = self._heads, sum(range(length, length + taken.number))
         counts = counters.Counts(0, heads * (draft_steps + 1), heads, heads * reads, heads * dense_reads, scanned)
-        self._rows.append(counts._replace(rounds=1, round_tokens=taken, drafted=drafted, accepted=accepted))
-
-    def close_round(self, steps: int) -> None:
-        if self._rows:
-            counters.add(self._counters, [steps, *map(sum, list(zip(*self._rows, strict=True))[1:])])
-        self._rows = []
+        accepted = min(taken.accepted, taken.number)
+        return counts._replace(rounds=1, round_tokens=taken.number, drafted=drafted, accepted=accepted)

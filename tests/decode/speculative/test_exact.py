@@ -15,7 +15,7 @@ from generating import Recorder, assert_as_transformers, generate, run_uncapture
 
 import sfi_compile
 from sfi_compile.decode.engine import forward
-from sfi_compile.decode.speculative import budget, lookup, planner
+from sfi_compile.decode.speculative import lookup, planner
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -197,6 +197,6 @@ def test_the_report_counts_each_rows_rounds(rounds, monkeypatch):
 @pytest.mark.parametrize("new", [20, 100])
 def test_drafts_that_all_fail_cost_no_more_than_the_stake(new, rounds, monkeypatch):
     set_costs(monkeypatch, draft=0.1)
-    monkeypatch.setattr(budget, "_BUDGET_SHARE", 0.02)
+    monkeypatch.setattr(planner, "_BUDGET_SHARE", 0.02)
     assert_as_transformers(tiny_model(), random_tokens(4, 20), None, new, TINY, exact=True)
     assert rounds and 0 < sum(plan.draft_steps / 10 + plan.width / 100 for plan, _ in rounds) <= 0.02 * new

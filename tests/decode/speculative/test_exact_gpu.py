@@ -49,7 +49,7 @@ def test_drafts_on_8_bit_copies_change_the_drafts_and_not_the_output(rounds):
     ours, theirs = torch.stack(output.logits, 1), model(output.sequences[:, :-1]).logits[:, 599:].float()
     assert (ours - theirs).norm() < 0.1 * theirs.norm() and any(accepted for _, accepted, _ in drafts_of(rounds))
     linear = sum(each.weight.nbytes for each in model.model.modules() if isinstance(each, torch.nn.Linear))
-    assert 0.5 < state._idle[model.get_input_embeddings().weight].parts.weights.nbytes / linear < 0.55
+    assert 0.5 < state._idle[model.get_input_embeddings().weight].phases.weights.nbytes / linear < 0.55
 
 
 def test_a_sample_from_replays_equals_the_uncaptured_one(rounds, monkeypatch):

@@ -12,11 +12,11 @@ QWEN3_4B = Reads(8 * 10**9, 0, 147456, {DRAFT: 3332, LEAN_DRAFT: 1796})
 
 
 def planner_at(context, tokens=10000, **seconds):
-    """On a GPU. `seconds` are what the clock has said of each part."""
+    """On a GPU. `seconds` are what the clock has said of each phase."""
     costs = Costs(QWEN3_4B, on_gpu=True)
     costs.set_lengths([context] * 4)
-    for part in (DENSE, DRAFT, LEAN_DRAFT, *WIDTHS) * 2 if seconds else ():
-        costs.note(part, seconds["verify"] + part / 99 if part in WIDTHS else seconds[part.split()[0]])
+    for phase in (DENSE, DRAFT, LEAN_DRAFT, *WIDTHS) * 2 if seconds else ():
+        costs.note(phase, seconds["verify"] + phase / 99 if phase in WIDTHS else seconds[phase.split()[0]])
     planner = Planner(costs)
     planner.begin_call(tokens, 63)
     return planner
@@ -74,8 +74,8 @@ def test_a_short_call_starts_with_short_drafts_and_a_loss_is_repaid_before_the_n
 def test_one_slow_timing_rules_nothing_out():
     costs = Costs(QWEN3_4B, on_gpu=True)
     costs.set_lengths([1000])
-    for part, seconds in ((DENSE, 1), (DENSE, 1), (DRAFT, 1000), (DRAFT, 0.2)):
-        costs.note(part, seconds)
+    for phase, seconds in ((DENSE, 1), (DENSE, 1), (DRAFT, 1000), (DRAFT, 0.2)):
+        costs.note(phase, seconds)
     assert costs.of((DENSE, DRAFT)) == pytest.approx({DENSE: 1, DRAFT: 0.2})
 
 
