@@ -147,7 +147,17 @@ def lone_state(config: Config, layers: int, query: Tensor, heads: int, length: i
     """A state for rows of up to `length` positions, with no model around it."""
     rows, query_heads, _, size = query.shape
     capacity = capacity_for(length)
-    device = query.device
-    shape = Shape(layers, rows, heads, query_heads // heads, size, size, capacity, rows * capacity, query.dtype, device)
-    counters = torch.zeros(len(Counts._fields), dtype=torch.int64, device=device)
+    shape = Shape(
+        layers=layers,
+        slots=rows,
+        heads=heads,
+        group=query_heads // heads,
+        head_size=size,
+        value_size=size,
+        capacity=capacity,
+        scratch=rows * capacity,
+        dtype=query.dtype,
+        device=query.device,
+    )
+    counters = torch.zeros(len(Counts._fields), dtype=torch.int64, device=query.device)
     return state.new_state(config, shape, counters)

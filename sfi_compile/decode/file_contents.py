@@ -17,14 +17,13 @@ _FLAGS, _COUNTS = ("rewinds", "is_live"), ("exact_count", "regime", "stem", "med
 
 def contents_of(cache: Cache) -> tuple[dict[str, Tensor], list[dict[str, Any]]]:
     """In pages, so that the file has no spare room."""
-    kept = [(number, len(row.token_keys)) for number, row in enumerate(cache.rows)]
+    kept = [(number, row.length) for number, row in enumerate(cache.rows)]
     page_table = cache.page_table.successor(kept, [max(count, 1) for _, count in kept], in_pages=True)
-    sources, targets = cache.page_table.moved_pages(page_table, kept)
-    copy_pages, tensors = cache.page_table.copier(sources, page_table, targets), {"table": page_table.entries}
+    copy_pages, _ = cache.page_table.copiers(page_table, kept)
+    tensors = {"table": page_table.entries}
     for index, pool in enumerate(cache.pools):
-        tensors[f"pages.{index}"] = copy_pages(
-            pool, pool.new_zeros(page_table.shape(pool.shape[1], pool.shape[3]), device="cpu")
-        )
+        pages = pool.new_zeros(page_table.shape(pool.shape[1], pool.shape[3]), device="cpu")
+        tensors[f"pages.{index}"] = copy_pages(pool, pages)
     tensors |= {f"local.{index}": each.cpu() for index, each in enumerate(cache.local)}
     tensors |= {f"scales.{index}": each.cpu() for index, each in enumerate(cache.scales or ())}
     rows, numbers = [], dict[int, int]()
@@ -44,9 +43,7 @@ def fill_from(file: Any, cache: Cache) -> None:
 
     def read(name: str, like: Tensor, *shape: int | None) -> Tensor:
         tensor = file.get_tensor(name)
-        fits = tensor.dim() == len(shape) and all(
-            size in (None, own) for size, own in zip(shape, tensor.shape, strict=True)
-        )
+        fits = tensor.dim() == len(shape) and all(size in (None, tensor.size(axis)) for axis, size in enumerate(shape))
         _require(fits and tensor.dtype == like.dtype, f"{name} is {tensor.dtype} {list(tensor.shape)}")
         return tensor.to(like.device, copy=True)
 
@@ -87,7 +84,7 @@ def _row_of(record: dict[str, Any], token_keys: Tensor, saved: dict[int, tuple[T
 
 
 def _is_consistent(row: Row, cache: Cache, local: list[Tensor]) -> bool:
-    length, stops = len(row.token_keys), [each.length for each in row.checkpoints]
+    length, stops = row.length, [each.length for each in row.checkpoints]
     can_rewind = not length or (not cache.states and all(length <= each.window for each in cache.stores if each.window))
     return (
         all(0 <= each <= length for each in (row.exact_count, row.media_end, *stops))
@@ -112,14 +109,14 @@ def _count_pages(table: Tensor, rows: list[Row]) -> int:
     """Rows share a page only if it is whole, and they are alike up to its end."""
     owners: dict[int, tuple[int, int]] = {}  # the first row and place that name a page
     for number, (row, pages) in enumerate(zip(rows, table.tolist(), strict=True)):
-        count, shared = max(math.ceil(len(row.token_keys) / PAGE), 1), dict[int, int]()
+        count, shared = max(math.ceil(row.length / PAGE), 1), dict[int, int]()
         _require(count <= len(pages) and not any(pages[count:]), f"row {number} does not fit its pages")
         for place, page in enumerate(pages[:count]):
             if (owner := owners.setdefault(page, (number, place))) != (number, place):
                 _require(owner[1] == place, f"page {page} is named twice")
                 shared[owner[0]] = (place + 1) * PAGE
         for other, end in shared.items():
-            is_alike = len(row.token_keys) >= end and torch.equal(row.token_keys[:end], rows[other].token_keys[:end])
+            is_alike = row.length >= end and torch.equal(row.token_keys[:end], rows[other].token_keys[:end])
             _require(is_alike, f"rows {other} and {number} share a page, but differ")
     _require(sorted(owners) == list(range(len(owners))), "its pages are not numbered from 0 without a gap")
     return len(owners)

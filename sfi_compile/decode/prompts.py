@@ -27,26 +27,22 @@ class Prompt:
 
     @classmethod
     def of(cls, ids: Tensor) -> "Prompt":
-        ranks = torch.arange(len(ids), device="cpu")
-        return cls(ids, ids, ranks, ranks)
+        positions = torch.arange(len(ids), device="cpu")
+        return cls(ids, ids, positions, positions)
 
     def __len__(self) -> int:
         return len(self.token_keys)
 
     def head(self, count: int) -> "Prompt":
-        return replace(
-            self, **{name: getattr(self, name)[:count] for name in ("token_keys", "ids", "positions", "columns")}
-        )
+        by_token = "token_keys", "ids", "positions", "columns"
+        return replace(self, **{name: getattr(self, name)[:count] for name in by_token})
 
     def followed_by(self, ids: Tensor, counts_padding: bool) -> "Prompt":
         steps = torch.arange(1, len(ids) + 1, device="cpu")
         positions, columns = (torch.cat([each, each[-1] + steps]) for each in (self.positions, self.columns))
-        token_keys = torch.cat(
-            [self.token_keys, ids + _displacements(columns if counts_padding else positions)[len(self) :]]
-        )
-        return replace(
-            self, token_keys=token_keys, ids=torch.cat([self.ids, ids]), positions=positions, columns=columns
-        )
+        new_keys = ids + _displacements(columns if counts_padding else positions)[len(self) :]
+        token_keys, ids = torch.cat([self.token_keys, new_keys]), torch.cat([self.ids, ids])
+        return replace(self, token_keys=token_keys, ids=ids, positions=positions, columns=columns)
 
 
 def prompts_of(
@@ -55,10 +51,10 @@ def prompts_of(
     """With `embeddings`, the `ids` are not fed."""
     first, cached = virtual or (None, None)
     vectors = first if cached is None else cached[0][0][0].transpose(0, 1).flatten(1)
-    first_marks = ids.new_zeros(0) if vectors is None else _hashes(vectors)
+    first_keys = ids.new_zeros(0) if vectors is None else _hashes(vectors)
     if cached is not None and embeddings is not None:
         raise ValueError("inputs_embeds cannot follow the prefix of a prefix tuning adapter. Pass input_ids.")
-    prompts, count = [], len(first_marks)
+    prompts, count = [], len(first_keys)
     for row, flags in enumerate(mask):
         own = flags.nonzero()[:, 0]
         columns, given = torch.cat([torch.arange(count, device="cpu"), count + own]), first
@@ -70,12 +66,10 @@ def prompts_of(
             given = embeddings[row, own.to(embeddings.device)].to(decoder.device)
             row_ids, token_keys = torch.zeros_like(own), _hashes(given)
             given = given if first is None else torch.cat([first.to(given), given])
-        token_keys = torch.cat([first_marks, token_keys]) + _displacements(
-            columns if decoder.spec.needs_length else positions
-        )
-        prompts.append(
-            Prompt(token_keys, torch.cat([torch.zeros_like(first_marks), row_ids]), positions, columns, given, cached)
-        )
+        counted = columns if decoder.spec.needs_length else positions
+        token_keys = torch.cat([first_keys, token_keys]) + _displacements(counted)
+        row_ids = torch.cat([torch.zeros_like(first_keys), row_ids])
+        prompts.append(Prompt(token_keys, row_ids, positions, columns, given, cached))
     return prompts
 
 

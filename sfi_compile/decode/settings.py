@@ -90,11 +90,9 @@ def settings_for(values: Mapping[str, Any], keywords: Mapping[str, Any], shape: 
         if values.get(name) is not None:
             if keywords.get(total_name) is not None:
                 _log.warning("%s is ignored, since %s is set to %s.", total_name, name, values[name])
-            return checked_integer(
-                name, max(row_limits) if row_limits and name == "max_new_tokens" else values[name], 0
-            )
+            return _count(name, max(row_limits) if row_limits and name == "max_new_tokens" else values[name])
         total = values.get(total_name)
-        return None if total is None else checked_integer(total_name, total, 0) - prompt_width
+        return None if total is None else _count(total_name, total) - prompt_width
 
     def by_row(name: str, check: Callable[[str, Any], Any], default: Any = None) -> Any:
         """One value, or a tuple with one for each sequence."""
@@ -118,13 +116,13 @@ def settings_for(values: Mapping[str, Any], keywords: Mapping[str, Any], shape: 
     eos_ids = _token_ids("eos_token_id", get("eos_token_id", []))
     pad_ids = _token_ids("pad_token_id", get("pad_token_id", []), least=-(2**31))
     return_dict = _flag("return_dict_in_generate", get("return_dict_in_generate", False))
+    limit_name = "max_length" if values.get("max_new_tokens") is None else "max_new_tokens"
     settings = Settings(
         max_new_tokens=_DEFAULT_NEW_TOKENS if most is None else most,
         row_limits=row_limits,
         copies=copies,
         prefill_chunk_size=None if chunk is None else checked_integer("prefill_chunk_size", chunk, 1),
-        limit_is_default=keywords.get("max_length" if values.get("max_new_tokens") is None else "max_new_tokens")
-        is None,
+        limit_is_default=keywords.get(limit_name) is None,
         limit_is_ours=most is None,
         min_new_tokens=length("min_new_tokens", "min_length") or 0,
         eos_token_ids=eos_ids,

@@ -1,6 +1,5 @@
 """Sorts a model's attention layers into kinds. Layers of one kind have one shape and one mask, and share a state."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 from sfi_compile import kernels
@@ -27,14 +26,25 @@ def kinds_of(request: Request) -> list[Kind]:
     """The kind of each site."""
     decoder, cache, config, settings = request.decoder, request.cache, request.config, request.settings
     kinds, rows, capacity = [], len(cache.rows), capacity_for(cache.page_table.capacity)
-    needs = [len(row.token_keys) + limit for row, limit in zip(cache.rows, settings.limits(rows), strict=True)]
+    needs = [row.length + limit for row, limit in zip(cache.rows, settings.limits(rows), strict=True)]
     # Rounded up, so that calls of about one size share their state and graphs.
     scratch = min(next_power_of_2(sum(round_up(need, BLOCK) for need in needs)), rows * capacity)
     for site in decoder.spec.sites:
         store = cache.stores[site.store]
-        heads, sizes = _heads_of(site, store), (store.key_size, store.value_size)
-        shape = Shape(1, rows, heads, site.query_heads // heads, *sizes, capacity, scratch, store.dtype, cache.device)
-        shape = shape if cache.scales_of(site.store) is None else replace(shape, stored=FP8)
+        heads = _heads_of(site, store)
+        shape = Shape(
+            layers=1,
+            slots=rows,
+            heads=heads,
+            group=site.query_heads // heads,
+            head_size=store.key_size,
+            value_size=store.value_size,
+            capacity=capacity,
+            scratch=scratch,
+            dtype=store.dtype,
+            device=cache.device,
+            stored=None if cache.scales_of(site.store) is None else FP8,
+        )
         # Such a small group leaves room for a key that is twice as wide.
         widest = max(store.key_size // (1 + store.is_latent), store.value_size)
         window = store if store.window and store.window < max(needs) else None

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sfi_compile.decode.kv_cache.page_table import PAGE, PageTable
+from sfi_compile.decode.kv_cache.page_table import PAGE, Copier, Kept, PageTable
 from sfi_compile.decode.kv_cache.rows import Row
 from sfi_compile.decode.kv_cache.sketches import moved_sketches, new_sketch, unsketched_blocks
 from sfi_compile.kernels import kernels_for, why_no_fp8
@@ -25,8 +25,6 @@ from sfi_compile.torch_private.modules import calling_frames
 
 FP8 = torch.float8_e4m3fn
 RING_ROOM = 16  # positions beyond its window, for a draft
-Kept = list[tuple[int, int]]  # for each new row: an old row, and how many of its first positions
-_Copier = Callable[[Tensor, Tensor], Tensor]
 
 
 class _Pool(NamedTuple):
@@ -37,7 +35,7 @@ class _Pool(NamedTuple):
 class _Retreat(NamedTuple):
     """Undoes a move that has not finished."""
 
-    copy_back: _Copier
+    copy_back: Copier
     rows: list[Row]  # cut to what the move keeps
 
 
@@ -56,14 +54,12 @@ class Cache:
         self._rows: list[Row] = []
         self._sketches: dict[int, Sketch] = {}  # by store. They can be made again, so a failed move drops them.
         self.origin: object = None  # of all that the rows hold, if the cache is kept
-        self.page_table = PageTable.side_by_side(0, 0)
+        self.page_table = empty = PageTable.side_by_side(0, 0)
         self._state_forms = _state_forms(decoder)
         # A store with no window is in `pools`, by the page_table. The others have rings [rows, H, size, D] in `local`,
         # where position p is at p % size. After them come the recurrent states.
         self._pools = [
-            _Pool(
-                self._allocate(self.page_table.shape(each.heads, size), FP8 if scales else each.dtype), self.page_table
-            )
+            _Pool(self._allocate(empty.shape(each.heads, size), FP8 if scales else each.dtype), empty)
             for each, size in self._parts(False)
         ]
         self.local = self._new_local(0, 0)
@@ -154,7 +150,7 @@ class Cache:
             except BaseException:
                 self._recover()
                 if 0 < pages < self.page_table.pages and self._rows:
-                    kept = [(number, len(row.token_keys)) for number, row in enumerate(self._rows)]
+                    kept = [(number, row.length) for number, row in enumerate(self._rows)]
                     self._move(self.page_table.successor(kept, [count + 1 for _, count in kept]), kept)
                 raise
 
@@ -186,18 +182,13 @@ class Cache:
         """Replaces the rows. Each new one is resumed from what it keeps, and gets room for as many as it `needs`."""
         page_table = self.page_table.successor(kept, needs)
         self._check_memory(len(needs), page_table.capacity, page_table.pages * PAGE)
-        is_in_place = len(kept) == len(self._rows) and all(
-            old == new or not count for new, (old, count) in enumerate(kept)
-        )
-        if (
-            is_in_place
-            and not (page_table.is_paged or self.page_table.is_paged)
-            and page_table.capacity <= self.page_table.capacity
-        ):
+        stay = all(old == new or not count for new, (old, count) in enumerate(kept))
+        is_in_place = stay and len(kept) == len(self._rows)
+        has_pages = page_table.is_paged or self.page_table.is_paged
+        if is_in_place and not has_pages and page_table.capacity <= self.page_table.capacity:
             page_table = self.page_table
-        has_rings = [each.shape for each in self.local] == [
-            form[0] for form in self._local_forms(len(kept), page_table.capacity)
-        ]
+        ring_shapes = [shape for shape, _ in self._local_forms(len(kept), page_table.capacity)]
+        has_rings = [each.shape for each in self.local] == ring_shapes
         local = self.local if is_in_place and has_rings else self._new_local(len(kept), page_table.capacity)
         cut, rows = [self._rows[old].cut_to(count) if count else Row() for old, count in kept], []
         if local is self.local:  # which is about to be written
@@ -242,14 +233,14 @@ class Cache:
             if any(spans[store := self.stores[number]]):
                 view = KVView(*stored[number], None if store.window else table, self.scales_of(number), None, sketch)
                 kernels_for(self.device).sketch_blocks(view, spans[store])
-        self._rows = [replace(row, sketched=len(row.token_keys) // PAGE) for row in self._rows]
+        self._rows = [replace(row, sketched=row.length // PAGE) for row in self._rows]
         return self._sketches
 
     def take_checkpoints(self, sources: list[Any]) -> None:
         """For each row that lacks one at its end. Rows whose `sources` are equal are alike, and share it."""
         taken: dict[Any, tuple[Tensor, ...]] = {}
         for number, (row, source) in enumerate(zip(self._rows, sources, strict=True)):
-            if row.is_live and row.lacks_checkpoint_at(len(row.token_keys)):
+            if row.is_live and row.lacks_checkpoint_at(row.length):
                 if source not in taken:
                     taken[source] = tuple(each[number].clone() for each in self.local)
                 self._rows[number] = row.with_checkpoint(taken[source])
@@ -272,10 +263,10 @@ class Cache:
         if page_table is not self.page_table:
             self._sketches = {}
             sketches = moved_sketches(sketches, self.stores, self.page_table, page_table, kept)
-            (sources, targets), counts = self.page_table.moved_pages(page_table, kept), dict(sorted(kept))
+            copy_forth, copy_back = self.page_table.copiers(page_table, kept)
+            counts = dict(sorted(kept))
             rows = [row.cut_to(counts.get(number, 0)) for number, row in enumerate(self._rows)]
-            self._retreat = _Retreat(page_table.copier(targets, self.page_table, sources), rows)
-            copy_forth = self.page_table.copier(sources, page_table, targets)
+            self._retreat = _Retreat(copy_back, rows)
             for index in range(len(self._pools)):
                 self._move_pool(index, page_table, copy_forth)
         vars(self).update(with_it, page_table=page_table, _sketches=sketches, _retreat=None)
@@ -288,7 +279,7 @@ class Cache:
                 self._move_pool(index, self.page_table, self._retreat.copy_back)
         self._retreat = None
 
-    def _move_pool(self, index: int, page_table: PageTable, copy_pages: _Copier) -> None:
+    def _move_pool(self, index: int, page_table: PageTable, copy_pages: Copier) -> None:
         old = self._pools[index].tensor
         new = self._allocate(page_table.shape(old.shape[1], old.shape[3]), old.dtype)
         self._pools[index] = _Pool(copy_pages(old, new), page_table)

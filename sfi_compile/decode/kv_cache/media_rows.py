@@ -21,7 +21,7 @@ def without_other_media(cache: Cache, shared: np.ndarray) -> np.ndarray:
             continue
         most, own = max(lengths[other] for other in fitting), media[number]
         best = {media[other] for other in fitting if lengths[other] == most}
-        continued = {media[other] for other in fitting if lengths[other] == most == len(rows[other].token_keys)}
+        continued = {media[other] for other in fitting if lengths[other] == most == rows[other].length}
         is_clear = len({media[other] for other in fitting}) == 1 or (len(best) == 1 and best == continued)
         if not is_clear and own not in best:
             raise _unclear(number)

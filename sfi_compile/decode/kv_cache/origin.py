@@ -37,8 +37,7 @@ def _checksums(tensors: list[Tensor]) -> list[int]:
     for device in set(devices):
         has_kernel = device.type == "cuda" and importlib.util.find_spec("triton") is not None
         own = [each for each, place in zip(tensors, devices, strict=True) if place == device]
+        kernel_set = kernels.load_kernels("triton" if has_kernel else "reference")
         with made_current(device):
-            by_device[device] = iter(
-                kernels.load_kernels("triton" if has_kernel else "reference").checksums(own).tolist()
-            )
+            by_device[device] = iter(kernel_set.checksums(own).tolist())
     return [next(by_device[device]) for device in devices]

@@ -7,6 +7,7 @@ those that it needs, and rows that start alike share theirs.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ PAGE = BLOCK
 _LEAST_BUCKET = 512
 _BUCKETS_PER_DOUBLING = 8
 _WORTH_PAGES = 7 / 8  # of the memory of rows side by side
+Kept = list[tuple[int, int]]  # for each new row: an old row, and how many of its first positions
+Copier = Callable[[Tensor, Tensor], Tensor]  # copies pages from the first into the second, and returns that
 
 
 def bucket(length: int) -> int:
@@ -36,7 +39,7 @@ class PageTable:
         pages = rows * capacity // PAGE
         return cls(torch.arange(pages, device="cpu").view(rows, capacity // PAGE), pages, False)
 
-    def successor(self, kept: list[tuple[int, int]], needs: list[int], in_pages: bool = False) -> "PageTable":
+    def successor(self, kept: Kept, needs: list[int], in_pages: bool = False) -> "PageTable":
         """For new rows, of which each keeps (an old row's first positions, so many) and `needs` room for so many."""
         whole = [self.entries[row, : count // PAGE] if count else self.entries.new_zeros(0) for row, count in kept]
         shared, numbers = torch.cat(whole).unique(return_inverse=True)
@@ -61,25 +64,21 @@ class PageTable:
         """Indices along a tensor's first and third axes."""
         return (self.entries[rows, positions // PAGE], positions % PAGE) if self.is_paged else (rows, positions)
 
-    def moved_pages(self, new: "PageTable", kept: list[tuple[int, int]]) -> tuple[Tensor, Tensor]:
-        """The pages that `successor` keeps anything of: their numbers here, and in `new`."""
+    def copiers(self, new: "PageTable", kept: Kept) -> tuple[Copier, Copier]:
+        """The functions that copy the `kept` pages from a tensor under this table to one under `new`, and back."""
         sources = self.entries.new_full((new.pages,), -1)
         for (old, count), pages in zip(kept, new.entries, strict=True):
             if count:
                 sources[pages[: math.ceil(count / PAGE)]] = self.entries[old, : math.ceil(count / PAGE)]
         targets = (sources >= 0).nonzero()[:, 0]
-        return sources[targets], targets
+        here, there = self._index(sources[targets]), new._index(targets)
 
-    def copier(self, sources: Tensor, new: "PageTable", targets: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-        """A function that copies those pages from a tensor in this page_table to one in `new`, and returns that."""
-        there, here = new._index(targets), self._index(sources)
-
-        def copy(old: Tensor, target: Tensor) -> Tensor:
-            if len(sources):
-                target.unflatten(2, (-1, PAGE))[there] = old.unflatten(2, (-1, PAGE))[here].to(target.device)
+        def copy(read: tuple, written: tuple, source: Tensor, target: Tensor) -> Tensor:
+            if len(targets):
+                target.unflatten(2, (-1, PAGE))[written] = source.unflatten(2, (-1, PAGE))[read].to(target.device)
             return target
 
-        return copy
+        return partial(copy, here, there), partial(copy, there, here)
 
     def _index(self, pages: Tensor) -> tuple[Tensor, slice, Tensor]:
         in_a_block = 1 if self.is_paged else max(self.entries.shape[1], 1)

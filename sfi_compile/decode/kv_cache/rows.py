@@ -26,9 +26,9 @@ class Checkpoint(NamedTuple):
 
 @dataclass(frozen=True)
 class Row:
-    token_keys: Tensor = field(
-        default_factory=lambda: torch.zeros(0, dtype=torch.int64, device="cpu")
-    )  # as in `Prompt`
+    """What one row of a cache holds. Its `token_keys` are as in `Prompt`."""
+
+    token_keys: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.int64, device="cpu"))
     exact_count: int = 0  # of its positions that are the dense model's, with no fast step behind them
     sketched: int = 0  # of its first blocks, in whichever sketch the cache has
     rewinds: bool = True  # its local state, if any, serves every shorter length too
@@ -42,9 +42,13 @@ class Row:
     # user's turn will go back to there, however many tool calls follow.
     turn: int = 0
 
+    @property
+    def length(self) -> int:
+        return len(self.token_keys)
+
     def resumable(self, shared: int) -> int:
         """How many of its first `shared` positions a prompt can go on from."""
-        if not (self.rewinds or (self.is_live and shared == len(self.token_keys))):
+        if not (self.rewinds or (self.is_live and shared == self.length)):
             shared = max((each.length for each in self.checkpoints if each.length <= shared), default=0)
         return shared if shared >= self.media_end else 0
 
@@ -59,15 +63,14 @@ class Row:
             token_keys=self.token_keys[:count],
             exact_count=min(self.exact_count, count),
             sketched=min(self.sketched, count // BLOCK),
-            is_live=self.is_live and count == len(self.token_keys),
+            is_live=self.is_live and count == self.length,
             checkpoints=tuple(each for each in self.checkpoints if each.length <= count),
         )
 
     def extended(self, token_keys: Tensor, densely: bool) -> "Row":
-        is_exact = densely and self.exact_count == len(self.token_keys)
-        return replace(
-            self, token_keys=token_keys, exact_count=len(token_keys) if is_exact else self.exact_count, is_live=True
-        )
+        is_exact = densely and self.exact_count == self.length
+        exact_count = len(token_keys) if is_exact else self.exact_count
+        return replace(self, token_keys=token_keys, exact_count=exact_count, is_live=True)
 
     def lacks_checkpoint_at(self, length: int) -> bool:
         newest = self.checkpoints[-1].length if self.checkpoints else -_CHECKPOINT_SPACING
@@ -75,7 +78,7 @@ class Row:
 
     def with_checkpoint(self, tensors: tuple[Tensor, ...]) -> "Row":
         """It keeps the first, which follows a document or a system prompt, the turn's, and the newest two."""
-        checkpoints = *self.checkpoints, Checkpoint(len(self.token_keys), tensors)
+        checkpoints = *self.checkpoints, Checkpoint(self.length, tensors)
         lengths = [each.length for each in checkpoints]
         kept = {lengths[0], max((each for each in lengths if each <= self.turn), default=0), *lengths[-2:]}
         return replace(self, checkpoints=tuple(each for each in checkpoints if each.length in kept))

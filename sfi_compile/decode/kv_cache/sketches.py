@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from sfi_compile.decode.kv_cache.page_table import PAGE, PageTable
+from sfi_compile.decode.kv_cache.page_table import PAGE, Kept, PageTable
 from sfi_compile.decode.kv_cache.rows import Row
 from sfi_compile.kernels.common.view import Sketch
 from sfi_compile.kernels.sampled import sketch_parts
@@ -20,16 +20,14 @@ def new_sketch(store: Store, page_table: PageTable, device: torch.device) -> Ske
 
 
 def moved_sketches(
-    sketches: dict[int, Sketch], stores: Sequence[Store], old: PageTable, new: PageTable, kept: list[tuple[int, int]]
+    sketches: dict[int, Sketch], stores: Sequence[Store], old: PageTable, new: PageTable, kept: Kept
 ) -> dict[int, Sketch]:
     """The same in the `new` page_table. It empties `sketches` on the way, which frees their memory."""
     moved, copiers = {}, {}
     while sketches:
         number, sketch = sketches.popitem()
         if (store := stores[number]) not in copiers:
-            before, after = _page_table_of(store, old), _page_table_of(store, new)
-            sources, targets = before.moved_pages(after, kept)
-            copiers[store] = before.copier(sources, after, targets)
+            copiers[store], _ = _page_table_of(store, old).copiers(_page_table_of(store, new), kept)
         moved[number] = new_sketch(store, new, sketch.codes.device)
         for source, target in zip(sketch.tensors, moved[number].tensors, strict=True):
             copiers[store](source, target)
@@ -41,7 +39,7 @@ def unsketched_blocks(store: Store, page_table: PageTable, rows: Sequence[Row]) 
     own, spans = _page_table_of(store, page_table), []
     is_taken = torch.zeros(own.pages, dtype=torch.bool, device="cpu")
     for row, table in zip(rows, own.entries, strict=True):
-        pages = table[: len(row.token_keys) // PAGE]
+        pages = table[: row.length // PAGE]
         spans.append(range(max(row.sketched, int(is_taken[pages].cumprod(0).sum())), len(pages)))
         is_taken[pages] = True
     return spans

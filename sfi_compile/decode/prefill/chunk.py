@@ -116,7 +116,7 @@ def _grouped(
     """Causal, without a `mask`. Each KV head becomes a batch row, since not every kernel takes grouped queries."""
     grouped = query.unflatten(1, (keys.shape[1], -1)).flatten(0, 1)
     keys, values = (each.flatten(0, 1)[:, None].expand(-1, grouped.shape[1], -1, -1) for each in (keys, values))
-    output, log_sums = attention_with_log_sums(grouped, keys, values, mask is None, scale, False, mask, cap)
+    output, log_sums = attention_with_log_sums(grouped, keys, values, mask is None, scale, mask=mask, cap=cap)
     return output.reshape(*query.shape[:3], -1), log_sums.reshape(query.shape[:3])
 
 
@@ -126,6 +126,6 @@ def _unmasked(
     """A group's query heads can pose as more query tokens of one head. So can all rows, if K and V have only one."""
     (rows, query_heads, width, size), (own_rows, heads) = query.shape, keys.shape[:2]
     folded = query.reshape(own_rows, rows // own_rows, heads, -1, size).transpose(1, 2).flatten(2, 3)
-    output, log_sums = attention_with_log_sums(folded, keys, values, False, scale, width >= _LARGE, None, cap)
+    output, log_sums = attention_with_log_sums(folded, keys, values, False, scale, width >= _LARGE, cap=cap)
     output, log_sums = (each.unflatten(2, (rows // own_rows, -1)).transpose(1, 2) for each in (output, log_sums))
     return output.reshape(rows, query_heads, width, -1), log_sums.reshape(rows, query_heads, width)

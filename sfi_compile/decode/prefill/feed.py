@@ -30,11 +30,9 @@ class Prefill:
         """The logits after them, [rows, vocabulary]. None if a row had nothing to feed, or the call is cancelled."""
         cache, logits = self._cache, {}
         for number, prompt in enumerate(prompts):
-            if prompt.cached is not None and len(cache.rows[number].token_keys) < prompt.cached[0][0].shape[2]:
+            if prompt.cached is not None and cache.rows[number].length < prompt.cached[0][0].shape[2]:
                 self._put_cached(number, prompt, prompt.cached)
-        self._monitor.expect(
-            sum(len(prompt) - len(row.token_keys) for prompt, row in zip(prompts, cache.rows, strict=True))
-        )
+        self._monitor.expect(sum(len(prompt) - row.length for prompt, row in zip(prompts, cache.rows, strict=True)))
         for rows, start, stops in self._groups(prompts):
             if self._monitor.is_cancelled():
                 return None
@@ -63,10 +61,10 @@ class Prefill:
         """Neighbours whose next tokens are alike go together, while they fit in one chunk."""
         rows = self._cache.rows
         for first, prompt in enumerate(prompts):
-            while (start := len(rows[first].token_keys)) < len(prompt):
+            while (start := rows[first].length) < len(prompt):
                 stops = [self._next_stop(prompt, start)]
                 for other in range(first + 1, len(prompts)):
-                    if len(rows[other].token_keys) != start or len(prompts[other]) == start:
+                    if rows[other].length != start or len(prompts[other]) == start:
                         break
                     widened = [*stops, self._next_stop(prompts[other], start)]
                     fits = len(widened) * (max(widened) - start) <= self._chunk
@@ -86,7 +84,7 @@ class Prefill:
         return min(stop, embedded) if start < embedded else stop
 
     def _go_together(self, prompts: list[Prompt], first: int, other: int, stops: list[int]) -> bool:
-        spec, start = self._decoder.spec, len(self._cache.rows[first].token_keys)
+        spec, start = self._decoder.spec, self._cache.rows[first].length
         return not (
             (spec.mixers and stops[0] != stops[-1])  # padding would reach their state
             or (spec.needs_length and prompts[first].columns[start] != prompts[other].columns[start])

@@ -17,7 +17,7 @@ def attention_with_log_sums(
     values: Tensor,
     is_causal: bool,
     scale: float | None,
-    is_large: bool,
+    is_large: bool = False,
     mask: Tensor | None = None,
     cap: float | None = None,
 ) -> tuple[Tensor, Tensor]:

@@ -61,16 +61,14 @@ class Sharing:
         while can_split and (prefixes := _prefixes(prompts, matches, needs_logits)):
             cache.arrange([(match.row, match.reused) for _, match in prefixes], [len(prefix) for prefix, _ in prefixes])
             self._prefill.feed([prefix for prefix, _ in prefixes])
-            if any(len(row.token_keys) < len(prefix) for row, (prefix, _) in zip(cache.rows, prefixes, strict=True)):
+            if any(row.length < len(prefix) for row, (prefix, _) in zip(cache.rows, prefixes, strict=True)):
                 return None
             matches = self.matches(prompts, needs_logits)
         kept = [(match.row, match.reused) for match in matches]
         cache.arrange(kept, needs)
         stops = [max(len(prompt) - _MARGIN, 0) for prompt in prompts]
-        for number, (row, stem, stop, starts_turn) in enumerate(
-            zip(cache.rows, stems, stops, start_turns, strict=True)
-        ):
-            cache.begin_turn(number, stem, stop if starts_turn else row.turn)
+        for number, row in enumerate(cache.rows):
+            cache.begin_turn(number, stems[number], stops[number] if start_turns[number] else row.turn)
         if self._is_kept and cache.local:
             cache.take_checkpoints(kept)
             stops = [stop * row.lacks_checkpoint_at(stop) for stop, row in zip(stops, cache.rows, strict=True)]

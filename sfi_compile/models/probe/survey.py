@@ -63,12 +63,20 @@ class Survey(BareCache):
             raise Unsupported("it caches no K and V")
         if {site.store for site in self._sites} != set(range(len(self._stores))):
             raise Unsupported(OTHER_ATTENTION)
-        stores, sites, written_by = tuple(self._stores), tuple(self._sites), tuple(self._written_by)
-        last_readers = tuple({site.store: number for number, site in enumerate(sites)}[i] for i in range(len(stores)))
+        last_readers = {site.store: number for number, site in enumerate(self._sites)}
         windows = (getattr(layer, "sliding_window", None) for layer in self.layers)
         unkept = min((each for layer, each in enumerate(windows) if each and not self._window(layer)), default=math.inf)
-        others = self.layers, self._mixers, self._gives_length, tuple(self._expansions), unkept
-        return ModelSpec(stores, sites, written_by, last_readers, *others)
+        return ModelSpec(
+            stores=tuple(self._stores),
+            sites=tuple(self._sites),
+            written_by=tuple(self._written_by),
+            last_readers=tuple(last_readers[store] for store in range(len(self._stores))),
+            cache_layers=self.layers,
+            mixers=self._mixers,
+            needs_length=self._gives_length,
+            expansions=tuple(self._expansions),
+            unkept_window=unkept,
+        )
 
     def get_query_offset(self, *layer: Any, **named: Any) -> int:
         return self._positions - TOKENS
@@ -113,9 +121,8 @@ class Survey(BareCache):
         return None
 
     def scores_device(self, left: Tensor, right: Tensor) -> torch.device | None:
-        return (
-            left.device if left.dim() > 2 and (left.shape[-2], right.shape[-1]) == (TOKENS, self._positions) else None
-        )
+        is_scores = left.dim() > 2 and (left.shape[-2], right.shape[-1]) == (TOKENS, self._positions)
+        return left.device if is_scores else None
 
     def attend(self, reading: Reading) -> Tensor:
         query = reading.query
