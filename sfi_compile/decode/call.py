@@ -36,7 +36,7 @@ class Call:
         self.reused: list[int] = []  # by row of the result
 
     def run(self, prompts: list[Prompt], ids: Tensor, mask: Tensor, media: Mapping[str, Any]) -> None:
-        """The arguments have a row for each prompt, however many sequences each is to give."""
+        """Prefills, then decodes. The arguments have a row for each prompt, however many sequences it is to give."""
         decoder, cache, monitor = self._request.decoder, self._request.cache, self._request.monitor
         settings, rotary, copies = self._request.settings, decoder.rotary, self._request.settings.copies
         rotary.longest = longest = max(int(prompt.positions[-1]) + 1 for prompt in prompts)
@@ -68,7 +68,7 @@ class Call:
             cache.origin = origin.after_running(decoder)
 
     def _checked_origin(self, prompts: list[Prompt]) -> Origin:
-        """Empties the cache if the model now computes something else. It must give the images in those `prompts`."""
+        """The model's origin. If that is new, the cache is emptied, so `prompts` must not need its images."""
         decoder, cache = self._request.decoder, self._request.cache
         if cache.origin == (origin := Origin.of(Makeup(decoder))):
             return origin
@@ -80,7 +80,7 @@ class Call:
     def _prefill(
         self, prompts: list[Prompt], limits: list[int], ids: Tensor, mask: Tensor, media: Mapping[str, Any]
     ) -> Tensor | None:
-        """Each prompt is fed once, and then its row is split and sketched."""
+        """Feeds each prompt once, then splits and sketches its row. Returns the logits, unless it is cancelled."""
         request, needs_logits = self._request, any(limits)
         cache, monitor, copies = request.cache, request.monitor, request.settings.copies
         prefill = Prefill(request.decoder, cache, monitor, request.settings.prefill_chunk_size)
@@ -113,7 +113,7 @@ class Call:
     def _decode(
         self, prompts: list[Prompt], settings: Settings, penalised: Tensor, first_logits: Tensor
     ) -> tuple[list[Prompt], list[bool]]:
-        """Returns the prompts with their new tokens, and whether a token or a criterion has ended each."""
+        """Runs one leg. Returns the prompts with their new tokens, and whether a token or a criterion ended each."""
         decoder, cache = self._request.decoder, self._request.cache
         room = decoder.room_after(max(map(len, prompts)))
         # Such a streamer is told, before each token, what share of heads was slow in its step.

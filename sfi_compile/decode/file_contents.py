@@ -16,7 +16,7 @@ _FLAGS, _COUNTS = ("rewinds", "is_live"), ("exact_count", "regime", "stem", "med
 
 
 def contents_of(cache: Cache) -> tuple[dict[str, Tensor], list[dict[str, Any]]]:
-    """In pages, so that the file has no spare room."""
+    """The tensors and the rows' records. K and V are in pages, so that the file has no spare room."""
     kept = [(number, row.length) for number, row in enumerate(cache.rows)]
     page_table = cache.page_table.successor(kept, [max(count, 1) for _, count in kept], in_pages=True)
     copy_pages, _ = cache.page_table.copiers(page_table, kept)
@@ -39,7 +39,7 @@ def contents_of(cache: Cache) -> tuple[dict[str, Tensor], list[dict[str, Any]]]:
 
 
 def fill_from(file: Any, cache: Cache) -> None:
-    """`cache` is new. Damage raises whichever built-in error it leads to."""
+    """Fills a new cache. Damage raises whichever built-in error it leads to."""
 
     def read(name: str, like: Tensor, *shape: int | None) -> Tensor:
         tensor = file.get_tensor(name)
@@ -48,7 +48,7 @@ def fill_from(file: Any, cache: Cache) -> None:
         return tensor.to(like.device, copy=True)
 
     def read_local(name: str, *leading: int) -> list[Tensor]:
-        """A ring may be shorter than it can get."""
+        """Reads local state, in which a ring may be shorter than it can get."""
         shapes = (
             [None if index < len(cache.ring_stores) and axis == 1 else size for axis, size in enumerate(each.shape[1:])]
             for index, each in enumerate(cache.local)
@@ -97,7 +97,7 @@ def _is_consistent(row: Row, cache: Cache, local: list[Tensor]) -> bool:
 
 
 def _rings_hold(cache: Cache, tensors: Sequence[Tensor], length: int) -> bool:
-    """A ring has its full size, or else that of a cache which holds all positions."""
+    """Whether each ring has its full size, or else that of a cache which holds all positions."""
     sizes = [(each.shape[-2], ring_size(store)) for each, store in zip(tensors, cache.ring_stores, strict=False)]
     capacity = min((size for size, full in sizes if size != full), default=None)
     if capacity is None:
@@ -106,7 +106,7 @@ def _rings_hold(cache: Cache, tensors: Sequence[Tensor], length: int) -> bool:
 
 
 def _count_pages(table: Tensor, rows: list[Row]) -> int:
-    """Rows share a page only if it is whole, and they are alike up to its end."""
+    """The number of pages. Rows may share one only if it is whole, and they are alike up to its end."""
     owners: dict[int, tuple[int, int]] = {}  # the first row and place that name a page
     for number, (row, pages) in enumerate(zip(rows, table.tolist(), strict=True)):
         count, shared = max(math.ceil(row.length / PAGE), 1), dict[int, int]()

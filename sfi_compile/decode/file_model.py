@@ -27,7 +27,7 @@ class Stored(NamedTuple):
 
 
 def describe(decoder: Decoder, makeup: Makeup, origin: Origin) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """As tensors and metadata."""
+    """What a file says of the model, as tensors and metadata."""
     about = {"model": weights_digest(makeup, origin.weights), "layers": _layers(decoder)}
     probes = {f"probe.{index}": each.to("cpu", copy=True) for index, each in enumerate(probe.probe(decoder))}
     return probes, about | {"constants": json.dumps(constants_of(decoder, makeup))}
@@ -56,7 +56,7 @@ def check(stored: Stored, decoder: Decoder, makeup: Makeup, origin: Origin) -> N
 
 
 def check_by_contents(fingerprint: str | None, cache: Cache, decoder: Decoder, makeup: Makeup) -> None:
-    """Versions 1 and 2 say too little of the model. But it can work a row's first positions out again."""
+    """Checks the model by working a row's first positions out again, since versions 1 and 2 say too little of it."""
     if fingerprint not in sampled_fingerprints(decoder, makeup):
         raise Misfit(_OTHER_WEIGHTS)
     for number, row in enumerate(cache.rows):

@@ -20,7 +20,7 @@ class Monitor:
         self._bar: Any = None
 
     def is_cancelled(self) -> bool:
-        """Only whoever would stop for it may ask."""
+        """Whether the call is cancelled. Only whoever would stop for it may ask."""
         self.has_cut_short = self.has_cut_short or (self._cancel is not None and self._cancel.is_set())
         return self.has_cut_short
 
@@ -46,7 +46,7 @@ class Monitor:
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
-        """Nothing says how far it is, so this shows the time."""
+        """Shows the time that compiling has taken, since nothing says how far it is."""
         if not self.shows_progress:
             yield
             return

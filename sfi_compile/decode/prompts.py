@@ -16,7 +16,7 @@ _HASHED_AT_A_TIME = 4096
 
 @dataclass(frozen=True)
 class Prompt:
-    """One row's, without its padding. The first four are [T], on the CPU."""
+    """One row's prompt, without its padding. The first four fields are [T], on the CPU."""
 
     token_keys: Tensor  # Prompts have the same K and V as far as these are equal. A plain token's is its id.
     ids: Tensor  # 0 at the positions that are given in another way
@@ -48,7 +48,7 @@ class Prompt:
 def prompts_of(
     decoder: Decoder, ids: Tensor, embeddings: Tensor | None, mask: Tensor, virtual: Virtual | None
 ) -> list[Prompt]:
-    """With `embeddings`, the `ids` are not fed."""
+    """Each row's prompt. With `embeddings`, the `ids` are not fed."""
     first, cached = virtual or (None, None)
     vectors = first if cached is None else cached[0][0][0].transpose(0, 1).flatten(1)
     first_keys = ids.new_zeros(0) if vectors is None else _hashes(vectors)
@@ -78,7 +78,7 @@ def _displacements(positions: Tensor) -> Tensor:
 
 
 def _hashes(vectors: Tensor) -> Tensor:
-    """Negative, so that none is an id."""
+    """A token key for each vector. They are negative, so that none is an id."""
     places = torch.arange(vectors.shape[1], device=vectors.device) << 32
     parts = vectors.detach().split(_HASHED_AT_A_TIME)
     sums = [mixed(part.float().contiguous().view(torch.int32) + places).sum(1) for part in parts]
@@ -86,7 +86,7 @@ def _hashes(vectors: Tensor) -> Tensor:
 
 
 def checked_ids(input_ids: Any, vocabulary: int, placeholders: list[int]) -> Tensor:
-    """A copy on the CPU. On a GPU, an id outside the vocabulary would end the process."""
+    """A checked copy on the CPU. On a GPU, an id outside the vocabulary would end the process."""
     if not isinstance(input_ids, Tensor) or input_ids.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"input_ids must be a tensor of integers, not {_describe(input_ids)}.")
     if input_ids.dim() != 2 or not input_ids.numel():
@@ -111,7 +111,7 @@ def check_embeddings(embeddings: Any, decoder: Decoder, ids: Tensor | None) -> N
 
 
 def checked_mask(ids: Tensor, shape: torch.Size, mask: Any, settings: Settings) -> Tensor:
-    """True at each token, on the CPU. `shape` is that of the prompt, whose `ids` may be missing."""
+    """A mask that is true at each token, on the CPU. `shape` is that of the prompt, whose `ids` may be missing."""
     if mask is None:
         # As in transformers, padding can be told from its id only if that never ends a sequence.
         pad = settings.pad_token_id

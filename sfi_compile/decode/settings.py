@@ -55,7 +55,7 @@ class Settings:
         return [first + row * _SEED_STRIDE for row in range(rows)]
 
     def within(self, decoder: Decoder, prompt_length: int) -> "Settings":
-        """Checked against the model's positions. A limit that the user did not choose gives way to them."""
+        """The settings, checked against the model's positions. A limit that the user did not choose gives way."""
         room = decoder.room_after(prompt_length)
         settings = self
         gives_way = self.limit_is_ours or not decoder.can_pass_last_position
@@ -80,7 +80,7 @@ def monitor_for(values: Mapping[str, Any]) -> Monitor:
 
 
 def settings_for(values: Mapping[str, Any], keywords: Mapping[str, Any], shape: torch.Size, exact: bool) -> Settings:
-    """`values` are the `keywords` over the configs, and `shape` is the prompt's."""
+    """The checked settings. `values` are the `keywords` over the configs, and `shape` is the prompt's."""
     prompts, prompt_width = shape
 
     def get(name: str, default: Any) -> Any:

@@ -70,7 +70,7 @@ def _token_bytes(tokenizer: Any) -> list[bytes]:
 
 
 def _mistral_token_bytes(tokenizer: Any) -> list[bytes]:
-    """`MistralCommonBackend` wraps a Tekken or a SentencePiece tokenizer, and shows the first's pieces only as text."""
+    """Each id's bytes, from the Tekken or SentencePiece tokenizer inside. The wrapper shows Tekken's only as text."""
     from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy
 
     inner = tokenizer.tokenizer.instruct_tokenizer.tokenizer

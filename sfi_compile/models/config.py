@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 
 def config_among(objects: Iterable[Any]) -> Any:
-    """That of the first which is part of a transformers model, or None."""
+    """The config of the first object that is part of a transformers model, or None."""
     configs = (getattr(each, "config", None) for each in objects if isinstance(each, torch.nn.Module))
     return next((config for config in configs if hasattr(config, "get_text_config")), None)
 
@@ -33,7 +33,7 @@ def rope_variants(model_config: Any) -> list[dict[str, Any]]:
 
 
 def position_limit(model_config: Any) -> int | None:
-    """The most positions that it is made for."""
+    """The most positions that the model is made for."""
     config = model_config.get_text_config(decoder=True)
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
     if not limit:
@@ -58,7 +58,7 @@ def room_after(model_config: Any, length: int) -> int | None:
 
 
 def will_slide(model_config: Any, layer: int, capacity: Any = None) -> bool:
-    """Until its window is full, such a layer looks like any other. A window that can never fill is none."""
+    """Whether the layer has a window that can fill. Until it does, such a layer looks like any other."""
     config = model_config.get_text_config(decoder=True)
     sliding, chunked = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
     window = sliding or chunked

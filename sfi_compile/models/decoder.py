@@ -29,7 +29,7 @@ class Pass(NamedTuple):
 
 
 class Decoder:
-    """For one call."""
+    """One call's view of a model, through which the loop runs it."""
 
     def __init__(self, model: Any) -> None:
         if not isinstance(model, torch.nn.Module) or not hasattr(model, "generation_config"):
@@ -88,7 +88,7 @@ class Decoder:
 
     @property
     def weight_bytes(self) -> int:
-        """That one token reads: one row of the input embedding, unless the output layer shares it, and its experts."""
+        """The bytes that one token reads: its own experts, and no input embedding unless the output layer shares it."""
         is_shared = self.embedding is self.output_weight
         weights = (weight for weight in self.model.parameters() if weight is not self.embedding or is_shared)
         return sum(map(bytes_of, weights)) - unread_expert_bytes(self.model)
@@ -100,11 +100,11 @@ class Decoder:
         return room_after(self.config, prompt_length)
 
     def logits(self, fed: Tensor, given: Pass, keep: int | Tensor = 0) -> Tensor:
-        """After the tokens that `keep` names, or all. `fed` holds their ids [B, W] or embeddings."""
+        """The logits after the tokens that `keep` names, or all. `fed` holds their ids [B, W] or embeddings."""
         return self._feed(self.runner, fed, given, keep)[0]
 
     def logits_and_states(self, fed: Tensor, given: Pass) -> tuple[Tensor, list[Tensor]]:
-        """Also each recurrent state after each token, [W, B, ...]."""
+        """The logits, and each recurrent state after each token, [W, B, ...]."""
         logits, history = self._feed(self._verifier, fed, given, 0)
         keys = list(states_in(given.cache_layers))
         if any(len(history.get(key, ())) != fed.shape[1] for key in keys):

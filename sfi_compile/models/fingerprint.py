@@ -23,7 +23,7 @@ _ROTARY_FIELDS = ("rope_theta", "factor", "original_max_position_embeddings", "s
 
 
 def weights_digest(makeup: Makeup, checksums: list[int]) -> str:
-    """Of each weight's checksum and layer. It uses no names and no order, which transformers may change."""
+    """A digest of each weight's checksum and layer. It uses no names and no order, which transformers may change."""
     layers = ([int(part) for part in path.split(".") if part.isdecimal()] for path, _ in makeup.weights)
     return _digest(sorted({(checksum, *numbers) for checksum, numbers in zip(checksums, layers, strict=True)}))
 
@@ -42,7 +42,7 @@ def constants_of(decoder: Decoder, makeup: Makeup) -> dict[str, list[str]]:
 
 
 def sampled_fingerprints(decoder: Decoder, makeup: Makeup) -> set[str]:
-    """What files of versions 1 and 2 may hold: of 256 values of each weight, with or without the idle adapters'."""
+    """The digests that files of versions 1 and 2 may hold: of 256 values a weight, with or without idle adapters."""
     rotary = sorted(
         str([torch.tensor(rope.get(name) or 0, dtype=torch.float64, device="cpu").tolist() for name in _ROTARY_FIELDS])
         for rope in rope_variants(decoder.config)

@@ -54,7 +54,7 @@ def random_model(config: Any, device: torch.device, dtype: torch.dtype) -> Any:
 
 
 def save_for_random_weights(config: Any, positions: int, folder: str) -> None:
-    """Another engine can build the model from that folder."""
+    """Saves a config from which another engine can build the model."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     config = copy.deepcopy(config)

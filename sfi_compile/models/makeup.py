@@ -26,7 +26,7 @@ _RECORDS = re.compile(
 
 
 class Makeup:
-    """Adapters that are switched off are left out."""
+    """A model's tensors, settings and code. Adapters that are switched off are left out."""
 
     def __init__(self, decoder: Decoder) -> None:
         self.weights: list[tuple[str, Tensor]] = []  # what a checkpoint holds, each with its module's path
@@ -44,7 +44,7 @@ class Makeup:
         self.others += [part for each in tensors for part in plain_tensors(each)]
 
     def _visit(self, module: torch.nn.Module, path: str, idle: Collection[str]) -> None:
-        """If it is a table of a layer's adapters, those are `idle`."""
+        """Adds a module and its children. If it is a table of a layer's adapters, those are `idle`."""
         kind, (children, weights, attributes, hooks) = type(module), parts_of(module)
         self.settings.append((path, (kind, self._hooks(hooks))))
         self._seen.add(id(module))
@@ -88,7 +88,7 @@ class Makeup:
         return self._code(value)
 
     def _hooks(self, hooks: list[Any]) -> list[Any]:
-        """transformers adds its own as it runs, and they only watch."""
+        """The hooks' code, but for those that transformers adds as it runs, which only observe."""
         return [self._code(each) for each in hooks if package_of(each) != "transformers"]
 
     def _code(self, value: Any) -> Any:
@@ -108,7 +108,7 @@ def _is_record(name: str) -> bool:
 
 
 def _functions_of(kind: type) -> list[FunctionType]:
-    """Its methods, and in transformers the functions beside it, since users patch both."""
+    """A class's methods, and in transformers the functions beside it, since users patch both."""
     tables: list[Mapping[str, Any]] = [vars(each) for each in kind.__mro__ if each is not torch.nn.Module]
     tables += [vars(sys.modules[kind.__module__])] if package_of(kind) == "transformers" else []
     return [each for table in tables for name, each in table.items() if type(each) is FunctionType and name[:2] != "__"]

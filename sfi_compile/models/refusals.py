@@ -26,7 +26,7 @@ def misfit(error: Exception) -> Unsupported:
 
 @contextmanager
 def refusals_for(exact: bool) -> Iterator[None]:
-    """In exact mode the one-liner is no way out, since it is approximate."""
+    """Rewords refusals for exact mode, where the one-liner is no way out, since it is approximate."""
     try:
         yield
     except Unsupported as refusal:

@@ -38,7 +38,7 @@ def load_tokenizer(name: str, may_download: bool = True) -> Any:
 
 
 def find_tokenizer(weight: Tensor | None, holders: Iterable[Any]) -> Any:
-    """That of the checkpoint that `weight` was loaded from, or None. Its model is one of `holders`, or inside one."""
+    """The tokenizer of the checkpoint that `weight` came from, or None. Its model is in or among `holders`."""
     if weight is not None and weight not in _by_weight:
         modules = (module for holder in holders if isinstance(holder, torch.nn.Module) for module in holder.modules())
         named = (module for module in modules if getattr(module, "name_or_path", None))
@@ -48,7 +48,7 @@ def find_tokenizer(weight: Tensor | None, holders: Iterable[Any]) -> Any:
 
 
 def _candidates(name: str, weight: Tensor) -> Iterator[Any]:
-    """The most certain first."""
+    """The tokenizers that may be the checkpoint's, the most certain first."""
 
     def stored_in(*folders: Path | str) -> Iterator[Any]:
         for folder in folders:
@@ -66,7 +66,7 @@ def _candidates(name: str, weight: Tensor) -> Iterator[Any]:
 
 
 def _callers_tokenizers() -> Iterator[Any]:
-    """Those in a variable of a function that this thread is in, of its module, or of its `self`."""
+    """The tokenizers in a variable of a function that this thread is in, of its module, or of its `self`."""
     from transformers import PreTrainedTokenizerBase
 
     for frame in calling_frames():
@@ -85,7 +85,7 @@ def _roots(name: str) -> list[Path]:
 
 
 def _holds(folder: Path, weight: Tensor) -> bool:
-    """By the first row alone."""
+    """Whether the folder's checkpoint holds the weight, judged by its first row alone."""
     from safetensors import SafetensorError, safe_open
 
     if type(weight) not in (Tensor, torch.nn.Parameter) or weight.is_meta:

@@ -26,7 +26,7 @@ def is_users(value: Any) -> bool:
 
 
 def package_of(value: Any) -> str:
-    """A wrapper takes the `__module__` of what it wraps, but not the globals."""
+    """The package whose code it is. A wrapper takes the `__module__` of what it wraps, but not the globals."""
     code = code_of(value)
     name = code.__globals__.get("__name__") if isinstance(code, FunctionType) else code.__module__
     return str(name).partition(".")[0]
@@ -86,7 +86,7 @@ def _parts_of(value: Any) -> Iterator[Any]:
 
 
 def _variables_of(function: FunctionType) -> Iterator[Any]:
-    """A library's function may wrap a user's."""
+    """The values that a function can reach. Of a library's, only the user's function that it may wrap."""
     if not is_users(function):
         yield getattr(function, "__wrapped__", None)
         return

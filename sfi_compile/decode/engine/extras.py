@@ -1,4 +1,4 @@
-"""What a step needs beside its tokens and the K and V: recurrent state, and positions that are not just ranks."""
+"""What a step needs beside its tokens and the K and V: recurrent state, and offsets from logical positions."""
 
 from typing import Any
 
@@ -14,13 +14,13 @@ from sfi_compile.torch_private.tensors import mark_dynamic
 
 
 class Extras:
-    """CUDA graphs hold its addresses, so a cache's recurrent state is copied in for a call, and back."""
+    """An engine's own such tensors. CUDA graphs hold their addresses, so a cache's state is copied in, and back."""
 
     def __init__(self, decoder: Decoder, cache: Cache, exact: bool) -> None:
         self.states = [torch.zeros_like(each) for each in cache.states]
         self.cache_layers = layers_holding(self.states, decoder.spec.cache_layers)
         self._before_draft = [torch.zeros_like(each) for each in self.states] if exact else []
-        # What each row's rank is moved by: to its position, to its column, and to its place in the rotary tables.
+        # What a row's logical position is moved by: to the model's, to its column, and to its place in rotary tables.
         self.offsets = torch.zeros(3, len(cache.rows), 1, dtype=torch.int64, device=decoder.device)
         self.rotary_tables: Tables = {}
 
@@ -47,7 +47,7 @@ class Extras:
         _copy(self._before_draft, self.states)
 
     def roll_to(self, history: list[Tensor], accepted: Tensor, is_running: Tensor) -> None:
-        """To each row's state after its last accepted token. `history` is a verifying pass's, [W, B, ...]."""
+        """Sets each row's state to that after its last accepted token, from a verifying pass's [W, B, ...]."""
         for state, by_token in zip(self.states, history, strict=True):
             new = by_token[accepted, torch.arange(len(state), device=state.device)]
             state.copy_(by_row(is_running, new, state))

@@ -31,7 +31,7 @@ class _Foreseen(Exception):
 
 
 class Forward:
-    """For one call of `generate`."""
+    """The compiled forward pass, bound to one call's model and layers."""
 
     def __init__(self, decoder: Decoder, layers: Layers, extras: Extras, compiler: str) -> None:
         self._decoder, self._layers, self._extras, self._compiled = decoder, layers, extras, _compiled_pass(compiler)
@@ -42,7 +42,7 @@ class Forward:
         self._only_looks = False
 
     def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
-        """Feed `tokens` [B, W], and return the logits [B, W, V]."""
+        """Feeds `tokens` [B, W], and returns the logits [B, W, V]."""
         if tokens.shape[1] > 1:
             mark_dynamic(tokens, 1)
         self._fed, self.last_run, outer = (tokens, batch.lengths, batch.queries), (), _caller.set(self)
@@ -78,7 +78,7 @@ class Forward:
 
 
 def _place_of(value: Any) -> Any:
-    """Dynamo passes a Python float as a tensor on the CPU, whose value a CUDA graph would keep."""
+    """What a CUDA graph keeps of an input: its address, or the value of a float, which comes as a CPU tensor."""
     if not isinstance(value, Tensor):
         return value
     if parts := inner_tensors(value):
@@ -87,7 +87,7 @@ def _place_of(value: Any) -> Any:
 
 
 def _casting_afresh(device: torch.device) -> AbstractContextManager:
-    """Autocast frees the weights that it has cast when its block ends, but a CUDA graph would go on reading them."""
+    """Turns autocast's cache off. It frees the cast weights after its block, but a CUDA graph would read on."""
     if not torch.is_autocast_enabled(device.type):
         return nullcontext()
     return torch.autocast(device.type, torch.get_autocast_dtype(device.type), cache_enabled=False)

@@ -56,7 +56,7 @@ def kinds_of(request: Request) -> list[Kind]:
 
 
 def _heads_of(site: Site, store: Store) -> int:
-    """A latent store's one head poses as several."""
+    """The KV heads that the kernels see. A latent store's one head poses as several."""
     counts = range(1, site.query_heads + 1) if store.is_latent else ()
     fitting = (count for count in counts if site.query_heads % count == 0 and site.query_heads <= count * _LATENT_GROUP)
     return next(fitting, store.heads)

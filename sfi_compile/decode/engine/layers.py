@@ -39,7 +39,7 @@ class Layers:
     """
 
     def __init__(self, request: Request, kinds: list[Kind], attend: Callable[..., Tensor] | None = None) -> None:
-        """`attend` replaces the dense kernel, in layers with no window."""
+        """Allocates the states. `attend` replaces the dense kernel, in layers with no window."""
         decoder, cache, config = request.decoder, request.cache, request.config
         self.device, self.handle, self._kinds = decoder.device, new_handle(self), kinds
         self._sites, self._attend = decoder.spec.sites, attend

@@ -54,7 +54,9 @@ class Loop:
         self.rounds, self.extras = engine.rounds, engine.extras
         self.replays = Replays(engine.graphs, Forward(decoder, engine.layers, engine.extras, request.config.compiler))
         self._states = [] if settings.exact else engine.layers.selecting
-        self.drafter = engine.phases and Drafter(request, prompts, engine.phases, self.replays, self.transcript)
+        self.drafter = None
+        if engine.phases is not None:
+            self.drafter = Drafter(request, prompts, engine.phases, self.replays, self.transcript)
 
     def goes_on(self) -> bool:
         return any(self.transcript.left) and not self._request.monitor.is_over()

@@ -1,4 +1,4 @@
-"""Runs the loop by queueing rounds on the device, and taking their tokens while later ones run."""
+"""The overlapped loop: it queues rounds on the device, and takes their tokens while later ones run."""
 
 from collections import deque
 from collections.abc import Callable, Iterator

@@ -18,7 +18,7 @@ Timings = list[tuple[Any, float | None]]  # seconds a run, or None for a phase t
 
 
 class Replays:
-    """For one call. `graphs` may hold those of earlier calls, and gets this one's."""
+    """One call's runs of its phases. `graphs` may hold those of earlier calls, and gets this one's."""
 
     def __init__(self, graphs: Graphs, forward: Forward) -> None:
         self._graphs, self.forward, self._device = graphs, forward, forward.device
@@ -27,7 +27,7 @@ class Replays:
         self._spans: list[tuple[Hashable, int, Any, Any]] = []
 
     def run(self, phase: Hashable, work: Callable[[], Any]) -> Any:
-        """A replay's outputs are reused. `work` must change nothing before its forward pass.
+        """Runs `work`, which must change nothing before its forward pass, or replays it into the same outputs.
 
         An earlier call's graph serves if the model is unchanged. Without one, a first run is plain: it may compile.
         """
@@ -73,7 +73,7 @@ class Replays:
         return wait
 
     def finish(self) -> None:
-        """Work may still be queued, on memory that is about to be freed."""
+        """Waits, since work may still be queued on memory that is about to be freed."""
         if self._on_gpu:
             self._now().synchronize()
 

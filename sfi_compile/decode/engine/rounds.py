@@ -26,14 +26,13 @@ class Rounds:
         self.batch = Batch(slots, torch.zeros_like(slots), self.newest[:, 0])
 
     def begin(self, settings: Settings, transcript: Transcript, ids: Tensor) -> None:
-        """After the prompts."""
         self.sampler.load(settings, ids)
         self.batch.lengths.copy_(torch.tensor(transcript.lengths, device="cpu"))
         self.made.fill_(settings.made)
         self._limit.copy_(settings.made + torch.tensor(transcript.left, device="cpu")[:, None])
 
     def take(self, tokens: Tensor, count: Tensor | int) -> None:
-        """Each running row gets `count` [B, 1] of `tokens` [B, W], which repeat the last of them from there on."""
+        """Gives each running row `count` [B, 1] of `tokens` [B, W], which repeat the last of them from there on."""
         self.newest.copy_(tokens[:, -1:])
         self.sampler.note(tokens)
         self.made += count
@@ -42,6 +41,6 @@ class Rounds:
         lengths.add_(count).masked_fill_(has_ended, 0)
 
     def take_one(self, logits: Tensor) -> Outcome:
-        """From `logits` [B, 1, V]."""
+        """Chooses and takes each row's next token, from `logits` [B, 1, V]."""
         self.take(tokens := self.sampler.choose(logits, self.made), 1)
         return Outcome(self.sampler.reported(tokens), logits)

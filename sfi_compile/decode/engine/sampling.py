@@ -59,7 +59,7 @@ class Sampler:
         self._seen = self.is_end.new_zeros(rows, vocabulary * stages.penalises)
 
     def load(self, settings: Settings, ids: Tensor) -> None:
-        """`ids` is the prompt [B, T] on the CPU, whose tokens the repetition penalty covers too."""
+        """Takes a call's settings, and its prompt `ids` [B, T] on the CPU, which the repetition penalty covers."""
         vocabulary = len(self.is_end)
         top_p = settings.top_p if settings.top_p < 1 else math.inf  # a sum of chances may round up to 1
         numbers = settings.repetition_penalty, settings.temperature, top_p, settings.min_p
@@ -80,7 +80,7 @@ class Sampler:
             )
 
     def choose(self, logits: Tensor, count: Tensor, drafts: Tensor | None = None) -> Tensor:
-        """[B, N], after `count` [B, N] new tokens."""
+        """The tokens [B, N] that follow `count` [B, N] new tokens."""
         logits = self.adjusted(logits, count, drafts)
         if not self.stages.samples:
             return logits.argmax(2)
@@ -91,11 +91,11 @@ class Sampler:
         return self._draw(chances, count, candidates)
 
     def pick(self, scores: Tensor, count: Tensor) -> Tensor:
-        """[B, 1], from `scores` [B, V] that all settings have been applied to."""
+        """The tokens [B, 1], from `scores` [B, V] that all settings have been applied to."""
         return self._draw(scores.softmax(1)[:, None], count) if self.stages.samples else scores.argmax(1, keepdim=True)
 
     def adjusted(self, logits: Tensor, count: Tensor, drafts: Tensor | None = None) -> Tensor:
-        """With the penalty and the least length. `drafts` [B, N, W] count as seen."""
+        """The logits with the penalty and the least length. `drafts` [B, N, W] count as seen."""
         if self.stages.penalises:
             seen, logits = self._seen[:, None].expand_as(logits), logits.float()
             seen = seen if drafts is None else seen.scatter(2, drafts, True)
@@ -113,7 +113,7 @@ class Sampler:
         return tokens.where(self._had_chance, NO_TOKEN) if self.stages.samples else tokens
 
     def _draw(self, chances: Tensor, count: Tensor, candidates: Tensor | None = None) -> Tensor:
-        """[B, N]. A token's wait in the race depends only on its row's seed and on `count`."""
+        """Draws [B, N]. A token's wait in the race depends only on its row's seed and on `count`."""
         tokens = self._tokens.expand_as(chances) if candidates is None else candidates
         winners, self._had_chance = race(chances, self._kernels.waits(self._seeds, count, tokens))
         return tokens.gather(2, winners[..., None])[..., 0]

@@ -1,4 +1,4 @@
-"""Runs the loop one column at a time, for logits processors. They may keep state, so they never see a draft.
+"""The synchronous loop: one column at a time, for logits processors. They may keep state, so they never see a draft.
 
 After a verifying pass, each column is chosen from the dense logits as if a step had given them. That goes on for as
 long as every row's choice is its draft.
@@ -42,7 +42,7 @@ def run_synchronously(loop: Loop, first_logits: Tensor) -> Iterator[Column]:
 def _choose(
     loop: Loop, logits: Tensor, drafts: list[list[int]], slow_share: Any = None
 ) -> Generator[Column, None, tuple[Tensor, int, list[Taken]]]:
-    """From `logits` [B, W, V]. Returns the tokens [B, count], that count, and what each row took."""
+    """Chooses columns from `logits` [B, W, V]. Returns the tokens [B, count], that count, and what each row took."""
     transcript, rounds = loop.transcript, loop.rounds
     columns: list[Tensor] = []
     got: list[list[int]] = [[] for _ in drafts]

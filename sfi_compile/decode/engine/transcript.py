@@ -36,11 +36,11 @@ class Transcript:
         self._overrun: set[int] = set()
 
     def is_level(self, row: int) -> bool:
-        """True if the device has not fed the row past what has been given out."""
+        """Whether the device has not fed the row past what has been given out."""
         return row not in self._overrun and not self._waiting[row]
 
     def taken_from(self, results: list[list[int]]) -> list[Taken]:
-        """Of an `Outcome`'s results."""
+        """What each row gets of an `Outcome`'s results."""
         taken, ends = [], self._settings.eos_token_ids
         for row, tokens in enumerate(results):
             accepted = tokens[-1] if len(tokens) > 1 else 0
@@ -64,7 +64,7 @@ class Transcript:
             self.lengths[row] = self.lengths[row] + count if self.left[row] else 0
 
     def new_columns(self, stopped_by: Callable[[Tensor], list[int]], is_ahead: bool) -> Iterator[Column]:
-        """`stopped_by` names the rows that a column ends. `is_ahead` says that the device has later steps queued."""
+        """The whole columns. `stopped_by` names the rows that one ends, and `is_ahead` says later steps are queued."""
         while any(self._waiting) and all(row or not left for row, left in zip(self._waiting, self.left, strict=True)):
             _, any_logits, share = next(row[0] for row in self._waiting if row)
             for row, given_out in zip(self._waiting, self.given_out, strict=True):

@@ -33,7 +33,7 @@ class _Pool(NamedTuple):
 
 
 class _Retreat(NamedTuple):
-    """Undoes a move that has not finished."""
+    """The way back from a move that has not finished."""
 
     copy_back: Copier
     rows: list[Row]  # cut to what the move keeps
@@ -47,7 +47,7 @@ class Cache:
     """
 
     def __init__(self, decoder: Decoder, scales: list[Tensor] | None = None) -> None:
-        """With `scales`, [2, H] for each store, those that have no window hold FP8 codes."""
+        """An empty cache. With `scales`, [2, H] for each store, those that have no window hold FP8 codes."""
         self.stores, self.device, self.scales = decoder.spec.stores, decoder.device, scales
         if scales and (unfit := why_no_fp8(self.device)):
             raise ValueError(f"Cannot use an FP8 cache: {unfit}.")
@@ -56,7 +56,7 @@ class Cache:
         self.origin: object = None  # of all that the rows hold, if the cache is kept
         self.page_table = empty = PageTable.side_by_side(0, 0)
         self._state_forms = _state_forms(decoder)
-        # A store with no window is in `pools`, by the page_table. The others have rings [rows, H, size, D] in `local`,
+        # A store with no window is in `pools`, by the page table. The others have rings [rows, H, size, D] in `local`,
         # where position p is at p % size. After them come the recurrent states.
         self._pools = [
             _Pool(self._allocate(empty.shape(each.heads, size), FP8 if scales else each.dtype), empty)
@@ -100,7 +100,7 @@ class Cache:
 
     @property
     def ring_stores(self) -> list[Store]:
-        """Of each ring in `local`."""
+        """The store of each ring in `local`."""
         return [each for each, _ in self._parts(True)]
 
     @property
@@ -109,14 +109,14 @@ class Cache:
 
     @property
     def states(self) -> list[Tensor]:
-        """Of the recurrent layers, [rows, ...]."""
+        """The recurrent layers' states, [rows, ...]."""
         return self.local[len(self.local) - len(self._state_forms) :]
 
     def scales_of(self, store: int) -> Tensor | None:
         return self.scales[store] if self.scales and not self.stores[store].window else None
 
     def keys_and_values(self) -> list[tuple[Tensor, Tensor]]:
-        """By store."""
+        """Each store's K and V."""
         pools, rings, pairs = iter(self.pools), iter(self.local), []
         for store in self.stores:
             keys = next(source := rings if store.window else pools)
@@ -124,7 +124,7 @@ class Cache:
         return pairs
 
     def first_positions(self, store: int, row: int, count: int) -> list[Tensor]:
-        """Copies of their K and V, as [count, elements]. A ring holds them only until it comes round."""
+        """Copies of a row's first K and V, as [count, elements]. A ring holds them only until it comes round."""
         rows, positions = torch.full((count,), row, device="cpu"), torch.arange(count, device="cpu")
         pair, scales = self.keys_and_values()[store], self.scales_of(store)
         if self.stores[store].window:
@@ -137,7 +137,7 @@ class Cache:
         return [each.flatten(1) for each in held]
 
     def use(self, work: Callable[[], None]) -> None:
-        """Runs it while other threads wait. If it fails, the room that it made is given back."""
+        """Runs `work` while other threads wait. If it fails, the room that it made is given back."""
         with self._lock:
             # The stack says so, since an interrupt could leave a flag set.
             uses = (frame.f_locals["self"] for frame in calling_frames() if frame.f_code is Cache.use.__code__)
@@ -159,7 +159,7 @@ class Cache:
         vars(self).update(_pools=held, page_table=page_table, _rows=rows, local=local, _sketches={})
 
     def restart(self, decoder: Decoder, origin: object, scales: list[Tensor] | None) -> None:
-        """Empty, for a model that computes something else."""
+        """Empties it, for a model that computes something else."""
         vars(self).update(_rows=[], origin=origin, scales=scales, _model=[*map(weakref.ref, _identity_of(decoder))])
 
     def check_fits(self, decoder: Decoder) -> None:
@@ -175,7 +175,7 @@ class Cache:
         raise ValueError("The cache belongs to another model, or the model has changed its layers, dtype or device.")
 
     def check_room(self, rows: int, longest: int) -> None:
-        """Before anything is fed. Rows may share all but a page each."""
+        """Checks the memory before anything is fed, when rows may yet share all but a page each."""
         self._check_memory(rows, longest, longest + (rows - 1) * PAGE)
 
     def arrange(self, kept: Kept, needs: list[int]) -> None:
@@ -237,7 +237,7 @@ class Cache:
         return self._sketches
 
     def take_checkpoints(self, sources: list[Any]) -> None:
-        """For each row that lacks one at its end. Rows whose `sources` are equal are alike, and share it."""
+        """Gives one to each row that lacks it at its end. Rows whose `sources` are equal are alike, and share it."""
         taken: dict[Any, tuple[Tensor, ...]] = {}
         for number, (row, source) in enumerate(zip(self._rows, sources, strict=True)):
             if row.is_live and row.lacks_checkpoint_at(row.length):
@@ -254,11 +254,11 @@ class Cache:
         return [*rings, *(((rows, *shape), dtype) for shape, dtype in self._state_forms)]
 
     def _parts(self, has_window: bool) -> list[tuple[Any, int]]:
-        """The store and the size of each of their tensors."""
+        """The store and the head size of each tensor, among the stores with or without a window."""
         return [(each, size) for each in self.stores if bool(each.window) == has_window for size in _sizes(each)]
 
     def _move(self, page_table: PageTable, kept: Kept, **with_it: Any) -> None:
-        """One tensor at a time, so that it never needs the memory of two caches. The other attributes change last."""
+        """Moves one tensor at a time, so it never needs the memory of two caches. The other attributes change last."""
         sketches = self._sketches
         if page_table is not self.page_table:
             self._sketches = {}
@@ -272,7 +272,7 @@ class Cache:
         vars(self).update(with_it, page_table=page_table, _sketches=sketches, _retreat=None)
 
     def _recover(self) -> None:
-        """From a move that has not finished. If this fails too, a later one goes on from there."""
+        """Undoes a move that has not finished. If this fails too, a later one goes on from there."""
         for index in range(len(self._pools)):
             if self._retreat is not None and self._pools[index].page_table is not self.page_table:
                 self._rows = self._retreat.rows
@@ -300,7 +300,7 @@ def ring_size(store: Store) -> int:
 
 
 def _identity_of(decoder: Decoder) -> tuple[Any, Any]:
-    """A model is the same as long as it keeps either."""
+    """The two objects that identify a model. It is the same as long as it keeps either."""
     return decoder.embedding, decoder.inner.config
 
 
@@ -313,7 +313,7 @@ def _state_forms(decoder: Decoder) -> list[tuple[tuple[int, ...], torch.dtype]]:
 
 
 def _restore(saved: tuple[Tensor, ...], local: list[Tensor], row: int) -> None:
-    """A ring may be of another size, but then neither has come round."""
+    """Copies saved local state into a row. A ring may be of another size, but then neither has come round."""
     for source, target in zip(saved, local, strict=True):
         common = tuple(slice(min(sizes)) for sizes in zip(source.shape, target.shape[1:], strict=True))
         target[row][common] = source[common]

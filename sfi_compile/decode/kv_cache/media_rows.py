@@ -9,7 +9,7 @@ from sfi_compile.kernels.checksum.checksum_reference import checksums
 
 
 def without_other_media(cache: Cache, shared: np.ndarray) -> np.ndarray:
-    """`shared` [prompts, rows] is what they have in common. It becomes 0 for the rows with another's images.
+    """The `shared` lengths [prompts, rows], with 0 for the rows that hold other images than the prompt means.
 
     A prompt means the row in its own place if none shares more with it, or else one whose whole text it continues.
     """
@@ -35,7 +35,7 @@ def without_other_media(cache: Cache, shared: np.ndarray) -> np.ndarray:
 
 
 def _media_of(cache: Cache, row: int) -> Hashable:
-    """Rows with the same images have the same K and V up to there. A window may no longer hold those."""
+    """A key that is equal for rows with the same images: a checksum of K and V, which a window may no longer hold."""
     store = next((number for number, each in enumerate(cache.stores) if not each.window), None)
     if store is None or not (end := cache.rows[row].media_end):
         return row

@@ -26,7 +26,7 @@ class Origin:
         return cls(checksums[:count], checksums[count:], makeup.settings, bool(makeup.users_code))
 
     def after_running(self, decoder: Decoder) -> "Origin":
-        """What a user's code has noted during our passes is no change. New weights are."""
+        """The origin after our passes. What a user's code has noted in them is no change, but new weights are."""
         if self.has_users_code and (later := Origin.of(Makeup(decoder))).weights == self.weights:
             return later
         return self

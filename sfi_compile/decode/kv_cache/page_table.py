@@ -23,7 +23,7 @@ Copier = Callable[[Tensor, Tensor], Tensor]  # copies pages from the first into 
 
 
 def bucket(length: int) -> int:
-    """Near lengths get one size, so that a call can reuse the last one's graphs, and a conversation has room."""
+    """The capacity for a length. Near ones share it, so that calls share graphs, and a conversation has room."""
     step = max(_LEAST_BUCKET, (1 << (length.bit_length() - 1)) // _BUCKETS_PER_DOUBLING)
     return math.ceil(length / step) * step
 
@@ -40,7 +40,7 @@ class PageTable:
         return cls(torch.arange(pages, device="cpu").view(rows, capacity // PAGE), pages, False)
 
     def successor(self, kept: Kept, needs: list[int], in_pages: bool = False) -> "PageTable":
-        """For new rows, of which each keeps (an old row's first positions, so many) and `needs` room for so many."""
+        """The table for new rows, of which each starts with what is `kept` and `needs` room for so many positions."""
         whole = [self.entries[row, : count // PAGE] if count else self.entries.new_zeros(0) for row, count in kept]
         shared, numbers = torch.cat(whole).unique(return_inverse=True)
         counts, capacity = [math.ceil(need / PAGE) for need in needs], bucket(max(*needs, 1))

@@ -77,7 +77,7 @@ class Row:
         return not self.rewinds and length > 0 and length >= newest + _CHECKPOINT_SPACING
 
     def with_checkpoint(self, tensors: tuple[Tensor, ...]) -> "Row":
-        """It keeps the first, which follows a document or a system prompt, the turn's, and the newest two."""
+        """The row with a new one. It keeps the first (after a document, say), the turn's, and the newest two."""
         checkpoints = *self.checkpoints, Checkpoint(self.length, tensors)
         lengths = [each.length for each in checkpoints]
         kept = {lengths[0], max((each for each in lengths if each <= self.turn), default=0), *lengths[-2:]}
@@ -91,7 +91,7 @@ class Match(NamedTuple):
 
 
 def best_matches(rows: Sequence[Row], shared: np.ndarray, lengths: list[int], regime: int, exact: bool) -> list[Match]:
-    """For prompts of those `lengths`, the row of which each can reuse most. Its own row comes first."""
+    """The row of which each prompt, of those `lengths`, can reuse most. Its own row comes first."""
 
     def match(prompt: int, row: int) -> Match:
         count = int(shared[prompt, row])
@@ -113,7 +113,7 @@ def best_matches(rows: Sequence[Row], shared: np.ndarray, lengths: list[int], re
 
 
 def common_lengths(prompts: list[Tensor], rows: list[Tensor]) -> np.ndarray:
-    """[prompts, rows]. In sorted order, two share the least that any neighbours between them do."""
+    """The shared prefixes' lengths, [prompts, rows]. Once sorted, two share the least that neighbours between do."""
     if not rows:
         return np.zeros((len(prompts), 0), dtype=np.int64)
     token_keys = [*prompts, *rows]

@@ -22,7 +22,7 @@ def new_sketch(store: Store, page_table: PageTable, device: torch.device) -> Ske
 def moved_sketches(
     sketches: dict[int, Sketch], stores: Sequence[Store], old: PageTable, new: PageTable, kept: Kept
 ) -> dict[int, Sketch]:
-    """The same in the `new` page_table. It empties `sketches` on the way, which frees their memory."""
+    """The sketches under the `new` page table. It empties `sketches` on the way, which frees their memory."""
     moved, copiers = {}, {}
     while sketches:
         number, sketch = sketches.popitem()
@@ -46,5 +46,5 @@ def unsketched_blocks(store: Store, page_table: PageTable, rows: Sequence[Row]) 
 
 
 def _page_table_of(store: Store, page_table: PageTable) -> PageTable:
-    """A window's rings are always side by side."""
+    """The store's own page table, since a window's rings are always side by side."""
     return PageTable.side_by_side(len(page_table.entries), page_table.capacity) if store.window else page_table

@@ -1,4 +1,4 @@
-"""Writes prefill's K and V into a cache."""
+"""Writes prefill's K and V into a cache, leaving out their padding."""
 
 import torch
 from torch import Tensor
@@ -8,10 +8,9 @@ from sfi_compile.kernels.common.addressing_reference import encoded
 
 
 class Writer:
-    """Stores the K and V of some rows' new tokens, leaving out their padding."""
+    """Stores the K and V of some rows' new tokens from position `start` on. `is_token` [B, W] is on the CPU."""
 
     def __init__(self, cache: Cache, rows: slice, start: int, is_token: Tensor) -> None:
-        """`is_token` [B, W] is on the CPU. Each row's tokens go to the positions from `start` on."""
         self._cache, self._rows, self._start, self._is_token = cache, rows, start, is_token
         self._stored, self._indices = cache.keys_and_values(), dict[int | None, Tensor]()
         # Side by side, padding on the right can go along, and a plain copy is quicker.

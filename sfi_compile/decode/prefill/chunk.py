@@ -22,7 +22,7 @@ _LARGE = 8192  # tokens, from which on the same shapes come often enough for cuD
 
 
 class Chunk:
-    """Its rows hold `start` positions. In pages, they must be the same ones."""
+    """One pass's attention, for rows that hold `start` positions. In pages, they must be the same ones."""
 
     def __init__(self, spec: ModelSpec, cache: Cache, rows: slice, start: int, is_token: Tensor) -> None:
         self._spec, self._cache, self._rows, self._start = spec, cache, rows, start
@@ -81,7 +81,7 @@ class Chunk:
     def _in_moving_window(
         self, store: Store, first: int, query: Tensor, keys: Tensor, values: Tensor, *terms: float | None
     ) -> tuple[Tensor, Tensor]:
-        """K and V begin at position `first`."""
+        """Masked attention, a few queries at a time. K and V begin at position `first`."""
         results = []
         for begin in range(self._start, self._stop, _MASKED_QUERIES):
             end = min(begin + _MASKED_QUERIES, self._stop)
@@ -102,7 +102,7 @@ def _expanded(pair: Sequence[Tensor], expansion: Expansion | None) -> _Pair:
 
 
 def _mask(store: Store, begin: int, end: int, like: Tensor) -> Tensor:
-    """For the queries at those positions, over the keys from the oldest that any sees."""
+    """The mask for the queries at those positions, over the keys from the oldest that any sees."""
     oldest = int(store.oldest_seen(torch.tensor(begin, device="cpu")))
     queries = torch.arange(begin, end, device=like.device)[:, None]
     keys = torch.arange(oldest, end + (oldest - end) % _MASK_ALIGNMENT, device=like.device)
@@ -113,7 +113,7 @@ def _mask(store: Store, begin: int, end: int, like: Tensor) -> Tensor:
 def _grouped(
     query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None, cap: float | None
 ) -> tuple[Tensor, Tensor]:
-    """Causal, without a `mask`. Each KV head becomes a batch row, since not every kernel takes grouped queries."""
+    """Causal or masked attention. Each KV head becomes a batch row, since not every kernel takes grouped queries."""
     grouped = query.unflatten(1, (keys.shape[1], -1)).flatten(0, 1)
     keys, values = (each.flatten(0, 1)[:, None].expand(-1, grouped.shape[1], -1, -1) for each in (keys, values))
     output, log_sums = attention_with_log_sums(grouped, keys, values, mask is None, scale, mask=mask, cap=cap)
@@ -123,7 +123,7 @@ def _grouped(
 def _unmasked(
     query: Tensor, keys: Tensor, values: Tensor, scale: float | None, cap: float | None
 ) -> tuple[Tensor, Tensor]:
-    """A group's query heads can pose as more query tokens of one head. So can all rows, if K and V have only one."""
+    """Attention to all keys. A group's heads pose as more tokens of one head, as do all rows if K and V have one."""
     (rows, query_heads, width, size), (own_rows, heads) = query.shape, keys.shape[:2]
     folded = query.reshape(own_rows, rows // own_rows, heads, -1, size).transpose(1, 2).flatten(2, 3)
     output, log_sums = attention_with_log_sums(folded, keys, values, False, scale, width >= _LARGE, cap=cap)

@@ -21,13 +21,13 @@ CHUNK = 8192  # tokens a forward pass
 
 
 class Prefill:
-    """The cache's rows must have room for the prompts, and hold nothing but their first positions."""
+    """Feeds a cache whose rows have room for the prompts, and hold nothing but their first positions."""
 
     def __init__(self, decoder: Decoder, cache: Cache, monitor: Monitor, chunk: int | None = None) -> None:
         self._decoder, self._cache, self._monitor, self._chunk = decoder, cache, monitor, chunk or CHUNK
 
     def feed(self, prompts: list[Prompt]) -> Tensor | None:
-        """The logits after them, [rows, vocabulary]. None if a row had nothing to feed, or the call is cancelled."""
+        """Feeds them, and returns the next logits [rows, V]: None if a row had nothing to feed, or on cancelling."""
         cache, logits = self._cache, {}
         for number, prompt in enumerate(prompts):
             if prompt.cached is not None and cache.rows[number].length < prompt.cached[0][0].shape[2]:
@@ -45,7 +45,7 @@ class Prefill:
         return torch.stack([logits[number] for number in range(len(prompts))]) if len(logits) == len(prompts) else None
 
     def feed_with_media(self, prompts: list[Prompt], ids: Tensor, mask: Tensor, media: Mapping[str, Any]) -> Tensor:
-        """All at once, into empty rows."""
+        """Feeds prompts that have images or the like, all at once and into empty rows."""
         decoder, cache, rows = self._decoder, self._cache, slice(0, len(prompts))
         cache.unsettle(rows)
         layers = layers_holding(cache.states, decoder.spec.cache_layers, has_history=False)
@@ -58,7 +58,7 @@ class Prefill:
         return logits
 
     def _groups(self, prompts: list[Prompt]) -> Iterator[tuple[slice, int, list[int]]]:
-        """Neighbours whose next tokens are alike go together, while they fit in one chunk."""
+        """Each pass's rows, start and stops. Neighbours that are alike go together, while they fit in one chunk."""
         rows = self._cache.rows
         for first, prompt in enumerate(prompts):
             while (start := rows[first].length) < len(prompt):
@@ -92,7 +92,7 @@ class Prefill:
         )
 
     def _hold_the_same(self, first: int, other: int) -> bool:
-        """Equal token_keys do not show equal images."""
+        """Whether two rows have the same K and V. Equal token keys do not show equal images."""
         ours, theirs = self._cache.rows[first], self._cache.rows[other]
         return not ours.media_end and torch.equal(ours.token_keys, theirs.token_keys)
 
@@ -109,7 +109,7 @@ class Prefill:
 
 
 def _feed(decoder: Decoder, cache: Cache, prompts: list[Prompt], rows: slice, start: int, stops: list[int]) -> Tensor:
-    """Padding on the right is harmless: no real token attends to it, and no row counts it."""
+    """Runs one pass. Padding on the right is harmless: no real token attends to it, and no row counts it."""
     spec, device, counts = decoder.spec, decoder.device, torch.tensor(stops, device="cpu") - start
 
     def padded(parts: Any) -> Tensor:

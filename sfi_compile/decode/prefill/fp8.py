@@ -12,7 +12,7 @@ _HEADROOM = 16  # over the probe's largest value. FP8 then keeps its precision d
 
 
 def cache_for(decoder: Decoder, given: object, cache_dtype: str | None, exact: bool) -> Cache:
-    """A new one, unless one is `given`."""
+    """The `given` cache, once it is checked, or else a new one."""
     if exact and (cache_dtype or (given is not None and own_cache(given).scales)):
         raise ValueError("An FP8 cache changes the output, so exact=True cannot use one.")
     if given is None:
@@ -23,7 +23,7 @@ def cache_for(decoder: Decoder, given: object, cache_dtype: str | None, exact: b
 
 
 def scales_for(decoder: Decoder) -> list[Tensor]:
-    """From a fixed, made-up prompt, so that they depend on the model alone. As powers of two, they add no rounding."""
+    """The scales, from a made-up prompt, so that they depend on the model alone. Powers of two add no rounding."""
     cache = filled_with(decoder, made_up_ids(decoder, _PROBE_TOKENS))
     scales = []
     for store, (keys, values) in zip(cache.stores, cache.keys_and_values(), strict=True):

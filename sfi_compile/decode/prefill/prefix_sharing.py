@@ -1,7 +1,7 @@
 """Gets a cache ready for a call's prompts, feeding as little as it can.
 
-Each prompt goes on from the row that it shares most with. A *prefix* is a start that several prompts share and that no
-row holds yet. It is fed first, once.
+Each prompt goes on from the row that it shares most with. A *shared prefix* is a start that several prompts have and
+that no row holds yet. It is fed first, once.
 """
 
 import warnings
@@ -25,12 +25,12 @@ _MARGIN = 16
 
 class Sharing:
     def __init__(self, request: Request, prefill: Prefill, is_kept: bool) -> None:
-        """`is_kept` says that the caller may use the cache again."""
         self._decoder, self._cache, self._exact = request.decoder, request.cache, request.settings.exact
-        self._prefill, self._is_kept = prefill, is_kept
+        self._prefill = prefill
+        self._is_kept = is_kept  # the caller may use the cache again
 
     def matches(self, prompts: list[Prompt], needs_logits: bool) -> list[Match]:
-        """A prompt's last token is fed again if its logits are needed."""
+        """The row that each prompt goes on from. Its last token is fed again if its logits are needed."""
         rotary, rows = self._decoder.rotary, self._cache.rows
         token_keys = [each.token_keys[: len(each) - needs_logits] for each in prompts]
         shared = common_lengths(token_keys, [row.token_keys for row in rows])
@@ -44,7 +44,7 @@ class Sharing:
         return matches if self._decoder.spec.resumes else [match._replace(reused=0) for match in matches]
 
     def check(self, prompts: list[Prompt], matches: list[Match]) -> None:
-        """Before the cache changes."""
+        """Refuses missing images, and warns of a lost conversation, before the cache changes."""
         rows = self._cache.rows
         unheld = (each.ids[match.reused :] for each, match in zip(prompts, matches, strict=True))
         if self._cache.has_media and any(has_placeholders(self._decoder, ids) for ids in unheld):
@@ -54,7 +54,7 @@ class Sharing:
             warnings.warn(f"{problem} To continue, pass all of it.", SFIWarning, stacklevel=7)
 
     def feed(self, prompts: list[Prompt], matches: list[Match], needs: list[int], needs_logits: bool) -> Tensor | None:
-        """As `Prefill.feed`. The cache's rows become the prompts, with room for what each `needs`."""
+        """Makes the cache's rows the prompts, with room for what each `needs`. Returns what `Prefill.feed` does."""
         cache, can_split = self._cache, self._decoder.spec.resumes and not self._cache.has_media
         stems = [match.reused or len(prompt) for prompt, match in zip(prompts, matches, strict=True)]
         start_turns = [not match.reused or cache.rows[match.row].goes_far_back(match.shared) for match in matches]
@@ -80,7 +80,7 @@ class Sharing:
 
 
 def _prefixes(prompts: list[Prompt], matches: list[Match], needs_logits: bool) -> list[tuple[Prompt, Match]]:
-    """Empty if no prefix is worth it. Otherwise also what the other prompts reuse, so that it is not lost."""
+    """The shared prefixes, if any is worth a pass, and then also what other prompts reuse, so that it is not lost."""
     groups = defaultdict(list)
     for prompt, match in zip(prompts, matches, strict=True):
         groups[match.reused, prompt.token_keys[: match.reused + PAGE].numpy().tobytes()].append((prompt, match))

@@ -36,7 +36,7 @@ def probe(decoder: Decoder) -> list[Tensor]:
 
 
 def differ_by_rounding(ours: list[Tensor], theirs: list[Tensor], decoder: Decoder, is_fp8: bool = False) -> bool:
-    """As on another device. The median token counts, since rounding can send one to another expert."""
+    """Whether they are as close as on two devices. The median token counts, since rounding can change its expert."""
     limit = max(16 * torch.finfo(decoder.spec.stores[0].dtype).eps, _TF32_ERROR) + _FP8_ERROR * is_fp8
     for one, other in zip(ours, theirs, strict=False):
         one, other = one.double().cpu(), other.double().cpu()

@@ -41,7 +41,7 @@ _CPU = _Machine(1.3, 2.3, token=0.07, draft=0.2, capture=0, free=1, query=0.17, 
 
 
 class Reads(NamedTuple):
-    """In bytes, but for the budgets."""
+    """What a step reads: in bytes, but for the budgets."""
 
     weights: int
     spared: int  # of those, by a draft step
@@ -50,7 +50,7 @@ class Reads(NamedTuple):
 
 
 class Costs:
-    """All in one unit, which is arbitrary."""
+    """The phases' costs. Estimates are all in one unit, which is arbitrary."""
 
     def __init__(self, reads: Reads, on_gpu: bool) -> None:
         self.reads, self._machine = reads, _GPU if on_gpu else _CPU
@@ -59,17 +59,17 @@ class Costs:
         self._lengths: list[int] = []
 
     def set_lengths(self, lengths: list[int]) -> None:
-        """Of all rows; 0 for one that has ended."""
+        """Takes the lengths of all rows, with 0 for one that has ended."""
         self._lengths, self._all = list(lengths), sum(lengths) * self.reads.position
 
     def note(self, phase: Phase, seconds: float | None) -> None:
-        """Without `seconds` if the time says nothing, as of a run that compiled."""
+        """Notes a run of a phase, without `seconds` if its time says nothing, as when it compiled."""
         self._started.add(phase)
         if seconds is not None:
             self._corrections[phase].append(seconds / self._estimate(phase))
 
     def of(self, phases: tuple[Phase, ...]) -> dict[Phase, float]:
-        """In dense steps."""
+        """The cost of each phase, in dense steps."""
         known = {
             phase: statistics.median_low(each)
             for phase, each in self._corrections.items()

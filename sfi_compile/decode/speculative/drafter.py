@@ -24,7 +24,7 @@ from sfi_compile.models.features.experts import copies_experts
 from sfi_compile.runtime.state import budget_of
 
 _WIDEST_WITH_EXPERTS = 4  # bounds the memory that their copies take
-_RECURRENT_WIDTH = 4  # the only one, since each token has its own phase of the graph, and its own copy of the state
+_RECURRENT_WIDTH = 4  # the only one, since each token has its own part of the graph, and its own copy of the state
 _MOST_SKIPPED = 3  # plans in a row, while dense steps keep winning
 
 
@@ -39,7 +39,7 @@ def drafting_config(config: Config, decoder: Decoder, longest: int) -> Config:
 
 
 def check_draft_weights(decoder: Decoder, config: Config, rows: int) -> None:
-    """Only the projection kernel reads them."""
+    """Refuses 8-bit drafts where the projection kernel does not run, since only it reads their weights."""
     gpu = decoder.device if decoder.device.type == "cuda" else None
     if not fuses_own_step(config.compiler, gpu) or decoder.embedding.itemsize != 2 or rows > PROJECTED_ROWS:
         needs = f"a 16-bit model on a Hopper GPU, Inductor, and at most {PROJECTED_ROWS} rows"
@@ -80,7 +80,7 @@ class Drafter:
         self._skips = self._refusals = 0
 
     def plan(self) -> RoundPlan | None:
-        """None for dense steps."""
+        """The next round's plan, or None for dense steps."""
         left, lengths = self._transcript.left, self._transcript.lengths
         self._planner.costs.set_lengths(lengths)
         if self._skips:
@@ -95,7 +95,7 @@ class Drafter:
         return plan
 
     def queue(self, plan: RoundPlan) -> Any:
-        """Returns what `Phases.verify` does, or in lockstep `Phases.run_densely`."""
+        """Queues a round. Returns what `Phases.verify` does, or in the synchronous loop `Phases.run_densely`."""
         phases, extras, forward = self._phases, self._phases.extras, self._replays.forward
         phases.load(plan)
         if plan.draft_steps:
@@ -111,7 +111,7 @@ class Drafter:
     def count(
         self, plan: RoundPlan | None, taken: list[Taken], timings: Timings, lengths: list[int], left: list[int]
     ) -> None:
-        """`lengths` and `left` are the transcript's before the round."""
+        """Learns from a round, and counts it. `lengths` and `left` are the transcript's before the round."""
         for phase, seconds in timings:
             self._planner.costs.note(phase, seconds if self._trusts_clock else None)
         self._planner.acceptance.fade(max(each.number for each in taken))

@@ -27,7 +27,7 @@ NOTHING = Proposal([], np.zeros(_LONGEST))
 
 
 class LookUp:
-    """Proposals are scored against what the model goes on to write, so their rates are known without verifying any."""
+    """Proposes drafts, and scores them against what the model goes on to write, so that rates need no verifying."""
 
     def __init__(self, prompts: Sequence[Tensor | list[int]]) -> None:
         self._texts = [_as_text(prompt) for prompt in prompts]
@@ -66,5 +66,5 @@ class LookUp:
 
 
 def _as_text(tokens: Tensor | list[int]) -> str:
-    """One character a token, for the sake of `str.rfind`. An id past the last becomes a smaller, and a wrong draft."""
+    """A text of one character a token, for `str.rfind`. An id past the last becomes a smaller, and a wrong draft."""
     return (np.asarray(tokens) % sys.maxunicode).astype("<u4").tobytes().decode("utf-32-le", "surrogatepass")

@@ -67,7 +67,7 @@ class Phases:
         return Outcome(torch.cat([reported.gather(1, places), accepted], 1), logits)
 
     def _after(self, places: Tensor) -> tuple[Tensor, Tensor | None]:
-        """For the window's tokens at `places` [N]: the counts of new tokens [B, N], and the draft up to each."""
+        """The counts of new tokens [B, N] at the window's `places` [N], and the draft up to each."""
         earlier = None
         if self._sampler.stages.penalises:
             earlier = self._window[:, None].where(self._places <= places[:, None], self._window[:, None, :1])

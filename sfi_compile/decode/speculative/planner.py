@@ -37,7 +37,7 @@ class RoundPlan:
 
 
 class Planner:
-    """It learns from each round, and may serve several calls."""
+    """Plans rounds and learns from each, over several calls. A round may risk only part of the speculation budget."""
 
     def __init__(self, costs: Costs) -> None:
         self.costs, self._most_steps = costs, 0
@@ -45,12 +45,12 @@ class Planner:
         self._budget = 0.0  # the speculation budget: what drafts may still lose, in dense steps
 
     def begin_call(self, tokens: int, most_steps: int) -> None:
-        """It has up to so many new `tokens`, and a draft so many steps."""
+        """Begins a call of up to so many new `tokens`, whose drafts have at most so many steps."""
         self._budget = min(self._budget, _MOST_CARRIED) + _BUDGET_SHARE * tokens
         self._most_steps = most_steps
 
     def plan(self, left: list[int], proposals: list[Proposal], widths: Sequence[int] = WIDTHS) -> RoundPlan | None:
-        """For rows with `left` tokens to go. None means plain dense steps."""
+        """The best plan for rows with `left` tokens to go, or None for plain dense steps."""
         remaining, costs = np.array(left), self.costs.of((*DRAFTS, *widths))
         is_wanted, ahead = np.arange(1, MOST_QUERIES) < remaining[:, None], min(max(left), _MOST_AHEAD)
         looked_up = np.stack([each.reach for each in proposals]) * is_wanted
@@ -88,5 +88,5 @@ class Planner:
 
 
 def _expected(reach: np.ndarray) -> np.ndarray:
-    """From the chance that a draft stands up to each token: the accepted tokens to expect at each length from 0."""
+    """The accepted tokens to expect at each length from 0, by the chance that a draft stands up to each token."""
     return np.pad(reach.cumsum(1), ((0, 0), (1, 0)))

@@ -5,7 +5,7 @@ _MEMORY = 256  # tokens
 
 
 class Rate:
-    """Old results fade, so a rate that is no longer measured returns to its prior, and drafting gets another try."""
+    """An acceptance rate. Old results fade, so one that is not measured returns to its prior, and gets another try."""
 
     def __init__(self, prior: float) -> None:
         self._prior, self._accepted, self._rejected = prior, 0.0, 0.0

@@ -11,14 +11,14 @@ _AS_EMBEDDINGS, _AS_CACHE = ("PROMPT_TUNING", "P_TUNING", "CPT"), ("PREFIX_TUNIN
 
 
 class Virtual(NamedTuple):
-    """One of the two is given."""
+    """The positions that an adapter puts before a prompt, in one of two forms."""
 
     embeddings: Tensor | None  # [T, hidden size]
     cached: list[tuple[Tensor, Tensor]] | None  # each store's K and V, [1, H, T, D]
 
 
 def idle_adapters(module: Any, names: set[str]) -> set[str]:
-    """Those of the model's that this layer does not use. Empty, if it is no adapter's layer."""
+    """The model's adapters that this layer does not use: none, if it is no adapter's layer."""
     if not isinstance(getattr(type(module), "disable_adapters", None), property):
         return set()
     return names if module.disable_adapters else names - set(module.active_adapters)

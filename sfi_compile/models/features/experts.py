@@ -10,7 +10,7 @@ from torch import Tensor
 
 @contextmanager
 def experts_for_decoding(model: Any) -> Iterator[None]:
-    """A loop over experts waits for the device, which no graph can hold. So may grouped products, but not batched."""
+    """A block with batched products for experts that would wait for the device, which no graph can hold."""
     before, during = _implementations(model)
     if during == before:
         yield
@@ -23,19 +23,19 @@ def experts_for_decoding(model: Any) -> Iterator[None]:
 
 
 def copies_experts(model: Any) -> bool:
-    """Batched products copy the weights that each token needs."""
+    """Whether steps use batched products, which copy the weights that each token needs."""
     return "batched_mm" in _implementations(model)[1].values()
 
 
 def unread_expert_bytes(model: Any) -> int:
-    """Of the experts that one token is not routed to."""
+    """The bytes of the experts that one token is not routed to."""
     routed = getattr(model.config.get_text_config(decoder=True), "num_experts_per_tok", None)
     weights = _expert_weights(model) if isinstance(routed, int) else ()
     return sum(weight[routed:].nbytes for weight in weights)
 
 
 def _implementations(model: Any) -> tuple[dict[str, str], dict[str, str]]:
-    """By part of the model: its own, and those for steps."""
+    """The experts' implementations by part of the model: its own, and those for steps."""
     before = model.get_experts_implementation() if hasattr(model, "get_experts_implementation") else {}
     replaced = _replaced_implementations(model.device, model.dtype) if before else ()
     if not any(name in replaced for name in before.values()) or not _expert_weights(model):
@@ -50,6 +50,7 @@ def _expert_weights(model: Any) -> list[Tensor]:
 
 
 def _replaced_implementations(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
+    """The implementations that wait: a loop over experts always, and grouped products where they have no kernel."""
     if device.type != "cuda":
         return ("eager",)
     has_kernel = not torch.version.hip and torch.cuda.get_device_capability(device)[0] in (9, 10)

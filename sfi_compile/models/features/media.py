@@ -17,7 +17,7 @@ _PLACEHOLDER = re.compile(r"(image|video|audio)_token_(id|index)")
 
 
 def media_among(keywords: dict[str, Any], decoder: Decoder) -> dict[str, Any]:
-    """Takes them out of `keywords`. A processor gives token types for plain text too, which then say nothing."""
+    """Takes the media out of `keywords`. A processor gives token types for plain text too, which then say nothing."""
     if not placeholders_of(decoder):
         return {}
     names = [name for name in keywords if name in decoder.arguments and not _OTHER_ARGUMENTS.fullmatch(name)]
@@ -44,7 +44,7 @@ def feed_with_media(
     store: Callable[[int, Tensor, Tensor], None],
     cache_layers: list[Any],
 ) -> tuple[Tensor, Tensor]:
-    """As transformers' prefill does. Returns the logits after the rows, and their next positions."""
+    """Feeds them as transformers' prefill does. Returns the logits after the rows, and their next positions."""
     from sfi_compile.models.probe.feed import Recording
 
     model, cache = decoder.runner, Recording(decoder.spec, store, cache_layers, ids.shape[1])

@@ -15,7 +15,7 @@ _TABLES = ("conv_states", "recurrent_states")
 
 
 def states_in(layers: list[Any]) -> dict[StateKey, Tensor]:
-    """Each is [B, ...]."""
+    """The recurrent states that those cache layers hold, each [B, ...]."""
     return {
         (number, table, place): state
         for number, layer in enumerate(layers)
@@ -26,7 +26,7 @@ def states_in(layers: list[Any]) -> dict[StateKey, Tensor]:
 
 
 def layers_holding(states: list[Tensor], like: list[Any], has_history: bool = True) -> list[Any]:
-    """`states` are in the order of `states_in`."""
+    """Copies of the cache layers that hold `states`, which are in the order of `states_in`."""
     if not states:
         return like
     layers = [copy.copy(layer) for layer in like]

@@ -18,10 +18,9 @@ Tables = dict[_Use, Any]  # what the module returns, as [B, steps, ...]
 
 
 class Rotary:
-    """For one call. A *regime* names a set of frequencies. K that was made in one is of no use in another."""
+    """One call's rotary embeddings. A *regime* is a set of frequencies. K made in one is of no use in another."""
 
     def __init__(self, config: Any, modules: dict[str, Any]) -> None:
-        """`modules` are the model's, by path."""
         variants = rope_variants(config)
         self._turns = [each["original_max_position_embeddings"] for each in variants if _kind(each) == "longrope"]
         is_dynamic = any("dynamic" in _kind(each) for each in variants)
@@ -39,11 +38,11 @@ class Rotary:
         return max((turn for turn in self._turns if longest > turn), default=0)
 
     def tokens_before_turn(self, longest: int) -> int | None:
-        """How many can be generated before LongRoPE changes its frequencies, and all must be fed again."""
+        """How many tokens can be generated before LongRoPE changes its frequencies, and all must be fed again."""
         return min((turn + 1 - longest for turn in self._turns if longest <= turn), default=None)
 
     def tables(self, firsts: Tensor, steps: int) -> Tables:
-        """For the steps after a prefill. `firsts` [B] are the positions of the first."""
+        """The angles for the steps after a prefill. `firsts` [B] are the positions of the first."""
         spans = [list(span) for _, span in itertools.groupby(range(steps), lambda n: self.regime(self.longest + n + 1))]
         tables = {}
         for use, like in self._uses.items():

@@ -30,7 +30,7 @@ def dense_loop() -> str | None:
 
 
 def tell_of_dense_loop(reason: str, is_strict: bool, notices: Notices | None = None) -> None:
-    """With `notices`, once for their model."""
+    """Warns or raises that the loop runs dense. With `notices`, it warns once for their model."""
     counters.count_dense_step((("model", reason),))
     message = f"{reason}, so SFI runs dense."
     if is_strict:

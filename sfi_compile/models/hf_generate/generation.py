@@ -25,7 +25,7 @@ _OFF = {
 
 
 def merged_settings(model_config: Any, keywords: dict[str, Any], exact: bool) -> dict[str, Any]:
-    """A keyword overrides the configs even if it is None, which is how transformers turns a setting off."""
+    """The keywords over the configs. Even None overrides, which is how transformers turns a setting off."""
     from transformers import GenerationConfig
 
     known = [name for name in vars(GenerationConfig()) if not name.startswith("_")]

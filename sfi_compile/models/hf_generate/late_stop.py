@@ -17,7 +17,7 @@ _is_wanted = ContextVar("stops_late", default=False)
 
 @contextmanager
 def stopping_late(is_wanted: bool) -> Iterator[None]:
-    """Other calls of `generate`, in this thread or another, are not affected."""
+    """A block in which `generate` stops late. Other calls, in this thread or another, are not affected."""
     if is_wanted:
         _install()
     outer = _is_wanted.set(is_wanted)

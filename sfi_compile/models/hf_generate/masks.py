@@ -9,7 +9,7 @@ _FULL = "full_attention"
 
 
 def has_plain_masks(model: Any) -> bool:
-    """True if every layer attends to all earlier tokens, under a mask that transformers makes in its usual way."""
+    """Whether every layer attends to all earlier tokens, under a mask that transformers makes in its usual way."""
     config = model.config.get_text_config()
     if model.config.is_encoder_decoder or hasattr(model, "create_masks_for_generate"):
         return False
@@ -19,7 +19,7 @@ def has_plain_masks(model: Any) -> bool:
 
 
 class StepMasks:
-    """For one call of `generate`. One token's mask is just the padding mask, widened to the cache's length.
+    """Makes one call's masks. One token's mask is just the padding mask, widened to the cache's length.
 
     transformers makes the first, and the shortcut is taken only if it would have given the same.
     """

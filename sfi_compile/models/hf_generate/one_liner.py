@@ -44,7 +44,7 @@ def make_methods(
 
 
 def generating_part(model: nn.Module) -> nn.Module | None:
-    """A wrapper, such as an adapter's, leaves generating to the transformers model inside it."""
+    """The transformers model that a wrapper, such as an adapter's, leaves generating to."""
     path = _generating_path(model)
     return model.get_submodule(path) if path and hasattr(model, "generate") else None
 
@@ -94,7 +94,7 @@ def _make_generate(
 
 
 def end_stream(streamer: Any) -> None:
-    """Whoever reads from it would otherwise wait for ever."""
+    """Ends the streamer, if it is one. Whoever reads from it would otherwise wait for ever."""
     if hasattr(streamer, "put") and hasattr(streamer, "end"):
         streamer.end()
 
@@ -139,8 +139,8 @@ class _Router:
     def __init__(
         self, model: nn.Module, compiled_call: Callable[..., Any], decoding: ExitStack, is_strict: bool
     ) -> None:
-        """`decoding` is closed when `generate` returns."""
-        self._model, self._compiled_call, self._decoding, self._is_strict = model, compiled_call, decoding, is_strict
+        self._model, self._compiled_call, self._is_strict = model, compiled_call, is_strict
+        self._decoding = decoding  # is closed when `generate` returns
         self.calls = self.decode_calls = 0
         self.is_in_dense_loop = False
 

@@ -13,10 +13,10 @@ _WARPERS = ("top_k", "top_p", "min_p")
 
 
 class Rules:
-    """For one call. They see the padded ids and each column of new tokens once and in order, as in transformers."""
+    """One call's processors and criteria. As in transformers, they see the padded ids, and each new column once."""
 
     def __init__(self, model: Any, values: Mapping[str, Any], ids: Tensor, mask: Tensor, settings: Any) -> None:
-        """`values` are the settings as given, and `settings` the loop's reading of them."""
+        """Builds them from `values`, the settings as given, and from `settings`, the loop's reading of those."""
         self._model, self._values, self._settings = model, values, settings
         self._processors: Any = None
         self.scores: tuple[Tensor, ...] | None = () if settings.output_scores else None

@@ -16,7 +16,7 @@ from sfi_compile.models.refusals import Unsupported
 
 
 def check_positions(model: Any, cache_argument: str, spec: ModelSpec) -> None:
-    """transformers' loop must give the forward the positions that it has counted, or the forward count alike."""
+    """Checks that transformers' loop gives the forward the positions that it has counted, or that both count alike."""
     positions = torch.arange(2, device=model.device)[None]
     ids, given = positions + 3, {cache_argument: BareCache(spec.cache_layers, 1), "next_sequence_length": 1}
     given |= {"position_ids": positions, "attention_mask": torch.ones_like(ids), "use_cache": True}
@@ -33,7 +33,7 @@ def check_positions(model: Any, cache_argument: str, spec: ModelSpec) -> None:
 
 
 def without_own_state(modules: Iterable[Any], run: Callable[[], ModelSpec]) -> ModelSpec:
-    """A layer that leaves its cache empty may keep state on its module instead. Others only keep records there."""
+    """The spec from `run`. A layer with an empty cache must keep no state on its module; others only keep records."""
     before = {module: dict(vars(module)) for module in modules}
     spec = run()
     used = {*spec.written_by, *(key[0] for keys in spec.mixers.values() for key in keys)}
@@ -44,7 +44,7 @@ def without_own_state(modules: Iterable[Any], run: Callable[[], ModelSpec]) -> M
 
 
 def resumes_state(spec: ModelSpec, run: Callable[[list[Any]], Any]) -> bool:
-    """False if a pass of several tokens starts its recurrent state afresh. `run` makes one on those cache layers."""
+    """Whether a pass of several tokens goes on from its recurrent state. `run` makes one on those cache layers."""
     like, results = states_in(spec.cache_layers), []
     if not (sums := [key for key in like if key[1] == "recurrent_states"]):
         return True

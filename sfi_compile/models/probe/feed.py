@@ -22,7 +22,7 @@ OTHER_ATTENTION = "its attention does not read the K and V that it caches, as th
 
 
 class _NoLength:
-    """Rows differ in length. Some models ask anyway, so this is like None, but computing with it names the cause."""
+    """The length of rows that differ in it. Some models ask anyway: it is like None, but using it names the cause."""
 
     def __bool__(self) -> bool:
         return False
@@ -34,7 +34,7 @@ class _NoLength:
 
 
 class BareCache(Cache):
-    """Recurrent layers work as in transformers. Attention layers hold nothing."""
+    """A cache whose recurrent layers work as in transformers, and whose attention layers hold nothing."""
 
     is_compileable = False
 
@@ -55,7 +55,7 @@ class BareCache(Cache):
 
 
 class Feed(BareCache):
-    """For one forward pass. `attend` gets a site's number, its query, the tokens' own K and V, and the terms."""
+    """One forward pass's cache. `attend` gets a site's number, its query, the tokens' own K and V, and the terms."""
 
     def __init__(
         self,
@@ -113,7 +113,7 @@ class Feed(BareCache):
             raise Unsupported(OTHER_ATTENTION)
 
     def _check_mask(self, reading: Reading, store: Store) -> None:
-        """When it is traced, transformers needs a mask of ours. So prefill's stands for the steps too."""
+        """Checks prefill's mask. It stands for the steps' too, since transformers needs ours when it is traced."""
         if (mask := reading.mask) is None:
             if not reading.is_causal and self._width > 1:
                 raise Unsupported("its attention is not causal")
@@ -123,7 +123,7 @@ class Feed(BareCache):
 
 
 class Recording(BareCache):
-    """For a first pass in which the model attends by itself. `store` gets each store's number, K and V."""
+    """The cache of a first pass in which the model attends by itself. `store` gets each store's number, K and V."""
 
     def __init__(
         self, spec: ModelSpec, store: Callable[[int, Tensor, Tensor], None], layers: list[Any], width: int
@@ -140,6 +140,6 @@ class Recording(BareCache):
 
 
 def as_stored(store: Store, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """Under autocast, attention itself would cast them. A latent layer caches the two parts of its key."""
+    """K and V in the store's form: cast as autocast would, and with the two parts of a latent key joined."""
     keys, values = keys.to(store.dtype), values.to(store.dtype)
     return (torch.cat([keys, values], 3), keys) if store.is_latent else (keys, values)

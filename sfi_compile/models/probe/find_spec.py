@@ -1,4 +1,4 @@
-"""When a model is surveyed, and in which form. Its spec is kept for later calls.
+"""Decides when a model is surveyed, and in which form. Its model spec is kept for later calls.
 
 This module imports transformers, so it is itself imported late.
 """
@@ -29,7 +29,7 @@ _surveyed = WeakIdKeyDictionary()  # by the model's embedding: all that its spec
 def spec_of(
     model: Any, embedding: Tensor, modules: list[Any], call: Callable[..., Any], takes_positions: bool
 ) -> ModelSpec:
-    """`call` runs a model on ids, positions and a cache.
+    """The model spec. `call` runs a model on ids, positions and a cache.
 
     The user's hooks do not see the survey, since all they could change in SDPA is its mask, which prefill checks. But
     eager attention and a latent layer's expansion can change unseen, so those are surveyed in each call, as they are.

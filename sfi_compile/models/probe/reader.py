@@ -34,16 +34,16 @@ class Reading:
 
 class Server(Protocol):
     def scores_device(self, left: Tensor, right: Tensor) -> torch.device | None:
-        """If that product begins an attention: where the model may work on its scores, which nothing will read."""
+        """Where the model may work on scores that nothing will read, if that product begins an attention."""
 
     def tokens_between(self, start: Any, stop: Any) -> int | None:
-        """If that range is the tokens' positions, from a length that is a tensor: how many they are."""
+        """How many tokens there are, if that range is their positions, from a length that is a tensor."""
 
     def attend(self, reading: Reading) -> Tensor: ...
 
 
 class Reader(TorchFunctionMode):
-    """For one forward pass. It follows the scores from op to op, and refuses any that it does not know."""
+    """Follows one forward pass's scores from op to op, and refuses any op that it does not know."""
 
     def __init__(self, server: Server, follows_products: bool) -> None:
         self._server, self._follows_products = server, follows_products

@@ -39,7 +39,7 @@ class Site(NamedTuple):
 
 
 class Expansion(NamedTuple):
-    """A latent store's K and V are its key and value times these."""
+    """The matrices that turn a latent store's key and value into each head's K and V."""
 
     keys: Tensor  # [query heads, the store's key size, D]
     values: Tensor  # [query heads, the store's value size, E]
@@ -67,5 +67,5 @@ class ModelSpec:
 
     @property
     def can_verify(self) -> bool:
-        """A verifying pass feeds a mixer token by token, and attention all at once."""
+        """Whether no mixer holds an attention: a verifying pass feeds mixers token by token, and attention at once."""
         return not any(f"{site.name}.".startswith(f"{path}.") for site in self.sites for path in self.mixers)

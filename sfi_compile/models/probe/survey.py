@@ -1,4 +1,4 @@
-"""Finds a model's spec in one pass of two tokens, whose cache returns many made-up positions.
+"""Finds a model spec in one pass of two tokens, whose cache returns many made-up positions.
 
 Each attention must then get exactly those positions, under the mask that its layer's type calls for. That stands for
 all later passes, which show the model no earlier position.
@@ -34,7 +34,7 @@ class Survey(BareCache):
     def __init__(
         self, config: Any, running_module: Callable[[], tuple[str, Any]], gives_length: bool, layers: list[Any] | None
     ) -> None:
-        """`running_module` gives the path of the innermost module that is being called, and that module."""
+        """Begins a pass. `running_module` gives the path of the innermost module being called, and that module."""
         self._running_module, self._gives_length = running_module, gives_length
         text = config.get_text_config(decoder=True)
         self._types, self._limit = getattr(text, "layer_types", None) or (), position_limit(config)
@@ -142,12 +142,12 @@ class Survey(BareCache):
         return query.new_zeros(1, heads, TOKENS, reading.value.shape[-1], dtype=self._stores[store].dtype)
 
     def _window(self, layer: int) -> int | None:
-        """One that can never fill is none."""
+        """The layer's window. One that can never fill is none."""
         window = getattr(self.layers[layer], "sliding_window", None) if layer < len(self.layers) else None
         return window if window and window < (self._limit or window + 1) else None
 
     def _made_up(self, like: Tensor, offset: int) -> Tensor:
-        """Views of one buffer, which spares memory."""
+        """Random K or V for all positions. They are views of one buffer, which spares memory."""
         shape, place = torch.Size((1, like.shape[1], self._positions, like.shape[3])), (like.dtype, like.device)
         stop = 16 * offset + shape.numel()
         if len(self._noise.get(place, ())) < stop:
@@ -156,7 +156,7 @@ class Survey(BareCache):
         return self._noise[place][16 * offset : stop].view(shape)
 
     def _is_read(self, store: int, operands: list[Tensor], query_heads: int, is_causal: bool) -> bool:
-        """True if they are that store's K and V, or each of its heads repeated."""
+        """Whether the operands are that store's K and V, or each of its heads repeated."""
         heads, dtype = self._stores[store].heads, self._stores[store].dtype
         for operand, probe in zip(operands, self._probes[store], strict=True):
             probe = probe[0, :, None, : operand.shape[1] if is_causal else None]
@@ -167,7 +167,7 @@ class Survey(BareCache):
         return True
 
     def _expansion(self, keys: Tensor, values: Tensor, query_heads: int) -> Expansion:
-        """Of the newest store, if they are a linear function of it. That makes it a latent one."""
+        """The newest store's expansion, if K and V are a linear function of it. That makes the store a latent one."""
         store, latent = self._stores[-1], torch.cat(self._probes[-1], 3)[0, 0].float()
         (length, size), rank = latent.shape, self._probes[-1][0].shape[3]
         if store.heads != 1 or not keys.shape[:2] == values.shape[:2] == (query_heads, length) or size >= length:

@@ -10,7 +10,7 @@ _HIDDEN = -500  # a logit that is this far below the others gets no weight
 
 
 def seen_in(mask: Tensor) -> Tensor:
-    """`mask` holds bools, or what is added to the logits."""
+    """The positions that a mask shows. It holds bools, or what is added to the logits."""
     if not mask.is_floating_point():
         return mask
     if ((mask != 0) & ~(mask < _HIDDEN)).any():
@@ -19,7 +19,7 @@ def seen_in(mask: Tensor) -> Tensor:
 
 
 def check_mask(mask: Tensor, store: Store, tokens: int, positions: int) -> None:
-    """For the last `tokens` of so many `positions`."""
+    """Checks the mask of the last `tokens` of so many `positions`."""
     keys = torch.arange(positions, device=mask.device)
     queries = keys[-tokens:, None]
     if (
