@@ -39,7 +39,9 @@ def test_a_documents_cache_serves_batches_of_questions_in_its_own_pages(exact, f
         ids, mask = questions_on(document, *lengths)
         output = assert_as_transformers(model, ids, mask, 8, ROOMY if exact else None, first.cache, exact)
         assert output.reused_tokens == (1000,) * 3 and fed_in_prefill == [(3, max(lengths))]
-        assert first.cache.nbytes == (7 + 3 + (max(lengths) == 30)) * 128 * POSITION_BYTES
+        pages, sketch_bytes = 7 + 3 + (max(lengths) == 30), first.cache.sketch_bytes
+        assert first.cache.nbytes - sketch_bytes == pages * 128 * POSITION_BYTES
+        assert sketch_bytes == pages * 128 * 88 * exact  # only the drafts' budget is small enough to need one
 
 
 @pytest.mark.parametrize(
