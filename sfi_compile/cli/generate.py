@@ -81,6 +81,8 @@ def _answer(arguments: argparse.Namespace, prompt: str) -> None:
         except Unsupported as refusal:
             _tell(f"Using transformers' slower loop: {refusal.reason}.\n")
             compiled: Any = torch.compile(model, backend="sfi", options=options)
+            # With a processor the loop waits for each token, so that a mark stands before its own.
+            settings["logits_processor"] = [lambda ids, scores: scores]
             compiled.generate(ids.to(device), streamer=_CountingStreamer(tokenizer), **settings)
     print(f"\n{summary}")
 

@@ -27,7 +27,9 @@ class BackendReader:
             self._cache.rewind(kept)
         else:
             self._cache: RewindableCache = RewindableCache(self._model, self._length + room)
-        self._model.base_model(torch.tensor(prompts, device=self._model.device)[:, kept:], **self._cache.keywords)
+        ids = torch.tensor(prompts, device=self._model.device)
+        self._mask = ids.new_ones(1, self._cache.capacity)  # from which ALiBi takes its length
+        self._model.base_model(ids[:, kept:], attention_mask=self._mask, **self._cache.keywords)
 
     @contextmanager
     def steps(self, policy: Policy) -> Iterator[TakeStep]:
@@ -44,7 +46,7 @@ class BackendReader:
 
         def step(tokens: list[int]) -> Tensor:
             length.add_(1)
-            mask = policy.mask(length, cache.capacity, model.dtype)[None] if isinstance(policy, Window) else None
+            mask = policy.mask(length, cache.capacity, model.dtype)[None] if isinstance(policy, Window) else self._mask
             logits = model(length.new_tensor([tokens]), attention_mask=mask, **cache.keywords).logits[:, -1]
             for tensor, scale in rounded:
                 tensor[:, :, length - 1] = to_fp8(tensor[:, :, length - 1], scale)

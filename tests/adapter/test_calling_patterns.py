@@ -34,6 +34,7 @@ from decoding import (
     unique_graphs,
 )
 from following import check_generation, check_steps, slow, watched
+from generating import run_uncaptured
 from kernel_rig import DEVICE
 
 import sfi_compile
@@ -307,6 +308,7 @@ def test_training_mode_is_dense_until_eval():
     [(KeyboardInterrupt, "static", SMALL), slow(ValueError, "dynamic", SMALL), slow(ValueError, "dynamic", PAPER)],
 )
 def test_the_call_after_an_interrupted_step_is_right(error, cache, options, monkeypatch):
+    run_uncaptured(monkeypatch)  # a replay runs no Python that could fail
     model, tokens = tiny_model(), random_tokens(1, PROMPT + 10)
     compiled, kv = compile_sfi(model, **options), new_cache(model, cache)
     decode(model, compiled, kv, tokens[:, : PROMPT + 2], PROMPT)

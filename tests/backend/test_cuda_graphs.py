@@ -29,6 +29,7 @@ from generating import FULL, read_back, run_uncaptured
 
 import sfi_compile
 from examples.own_selector import attention_and_key_norm
+from sfi_compile.runtime.methods.second_stream import SecondStream
 
 pytestmark = pytest.mark.gpu
 PRESETS = {"default": {}, "paper": {"preset": "paper"}, "own": {"preset": "paper", "selector": attention_and_key_norm}}
@@ -73,7 +74,7 @@ def test_replay_equals_the_uncaptured_run(method, replays, monkeypatch):
     assert len(replays) == 39
     run_uncaptured(monkeypatch)
     # Joining after each layer also takes away any overlap that could hide a race.
-    fork = sfi_compile.runtime.second_stream.SecondStream.fork
+    fork = SecondStream.fork
 
     @contextmanager
     def in_line(stream, slot):
@@ -81,7 +82,7 @@ def test_replay_equals_the_uncaptured_run(method, replays, monkeypatch):
             yield
         stream.join()
 
-    monkeypatch.setattr(sfi_compile.runtime.second_stream.SecondStream, "fork", in_line)
+    monkeypatch.setattr(SecondStream, "fork", in_line)
     direct, direct_counts = run()
     assert len(replays) == 39
     assert torch.equal(replayed, direct)

@@ -102,6 +102,7 @@ def compared(model, options, baselines=()):
     return {each["policy"]: each for each in results["trials"]}
 
 
+@pytest.mark.filterwarnings("ignore:SFI runs this model without CUDA graphs")  # Bloom makes its slopes on the host
 def test_a_model_that_the_loop_refuses_runs_on_the_backend():
     model = tiny_model("bloom")
     assert isinstance(reader_for(model, "eager"), BackendReader)

@@ -113,10 +113,10 @@ def prompt_of(length, seed=0):
 
 def generated(folder, prompt, tokens, options):
     """The answer of `sfi_compile.generate`, and its report."""
-    model = _loaded(folder)
+    model, ids = _loaded(folder), torch.tensor([prompt], device=DEVICE)
     with sfi_compile.report() as report:
         output = sfi_compile.generate(
-            model, torch.tensor([prompt], device=DEVICE), options=options | {"compiler": "eager", "tokenizer": folder},
+            model, ids, torch.ones_like(ids), options=options | {"compiler": "eager", "tokenizer": folder},
             max_new_tokens=tokens, output_logits=True, return_dict_in_generate=True,
         )  # fmt: skip
     return Answer(output.sequences[0, len(prompt) :].tolist(), torch.cat(output.logits).log_softmax(-1).cpu()), report
