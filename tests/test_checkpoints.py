@@ -149,6 +149,12 @@ def test_example(example):
     assert_sfi_ran(run("-m", f"examples.{example}"))
 
 
+def test_the_readmes_snippet_runs_as_pasted_and_finds_its_key_by_sampling():
+    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    printed = run("-c", re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
+    assert "4821" in printed and re.search(r"method +sampled.*slow share +0.0%", printed, re.DOTALL)
+
+
 @pytest.mark.by_hand
 def test_the_document_example_answers_each_question_from_its_saved_cache():
     printed = run("-m", "examples.document_questions")

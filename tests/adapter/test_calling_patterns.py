@@ -1,4 +1,4 @@
-"""The calling patterns of docs/support.md. Those about a cache's life are in test_state.py."""
+"""The ways in which users call a compiled model. Those about a cache's life are in test_state.py."""
 
 import contextlib
 import copy

@@ -1,4 +1,4 @@
-"""Tiny models of many transformers families, and what SFI should make of each. docs/support.md is made from this."""
+"""Tiny models of many transformers families, and what SFI should make of each. Running it prints the table."""
 
 from dataclasses import dataclass, field
 

@@ -1,11 +1,10 @@
 """Runs `sfi_compile.generate` on every type of language model that transformers has.
 
-`python tests/helpers/screen.py` writes docs/results/screen.json, and the table in docs/models.md from it.
+`python tests/helpers/screen.py` writes docs/results/screen.json, whose counts docs/support.md quotes.
 """
 
 import json
 import warnings
-from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -21,7 +20,6 @@ from sfi_compile.models.refusals import Unsupported
 
 DOCS = Path(__file__).parents[2] / "docs"
 RESULTS = DOCS / "results" / "screen.json"
-PAGE, TABLE_START = DOCS / "models.md", "<!-- The rest is written by tests/helpers/screen.py. -->\n"
 NAMES = sorted({*CAUSAL, *WITH_IMAGES})
 RUNS, DIFFERS, REFUSED, FAILS, OTHER, NOT_BUILT = (
     "runs",
@@ -31,7 +29,6 @@ RUNS, DIFFERS, REFUSED, FAILS, OTHER, NOT_BUILT = (
     "no causal decoder",
     "not built",
 )
-_ORDER = RUNS, DIFFERS, FAILS, REFUSED, OTHER, NOT_BUILT
 _PROMPT, _PADDING, _CHUNK, _NEW = 45, 7, 20, 5
 _FULL = {"max_new_tokens": _NEW, "return_dict_in_generate": True, "output_logits": True, "do_sample": False}
 
@@ -87,27 +84,6 @@ def _is_close(ours, theirs):
     return ours.shape == theirs.shape and (ours - theirs).abs().max() <= 1e-3 * theirs.std()
 
 
-def table(results):
-    by_outcome = defaultdict(list)
-    for name, (outcome, note) in results["types"].items():
-        by_outcome[outcome, note if outcome == REFUSED else ""].append(name)
-    counts = Counter(outcome for outcome, _ in results["types"].values())
-    built = len(results["types"]) - counts[NOT_BUILT] - counts[OTHER]
-    lines = [
-        f"With transformers {results['transformers']}, the screen builds {built} causal decoders. **{counts[RUNS]} run "
-        f"({counts[RUNS] / built:.1%})**, {counts[REFUSED]} are refused, "
-        f"and {counts[DIFFERS] + counts[FAILS]} differ or fail.",
-        "",
-        "| Outcome | Count | Types |",
-        "|---|---|---|",
-    ]
-    for (outcome, note), names in sorted(by_outcome.items(), key=lambda each: (_ORDER.index(each[0][0]), each[0][1])):
-        lines.append(
-            f"| {outcome}{': ' * bool(note)}{note} | {len(names)} | {', '.join(f'`{name}`' for name in names)} |"
-        )
-    return "\n".join(lines) + "\n"
-
-
 def _quieten():
     torch.set_num_threads(1)
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
@@ -121,4 +97,3 @@ if __name__ == "__main__":
         }
     lines = ",\n".join(f"  {json.dumps(name)}: {json.dumps(each)}" for name, each in results["types"].items())
     RESULTS.write_text(f'{{"transformers": "{transformers.__version__}", "types": {{\n{lines}\n}}}}\n')
-    PAGE.write_text(PAGE.read_text().partition(TABLE_START)[0] + TABLE_START + table(results))

@@ -26,4 +26,5 @@ def test_the_docs_show_the_screen_in_which_most_run():
     outcomes = [outcome for outcome, _ in RECORDED["types"].values()]
     assert outcomes.count(screen.RUNS) >= 0.85 * (outcomes.count(screen.RUNS) + outcomes.count(screen.REFUSED))
     assert not {screen.DIFFERS, screen.FAILS} & set(outcomes)
-    assert screen.PAGE.read_text().endswith(screen.TABLE_START + screen.table(RECORDED))
+    page = " ".join((screen.DOCS / "support.md").read_text().split())
+    assert f"**{outcomes.count(screen.RUNS)} run" in page and f"{outcomes.count(screen.REFUSED)} are refused" in page
