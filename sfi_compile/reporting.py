@@ -29,7 +29,7 @@ class Report:
 
     @property
     def skipped(self) -> dict[str, str]:
-        """Layer name → why it stayed dense."""
+        """Each dense layer's reason, by its name."""
         return {layer: reason for coverage, _ in self._activity() for layer, reason in coverage.skipped}
 
     @property

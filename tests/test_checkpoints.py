@@ -23,9 +23,9 @@ from decoding import (
     tiny_model,
 )
 from drafting import drafts_of
-from following import watched
 from generating import FULL, generate
 from kernel_rig import DEVICE
+from naive.following import watched
 
 import sfi_compile
 from sfi_compile.evaluation.texts import python_reference
@@ -150,7 +150,7 @@ def test_example(example):
 
 
 def test_the_readmes_snippet_runs_as_pasted_and_finds_its_key_by_sampling():
-    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    readme = (ROOT / "README.md").read_text()
     printed = run("-c", re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
     assert "4821" in printed and re.search(r"method +sampled.*slow share +0.0%", printed, re.DOTALL)
 

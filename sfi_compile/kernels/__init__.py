@@ -80,12 +80,12 @@ def why_unfit(dtype: torch.dtype, widest_head: int, device: torch.device) -> str
 
 
 def why_no_fp8(device: torch.device) -> str | None:
-    """Triton has this format on NVIDIA's cards from sm_89 on."""
+    """Why the device cannot hold an FP8 cache, if it cannot. Triton has the format on NVIDIA's from sm_89 on."""
     if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 9)):
         return "it needs a CPU, or an NVIDIA GPU from sm_89 on"
     return None
 
 
 def is_hopper(device: torch.device) -> bool:
-    """The projection kernel and the wide latent one need its shared memory, and beat cuBLAS there."""
+    """Whether it is sm_90, whose shared memory the projection kernel and the wide latent one need."""
     return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9

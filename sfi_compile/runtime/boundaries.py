@@ -34,7 +34,7 @@ def table_from_ids(boundary_ids: tuple[int, ...], device: torch.device) -> Bound
 
 
 def table_from_bytes(tokens: Sequence[bytes]) -> BoundaryTable:
-    """State `2 * i + b` means that `_UNFINISHED[i]` is pending and that the last token was (b) a boundary."""
+    """The table of a vocabulary. In state `2 * i + b`, `_UNFINISHED[i]` is pending, and b marks a boundary."""
     classes = {(0, 0) * len(_UNFINISHED): 0}
     token_class = []
     for token in tokens:

@@ -13,10 +13,10 @@ _in_use: ContextVar["DraftWeights | None"] = ContextVar("draft_weights", default
 
 
 class DraftWeights:
-    """Each copy is made when a draft first needs it. A stale one would only make drafts fail."""
+    """The copies, each made when a draft first needs it. A stale one would only make drafts fail."""
 
     def __init__(self, output_layer: Tensor | None) -> None:
-        """That is left as it is, since rounding it spoils more drafts than all the others together."""
+        """Leaves the output layer as it is, since rounding it spoils more drafts than all the others together."""
         self._left_alone = None if output_layer is None else output_layer.data_ptr()
         self._copies: dict[tuple[int, torch.Size], tuple[Tensor, Tensor]] = {}
 
@@ -36,7 +36,7 @@ class DraftWeights:
         return weight.itemsize > 1 and weight.data_ptr() != self._left_alone
 
     def copy_of(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """Its codes, and a scale for each output."""
+        """The weight's codes, and a scale for each output."""
         if (key := (weight.data_ptr(), weight.shape)) not in self._copies:
             largest = torch.linalg.vector_norm(weight, torch.inf, 1, keepdim=True).float()
             codes, scale = torch.empty_like(weight, dtype=torch.int8), largest.clamp(min=1e-30) / _LEVELS

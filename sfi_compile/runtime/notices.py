@@ -29,7 +29,7 @@ sightings = _Sightings()
 
 
 class Lookout:
-    """For a piece of a model that holds no attention: does any other piece, in the steps that pass through it?"""
+    """Finds out, from a piece of a model that holds no attention, whether any other piece of its steps does."""
 
     def __init__(self, is_needed: bool) -> None:
         self.is_needed = is_needed
@@ -38,7 +38,7 @@ class Lookout:
         self._steps = 0
 
     def misses_attention(self, token_ids: Tensor | None) -> bool:
-        """One step may run a piece many times, always with the same `token_ids`."""
+        """Whether no piece has. One step may run a piece many times, always with the same `token_ids`."""
         if token_ids is None or token_ids is self._last_ids():
             return False
         self._last_ids, self._steps = weakref.ref(token_ids), self._steps + 1
@@ -69,14 +69,14 @@ class Notices:
         self.runs_dense(*_UNSEEN, is_strict)
 
     def ends_dense_step(self, block: str) -> bool:
-        """For a model compiled in blocks, of which any might run SFI: True once all have come round without."""
+        """Whether all blocks of a model that is compiled in blocks have now come round without running SFI."""
         is_again = block in self.dense_blocks
         self.dense_blocks.add(block)
         return is_again
 
 
 def notices_for(model: Any) -> Notices:
-    """`model` is anything that lives as long as the model does."""
+    """The notices of a model, for which `model` is anything that lives as long as the model does."""
     if model not in _by_model:
         _by_model[model] = Notices()
     return _by_model[model]

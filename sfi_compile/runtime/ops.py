@@ -47,7 +47,7 @@ def define_served(name: str, arguments: str, result: str = "()", fake: Callable[
 
     def run(*args: Any) -> Any:
         server = _by_number[int(args[-1])]
-        with made_current(server.device), _without_autocast(server.device):
+        with made_current(server.device), without_autocast(server.device):
             return getattr(server, name)(*args[:-1])
 
     return define(f"{name}({arguments}, Tensor(a!) state) -> {result}", run, fake)
@@ -58,7 +58,7 @@ def made_current(device: torch.device) -> AbstractContextManager:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
-def _without_autocast(device: torch.device) -> AbstractContextManager:
+def without_autocast(device: torch.device) -> AbstractContextManager:
     """A block with autocast off, which would round the references' float32 logits."""
     return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
 

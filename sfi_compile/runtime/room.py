@@ -5,7 +5,7 @@ import torch
 
 
 def check_memory(what: str, size: int, device: torch.device) -> None:
-    """`size` is in bytes."""
+    """Raises if the device has fewer than `size` bytes in all."""
     if size > (total := total_memory(device)):
         raise ValueError(f"{what} would take {size >> 20:,} MiB, but {device} has {total >> 20:,} MiB in all.")
 

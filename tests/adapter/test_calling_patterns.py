@@ -33,9 +33,9 @@ from decoding import (
     tiny_model,
     unique_graphs,
 )
-from following import check_generation, check_steps, slow, watched
 from generating import run_uncaptured
 from kernel_rig import DEVICE
+from naive.following import check_generation, check_steps, slow, watched
 
 import sfi_compile
 from sfi_compile import SFIWarning

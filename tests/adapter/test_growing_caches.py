@@ -17,7 +17,7 @@ from decoding import (
     tiny_model,
     unique_graphs,
 )
-from following import check_steps, slow, watched
+from naive.following import check_steps, slow, watched
 from own_decoder import ROWS, STEPS, Decoder, run, sdpa
 from torch.utils._python_dispatch import TorchDispatchMode
 

@@ -23,7 +23,7 @@ from decoding import (
     unique_graphs,
 )
 from families import Family
-from following import watched
+from naive.following import watched
 from own_decoder import ROWS, Decoder, run, written
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 

@@ -20,7 +20,7 @@ from decoding import (
     random_tokens,
     tiny_model,
 )
-from following import check_steps, slow
+from naive.following import check_steps, slow
 
 import sfi_compile
 from sfi_compile.adapter.cache_state import states_of

@@ -24,8 +24,8 @@ from decoding import (
     sfi_options,
     tiny_model,
 )
-from following import METHODS, check_generation, check_steps
 from generating import FULL, read_back, run_uncaptured
+from naive.following import METHODS, check_generation, check_steps
 
 import sfi_compile
 from examples.own_selector import attention_and_key_norm

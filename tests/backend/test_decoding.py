@@ -26,8 +26,8 @@ from decoding import (
     random_tokens,
     tiny_model,
 )
-from following import check_steps, slow, watched
 from kernel_rig import DEVICE
+from naive.following import check_steps, slow, watched
 
 import sfi_compile
 from examples.own_selector import attention_and_key_norm

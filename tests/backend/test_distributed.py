@@ -22,7 +22,7 @@ from decoding import (
     random_tokens,
     tiny_model,
 )
-from following import METHODS, Run, watched
+from naive.following import METHODS, Run, watched
 from tensor_parallel import WAYS
 
 from sfi_compile.adapter.cache_state import states_of

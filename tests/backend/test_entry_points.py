@@ -26,9 +26,9 @@ from decoding import (
     tiny_model,
     unique_graphs,
 )
-from following import check_generation, check_steps, slow
 from generating import lora
 from kernel_rig import DEVICE
+from naive.following import check_generation, check_steps, slow
 from ways_in import GREEDY, compile_config, compiled_forward, in_place, wrapper
 
 import sfi_compile

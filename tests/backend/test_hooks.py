@@ -19,8 +19,8 @@ from decoding import (
     sfi_options,
     tiny_model,
 )
-from following import check_generation
 from kernel_rig import DEVICE
+from naive.following import check_generation
 from torch.nn.modules.module import register_module_forward_hook
 
 import sfi_compile

@@ -3,8 +3,8 @@
 import pytest
 import torch
 from decoding import PROMPT, SMALL, random_tokens, tiny_model
-from following import check_generation, slow
 from generating import assert_as_transformers, generate
+from naive.following import check_generation, slow
 
 import sfi_compile
 from sfi_compile.backend import lowering, piecewise

@@ -2,8 +2,8 @@
 
 import pytest
 from decoding import PROMPT, SMALL, assert_close, assert_sampled, compile_sfi, random_tokens, tiny_model, unique_graphs
-from following import check_steps, watched
 from generating import generate
+from naive.following import check_steps, watched
 from own_decoder import ROWS, Decoder, check_follows_the_method, run, run_naive, sdpa
 
 import sfi_compile

@@ -21,9 +21,9 @@ from decoding import (
     tiny_model,
     unrounded_model,
 )
-from following import check_generation, slow
 from generating import generate, run_uncaptured
 from kernel_rig import DEVICE
+from naive.following import check_generation, slow
 
 import sfi_compile
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from decoding import PAPER, PROMPT, SMALL, assert_sampled, left_padding, random_tokens, tiny_model
 from drafting import ROOMY
-from following import slow
 from generating import generate
+from naive.following import slow
 
 import sfi_compile
 from sfi_compile.decode.engine import replays, state

@@ -24,8 +24,8 @@ from decoding import (
     sfi_options,
     tiny_model,
 )
-from following import check_generation, slow
 from generating import FULL, Recorder, assert_as_transformers, generate
+from naive.following import check_generation, slow
 
 import sfi_compile
 from sfi_compile.decode.engine import forward

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from decoding import random_tokens, tiny_model
-from following import slow
 from generating import Recorder, assert_as_transformers, generate
+from naive.following import slow
 
 import sfi_compile
 from sfi_compile.decode.kv_cache.cache import Cache

@@ -6,9 +6,9 @@ import gc
 import pytest
 import torch
 from decoding import FAMILIES, PAPER, PROMPT, SMALL, WHOLE, left_padding, random_tokens, tiny_model
-from following import check_generation
 from generating import FULL, SAMPLED, Recorder, generate, read_back, run_uncaptured
 from kernel_rig import DEVICE
+from naive.following import check_generation
 
 import sfi_compile
 from sfi_compile import kernels

@@ -5,10 +5,10 @@ import torch
 import transformers
 from decoding import PAPER, SMALL, assert_close, assert_differs, left_padding, random_tokens, tiny_model
 from drafting import ROOMY, drafts_of
-from following import watched
 from generating import FULL, assert_as_transformers, forced_logits, generate
 from kernel_rig import DEVICE
-from naive_weights import naive_weights
+from naive.following import watched
+from naive.weights import naive_weights
 from shrinking import WINDOW, tiny
 
 import sfi_compile

@@ -9,9 +9,9 @@ import torch
 import transformers
 from decoding import SMOL, assert_close, character_tokenizer, left_padding, random_tokens, tiny_model
 from drafting import ROOMY, drafts_of
-from following import slow
 from generating import FULL, Recorder, assert_as_transformers, generate
 from kernel_rig import DEVICE
+from naive.following import slow
 from shrinking import tiny
 
 import sfi_compile

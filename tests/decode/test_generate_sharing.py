@@ -7,9 +7,9 @@ import pytest
 import torch
 from decoding import PAPER, SMALL, assert_close, left_padding, random_tokens, tiny_model, unrounded_model
 from drafting import ROOMY
-from following import check_generation, slow
 from generating import assert_as_transformers, generate
 from kernel_rig import DEVICE
+from naive.following import check_generation, slow
 from shrinking import tiny
 from torch.nn.utils.rnn import pad_sequence
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 from decoding import VOCABULARY, random_tokens, sfi_options, tiny_model
-from distributions import ALL, chances_in_transformers, p_value, sampler_for
 from kernel_rig import DEVICE
+from naive.distributions import ALL, chances_in_transformers, p_value, sampler_for
 from scipy import stats
 
 import sfi_compile

@@ -65,6 +65,14 @@ def test_the_steps_read_the_caches_sketch_and_do_not_make_it_again():
     assert not any(sketch.codes[:, :, :384].any() for sketch in spoilt._sketches.values())
 
 
+def test_autocast_does_not_round_it():
+    model, text = tiny_model(dtype=torch.bfloat16), random_tokens(1, 600)
+    with torch.autocast(text.device.type, torch.bfloat16):
+        cache = prefilled(model, text)
+    assert cache.rows[0].sketched == 4
+    assert_sketch_is_of_its_keys(cache)
+
+
 def test_rows_that_share_pages_sketch_them_once(sketched):
     model, document = tiny_model(), random_tokens(1, 1030)
     cache = prefilled(model, torch.cat([document.expand(3, -1), random_tokens(3, 130)], 1))

@@ -4,7 +4,7 @@ import tokenizers
 import torch
 import transformers
 from kernel_rig import DEVICE
-from naive_sfi import NaiveSFI
+from naive.paper import NaiveSFI
 
 import sfi_compile
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from decoding import BOUNDARIES, PROMPT, SMALL, VOCABULARY, assert_close, assert_differs, random_tokens, sfi_options
-from following import watched
 from kernel_rig import DEVICE
-from naive_sfi import NaiveSFI
+from naive.following import watched
+from naive.paper import NaiveSFI
 from torch import nn
 
 ROWS, HEADS, GROUP, SIZE, LAYERS, CAPACITY, STEPS = 2, 2, 3, 16, 2, 288, 8

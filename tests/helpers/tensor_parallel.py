@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from decoding import PAPER, PROMPT, SMALL, compile_sfi, decode, new_cache
-from following import watched
+from naive.following import watched
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module

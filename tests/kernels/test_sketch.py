@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from kernel_rig import DEVICE, DTYPES, Rig, random, row_masks
-from naive_sample import chances, estimated_products
+from naive.sample import chances, estimated_products
 from paging import GROUP, HEADS, SIZE, batch_of, paged, run_step, shape_of, state_of, with_sketch
 
 from sfi_compile.kernels.attention import Attention

@@ -7,9 +7,9 @@ import torch
 import transformers
 from decoding import PROMPT, SMALL, assert_close, compile_sfi, left_padding, random_tokens
 from families import FAMILIES
-from following import watched
 from kernel_rig import DEVICE
-from naive_weights import naive_weights
+from naive.following import watched
+from naive.weights import naive_weights
 
 import sfi_compile
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 import transformers
 from decoding import PROMPT, SMALL, assert_differs, compile_sfi, random_tokens, tiny_model
-from following import slow
 from generating import FULL, Recorder
 from kernel_rig import DEVICE
+from naive.following import slow
 
 import sfi_compile
 from sfi_compile.models.config import cache_argument

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from decoding import PAPER, SMALL
-from following import slow
+from naive.following import slow
 from own_decoder import (
     HEADS,
     PROMPT,

@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from decoding import PAPER, SMALL
-from following import slow
 from kernel_rig import DEVICE
+from naive.following import slow
 from own_decoder import CAPACITY, GROUP, HEADS, ROWS, SCALE, SIZE, check_follows_the_method, repeated, written
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 

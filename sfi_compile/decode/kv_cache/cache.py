@@ -20,6 +20,7 @@ from sfi_compile.kernels.common.view import KVView, Sketch
 from sfi_compile.models.decoder import Decoder
 from sfi_compile.models.features.recurrent import states_in
 from sfi_compile.models.probe.spec import Store
+from sfi_compile.runtime.ops import without_autocast
 from sfi_compile.runtime.room import check_memory
 from sfi_compile.torch_private.modules import calling_frames
 
@@ -232,7 +233,8 @@ class Cache:
         for number, sketch in self._sketches.items():
             if any(spans[store := self.stores[number]]):
                 view = KVView(*stored[number], None if store.window else table, self.scales_of(number), None, sketch)
-                kernels_for(self.device).sketch_blocks(view, spans[store])
+                with without_autocast(self.device):
+                    kernels_for(self.device).sketch_blocks(view, spans[store])
         self._rows = [replace(row, sketched=row.length // PAGE) for row in self._rows]
         return self._sketches
 

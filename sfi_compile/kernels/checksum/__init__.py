@@ -17,7 +17,7 @@ LINE = 2048
 
 @functools.cache
 def multipliers(device: torch.device) -> Tensor:
-    """[LINE], odd int32."""
+    """The odd int32 [LINE] by which a line's words are multiplied."""
     return (mixed(torch.arange(LINE, device="cpu")) | 1).int().to(device)
 
 

@@ -17,7 +17,7 @@ _LINES = tl.constexpr(32)  # of a program
 
 @triton.jit(do_not_specialize=["count"])
 def _checksums(table: tl.tensor, factors: tl.tensor, output: tl.tensor, count: tl.tensor) -> None:
-    """`table` [count, 3] has each tensor's first program, its address and its words."""
+    """All checksums in one launch. `table` [count, 3] has each tensor's first program, its address and its words."""
     own, beyond = count * 0, count
     while beyond - own > 1:
         middle = (own + beyond) // 2

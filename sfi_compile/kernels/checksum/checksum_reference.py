@@ -10,7 +10,7 @@ _WORDS_AT_A_TIME = 64 * LINE  # so that their wide copy stays in the processor's
 
 
 def checksums(tensors: list[Tensor]) -> Tensor:
-    """[tensors], int64. They are on one device, and none is empty."""
+    """An int64 for each tensor. They are on one device, and none is empty."""
     factors, results = multipliers(tensors[0].device).long(), []
     for tensor in tensors:
         parts = list(in_words(tensor).detach().view(-1).view(torch.int32).split(_WORDS_AT_A_TIME))

@@ -65,7 +65,7 @@ def cache_of(view: KVView | None) -> Cache:
 
 
 def tile_side(size: int) -> int:
-    """tl.dot needs at least 16."""
+    """The side of a tile that holds so many. tl.dot needs at least 16."""
     return max(16, triton.next_power_of_2(size))
 
 
@@ -150,7 +150,7 @@ def write(cache: Cache, origin: tl.tuple, positions: tl.tensor, live: tl.tensor,
 
 @triton.jit
 def first_position(batch: tl.tuple, row: tl.tensor) -> tl.tensor:
-    """Negative for a row with holes."""
+    """The row's first valid position, or a negative number if it has holes."""
     return row.to(tl.int32) * 0 if batch.firsts is None else tl.load(batch.firsts + row)
 
 
@@ -158,7 +158,7 @@ def first_position(batch: tl.tuple, row: tl.tensor) -> tl.tensor:
 def positions_of(
     batch: tl.tuple, row: tl.tensor, first: tl.tensor, logical: tl.tensor, live: tl.tensor, HOLES: tl.constexpr = None
 ) -> tl.tensor:
-    """A loop that knows whether the row has `HOLES` spares the others a look-up."""
+    """The positions of logical ones. A loop that knows whether the row has `HOLES` spares the others a look-up."""
     positions = first + logical
     if batch.positions is not None and HOLES != 0:
         listed = tl.load(batch.positions + row.to(tl.int64) * batch.width + logical, live & (first < 0), 0)

@@ -23,18 +23,18 @@ def can_overlap(device: torch.device) -> bool:
 
 
 def overlap_arguments(device: torch.device) -> dict[str, Any]:
-    """For the launch of a kernel that starts with `await_inputs`."""
+    """The launch arguments of a kernel that starts with `await_inputs`."""
     return {"OVERLAP": True, "launch_pdl": True} if can_overlap(device) else {"OVERLAP": False}
 
 
 def register_limit(device: torch.device, registers: int) -> dict[str, int]:
-    """For the launch of a kernel that would otherwise crowd out the other stream's. `registers` is for each thread."""
+    """The launch argument that limits a thread's registers, so that other programs fit beside the kernel's."""
     return {"maxnreg": registers} if can_overlap(device) else {}
 
 
 @triton.jit
 def await_inputs(OVERLAP: tl.constexpr) -> None:
-    """Must come before any store or return, and before any load but of a batch that an ordinary launch has opened."""
+    """Waits for the kernel before. Only loads of a batch that an ordinary launch has opened may come earlier."""
     if OVERLAP:
         tl.extra.cuda.gdc_wait()
 

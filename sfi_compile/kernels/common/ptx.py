@@ -30,7 +30,7 @@ def has_ptx(device: torch.device) -> bool:
 
 @triton.jit
 def masked_bytes(values: tl.tensor, MASK: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    """Of int8, four an instruction."""
+    """The int8 values under a mask, four an instruction."""
     if PTX:
         result = tl.inline_asm_elementwise(_and_each_byte(MASK), "=r,r", [values], tl.int8, True, 4)
     else:
@@ -45,7 +45,7 @@ def _and_each_byte(mask: int) -> str:
 
 @triton.jit
 def widened(codes: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    """FP8 goes to bfloat16 by moving its bits, where Triton's way passes through two other formats."""
+    """The codes in that dtype. FP8 goes to bfloat16 by moving its bits, where Triton takes two more steps."""
     if PTX and codes.dtype == tl.float8e4nv and tl.bfloat16 == DTYPE:
         result = tl.inline_asm_elementwise(_E4M3_TO_BFLOAT16, "=r,=r,r", [codes], tl.bfloat16, True, 4)
     elif PTX and codes.dtype == tl.int8 and tl.bfloat16 == DTYPE:
@@ -57,7 +57,7 @@ def widened(codes: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr) -> tl.tens
 
 @triton.jit
 def log2(values: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """In one instruction, where Triton's takes some twenty."""
+    """The logarithm in one instruction, where Triton's takes some twenty."""
     if PTX:
         result = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [values], tl.float32, True, 1)
     else:
@@ -67,7 +67,7 @@ def log2(values: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def ceiling(values: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """As int32, in one instruction."""
+    """The ceiling as int32, in one instruction."""
     if PTX:
         result = tl.inline_asm_elementwise("cvt.rpi.s32.f32 $0, $1;", "=r,f", [values], tl.int32, True, 1)
     else:
@@ -77,7 +77,7 @@ def ceiling(values: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def scatter(targets: tl.tensor, values: tl.tensor, live: tl.tensor, PTX: tl.constexpr) -> None:
-    """Of 32-bit values, by the threads that hold them. For `tl.store`, Triton would first deal them out anew."""
+    """Stores 32-bit values from the threads that hold them. `tl.store` would first hand them out anew."""
     if PTX:
         operands = [targets, values.to(tl.int32, bitcast=True), live.to(tl.int32)]
         tl.inline_asm_elementwise(_STORE_IF, "=r,l,r,r", operands, tl.int32, False, 1)

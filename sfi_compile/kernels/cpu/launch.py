@@ -100,7 +100,7 @@ def _stored(*tensors: Tensor | None) -> list[int]:
 
 
 def _step(attention: Attention, batch: Batch, *sampling: Tensor | int) -> bytes:
-    """`sampling` is the struct's last six fields."""
+    """The struct `Step`, whose last six fields are `sampling`."""
     sizes = batch.width, len(batch.lengths), attention.view.keys.shape[1], torch.get_num_threads()
     return _packed(batch.lengths, batch.firsts, batch.positions, *sizes, *(sampling or [0] * 6))
 

@@ -39,7 +39,7 @@ def _added(sums: tl.tensor, sources: tl.tensor, live: tl.tensor, inputs: tl.tens
 
 @triton.jit
 def _summed(products: tl.tensor, SLICES: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
-    """Over the slices, of each one's weights with its own inputs."""
+    """The sum over the slices, of each one's weights with its own inputs."""
     is_own = tl.arange(0, SLICES * COLUMNS)[:, None] // COLUMNS == tl.arange(0, SLICES * ROWS)[None, :] // ROWS
     by_slice = tl.sum(tl.reshape(tl.where(is_own, products, 0.0), SLICES * COLUMNS, SLICES, ROWS), 1)
     return tl.sum(tl.reshape(by_slice, SLICES, COLUMNS, ROWS), 0)

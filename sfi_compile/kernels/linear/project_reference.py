@@ -16,7 +16,7 @@ def project(
     upcoming: Tensor | None = None,
     scales: list[Tensor] | None = None,
 ) -> list[Tensor]:
-    """`hidden` is [..., K] and each weight [N, K]. `biases` is empty, or has one for each weight.
+    """The products of `hidden` [..., K] with each weight [N, K]. `biases` is empty, or has one for each.
 
     If `gated`, the one result is silu(first) * second. `upcoming` is only a hint: the weight that is read next.
 

@@ -41,7 +41,7 @@ def _scan_span(mask: tl.tensor, stride: tl.tensor, size: tl.tensor, MASKED: tl.c
 def _list_positions(
     mask: tl.tensor, stride: tl.tensor, end: tl.tensor, table: tl.tensor, before: tl.tensor, MASKED: tl.constexpr
 ) -> tl.tensor:
-    """Fill `table`, and return how many of its first `before` entries that changed."""
+    """Fills `table`, and returns how many of its first `before` entries that changed."""
     listed, changed = 0, 0
     for start in range(0, end, _BLOCK):
         positions, valid = _load_valid(mask, stride, start, end, MASKED)
@@ -57,7 +57,7 @@ def _list_positions(
 
 @triton.jit
 def _probe(cache: Cache, batch: Batch, trail: Trail, row: tl.tensor, SAVE: tl.constexpr) -> tl.tensor:
-    """Save the probes, or count the elements that differ from the saved ones."""
+    """Saves the probes, or counts the elements that differ from the saved ones."""
     first, newest = tl.load(batch.firsts + row), tl.load(batch.lengths + row) - 1
     dims, differing = tl.arange(0, cache.BLOCK_D)[None, :], 0
     for start in range(0, cache.H * _PROBES, 64):

@@ -8,7 +8,7 @@ from sfi_compile.kernels.masks import PROBES, Trail, masked_from
 
 
 def read_mask(mask: Tensor | None, probed: KVView, batch: Batch, trail: Trail) -> None:
-    """Turn the last step's `batch` into this one's. `mask` is [B, T], and None if all T positions are valid.
+    """Turns the last step's `batch` into this one's. `mask` is [B, T], and None if all T positions are valid.
 
     A row is new unless the last step finished, its valid positions are the same plus the next one, and its probes are
     unchanged.
@@ -34,7 +34,7 @@ def read_mask(mask: Tensor | None, probed: KVView, batch: Batch, trail: Trail) -
 
 
 def save_probes(probed: KVView, batch: Batch, trail: Trail) -> None:
-    """The last thing in a step."""
+    """Saves the keys by which the next step checks each row. It is the last thing in a step."""
     trail.closed.fill_(1)
     for (row,) in torch.nonzero(batch.lengths).tolist():
         trail.probes[row] = _probes(probed, batch, row)

@@ -81,7 +81,7 @@ def _attend_sampled(
     items: WorkItems,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Earlier kernels have waited for all but the scan's weights, and it waits for those a head at a time."""
+    """The draw and attention. It waits only for the scan's weights, a head at a time; all else is ready."""
     turns = my_turns(items, cache.H)
     for turn in tl.range(turns[0], turns[1], turns[2], num_stages=1, disable_licm=True):
         item, members = item_at(items, turn, cache.H), tl.arange(0, plan.BLOCK_G)

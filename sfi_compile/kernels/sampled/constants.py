@@ -46,5 +46,5 @@ def strata_for(stop: int, selected: int) -> int:
 
 
 def most_factor(tolerance: float) -> float:
-    """With a chance of this times its weight, a drawn position stands for at most `tolerance` of the softmax."""
+    """The factor from weight to chance at which a drawn position stands for `tolerance` of the softmax."""
     return max(tolerance, 1e-37) ** -TEMPERING

@@ -170,7 +170,7 @@ def _scan(
     items: WorkItems,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The kernel before it has waited for the step's flags, so they can be loaded early.
+    """The scan. The kernel before it has waited for the step's flags, so they can be loaded early.
 
     The draw's programs wait for their head's count in `scratch.scanned`. They are launched only once every program of
     this kernel has started, so they cannot keep one from running.

@@ -1,3 +1,5 @@
+"""The random numbers of token sampling, as a hash."""
+
 import torch
 import triton
 import triton.language as tl

@@ -5,7 +5,7 @@ from sfi_compile.kernels.token_sampling import BELOW_ONE, MULTIPLIERS, STRIDE
 
 
 def waits(seeds: Tensor, counts: Tensor, tokens: Tensor) -> Tensor:
-    """Exponential, one for each of `tokens` [B, N, K], by `seeds` [B] and `counts` [B, N]."""
+    """An exponential variate for each of `tokens` [B, N, K], by `seeds` [B] and `counts` [B, N]."""
     keys = mixed(mixed(mixed(seeds)[:, None] + counts))
     uniform = (_shifted(mixed(keys[..., None] + tokens * STRIDE), 1) | 1).float() * 2.0**-63
     return -torch.log1p(-uniform.clamp(max=BELOW_ONE))
@@ -20,5 +20,5 @@ def mixed(numbers: Tensor) -> Tensor:
 
 
 def _shifted(numbers: Tensor, bits: int) -> Tensor:
-    """As if they were unsigned."""
+    """The bits, shifted right as if they were unsigned."""
     return (numbers >> bits) & (2 ** (64 - bits) - 1)

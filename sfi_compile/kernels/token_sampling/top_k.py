@@ -33,7 +33,7 @@ class _Lines(NamedTuple):
 
 @triton.jit
 def _logits_at(lines: _Lines, tokens: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """NaN counts as infinite, so it comes first and spoils the chances."""
+    """The logits there. NaN counts as infinite, so it comes first and spoils the chances."""
     sources = lines.logits + tl.program_id(0).to(tl.int64) * lines.vocabulary + tokens
     logits = tl.load(sources, live, float("-inf")).to(tl.float32)
     return tl.where(logits == logits, logits, float("inf"))
@@ -70,7 +70,7 @@ def _list_best(lines: _Lines, cuts: Cuts, places: tl.tensor, OVERLAP: tl.constex
 
 @triton.jit
 def _in_order(bits: tl.tensor) -> tl.tensor:
-    """Between a float's bits and an integer that sorts as it does, either way."""
+    """Converts between a float's bits and an integer that sorts as it does, either way."""
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 

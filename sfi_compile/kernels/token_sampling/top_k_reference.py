@@ -6,7 +6,7 @@ from sfi_compile.kernels.token_sampling.noise_reference import waits
 
 
 def sample(logits: Tensor, cuts: Cuts, width: int, seeds: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """Among the `width` best: the tokens [B, N], and whether each had a chance. The rest is as for `waits`."""
+    """The tokens [B, N] drawn among the `width` best, and whether each had a chance. The rest is as for `waits`."""
     chances, candidates = shortlist(logits, cuts, width)
     assert candidates is not None
     winners, had_chance = race(chances, waits(seeds, counts, candidates))

@@ -8,7 +8,7 @@ from sfi_compile.runtime.methods import Method
 
 
 class Dense(Method):
-    """Every step is slow. A row may have several tokens, as when a draft is verified."""
+    """The method whose every step is slow. A row may have several tokens, as when a draft is verified."""
 
     def open(self, batch: Batch) -> None:
         self.step = Step(*self._step_fields(batch))

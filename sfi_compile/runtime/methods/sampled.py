@@ -16,7 +16,7 @@ _SPARED_EACH, _SPARED_IN_ALL = 2, 4096
 
 
 class Sampled(Method):
-    """No selection outlives its layer's step, so nothing goes stale but a sketch whose keys were edited."""
+    """The sampled method. No sample outlives its step, so nothing goes stale but a sketch whose keys were edited."""
 
     step: SampledStep
 

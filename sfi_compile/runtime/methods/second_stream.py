@@ -18,7 +18,7 @@ class SecondStream:
 
     @contextmanager
     def fork(self, buffer: int) -> Iterator[None]:
-        """Run the block after all work so far. It may read the scratch with this number."""
+        """Runs the block after all work so far. It may read the scratch with this number."""
         if self._device.type != "cuda":
             yield
             return
@@ -34,7 +34,7 @@ class SecondStream:
             self._reading[buffer] = stream.record_event()
 
     def reclaim(self, buffer: int) -> None:
-        """Make later work wait until that scratch may be overwritten."""
+        """Makes later work wait until that scratch may be overwritten."""
         if buffer in self._reading:
             torch.cuda.current_stream(self._device).wait_event(self._reading.pop(buffer))
 

@@ -19,7 +19,7 @@ _RING = 3  # layers that the Selector may lag behind before attention has to wai
 
 
 class SlowFast(Method):
-    """Selections are stored as logical positions, so they survive a move to other pages."""
+    """The paper's method. Selections are logical positions, so they survive a move to other pages."""
 
     keeps_selection = True
     step: SlowFastStep

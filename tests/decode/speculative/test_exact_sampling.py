@@ -2,10 +2,10 @@
 
 import torch
 from decoding import random_tokens, tiny_model
-from distributions import ALL, chances_in_transformers, sampler_for
 from drafting import ROOMY, TINY, drafts_of, set_costs
 from generating import generate
 from kernel_rig import DEVICE
+from naive.distributions import ALL, chances_in_transformers, sampler_for
 from scipy import stats
 
 ROWS, PROMPT, NEW = 128, 24, 24

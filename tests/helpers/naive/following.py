@@ -23,9 +23,9 @@ from decoding import (
     new_cache,
 )
 from kernel_rig import DEVICE
-from naive_sample import NaiveSample, record_draws
 
 import sfi_compile
+from naive.sample import NaiveSample, record_draws
 
 METHODS = pytest.mark.parametrize("options", [SMALL, PAPER], ids=["default", "paper"])
 

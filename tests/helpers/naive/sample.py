@@ -9,8 +9,8 @@ from collections import deque
 import torch
 import torch.nn.functional as F
 from generating import run_uncaptured
-from naive_sfi import logits_of, valid_positions
 
+from naive.paper import logits_of, valid_positions
 from sfi_compile.runtime.methods.sampled import Sampled
 
 
