@@ -9,10 +9,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from sfi_compile.config import Config
+from sfi_compile.decode.engine.drivers import driver_for
 from sfi_compile.decode.engine.kinds import sketched_stores
 from sfi_compile.decode.engine.loop import Hooks, Loop
-from sfi_compile.decode.engine.overlapped import run_overlapped
-from sfi_compile.decode.engine.synchronous import run_synchronously
 from sfi_compile.decode.engine.transcript import Column
 from sfi_compile.decode.monitor import Monitor
 from sfi_compile.decode.prefill.feed import Prefill
@@ -95,7 +94,7 @@ class OwnLoop:
         loop = Loop(request, self._prompts, self._logits.shape[1], hooks)
         local = [each.clone() for each in cache.local]  # windows and recurrent state, which steps overwrite
         try:
-            yield from loop.columns(run_synchronously if rules.processes else run_overlapped, self.ids, self._logits)
+            yield from loop.columns(driver_for(loop), self.ids, self._logits)
         finally:
             for target, saved in zip(cache.local, local, strict=True):
                 target.copy_(saved)

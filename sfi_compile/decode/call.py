@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from sfi_compile.checks import SFIWarning
+from sfi_compile.decode.engine.drivers import driver_for
 from sfi_compile.decode.engine.kinds import sketched_stores
 from sfi_compile.decode.engine.loop import Hooks, Loop
-from sfi_compile.decode.engine.overlapped import run_overlapped
 from sfi_compile.decode.engine.sampling import NoChances
-from sfi_compile.decode.engine.synchronous import run_synchronously
 from sfi_compile.decode.engine.transcript import Column
 from sfi_compile.decode.kv_cache.origin import Origin
 from sfi_compile.decode.prefill.feed import Prefill
@@ -119,10 +118,9 @@ class Call:
         # Such a streamer is told, before each token, what share of heads was slow in its step.
         hooks = Hooks(logs_slow_share=hasattr(self._streamer, "note_slow_share"))
         loop = Loop(replace(self._request, settings=settings), prompts, first_logits.shape[1], hooks)
-        driver = run_synchronously if self._request.rules.processes else run_overlapped
         cache.unsettle(slice(None))
         try:
-            with closing(loop.columns(driver, penalised, first_logits)) as produced:
+            with closing(loop.columns(driver_for(loop), penalised, first_logits)) as produced:
                 for column in produced:
                     if len(self.columns) - settings.made == room:
                         limit = f"the {decoder.position_limit} positions that the model is made for"

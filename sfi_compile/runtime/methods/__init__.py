@@ -35,7 +35,8 @@ class Method(ABC):
         self.scratch: list[Tensor] = []
         self._counters = counters
         self._boundaries = boundaries
-        self._by_row = [shape.zeros(shape.slots).fill_(is_slow) for is_slow in (1, 0, 0, 0)]
+        slow, selects, offsets, reads = (shape.zeros(shape.slots) for _ in range(4))
+        self._by_row = slow.fill_(1), selects, offsets, reads
         self._allocate()
 
     @classmethod
