@@ -1,5 +1,6 @@
 import gc
 import importlib.util
+import itertools
 import os
 
 import pytest
@@ -20,6 +21,14 @@ pytest.register_assert_rewrite("own_decoder", "kernel_rig", "generating")
 def pytest_configure(config):
     # A test that runs dense by accident must fail. In pyproject.toml this would import Triton too early.
     config.addinivalue_line("filterwarnings", "error::sfi_compile.SFIWarning")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Starts the long tests first. A worker always holds its next test, so a short one follows each."""
+    long = [item for item in items if item.get_closest_marker("compiles_long")]
+    pairs = itertools.zip_longest(long, [item for item in items if item not in long])
+    items[:] = [item for pair in pairs for item in pair if item]
 
 
 def pytest_collection_finish():

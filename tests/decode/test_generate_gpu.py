@@ -27,6 +27,7 @@ def test_on_inductor_the_loop_replays_one_graph_and_follows_the_method(family, m
     assert len(replays) == 28
 
 
+@pytest.mark.compiles_long
 @pytest.mark.parametrize("batches", [[1], [3, 5, 16], [20]], ids=str)
 def test_in_16_bits_the_error_is_no_larger_than_transformers_own(batches, monkeypatch):
     """This runs the projection kernel (up to 16 rows, their number fixed or not), and prefill on flash and cuDNN."""
@@ -108,6 +109,7 @@ def test_a_step_that_cannot_be_captured_runs_uncaptured_with_a_warning():
     assert torch.equal(generate(tiny_model(), prompt, new=5).sequences[:, :30], prompt)
 
 
+@pytest.mark.compiles_long
 @pytest.mark.parametrize("kind", ["int8", "fp8"])
 def test_8_bit_weights_are_read_as_they_are_under_cuda_graphs_by_both_loops(kind, replays, monkeypatch):
     pytest.importorskip("torchao")

@@ -84,10 +84,20 @@ def test_latent_attention_is_dense_on_its_compressed_cache_and_says_why(exact, r
     assert output.cache.nbytes == 2 * (8 + 2) * 128 * (24 + 8) * 4
 
 
+@pytest.fixture
+def untuned():
+    """Inductor's tuning compiles each kernel several times. Other tests keep it."""
+    from torch._inductor import config
+
+    with config.patch({"triton.autotune_pointwise": False}):
+        yield
+
+
 @pytest.mark.gpu
+@pytest.mark.compiles_long
 @SAYS_IT_IS_LATENT
 @pytest.mark.parametrize("kind", [*KINDS, "latent"])
-def test_on_inductor_in_16_bits_it_is_captured_and_as_near_to_float32_as_transformers(kind, rounds, replays):
+def test_on_inductor_in_16_bits_it_replays_and_is_as_near_to_float32_as_transformers(kind, rounds, replays, untuned):
     model, wide, (prompt, mask) = model_of(kind, torch.bfloat16), model_of(kind), padded_batch(300)
     wide.load_state_dict(model.state_dict())
     for exact in (False, True):

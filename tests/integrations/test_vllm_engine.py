@@ -231,6 +231,7 @@ def test_what_cannot_work_is_refused_at_the_start(folder, options, settings, mes
 
 @pytest.mark.parametrize("dtype", ["auto", "fp8"])
 @pytest.mark.gpu
+@pytest.mark.compiles_long
 def test_half_precision_beside_flash_attention_with_the_compiler(tmp_path, dtype, replays):
     """Rounding changes what is drawn, so both are teacher-forced, and SFI has only to stay near dense."""
     folder = save_checkpoint(tmp_path, 4096, "qwen3", head_dim=128, initializer_range=0.05)

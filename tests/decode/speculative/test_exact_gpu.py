@@ -28,6 +28,7 @@ def test_on_inductor_drafts_and_verifications_replay(family, rounds, replays):
     assert report.steps - first_runs - 1 <= len(replays) and report.slow_share < 0.5
 
 
+@pytest.mark.compiles_long
 @pytest.mark.parametrize("rows", [1, 7, 20])
 def test_in_16_bits_the_error_is_no_larger_than_transformers_own(rows, rounds):
     sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128, "initializer_range": 0.05}
