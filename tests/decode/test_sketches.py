@@ -28,7 +28,9 @@ def prefilled(model, ids, **settings):
 
 
 def assert_sketch_is_of_its_keys(cache):
-    """Every block that a row claims has the codes and scales that a fork makes anew."""
+    """Every block that a row claims has the sketch that a fork makes anew."""
+    # In another layout a GPU sums in another order. A few values round the other way, so its check is looser.
+    parts, least = (2, 0.98) if cache.device.type == "cuda" else (3, 0.999)
     stores, fresh = set(cache._sketches), copy.copy(cache)
     fresh._sketches = {}
     for store, sketch in fresh.sketch(stores).items():
@@ -36,10 +38,9 @@ def assert_sketch_is_of_its_keys(cache):
             positions = torch.arange(row.sketched * 128, device="cpu")
             where = positions * 0 + number, positions
             blocks, places = where if cache.stores[store].window else cache.page_table.locate(*where)
-            for ours, theirs in zip(cache._sketches[store].tensors[:2], sketch.tensors[:2], strict=True):
-                # In another layout a GPU sums in another order, so a few values round the other way.
+            for ours, theirs in zip(cache._sketches[store].tensors[:parts], sketch.tensors[:parts], strict=True):
                 is_same = ours[blocks, :, places] == theirs[blocks, :, places]
-                assert not row.sketched or is_same.float().mean() > 0.98
+                assert not row.sketched or is_same.float().mean() > least
 
 
 def test_it_is_made_in_prefill_and_a_new_turn_adds_only_its_own_blocks_and_is_fast_at_once(sketched):
