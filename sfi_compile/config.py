@@ -13,10 +13,10 @@ _METHODS = {"default": "sampled", "fast": "sampled", "paper": "slow-fast", "dens
 _PAPER_OPTIONS = {"min_interval": 4, "trigger": "boundary", "selector": "paper", "layout": "packed"}
 # What each preset gives the options that are None.
 PRESETS: dict[str, dict[str, Any]] = {
-    "default": {"selected": 3072},
-    "fast": {"selected": 1536},
-    "paper": {"selected": 2048, "max_interval": 32, **_PAPER_OPTIONS},
-    "dense": {"selected": 3072, "max_interval": 1},
+    "default": {"selected": 3072, "prefill_limit": 3e-5},
+    "fast": {"selected": 1536, "prefill_limit": 1e-4},
+    "paper": {"selected": 2048, "prefill_limit": 3e-5, "max_interval": 32, **_PAPER_OPTIONS},
+    "dense": {"selected": 3072, "prefill_limit": 3e-5, "max_interval": 1},
 }
 _CHOICES = {"trigger": ("sentence_start", "boundary", "interval"), "layout": ("indexed", "packed")}
 _LEAST = {"sink": 0, "recent": 1, "selected": 0, "max_interval": 1, "min_interval": 1}
@@ -44,6 +44,8 @@ class Config:
     recent: int = 256
     selected: int = None  # type: ignore[assignment]
     tolerance: float = 0.0001
+    prefill: str | None = None  # None leaves it to the preset, which samples only where that is safe and pays
+    prefill_limit: float = None  # type: ignore[assignment]
     max_interval: int | None = None
     min_interval: int | None = None
     trigger: str | None = None
@@ -70,6 +72,11 @@ class Config:
             _check_selector(self.selector)
             for name, choices in _CHOICES.items():
                 check_choice(name, getattr(self, name), choices)
+        if self.prefill is not None:
+            check_choice("prefill", self.prefill, ("sampled", "dense"))
+        if preset == "paper" and self.prefill == "sampled":
+            raise ValueError("The paper's method has a dense prefill, so prefill='sampled' needs another preset.")
+        settle("prefill_limit", checked_number("prefill_limit", self.prefill_limit, 0, 1))
         check_choice("compiler", self.compiler, ("auto", "inductor", "eager"))
         settle("tolerance", checked_number("tolerance", self.tolerance, 0, 1))
         for name, least in _LEAST.items():

@@ -30,7 +30,7 @@ from sfi_compile.kernels.sampled import empty_sketch
 from sfi_compile.models.decoder import Decoder
 from sfi_compile.models.features.adapters import virtual_positions
 from sfi_compile.models.hf_generate.rules import Rules
-from sfi_compile.runtime import state
+from sfi_compile.runtime import prefill, state
 from sfi_compile.runtime.boundaries import is_boundary
 from sfi_compile.runtime.counters import Counts
 from sfi_compile.runtime.methods import Method
@@ -60,33 +60,43 @@ def most_read_whole(config: Config) -> int:
     return state.budget_of(config).most_read_whole
 
 
+def sampled_prefill(config: Config, model: Any, length: int) -> Config | None:
+    """The options that bear on the prefill of a prompt of that length, or None if it is dense."""
+    if prefill.why_dense(config, model.device, model.dtype) or length < prefill.LEAST_PROMPT:
+        return None
+    names = "sink", "prefill_limit", "dense_layers", "compiler"
+    return Config(prefill="sampled", **{name: getattr(config, name) for name in names})
+
+
 class OwnLoop:
     """The loop of `sfi_compile.generate`, on prompts that can be decoded from again and again."""
 
     logits: Tensor  # after the prompts
     state_share: float  # of the last run's state, scratch and sketches, over the cache's bytes
     draft_bytes: int  # of its drafts' weights
+    around_attention: Any = None  # as in `Prefill`
 
     def __init__(self, model: Any, compiler: str, cache_dtype: str | None = None, chunk: int | None = None) -> None:
         self.decoder = Decoder(model)
         self.cache_dtype = cache_dtype
         self.dense = Config(preset="dense", compiler=compiler)
         self._cache = cache_for(self.decoder, None, cache_dtype, exact=False)
-        self._prefill = Prefill(self.decoder, self._cache, Monitor(), chunk)
+        self._chunk = chunk
 
     @property
     def kv_bytes(self) -> int:
         return self._cache.nbytes - self._cache.sketch_bytes
 
-    def prefill(self, prompts: Sequence[list[int]], room: int) -> None:
-        """Feeds each prompt whole, into a row that shares nothing. Up to `room` tokens may follow."""
+    def prefill(self, prompts: Sequence[list[int]], room: int, config: Config | None = None) -> None:
+        """Feeds each prompt whole, by default densely, into a row that shares nothing. `room` tokens may follow."""
         self._make_room([torch.tensor(each) for each in prompts], room)
-        self.logits = cast(Tensor, self._prefill.feed(self._prompts))
+        self.logits = cast(Tensor, self._prefill(config).feed(self._prompts))
 
-    def resume(self, prompts: Sequence[list[int]], room: int) -> None:
+    def resume(self, prompts: Sequence[list[int]], room: int, config: Config | None = None) -> None:
         """Feeds them as `generate` does, which reuses what the cache holds and shares what they have in common."""
         self._take([torch.tensor(each) for each in prompts], room)
-        sharing = Sharing(self.decoder, self._cache, self._prefill, exact=False, is_kept=self.decoder.spec.resumes)
+        feeder = self._prefill(config)
+        sharing = Sharing(self.decoder, self._cache, feeder, exact=False, is_kept=self.decoder.spec.resumes)
         needs = [len(each) + room for each in self._prompts]
         self.logits = cast(Tensor, sharing.feed(self._prompts, sharing.matches(self._prompts, True), needs, True))
 
@@ -157,6 +167,11 @@ class OwnLoop:
         return sum(
             each.position_bytes * (min(length, each.window) if each.window else length - shared) for each in stores
         )
+
+    def _prefill(self, config: Config | None) -> Prefill:
+        feeder = Prefill(self.decoder, self._cache, Monitor(), self._chunk, config or self.dense)
+        feeder.around_attention = self.around_attention
+        return feeder
 
     def _take(self, ids: list[Tensor], room: int) -> None:
         self._room = room

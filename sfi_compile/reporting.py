@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from sfi_compile.runtime import counters
+from sfi_compile.runtime.prefill import tally
 
 
 class Report:
@@ -13,9 +14,14 @@ class Report:
     def __init__(self) -> None:
         self._start = counters.snapshot()
         self._end: counters.Snapshot | None = None
+        self._prefill_start = tally.snapshot()
+        self._prefill_end: tally.Tally | None = None
 
     def _activity(self) -> list[tuple[counters.Coverage, counters.Counts]]:
         return counters.between(self._start, counters.snapshot() if self._end is None else self._end)
+
+    def _prefill(self) -> tally.Tally:
+        return (self._prefill_end or tally.snapshot()).since(self._prefill_start)
 
     @property
     def method(self) -> str | None:
@@ -56,6 +62,17 @@ class Report:
         return self.kv_read_share + (self._ratio("sketch_read", "dense_positions") or 0)
 
     @property
+    def prefill_read_share(self) -> float:
+        """Prefill's products of a query and a key ÷ dense attention's, without the probes; 1 if none were spared."""
+        counts = self._prefill()
+        return 1 - counts.spared / max(counts.products, counts.spared, 1)
+
+    @property
+    def dense_prefill(self) -> dict[str, str]:
+        """Why any prompt was prefilled densely, by the layer's name, or under "model" for all of them."""
+        return {layer: reason for layer, reason in self._prefill().passes if reason}
+
+    @property
     def acceptance_rate(self) -> float | None:
         """In exact mode, accepted ÷ drafted tokens; None if there were no drafts."""
         return self._ratio("accepted", "drafted")
@@ -84,12 +101,16 @@ class Report:
             "KV read share": f"{self.kv_read_share:.1%}",
             "bytes read share": f"{self.bytes_read_share:.1%}",
         }
+        if self._prefill().passes:
+            table["prefill read share"] = f"{self.prefill_read_share:.1%}"
         if self.tokens_per_round is not None:
             rate = self.acceptance_rate
             table["acceptance rate"] = "none" if rate is None else f"{rate:.1%}"
             table["tokens a round"] = f"{self.tokens_per_round:.2f}"
-        lines = ["SFI report", *(f"  {name:<17}{value:>9}" for name, value in table.items())]
+        lines = ["SFI report", *(f"  {name:<18}{value:>8}" for name, value in table.items())]
         lines += [f"  dense: {layers}: {reason}" for layers, reason in counters.by_reason(skipped.items())]
+        reasons = counters.by_reason(self.dense_prefill.items())
+        lines += [f"  dense prefill: {layers}: {reason}" for layers, reason in reasons]
         if not self.steps and not skipped:
             lines.append("  No decode step reached the sfi backend.")
         return "\n".join(lines)
@@ -101,4 +122,4 @@ def report() -> Iterator[Report]:
     try:
         yield result
     finally:
-        result._end = counters.snapshot()
+        result._end, result._prefill_end = counters.snapshot(), tally.snapshot()

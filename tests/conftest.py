@@ -81,13 +81,13 @@ def fed_in_prefill(monkeypatch):
     """The shape of each chunk."""
     from sfi_compile.decode.prefill import feed
 
-    shapes, original = [], feed._feed
+    shapes, original = [], feed.Prefill._pass
 
-    def note(decoder, cache, prompts, rows, start, stops):
+    def note(prefill, prompts, rows, start, stops, *how):
         shapes.append((len(stops), max(stops) - start))
-        return original(decoder, cache, prompts, rows, start, stops)
+        return original(prefill, prompts, rows, start, stops, *how)
 
-    monkeypatch.setattr(feed, "_feed", note)
+    monkeypatch.setattr(feed.Prefill, "_pass", note)
     return shapes
 
 

@@ -25,7 +25,7 @@ def lower(
 ) -> Callable[..., Any]:
     """Compiles a rewritten graph. If it `is_replayed` from a CUDA graph, our kernels' launches cost no host time."""
     graph_module, compiler, gpu = result.graph_module, result._plan.config.compiler, gpu_of(example_inputs)
-    if result.rewritten and _uses_inductor(compiler, gpu):
+    if result._plan.groups and uses_inductor(compiler, gpu):
         graph_module = written_in_place(graph_module, result._plan.cache_inputs)
         if is_replayed and gpu is not None and is_hopper(gpu):
             fuse_projections(graph_module)
@@ -46,11 +46,16 @@ def lower_own_step(graph_module: fx.GraphModule, example_inputs: Sequence[Any], 
     return _compile(graph_module, example_inputs, compiler, None, True, **options)
 
 
+def lower_region(graph_module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    """Compiles a part of a long prefill. It rounds wherever the uncompiled operations do."""
+    return _compile(graph_module, example_inputs, "inductor", None, False, emulate_precision_casts=True)
+
+
 def fuses_own_step(compiler: str, gpu: torch.device | None) -> bool:
-    return gpu is not None and _uses_inductor(compiler, gpu) and is_hopper(gpu)
+    return gpu is not None and uses_inductor(compiler, gpu) and is_hopper(gpu)
 
 
-def _uses_inductor(compiler: str, gpu: torch.device | None) -> bool:
+def uses_inductor(compiler: str, gpu: torch.device | None) -> bool:
     return compiler == "inductor" or (compiler == "auto" and gpu is not None)
 
 
@@ -64,7 +69,7 @@ def _compile(
 ) -> Callable[..., Any]:
     """The graph as Inductor compiles it, or as it is. It may take handles after the `example_inputs`."""
     has_compiled.set()
-    if not _uses_inductor(compiler, gpu := gpu_of(example_inputs)):
+    if not uses_inductor(compiler, gpu := gpu_of(example_inputs)):
         return graph_module
     options |= {**inductor_modes()[mode or "default"], "triton.cudagraphs": False}
     if gpu is None and torch.__version__ < "2.12":

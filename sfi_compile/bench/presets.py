@@ -21,7 +21,7 @@ from sfi_compile.evaluation.policies import DENSE, FP8, Decoding, RoundedAttenti
 from sfi_compile.evaluation.readers import free_memory
 from sfi_compile.evaluation.results import averaged, fidelity_cells, means_by_task, options_of, share_cells, tabulate
 from sfi_compile.evaluation.scoring import Scorer
-from sfi_compile.instruments import OwnLoop, most_read_whole
+from sfi_compile.instruments import OwnLoop, most_read_whole, sampled_prefill
 from sfi_compile.models.loading import with_8_bit_weights
 from sfi_compile.models.static_cache import random_dynamic_cache
 
@@ -126,10 +126,15 @@ class _Presets:
             scorer = scorers.get(start) or Scorer([trial for _, trial in batch], self._job.config.tokenizer)
             if self._job.flags.eight_bit:
                 scorers[start] = scorer
-            policies: dict[str, Decoding] = {DENSE: None, **self._configs}
-            if "fp8" in self._job.flags.policies and not is_variant:  # last, since it spoils the cache
+            model, longest = loop.decoder.inner, max(map(len, prompts))
+            sampled = {name: each for name, each in self._configs.items() if sampled_prefill(each, model, longest)}
+            policies: dict[str, Decoding] = {DENSE: None}
+            policies |= {name: each for name, each in self._configs.items() if name not in sampled}
+            if "fp8" in self._job.flags.policies and not is_variant:  # after those, since it spoils the cache
                 policies[FP8] = RoundedAttention(in_place=True)
-            for name, policy in policies.items():
+            for name, policy in (policies | sampled).items():
+                if name in sampled:
+                    loop.prefill(prompts, room, sampled[name])
                 with loop.steps(policy) as step:
                     records = zip(cases[start:], scorer.score(step, loop.logits), strict=False)
                 if is_variant or name != DENSE:

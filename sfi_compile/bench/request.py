@@ -85,6 +85,6 @@ def _cache_bytes(reader: _Reader, config: Config | None, batch: int) -> int | No
 
 
 def _first_token(reader: _Reader, prompt: list[int], config: Config | None) -> None:
-    reader.prefill([prompt], 1)
+    reader.prefill([prompt], 1, config)
     if isinstance(reader, OwnLoop):  # which makes the sketch before the first token
         list(reader.decode(config or reader.dense, Settings(max_new_tokens=1), Hooks()))

@@ -21,6 +21,7 @@ import psutil
 from sfi_compile.bench.job import Size, text_rows
 from sfi_compile.bench.timing import SAMPLING
 from sfi_compile.evaluation.inputs.trials import Case
+from sfi_compile.evaluation.results import PREFILL_SHARE
 from sfi_compile.evaluation.served import LogProbs
 from sfi_compile.instruments import PRIVATE_ENVIRONMENT, generate_load, serve_command
 
@@ -35,6 +36,7 @@ _STOP_SECONDS = 20
 _KILL_SECONDS = 3
 _ENVIRONMENT = PRIVATE_ENVIRONMENT | {"VLLM_LOG_STATS_INTERVAL": str(_LOG_SECONDS), "VLLM_LOGGING_LEVEL": "INFO"}
 _SHARES = re.compile(r"SFI: (\d+) decode steps, slow share: ([\d.]+)%, bytes read share: ([\d.]+)%")
+_PREFILL_SHARE = re.compile(r"SFI: (\d+) prompt tokens at a mean context of (\d+), prefill read share: ([\d.]+)%")
 _ERROR = re.compile(r"\w*(?:Error|error): (?!.*root cause).+")  # its last error mostly points to the one before
 
 
@@ -43,7 +45,7 @@ class Server:
         self.process = process
         self.url = f"http://{HOST}:{port}"
         self._log = log
-        self._seen = 0  # of the log's lines with shares
+        self._seen = 0  # of the log's characters
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     @property
@@ -58,11 +60,16 @@ class Server:
     def shares(self) -> dict[str, float]:
         """The shares of SFI's steps since the last call, if there were any."""
         time.sleep(2 * _LOG_SECONDS)
-        lines = [[float(number) for number in line] for line in _SHARES.findall(self.log)[self._seen :]]
-        self._seen += len(lines)
+        new = self.log[self._seen :].rpartition("\n")[0]
+        self._seen += len(new)
+        lines = [[float(number) for number in line] for line in _SHARES.findall(new)]
         steps = sum(line[0] for line in lines)
         names = ("slow_share", "bytes_read_share") if lines else ()
-        return {name: sum(line[0] * line[1 + at] for line in lines) / steps / 100 for at, name in enumerate(names)}
+        shares = {name: sum(line[0] * line[1 + at] for line in lines) / steps / 100 for at, name in enumerate(names)}
+        if prefills := _PREFILL_SHARE.findall(new):
+            tokens, contexts, percents = np.array(prefills, dtype=float).T
+            shares[PREFILL_SHARE] = float(np.average(percents / 100, weights=tokens * contexts))
+        return shares
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
         headers = {"Content-Type": "application/json"}
@@ -126,8 +133,9 @@ def time_load(server: Server, size: Size, ids: list[int], steps: int) -> dict[st
     row = {"requests": batch, "new_tokens": new_tokens, "whole": _run(server, prompts, new_tokens, salt)}
     if not size.new_tokens:
         # Now the prompts are in the prefix cache, so all requests decode together from the start.
-        server.shares()
+        whole = server.shares()
         row["decode"] = _run(server, prompts, new_tokens, salt)
+        return row | server.shares() | {name: whole[name] for name in whole.keys() & {PREFILL_SHARE}}
     return row | server.shares()
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from sfi_compile.bench import exact, kernels, one_liner, presets, questions, serving, start_up
+from sfi_compile.bench import exact, kernels, one_liner, prefill, presets, questions, serving, start_up
 from sfi_compile.bench.job import Job
 from sfi_compile.bench.shapes import SHAPES
 from sfi_compile.bench.timing import SAMPLING, log, settle_graph_launches
@@ -32,6 +32,7 @@ _PARTS = {
         presets.table,
         "each preset's time a token beside tuned dense; on a checkpoint, its KL",
     ),
+    "prefill": (prefill.measure, prefill.table, "a prompt's time to its first token, sampled beside dense"),
     "kernels": (_measure_kernels, kernels.table, "one layer's attention beside SDPA, with no model"),
     "exact": (exact.measure, exact.table, "exact mode's time a token beside tuned dense, and how many drafts stand"),
     "questions": (questions.measure, questions.table, "the time and memory of many questions on one document"),
@@ -64,6 +65,7 @@ def add_command(commands: Any) -> None:
     add("--policies", type=flags.names, default=",".join(presets.POLICIES), help="presets: any of %(default)s")
     add("--eight-bit", type=flags.names, default=[], help=f"presets: again with any of {','.join(presets.EIGHT_BIT)}")
     add("--plot", metavar="FILE", type=Path, help=f"presets: the PNG (default: {_PLOT_NAME}, beside the JSON or here)")
+    add("--prefill-share", type=float, help="prefill: hold the read share to this, as random weights need")
     add("--new-tokens", type=flags.positive, help="exact: default: 256 on a checkpoint, or else 512; 32 on a CPU")
     add("--draft-weights", choices=["int8"], help="exact: also time the loop with these weights for its drafts")
     add("--servers", type=flags.names, default=",".join(serving.SERVERS[1:]), help="serving: any of %(default)s")

@@ -32,6 +32,8 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "recent": (int, "last positions that are always read"),
     "selected": (int, "positions that each head selects"),
     "tolerance": (float, "the share of attention that one drawn position may stand for; 0 always draws --selected"),
+    "prefill": (str, "sampled or dense (default: the preset's choice)"),
+    "prefill_limit": (float, "the variance that a sampled prefill may leave in a head's attention; less reads more"),
     "max_interval": (int, "most steps between a head's slow steps"),
     "min_interval": (int, "paper: fewest steps before the trigger counts"),
     "trigger": (str, "paper: sentence_start, boundary or interval"),

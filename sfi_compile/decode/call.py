@@ -82,9 +82,10 @@ class Call:
         """Feeds each prompt once, then splits and sketches its row. Returns the logits, unless it is cancelled."""
         request, needs_logits = self._request, any(limits)
         cache, monitor, copies = request.cache, request.monitor, request.settings.copies
-        prefill = Prefill(request.decoder, cache, monitor, request.settings.prefill_chunk_size)
+        chunk, exact = request.settings.prefill_chunk_size, request.settings.exact
+        prefill = Prefill(request.decoder, cache, monitor, chunk, request.config, exact)
         self._is_cache_kept &= request.decoder.spec.resumes
-        sharing = Sharing(request.decoder, cache, prefill, exact=request.settings.exact, is_kept=self._is_cache_kept)
+        sharing = Sharing(request.decoder, cache, prefill, exact=exact, is_kept=self._is_cache_kept)
         self._sharing = sharing
         needs = [len(prompts[row // copies]) + limit for row, limit in enumerate(limits)]
         first_needs = needs if copies == 1 else [len(prompt) for prompt in prompts]

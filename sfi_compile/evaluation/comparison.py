@@ -1,6 +1,7 @@
 """A run of `sfi eval`: every policy on every trial, from its own prefill."""
 
 import bisect
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,9 +13,9 @@ from sfi_compile.evaluation.batches import Batch, Group, groups_of
 from sfi_compile.evaluation.inputs.trials import Document
 from sfi_compile.evaluation.policies import DENSE, FLOOR, FP8, Policy, Prefill, Window, preset_config, sizes_of
 from sfi_compile.evaluation.readers import Reader, Readers, free_memory, spare_bytes
-from sfi_compile.evaluation.results import SHARES
+from sfi_compile.evaluation.results import PREFILL_SHARE, SHARES
 from sfi_compile.evaluation.scoring import Record, Scorer
-from sfi_compile.instruments import TakeStep, budget_of, most_read_whole
+from sfi_compile.instruments import TakeStep, budget_of, most_read_whole, sampled_prefill
 from sfi_compile.models.config import end_tokens
 
 BASELINES = ("fp8", "paper", "window")
@@ -55,32 +56,50 @@ class Comparison:
         """A record for each trial and policy. `advance` is told how many trials' worth of work has been done."""
         ends = end_tokens(self._readers.model, self._tokenizer)
         scorers = [Scorer([trial for _, trial in batch.cases], self._tokenizer, ends) for batch in group.batches]
-        runs: list[list[list[Record]]] = [[] for _ in group.batches]  # by batch, then by policy
-        room = max(trial.most_tokens for document in group.documents for trial in document.trials)
         longest = max(len(prompt) for batch in group.batches for prompt in batch.prompts)
-        for prefill in dict.fromkeys(policy.prefill for policy in self._policies):
-            work = [
-                (batch, scorer, own, policies)
-                for batch, scorer, own in zip(group.batches, scorers, runs, strict=True)
-                if (policies := [each for each in self._policies_for(batch) if each.prefill == prefill])
-            ]
-            free_memory()
-            reader = self._readers.open(prefill, longest)
-            if len(work) > 1:  # so that a window or a recurrent state can go back to each document's end
-                reader.resume([document.tokens or [0] for document in group.documents], room)
-            for batch, scorer, own, policies in work:
-                reader.resume(batch.prompts, room)
-                for policy in policies:
-                    own.append(self._score(reader, policy, batch, scorer))
-                    if policy in self._matched:
-                        own += self._score_baselines(reader, policy, batch, scorer, own[-1])
-                    advance(len(batch.cases) / len(self._policies_for(batch)))
-            del reader
-        return [record for own in runs for records in zip(*own, strict=True) for record in _paired(records)]
+        policies = [self._with_prefill(policy, longest) for policy in self._policies]
+        # By batch, then by policy: its records, and those of any baselines that follow it.
+        runs: list[list[list[list[Record]]]] = [[[] for _ in policies] for _ in group.batches]
+        work = list(zip(group.batches, scorers, runs, strict=True))
+        for prefill in dict.fromkeys(policy.prefill for policy in policies):
+            wanted = [each for each in work if prefill != Prefill(is_rechunked=True) or self._has_floor(each[0])]
+            for reader, share, (batch, scorer, own) in self._prefilled(group, prefill, wanted):
+                for number, policy in enumerate(policies):
+                    if policy.prefill == prefill:
+                        own[number].append(self._score(reader, policy, batch, scorer, share))
+                        advance(len(batch.cases) / (len(policies) - (not self._has_floor(batch))))
+                del reader
+        # These are sized by what our policies have read, and their prefill is dense.
+        has_baselines = not {"paper", "window"}.isdisjoint(self._baselines)
+        for reader, _, (batch, scorer, own) in self._prefilled(group, Prefill(), work if has_baselines else []):
+            for policy, records in zip(self._policies, own, strict=True):
+                if policy in self._matched:
+                    records += self._score_baselines(reader, policy, batch, scorer, records[0])
+        by_trial = (records for own in runs for records in zip(*itertools.chain(*own), strict=True))
+        return [record for records in by_trial for record in _paired(records)]
 
-    def _policies_for(self, batch: Batch) -> list[Policy]:
+    def _with_prefill(self, policy: Policy, longest: int) -> Policy:
+        if not isinstance(policy.decoding, Config):
+            return policy
+        return replace(policy, prefill=Prefill(sampling=sampled_prefill(policy.decoding, self._readers.model, longest)))
+
+    def _prefilled(self, group: Group, prefill: Prefill, work: list[Any]) -> Iterator[tuple[Reader, float, Any]]:
+        """Each item of `work`, with a reader that holds its batch, and the share that the group's prefill has read."""
+        if not work:
+            return
+        room = max(trial.most_tokens for document in group.documents for trial in document.trials)
+        free_memory()
+        reader = self._readers.open(prefill, max(len(each) for batch in group.batches for each in batch.prompts))
+        with report() as counts:
+            if len(work) > 1:  # so that a window or a recurrent state can go back to each document's end
+                reader.resume([document.tokens or [0] for document in group.documents], room, prefill.sampling)
+            for item in work:
+                reader.resume(item[0].prompts, room, prefill.sampling)
+                yield reader, counts.prefill_read_share, item
+
+    def _has_floor(self, batch: Batch) -> bool:
         """Only KL has a floor."""
-        return [policy for policy in self._policies if policy.name != FLOOR or not batch.cases[0][1].blanks]
+        return not batch.cases[0][1].blanks
 
     def _bytes_of(self, document: Document) -> int:
         """The memory for its K and V, and for the dense model's logits."""
@@ -91,7 +110,9 @@ class Comparison:
             total += 0 if trial.blanks else (trial.most_tokens - trial.unscored_steps) * readers.logit_bytes
         return total
 
-    def _score(self, reader: Reader, policy: Policy, batch: Batch, scorer: Scorer) -> list[Record]:
+    def _score(
+        self, reader: Reader, policy: Policy, batch: Batch, scorer: Scorer, prefill_share: float = 1.0
+    ) -> list[Record]:
         with report() as counts, _steps(reader, policy, batch) as step:
             records = scorer.score(step, reader.logits[: len(batch.cases)])
         if scorer.has_answers:
@@ -114,7 +135,9 @@ class Comparison:
                 own = dict.fromkeys(SHARES, share) | {"slow_share": 0}
             elif isinstance(policy.decoding, Config):
                 is_long = record["steps"] > 0 and len(prompt) + record["steps"] > most_read_whole(policy.decoding)
-                own = shares | {"skips": is_long and shares["kv_read_share"] < 1}
+                is_sampled = prefill_share < 1 and sampled_prefill(policy.decoding, self._readers.model, len(prompt))
+                skips = (is_long and shares["kv_read_share"] < 1) or bool(is_sampled)
+                own = shares | {"skips": skips, PREFILL_SHARE: prefill_share if is_sampled else 1.0}
             place: Record = dict(trial.source) or {"seed": document.seed}
             labelled.append({**place, "prompt_tokens": len(prompt), **policy.label, **own, **record})
         return labelled

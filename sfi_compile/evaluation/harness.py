@@ -45,7 +45,7 @@ class SFIModel(HFLM):
 
     def loglikelihood(self, requests: Any, disable_tqdm: bool = False) -> Any:
         raise ValueError(
-            f"{requests[0].task_name} is scored by log-likelihood, in one prefill, where SFI does nothing. "
+            f"{requests[0].task_name} is scored by log-likelihood, in one prefill, which SFI leaves dense. "
             "Use a variant that generates, such as mmlu_generative or gpqa_diamond_cot_zeroshot."
         )
 

@@ -20,7 +20,8 @@ _LARGEST = torch.finfo(torch.float8_e4m3fn).max
 
 def preset_config(preset: str, options: dict[str, Any]) -> Config:
     """A preset, with those of the user's options that all presets take."""
-    return Config(preset=preset, **{name: options[name] for name in options.keys() & _SHARED_OPTIONS})
+    shared = _SHARED_OPTIONS | (set() if preset == "paper" else {"prefill"})
+    return Config(preset=preset, **{name: options[name] for name in options.keys() & shared})
 
 
 def is_custom(options: dict[str, Any]) -> bool:
@@ -98,6 +99,7 @@ class Prefill(NamedTuple):
 
     cache_dtype: str | None = None
     is_rechunked: bool = False
+    sampling: Config | None = None
 
 
 @dataclass(frozen=True)

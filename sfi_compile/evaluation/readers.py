@@ -33,19 +33,19 @@ class BackendReader:
         self._chunk = chunk or CHUNK
         self._start: StaticRow | None = None  # the last prompt that was fed afresh, but for its last token
 
-    def resume(self, prompts: Sequence[list[int]], room: int) -> None:
+    def resume(self, prompts: Sequence[list[int]], room: int, config: Config | None = None) -> None:
         (prompt,) = prompts
         start = self._start
         is_held = start is not None and prompt[:-1][: len(start.tokens)] == start.tokens
         if start is None or not is_held or len(prompt) + room > start.capacity:
             self._start = start = StaticRow(self._model, len(prompt) + 2 * room)
-            start.feed(prompt[:-1], self._chunk)
+            start.feed(prompt[:-1], self._chunk, config)
         self._row = copy.copy(start)
-        self.logits = self._row.feed(prompt[len(start.tokens) :], self._chunk)
+        self.logits = self._row.feed(prompt[len(start.tokens) :], self._chunk, config)
 
-    def prefill(self, prompts: Sequence[list[int]], room: int) -> None:
+    def prefill(self, prompts: Sequence[list[int]], room: int, config: Config | None = None) -> None:
         self._start = None
-        self.resume(prompts, room)
+        self.resume(prompts, room, config)
 
     @contextmanager
     def steps(self, policy: Decoding) -> Iterator[TakeStep]:
@@ -73,8 +73,8 @@ class RoundingReader:
     def __init__(self, loop: OwnLoop) -> None:
         self._loop = loop
 
-    def resume(self, prompts: Sequence[list[int]], room: int) -> None:
-        self._loop.resume(prompts, room)
+    def resume(self, prompts: Sequence[list[int]], room: int, config: Config | None = None) -> None:
+        self._loop.resume(prompts, room, config)
         self.logits = self._loop.logits
 
     def steps(self, policy: Decoding) -> Any:

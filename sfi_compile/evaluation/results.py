@@ -15,6 +15,7 @@ from sfi_compile import Config
 
 FORMAT_VERSION = 2
 SHARES = {"slow_share": "slow", "kv_read_share": "KV read", "bytes_read_share": "bytes read"}  # and their headings
+PREFILL_SHARE = "prefill_read_share"
 
 
 def format_table(rows: Sequence[Sequence[str]], name_columns: int = 1) -> str:
@@ -33,7 +34,8 @@ def tabulate(title: str, rows: Sequence[dict[str, str]], name_columns: int = 1) 
 
 
 def share_cells(row: dict[str, Any]) -> dict[str, str]:
-    return {heading: f"{row[name]:.1%}" for name, heading in SHARES.items() if name in row}
+    headings = SHARES | ({PREFILL_SHARE: "prefill read"} if row.get(PREFILL_SHARE, 1) < 1 else {})
+    return {heading: f"{row[name]:.1%}" for name, heading in headings.items() if name in row}
 
 
 def fidelity_cells(tasks: dict[str, dict[str, float]]) -> dict[str, str]:

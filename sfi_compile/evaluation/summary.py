@@ -11,7 +11,7 @@ import numpy
 import torch
 
 from sfi_compile.evaluation.inputs.tasks import FORCED_TASKS, FREE_TASKS, REASONING
-from sfi_compile.evaluation.results import SHARES, share_cells, tabulate
+from sfi_compile.evaluation.results import PREFILL_SHARE, SHARES, share_cells, tabulate
 
 ALL_FREE = "all free-running"
 _ORDER = {task: place for place, task in enumerate((*FORCED_TASKS, REASONING, *FREE_TASKS, ALL_FREE))}
@@ -44,6 +44,7 @@ def _summary_row(task: str, group: list[Row]) -> Row:
     row = {"task": task, "policy": group[0]["policy"], "budget": group[0]["budget"], "samples": len(group)}
     weights = [max(steps, 1) for steps in values("steps")]
     row |= {share: float(numpy.average(values(share), weights=weights)) for share in SHARES}
+    row[PREFILL_SHARE] = statistics.fmean(values(PREFILL_SHARE) or [1])
     for name, key in (("correct", "exact_match"), ("identical", "identical")):
         if hits := values(name):
             row[key] = {"mean": sum(hits) / len(hits), "interval": wilson_interval(sum(hits), len(hits))}
@@ -102,6 +103,7 @@ def tables(rows: Sequence[Row]) -> str:
                 *(heading for heading, _ in _COLUMNS.values()),
                 _DIFFERENCE,
                 *SHARES.values(),
+                "prefill read",
                 "n",
             ]
             blanks = {heading: "" for heading in order if any(heading in cells for cells in shown)}

@@ -152,5 +152,5 @@ def _suggestion(results: dict[str, Any], names: list[str]) -> str:
     if WITHIN in outcomes:
         return "Suggested: dense, since nothing within the bound pays here. SFI gains with the context and the batch."
     if OVER in outcomes and TOO_SMALL not in outcomes:
-        return "Suggested: a larger --selected, or exact mode, since nothing that skips is within the bound."
+        return "Suggested: a larger --selected, --prefill dense or exact mode. Nothing that skips is within the bound."
     return "No suggestion, since this run cannot tell."

@@ -99,9 +99,9 @@ class Decoder:
             check_prompt_length(self.config, prompt_length)
         return room_after(self.config, prompt_length)
 
-    def logits(self, fed: Tensor, given: Pass, keep: int | Tensor = 0) -> Tensor:
+    def logits(self, fed: Tensor, given: Pass, keep: int | Tensor = 0, stand_in: Any = None) -> Tensor:
         """The logits after the tokens that `keep` names, or all. `fed` holds their ids [B, W] or embeddings."""
-        return self._feed(self.runner, fed, given, keep)[0]
+        return self._feed(self.runner if stand_in is None else stand_in, fed, given, keep)[0]
 
     def logits_and_states(self, fed: Tensor, given: Pass) -> tuple[Tensor, list[Tensor]]:
         """The logits, and each recurrent state after each token, [W, B, ...]."""

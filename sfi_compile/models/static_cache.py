@@ -3,11 +3,14 @@
 import copy
 import inspect
 import math
+from functools import partial
 from typing import Any
 
 import torch
 
+from sfi_compile.config import Config
 from sfi_compile.models.config import cache_argument
+from sfi_compile.models.hf_generate.prefill import run_prefill
 
 
 class RewindableCache:
@@ -56,13 +59,15 @@ class StaticRow:
         full = (layer for layer in self._cache.layers if not getattr(layer, "is_sliding", True))
         return [each for layer in full for each in (layer.keys, layer.values) if each is not None and each.numel()]
 
-    def feed(self, tokens: list[int], chunk: int) -> Any:
-        """Returns the logits after the last, [1, V]."""
+    def feed(self, tokens: list[int], chunk: int, config: Config | None = None) -> Any:
+        """Returns the logits after the last, [1, V]. With a `config`, it feeds them as the one-liner does."""
         keep = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(self._inner.forward).parameters else {}
         logits = None
+        chunk = max(len(tokens), 1) if config else chunk
         for start in range(0, len(tokens), chunk):
             ids = torch.tensor([tokens[start : start + chunk]], device=self._model.device)
-            logits = self._model(ids, attention_mask=self.mask, **self.keywords, **keep).logits[:, -1]
+            run = partial(self._model, ids, attention_mask=self.mask, **self.keywords, **keep)
+            logits = (run_prefill(self._model, config, ids, self.keywords, run) if config else run()).logits[:, -1]
         self.tokens = self.tokens + tokens
         return logits
 

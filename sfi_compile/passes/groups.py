@@ -153,9 +153,9 @@ def _as_result(editor: Editor, site: Site, output: Any) -> Any:
         output = output.to(result.dtype)
     if is_permuted := list(spelling.result_order) != sorted(spelling.result_order):
         output = output.permute(*spelling.result_order)
-    return _with_strides_of(result, output) if is_permuted or not result.is_contiguous() else output
+    return with_strides_of(result, output) if is_permuted or not result.is_contiguous() else output
 
 
-def _with_strides_of(original: Tensor, output: Any) -> Any:
+def with_strides_of(original: Tensor, output: Any) -> Any:
     order = original.dim_order()
     return output.permute(*order).contiguous().permute(*map(order.index, range(len(order))))

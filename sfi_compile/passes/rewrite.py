@@ -17,6 +17,7 @@ from sfi_compile.passes.matching.caches import Cache, FirstToken, may_rewrite_ol
 from sfi_compile.passes.matching.layers import cache_index, name_layers, number_layers
 from sfi_compile.passes.matching.sites import Site, attention_nodes, has_one_key, match_site, query_count
 from sfi_compile.passes.matching.tokens import Tokens, find_tokens
+from sfi_compile.passes.prefill import rewrite_prefill
 from sfi_compile.runtime.notices import LEFT_DENSE
 from sfi_compile.torch_private.graphs import example_value
 from sfi_compile.torch_private.tracing import borders_on_graph_break
@@ -29,10 +30,11 @@ _Matches = dict[LayerName, Site | Refusal]
 class RewriteResult:
     graph_module: fx.GraphModule  # takes the original's inputs, then one state handle per group of layers
     _plan: Plan = field(repr=False)
+    _prefills: int = field(default=0, repr=False)  # layers whose attention of many tokens is sampled
 
     @property
     def rewritten(self) -> int:
-        return sum(len(group.layers) for group in self._plan.groups)
+        return sum(len(group.layers) for group in self._plan.groups) + self._prefills
 
     @property
     def skipped(self) -> dict[str, str]:
@@ -44,7 +46,7 @@ class RewriteResult:
 
 
 def rewrite_attention(gm: fx.GraphModule, config: Config | Mapping[str, Any] | None = None) -> RewriteResult:
-    """Rewrites the decode-time attention in a graph from Dynamo. `gm` itself is never changed."""
+    """Rewrites a Dynamo graph's decode-time attention, and with `prefill="sampled"` its prefill. `gm` is unchanged."""
     return rewrite_unless(lambda site: None, gm, as_config(config))
 
 
@@ -77,6 +79,9 @@ def rewrite_unless(fallback_reason: Callable[[Site], str | None], gm: fx.GraphMo
         else:
             sites[layer] = match
     plan = Plan(config, (), tuple(skipped), is_whole_model=whole_model, has_layer_numbers=has_numbers)
+    if not matches and config.prefill == "sampled":
+        rewritten, count = rewrite_prefill(gm, config)
+        return RewriteResult(rewritten, plan, count)
     if not sites:
         return RewriteResult(gm, plan)
 

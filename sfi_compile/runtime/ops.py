@@ -19,7 +19,7 @@ from sfi_compile.kernels.linear import project_reference
 from sfi_compile.runtime.draft_weights import as_drafted, hint_as_drafted
 
 # Part of Inductor's cache key. Raise it with any change to a schema or a fake.
-VERSION = "7"
+VERSION = "8"
 
 _library = torch.library.Library("sfi", "DEF")
 _numbers = itertools.count()

@@ -94,8 +94,10 @@ def _failed_guard(guards: Any, frame: Any) -> str:
     return reason.partition("\n")[0].removeprefix("None: ").partition("  #")[0].strip()
 
 
-def compile_whole(function: Callable[..., Any], backend: Callable[..., Any], owner: Callable[[], Any]) -> Any:
-    """`torch.compile` with `fullgraph=True`, for a function that many models share."""
+def compile_whole(
+    function: Callable[..., Any], backend: Callable[..., Any], owner: Callable[[], Any], **settings: Any
+) -> Any:
+    """`torch.compile` with `fullgraph=True` and those of Dynamo's `settings`, for a function that many models share."""
     context = private("torch._dynamo:optimize")(backend, nopython=True)
-    context.callback = FrameCompiler(context.callback, owner)
+    context.callback = FrameCompiler(context.callback, owner, **settings)
     return context(function)

@@ -32,3 +32,13 @@ def run_under(mode: TorchFunctionMode, work: Callable[[], _Result]) -> _Result:
         while length() > depth:
             pop()
         raise
+
+
+def outside_innermost_mode(work: Callable[[], _Result]) -> _Result:
+    """Runs `work` without the mode that `run_under` has put on."""
+    push, pop = (private(f"torch._C:_{name}_torch_function_stack") for name in ("push_on", "pop"))
+    mode = pop()
+    try:
+        return work()
+    finally:
+        push(mode)

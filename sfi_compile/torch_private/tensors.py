@@ -47,19 +47,24 @@ def mark_dynamic(tensor: Tensor, dim: int) -> None:
     private("torch._dynamo:maybe_mark_dynamic")(tensor, dim)
 
 
-def fused_attention_with_log_sums(
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    is_causal: bool,
-    scale: float | None,
-    is_large: bool,
-    mask: Tensor | None,
+def cudnn_attention_with_log_sums(
+    query: Tensor, keys: Tensor, values: Tensor, is_causal: bool, scale: float | None
 ) -> tuple[Tensor, Tensor] | None:
-    """SDPA, and each query's log-sum-exp [B, H, T]. None if none of torch's kernels takes the operands.
+    """As below, with grouped queries, where cuDNN is the fastest. It takes a while to plan each new shape."""
+    if query.is_cpu or torch.cuda.get_device_capability(query.device) < (9, 0):
+        return None
+    cuda = torch.backends.cuda
+    if not cuda.can_use_cudnn_attention(cuda.SDPAParams(query, keys, values, None, 0.0, is_causal, True)):
+        return None
+    run = private("torch:ops.aten._scaled_dot_product_cudnn_attention")
+    output, log_sums, *_ = run(query, keys, values, None, True, is_causal=is_causal, scale=scale)
+    return output, log_sums.flatten(2)
 
-    cuDNN plans each shape anew, so it needs `is_large`.
-    """
+
+def fused_attention_with_log_sums(
+    query: Tensor, keys: Tensor, values: Tensor, is_causal: bool, scale: float | None, mask: Tensor | None
+) -> tuple[Tensor, Tensor] | None:
+    """SDPA, and each query's log-sum-exp [B, H, T]. None if none of torch's kernels takes the operands."""
     cuda, operands = torch.backends.cuda, (query, keys, values)
 
     def attention(kernel: str, *more: Any, **named: Any) -> tuple[Tensor, Tensor]:
@@ -72,9 +77,6 @@ def fused_attention_with_log_sums(
         return attention("flash_attention_for_cpu", attn_mask=mask)
     mask = None if mask is None else mask.expand(*query.shape[:2], -1, -1)
     parameters = cuda.SDPAParams(*operands, mask, 0.0, is_causal, False)
-    is_hopper_or_later = torch.cuda.get_device_capability(query.device) >= (9, 0)
-    if is_large and mask is None and is_hopper_or_later and cuda.can_use_cudnn_attention(parameters):
-        return attention("cudnn_attention", None, True)
     if mask is None and cuda.can_use_flash_attention(parameters):
         return attention("flash_attention")
     return attention("efficient_attention", mask, True) if cuda.can_use_efficient_attention(parameters) else None

@@ -29,7 +29,7 @@ class Row:
     """What one row of a cache holds. Its `token_keys` are as in `Prompt`."""
 
     token_keys: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.int64, device="cpu"))
-    exact_count: int = 0  # of its positions that are the dense model's, with no fast step behind them
+    exact_count: int = 0  # of its positions that are the dense model's, with nothing sampled behind them
     sketched: int = 0  # of its first blocks, in whichever sketch the cache has
     rewinds: bool = True  # its local state, if any, serves every shorter length too
     is_live: bool = True  # that state is the one after its last position

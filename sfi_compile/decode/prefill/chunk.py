@@ -1,10 +1,11 @@
 """Attention in one forward pass of prefill, with no repeated K or V.
 
 A chunk attends causally to itself, and attention to the row's earlier positions is merged in by log-sum-exp. Only a
-window that moves within the chunk needs a mask.
+window that moves within the chunk needs a mask. A sampled layer first stores its K and V, and reads all from the cache.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,16 +14,34 @@ from sfi_compile.decode.kv_cache.cache import Cache
 from sfi_compile.decode.kv_cache.page_table import PAGE
 from sfi_compile.decode.kv_cache.writer import Writer
 from sfi_compile.decode.prefill.log_sums import attention_with_log_sums
+from sfi_compile.kernels import is_hopper, kernels_for, why_unfit
+from sfi_compile.kernels.attention import Attention, scale_for
+from sfi_compile.kernels.common.view import KVView
+from sfi_compile.kernels.prefill import Chunks
 from sfi_compile.models.probe.spec import Expansion, ModelSpec, Store
+from sfi_compile.runtime.prefill import Sampler, Span
+from sfi_compile.torch_private.tensors import cudnn_attention_with_log_sums
 
 _Pair = tuple[Tensor, Tensor]
 _MASKED_QUERIES = 1024  # at a time
 _MASK_ALIGNMENT = 16
 _LARGE = 8192  # tokens, from which on the same shapes come often enough for cuDNN
+_WIDE = 2048  # tokens, from which on our kernel fills a GPU
+
+
+class Sampling(NamedTuple):
+    """What a pass of one row samples."""
+
+    sampler: Sampler
+    span: Span
+    sites: frozenset[int]
 
 
 class Chunk:
     """One pass's attention, for rows that hold `start` positions. In pages, they must be the same ones."""
+
+    sampling: Sampling | None = None
+    fused: Callable[[Callable[..., Tensor]], Callable[..., Tensor]] | None = None  # if it is worth compiling for
 
     def __init__(self, spec: ModelSpec, cache: Cache, rows: slice, start: int, is_token: Tensor) -> None:
         self._spec, self._cache, self._rows, self._start = spec, cache, rows, start
@@ -31,9 +50,42 @@ class Chunk:
         ends = torch.tensor([start, self._stop - 1], device="cpu")
         self._oldest_seen = {store: store.oldest_seen(ends).tolist() for store in set(spec.stores)}
         if cache.page_table.is_paged:
-            self._pages = cache.page_table.entries[rows.start, : -(-start // PAGE)].to(cache.device)
+            self._pages = cache.page_table.entries[rows.start].to(cache.device, torch.int32)
 
     def attend(
+        self,
+        site: int,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scale: float | None,
+        cap: float | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        number = self._spec.sites[site].store
+        sampling = self.sampling if self.sampling and site in self.sampling.sites else None
+        if sampling is None and not self._is_ragged_end(self._spec.stores[number], query):
+            output = self._attend_densely(site, query, keys, values, scale, cap, sinks)
+            # Until its last reader, a ring must keep what it held.
+            if site == self._spec.last_readers[number]:
+                self._writer.write(number, keys, values)
+            return output
+        self._writer.write(number, keys, values)
+        pages, row = (self._pages[None], 0) if self._cache.page_table.is_paged else (None, self._rows.start)
+        view = KVView(*self._stored[number], pages, self._cache.scales_of(number))
+        sinks = None if sinks is None else sinks.contiguous()
+        attention = Attention(query, view, scale_for(query, scale), cap=cap, sink_logits=sinks)
+        if sampling is not None:
+            return sampling.sampler.attend(attention, row, sampling.span, self._spec.sites[site].number)
+        return kernels_for(query.device).attend_chunks(attention, Chunks(row, self._start, query.shape[2], 0, 0), None)
+
+    def _is_ragged_end(self, store: Store, query: Tensor) -> bool:
+        """Whether it is a long prompt's last pass. cuDNN would plan its shape for one use, and ours is next best."""
+        is_plain = not (store.window or store.is_latent or self._cache.scales) and store.dtype.itemsize == 2
+        is_ragged = self.fused is not None and _WIDE <= query.shape[2] < _LARGE and is_hopper(query.device)
+        return is_ragged and is_plain and not why_unfit(store.dtype, max(store[1:3]), query.device)
+
+    def _attend_densely(
         self,
         site: int,
         query: Tensor,
@@ -57,15 +109,13 @@ class Chunk:
                 own = torch.cat([earlier[0], own[0]], 2), torch.cat([earlier[1], own[1]], 2)
             output, log_sums = self._in_moving_window(store, first, query, *own, *terms)
         else:
-            output, log_sums = _grouped(query, *own, None, *terms)
+            large = self.fused and _large(query, *own, True, *terms)
+            output, log_sums = large or _grouped(query, *own, None, *terms)
             if earlier is not None:
-                before, their_log_sums = _unmasked(query, *earlier, *terms)
-                share = (their_log_sums - log_sums).sigmoid()[..., None]
-                output = output.float().lerp_(before.float(), share)
+                before, their_log_sums = _large(query, *earlier, False, *terms) or _unmasked(query, *earlier, *terms)
+                merged = self.fused(_merged) if self.fused else _merged
+                output = merged(output, before, their_log_sums - log_sums)
                 log_sums = log_sums if sinks is None else log_sums.logaddexp(their_log_sums)
-        # Until its last reader, a ring must keep what it held.
-        if site == self._spec.last_readers[number]:
-            self._writer.write(number, keys, values)
         if sinks is not None:
             output = output * (log_sums - sinks[..., None]).sigmoid()[..., None]
         return output.to(query.dtype)
@@ -75,7 +125,9 @@ class Chunk:
             places = torch.arange(first, self._start, device=stored.device) % stored.shape[2]
             return stored[self._rows].index_select(2, places)
         if self._cache.page_table.is_paged:
-            return stored.transpose(0, 1)[:, self._pages].flatten(1, 2)[None, :, : self._start]
+            return stored.transpose(0, 1)[:, self._pages[: -(-self._start // PAGE)]].flatten(1, 2)[
+                None, :, : self._start
+            ]
         return stored[self._rows, :, : self._start]
 
     def _in_moving_window(
@@ -110,6 +162,19 @@ def _mask(store: Store, begin: int, end: int, like: Tensor) -> Tensor:
     return like.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)[:, : end - oldest]
 
 
+def _merged(output: Tensor, other: Tensor, log_ratios: Tensor) -> Tensor:
+    wide = torch.promote_types(output.dtype, torch.float32)
+    return output.to(wide).lerp(other.to(wide), log_ratios.sigmoid()[..., None].to(wide)).to(output.dtype)
+
+
+def _large(
+    query: Tensor, keys: Tensor, values: Tensor, is_causal: bool, scale: float | None, cap: float | None
+) -> tuple[Tensor, Tensor] | None:
+    if cap or query.shape[2] < _LARGE or len(query) != len(keys):
+        return None
+    return cudnn_attention_with_log_sums(query, keys, values, is_causal, scale)
+
+
 def _grouped(
     query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None, cap: float | None
 ) -> tuple[Tensor, Tensor]:
@@ -126,6 +191,6 @@ def _unmasked(
     """Attention to all keys. A group's heads pose as more tokens of one head, as do all rows if K and V have one."""
     (rows, query_heads, width, size), (own_rows, heads) = query.shape, keys.shape[:2]
     folded = query.reshape(own_rows, rows // own_rows, heads, -1, size).transpose(1, 2).flatten(2, 3)
-    output, log_sums = attention_with_log_sums(folded, keys, values, False, scale, width >= _LARGE, cap=cap)
+    output, log_sums = attention_with_log_sums(folded, keys, values, False, scale, cap=cap)
     output, log_sums = (each.unflatten(2, (rows // own_rows, -1)).transpose(1, 2) for each in (output, log_sums))
     return output.reshape(rows, query_heads, width, -1), log_sums.reshape(rows, query_heads, width)

@@ -1,21 +1,28 @@
 """Feeds prompts into a cache, in chunks."""
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from sfi_compile.backend.lowering import uses_inductor
+from sfi_compile.config import Config
 from sfi_compile.decode.kv_cache.cache import Cache
 from sfi_compile.decode.kv_cache.writer import Writer
 from sfi_compile.decode.monitor import Monitor
-from sfi_compile.decode.prefill.chunk import Chunk
+from sfi_compile.decode.prefill import fusion
+from sfi_compile.decode.prefill.chunk import Chunk, Sampling
+from sfi_compile.decode.prefill.sampling import SampledLayers
 from sfi_compile.decode.prompts import Prompt
 from sfi_compile.models.decoder import Decoder, Pass
 from sfi_compile.models.features.media import feed_with_media, placeholders_of
 from sfi_compile.models.features.recurrent import layers_holding
 from sfi_compile.models.refusals import misfit
+from sfi_compile.runtime.prefill import Span
 
 CHUNK = 8192  # tokens a forward pass
 
@@ -23,8 +30,22 @@ CHUNK = 8192  # tokens a forward pass
 class Prefill:
     """Feeds a cache whose rows have room for the prompts, and hold nothing but their first positions."""
 
-    def __init__(self, decoder: Decoder, cache: Cache, monitor: Monitor, chunk: int | None = None) -> None:
+    around_attention: Callable[[Callable[..., Tensor]], Callable[..., Tensor]] | None = None  # for a clock
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        cache: Cache,
+        monitor: Monitor,
+        chunk: int | None = None,
+        config: Config | None = None,
+        exact: bool = False,
+    ) -> None:
+        """With no `config`, it is dense and uncompiled, and the report does not see it."""
         self._decoder, self._cache, self._monitor, self._chunk = decoder, cache, monitor, chunk or CHUNK
+        self._layers = None if config is None else SampledLayers(decoder, config, exact)
+        gpu = decoder.device if decoder.device.type == "cuda" else None
+        self._compiles = config is not None and uses_inductor(config.compiler, gpu)
 
     def feed(self, prompts: list[Prompt]) -> Tensor | None:
         """Feeds them, and returns the next logits [rows, V]: None if a row had nothing to feed, or on cancelling."""
@@ -32,16 +53,25 @@ class Prefill:
         for number, prompt in enumerate(prompts):
             if prompt.cached is not None and cache.rows[number].length < prompt.cached[0][0].shape[2]:
                 self._put_cached(number, prompt, prompt.cached)
-        self._monitor.expect(sum(len(prompt) - row.length for prompt, row in zip(prompts, cache.rows, strict=True)))
+        counts = [len(prompt) - row.length for prompt, row in zip(prompts, cache.rows, strict=True)]
+        self._monitor.expect(sum(counts))
+        spans = defaultdict(list)
         for rows, start, stops in self._groups(prompts):
             if self._monitor.is_cancelled():
                 return None
             cache.unsettle(rows)
-            after = _feed(self._decoder, cache, prompts[rows], rows, start, stops)
+            sampling = self._sampling(prompts[rows.start], start, stops[0])
+            is_long = len(stops) == 1 and counts[rows.start] >= fusion.LEAST_TOKENS
+            is_fused = self._compiles and is_long and stops[0] - start >= fusion.LEAST_WIDTH
+            after = self._pass(prompts[rows], rows, start, stops, sampling, self._fusion if is_fused else None)
             for number, stop in enumerate(stops, rows.start):
                 logits[number] = after[number - rows.start]
-                self._note(number, prompts[number].token_keys[:stop])
+                self._note(number, prompts[number].token_keys[:stop], densely=sampling is None)
+                spans[number].append(Span(start, stop, len(prompts[number])))
             self._monitor.advance(sum(stops) - start * len(stops), after)
+        if self._layers:
+            for own in spans.values():
+                self._layers.count(own, any(span.sampled for span in own))
         return torch.stack([logits[number] for number in range(len(prompts))]) if len(logits) == len(prompts) else None
 
     def feed_with_media(self, prompts: list[Prompt], ids: Tensor, mask: Tensor, media: Mapping[str, Any]) -> Tensor:
@@ -55,7 +85,16 @@ class Prefill:
             filled = torch.isin(prompt.ids, prompt.ids.new_tensor(placeholders_of(decoder))).nonzero()
             media_end = int(filled[-1]) + 1 if len(filled) else len(prompt)
             self._note(number, prompt.token_keys, media_end=media_end, shift=position - len(prompt))
+        if self._layers:
+            self._layers.count_media()
         return logits
+
+    @cached_property
+    def _fusion(self) -> fusion.Fusion:
+        return fusion.Fusion(self._decoder)
+
+    def _sampling(self, prompt: Prompt, start: int, stop: int) -> Sampling | None:
+        return self._layers.sampling(Span(start, stop, len(prompt))) if self._layers else None
 
     def _groups(self, prompts: list[Prompt]) -> Iterator[tuple[slice, int, list[int]]]:
         """Each pass's rows, start and stops. Neighbours that are alike go together, while they fit in one chunk."""
@@ -87,6 +126,8 @@ class Prefill:
         spec, start = self._decoder.spec, self._cache.rows[first].length
         return not (
             (spec.mixers and stops[0] != stops[-1])  # padding would reach their state
+            or self._sampling(prompts[first], start, stops[0])
+            or self._sampling(prompts[other], start, stops[-1])
             or (spec.needs_length and prompts[first].columns[start] != prompts[other].columns[start])
             or (self._cache.page_table.is_paged and start and not self._hold_the_same(first, other))
         )
@@ -103,28 +144,40 @@ class Prefill:
             writer.write(store, keys, values)
         self._note(number, prompt.token_keys[:count])
 
-    def _note(self, number: int, token_keys: Tensor, **media: Any) -> None:
+    def _note(self, number: int, token_keys: Tensor, densely: bool = True, **media: Any) -> None:
         rotary = self._decoder.rotary
-        self._cache.extend(number, token_keys, densely=True, regime=rotary.regime(rotary.longest), **media)
+        self._cache.extend(number, token_keys, densely, regime=rotary.regime(rotary.longest), **media)
 
+    def _pass(
+        self,
+        prompts: list[Prompt],
+        rows: slice,
+        start: int,
+        stops: list[int],
+        sampling: Sampling | None,
+        fused: fusion.Fusion | None,
+    ) -> Tensor:
+        """Runs one pass. Padding on the right is harmless: no real token attends to it, and no row counts it."""
+        decoder, cache = self._decoder, self._cache
+        spec, device, counts = decoder.spec, decoder.device, torch.tensor(stops, device="cpu") - start
 
-def _feed(decoder: Decoder, cache: Cache, prompts: list[Prompt], rows: slice, start: int, stops: list[int]) -> Tensor:
-    """Runs one pass. Padding on the right is harmless: no real token attends to it, and no row counts it."""
-    spec, device, counts = decoder.spec, decoder.device, torch.tensor(stops, device="cpu") - start
+        def padded(parts: Any) -> Tensor:
+            own = [each[start:stop] for each, stop in zip(parts, stops, strict=True)]
+            return pad_sequence(own, batch_first=True).to(device)
 
-    def padded(parts: Any) -> Tensor:
-        own = [each[start:stop] for each, stop in zip(parts, stops, strict=True)]
-        return pad_sequence(own, batch_first=True).to(device)
-
-    is_embedded = prompts[0].embeddings is not None and start < len(prompts[0].embeddings)
-    fed = padded(prompt.embeddings if is_embedded else prompt.ids for prompt in prompts)
-    positions = padded(prompt.positions + row.shift for prompt, row in zip(prompts, cache.rows[rows], strict=True))
-    chunk = Chunk(spec, cache, rows, start, torch.arange(fed.shape[1], device="cpu") < counts[:, None])
-    layers = layers_holding([state[rows] for state in cache.states], spec.cache_layers, has_history=start > 0)
-    length = int(prompts[0].columns[start]) if spec.needs_length else None
-    keep, places = (each.to(device) for each in (counts - 1).unique(return_inverse=True))
-    try:
-        logits = decoder.logits(fed, Pass(positions, chunk.attend, layers, length), keep)
-    except (AttributeError, TypeError) as error:
-        raise misfit(error) from error
-    return logits[torch.arange(len(places), device=device), places]
+        is_embedded = prompts[0].embeddings is not None and start < len(prompts[0].embeddings)
+        fed = padded(prompt.embeddings if is_embedded else prompt.ids for prompt in prompts)
+        positions = padded(prompt.positions + row.shift for prompt, row in zip(prompts, cache.rows[rows], strict=True))
+        chunk = Chunk(spec, cache, rows, start, torch.arange(fed.shape[1], device="cpu") < counts[:, None])
+        chunk.sampling, chunk.fused = sampling, fused.fused if fused else None
+        attend = self.around_attention(chunk.attend) if self.around_attention else chunk.attend
+        if fused:
+            fused.widths[0] = fed.shape[1]
+        layers = layers_holding([state[rows] for state in cache.states], spec.cache_layers, has_history=start > 0)
+        length = int(prompts[0].columns[start]) if spec.needs_length else None
+        keep, places = (each.to(device) for each in (counts - 1).unique(return_inverse=True))
+        try:
+            logits = decoder.logits(fed, Pass(positions, attend, layers, length), keep, fused and fused.model)
+        except (AttributeError, TypeError) as error:
+            raise misfit(error) from error
+        return logits[torch.arange(len(places), device=device), places]

@@ -17,17 +17,16 @@ def attention_with_log_sums(
     values: Tensor,
     is_causal: bool,
     scale: float | None,
-    is_large: bool = False,
     mask: Tensor | None = None,
     cap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """SDPA, and log-sums [B, H, T]. `is_large` says that the same shapes will come again."""
+    """SDPA, and log-sums [B, H, T]."""
     scale, value_size = query.shape[3] ** -0.5 if scale is None else scale, values.shape[3]
     size = round_up(max(query.shape[3], value_size), 1 if query.is_cpu else _ALIGNMENT)
     query, keys, values = (
         each if each.shape[3] == size else F.pad(each, (0, size - each.shape[3])) for each in (query, keys, values)
     )
-    fused = None if cap else fused_attention_with_log_sums(query, keys, values, is_causal, scale, is_large, mask)
+    fused = None if cap else fused_attention_with_log_sums(query, keys, values, is_causal, scale, mask)
     output, log_sums = fused or _spelled_out(query, keys, values, is_causal, scale, mask, cap)
     return output[..., :value_size], log_sums
 

@@ -1,16 +1,28 @@
-"""vLLM's dense backends, extended so that SFI takes the rows that decode. `Backend` is the one that fits the model."""
+"""vLLM's dense backends, extended so that SFI takes the rows that it can sample. `Backend` fits the model."""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sfi_compile.integrations.vllm import NAME, config_of, pages, private
 from sfi_compile.integrations.vllm.layers import Layers
+from sfi_compile.integrations.vllm.prefill import SampledRow
 from sfi_compile.integrations.vllm.private import Engine
+from sfi_compile.integrations.vllm.rows import Taken
 from sfi_compile.kernels.common.step import BLOCK
 from sfi_compile.runtime.state import needs_sketch
+
+
+class _Share(NamedTuple):
+    """How SFI and dense attention share a step's rows."""
+
+    decoding: Taken | None = None
+    prefilling: Sequence[SampledRow] = ()
+    needs_dense: bool = True
+    lengths: Tensor | None = None  # for dense attention, if they are not the rows' own
 
 
 class _Impl:
@@ -66,15 +78,20 @@ class _Impl:
         **keywords: Any,
     ) -> Tensor:
         is_first_call = self.layers.note_call(self._layer)
-        is_sparse = self._layer.name in self.layers.places and attn_metadata is not None
-        taken, lengths = attn_metadata.sfi if is_sparse else (None, None)
-        if taken is None or not taken.is_all:
+        layers, own = self.layers, self._layer
+        if own.name in layers.places and attn_metadata is None:
+            layers.prefills.reserve(query.device)
+        share = attn_metadata.sfi if own.name in layers.places and attn_metadata is not None else _Share()
+        if share.needs_dense:
             # Copied only now, since a model may change its metadata until its layers run.
-            dense = attn_metadata if lengths is None else private.with_lengths(attn_metadata, lengths)
+            dense = attn_metadata if share.lengths is None else private.with_lengths(attn_metadata, share.lengths)
             rounded = query if self._round_query is None else self._round_query(query)
             self._dense.forward(layer, rounded, key, value, kv_cache, dense, output, **keywords)
-        if taken is not None:
-            self.layers.attend(self._layer, taken, query, kv_cache, attn_metadata.block_table, output, is_first_call)
+        if share.decoding is not None:
+            layers.attend(own, share.decoding, query, kv_cache, attn_metadata.block_table, output, is_first_call)
+        if own.name in layers.places and attn_metadata is not None:
+            view = functools.partial(layers.view, own, kv_cache, attn_metadata.block_table)
+            layers.prefills.attend(own, share.prefilling, query, view, output)
         return output
 
 
@@ -101,12 +118,17 @@ class _Builder:
         if self._layers is None:
             return metadata
         taken = self._layers.take(common_attn_metadata.num_reqs, common_attn_metadata.max_query_len)
-        lengths = None
-        if taken is not None and not taken.is_all and self._layers.serves(taken):
+        # A model may let some requests attend in both directions.
+        prefilling = self._layers.take_prefills() if common_attn_metadata.causal is True else []
+        ours = [slice(each.row, each.row + 1) for each in prefilling]
+        ours += [taken.rows] if taken is not None and self._layers.serves(taken) else []
+        needs_dense, lengths = sum(each.stop - each.start for each in ours) < common_attn_metadata.num_reqs, None
+        if ours and needs_dense:
             # Dense attention still passes over SFI's rows, but reads one position of each.
             lengths = metadata.seq_lens.clone()
-            lengths[taken.rows] = 1
-        metadata.sfi = taken, lengths
+            for rows in ours:
+                lengths[rows] = 1
+        metadata.sfi = _Share(taken, prefilling, needs_dense, lengths)
         return metadata
 
 

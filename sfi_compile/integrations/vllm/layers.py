@@ -15,10 +15,12 @@ from sfi_compile import kernels
 from sfi_compile.backend import checked_config
 from sfi_compile.config import Config, check_dense_layers
 from sfi_compile.integrations.vllm import config_of, log, monitor, pages, private
+from sfi_compile.integrations.vllm.prefill import Prefills, SampledRow
 from sfi_compile.integrations.vllm.private import Engine, Layer, Scheduled
 from sfi_compile.integrations.vllm.rows import Rows, Taken
 from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.common.step import BLOCK, Shape, capacity_for, round_up
+from sfi_compile.kernels.common.view import KVView
 from sfi_compile.models.boundaries import table_for
 from sfi_compile.runtime import counters
 from sfi_compile.runtime.methods import Method
@@ -102,7 +104,10 @@ class Layers:
                 scales = self._scales[-1].by_layer[number] if layer.scales else None
                 self.places[layer.name] = _Place(state, number, scales)
         self._rows, self._views = Rows(engine.slots, device, table is not None), WeakIdKeyDictionary()
-        self._monitor = monitor.Monitor(tallies, private.log_interval()) if engine.is_speaker else None
+        self._monitor = (
+            monitor.Monitor(tallies, private.log_interval(), monitor.tell_of_steps) if engine.is_speaker else None
+        )
+        self.prefills = Prefills(engine, config, layers)
         self._newest: tuple[Scheduled | None, Taken | None] = None, None
         self._has_overflowed = False
 
@@ -152,16 +157,25 @@ class Layers:
     def _are_read_whole(self, taken: Taken) -> bool:
         return taken.longest is not None and taken.longest <= self._budget.most_read_whole
 
+    def take_prefills(self) -> list[SampledRow]:
+        if rows := self.prefills.take():
+            for scales in self._scales:
+                scales.refresh()
+        return rows
+
+    def view(self, layer: Layer, cache: Tensor, table: Tensor) -> KVView:
+        if cache not in self._views:
+            self._views[cache] = pages.view_of(cache, *layer.dtypes, self._has_sketch)
+        return replace(self._views[cache], pages=table, scales=self.places[layer.name].scales)
+
     def attend(
         self, layer: Layer, taken: Taken, query: Tensor, cache: Tensor, table: Tensor, output: Tensor, is_counted: bool
     ) -> None:
         """Writes attention for the rows that are `taken` into `output`."""
         if not self.serves(taken):
             return
-        state, number, scales = self.places[layer.name]
-        if cache not in self._views:
-            self._views[cache] = pages.view_of(cache, *layer.dtypes, self._has_sketch)
-        view, impl = replace(self._views[cache], pages=table[taken.rows], scales=scales), layer.impl
+        state, number, _ = self.places[layer.name]
+        view, impl = self.view(layer, cache, table[taken.rows]), layer.impl
         query, output = query[taken.tokens, :, None], output[taken.tokens, :, None]
         sinks, cap = None if impl.sinks is None else impl.sinks.expand(len(query), -1), impl.logits_soft_cap or None
         state.attend(number, Attention(query, view, impl.scale, cap=cap, sink_logits=sinks, output=output), is_counted)

@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -37,13 +38,13 @@ def announce(config: Config, layers: int, skipped: Skipped, drafts: bool) -> Non
 class Monitor:
     """Logs the shares of the steps since its last line. Its thread reads only the host's memory, so nothing waits."""
 
-    def __init__(self, counters: list[Tensor], interval: float) -> None:
+    def __init__(self, counters: list[Tensor], interval: float, tell: Callable[[Tensor], bool]) -> None:
+        """`tell` logs the counters' stacked growth, if that is worth a line, and says whether it did."""
         self._counters = counters
         self._copies = [each if each.is_cpu else each.cpu().pin_memory() for each in counters]
         stop = threading.Event()
-        threading.Thread(
-            target=_log_shares, args=(self._copies, interval, stop), name="sfi-monitor", daemon=True
-        ).start()
+        arguments = self._copies, interval, stop, tell
+        threading.Thread(target=_watch, args=arguments, name="sfi-monitor", daemon=True).start()
         weakref.finalize(self, stop.set)
 
     def refresh(self) -> None:
@@ -51,13 +52,26 @@ class Monitor:
             copy.copy_(counters, non_blocking=True)
 
 
-def _log_shares(counters: list[Tensor], interval: float, stop: threading.Event) -> None:
+def _watch(counters: list[Tensor], interval: float, stop: threading.Event, tell: Callable[[Tensor], bool]) -> None:
     before = torch.stack(counters)
     while not stop.wait(interval):
-        now = torch.stack(counters)
-        steps, counts = int((now - before)[:, 0].max()), Counts(*(now - before).sum(0).tolist())
-        if steps and counts.head_steps and counts.dense_positions:
-            slow, read = counts.slow_head_steps / counts.head_steps, counts.positions_read + counts.sketch_read
-            text = "SFI: %d decode steps, slow share: %.1f%%, bytes read share: %.1f%%"
-            log.info(text, steps, 100 * slow, 100 * read / counts.dense_positions)
+        if tell((now := torch.stack(counters)) - before):
             before = now
+
+
+def tell_of_steps(growth: Tensor) -> bool:
+    steps, counts = int(growth[:, 0].max()), Counts(*growth.sum(0).tolist())
+    if has_news := bool(steps and counts.head_steps and counts.dense_positions):
+        slow, read = counts.slow_head_steps / counts.head_steps, counts.positions_read + counts.sketch_read
+        text = "SFI: %d decode steps, slow share: %.1f%%, bytes read share: %.1f%%"
+        log.info(text, steps, 100 * slow, 100 * read / counts.dense_positions)
+    return has_news
+
+
+def tell_of_prefill(heads: int, growth: Tensor) -> bool:
+    """The counter holds tokens, one head's dense products, and those that all `heads` have spared."""
+    tokens, products, spared = growth[0].tolist()
+    if has_news := bool(tokens and products):
+        text = "SFI: %d prompt tokens at a mean context of %d, prefill read share: %.1f%%"
+        log.info(text, tokens, products // tokens, 100 * (1 - spared / (products * heads)))
+    return has_news

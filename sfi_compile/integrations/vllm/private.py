@@ -7,6 +7,7 @@ import io
 import math
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 
 from sfi_compile.integrations.vllm import OPTIONS_KEY, check_version
+from sfi_compile.runtime.prefill import WANTS_EVERY_POSITION
 
 check_version()
 
@@ -60,6 +62,8 @@ class Engine:
         additional = config.additional_config
         self.options = additional.get(OPTIONS_KEY) if isinstance(additional, dict) else None
         self.slots: int = config.scheduler_config.max_num_seqs
+        scheduler = config.scheduler_config
+        self.most_tokens: int = min(scheduler.max_num_batched_tokens, scheduler.long_prefill_token_threshold or 2**31)
         self.drafts = config.speculative_config is not None
         # The other workers of a tensor-parallel group would only repeat what this one logs.
         self.is_speaker = config.parallel_config.rank % config.parallel_config.tensor_parallel_size == 0
@@ -86,6 +90,14 @@ class Engine:
         """This worker's attention, in the order in which it was built."""
         modules = self.config.compilation_config.static_forward_context.values()
         return [Layer(module) for module in modules if isinstance(module, Attention)]
+
+    @property
+    def prefill_oddity(self) -> str | None:
+        """Why no request's prefill can be sampled."""
+        model, drafts = self.config.model_config, self.config.speculative_config
+        if model.runner_type == "pooling" or (drafts is not None and drafts.method == "extract_hidden_states"):
+            return WANTS_EVERY_POSITION
+        return "parts of this model's prompts attend in both directions" if model.is_mm_prefix_lm else None
 
     def tokenizer(self) -> Any:
         tokenizer = cached_tokenizer_from_config(self.config.model_config)
@@ -165,6 +177,8 @@ class Scheduled(NamedTuple):
     starts: np.ndarray  # of those in `tokens`
     is_prefilling: np.ndarray  # true at least once after a request takes a slot
     most_lengths: np.ndarray  # too large by rejected drafts
+    prompt_lengths: np.ndarray  # with the answer so far, after a preemption
+    scores_prompt: list[bool | None]  # the request asks for its prompt's log-probabilities
     lengths: Tensor
     tokens: Tensor
     afterwards: list[Callable[[], None]]  # what to call once the model has run
@@ -189,12 +203,23 @@ def watch_steps() -> None:
 
     prepare, execute = GPUModelRunner.prepare_inputs, GPUModelRunner.execute_model
 
+    add, scoring = GPUModelRunner.add_requests, weakref.WeakKeyDictionary[Any, dict[int, bool]]()
+
+    @functools.wraps(add)
+    def add_requests(runner: Any, output: Any) -> None:
+        add(runner, output)
+        for request in output.scheduled_new_reqs:
+            asked = request.sampling_params
+            scores = asked is None or asked.prompt_logprobs is not None or asked.prompt_logprob_token_ids is not None
+            scoring.setdefault(runner, {})[runner.req_states.req_id_to_index[request.req_id]] = scores
+
     @functools.wraps(prepare)
-    def prepare_inputs(*args: Any, **keywords: Any) -> Any:
-        batch = prepare(*args, **keywords)
+    def prepare_inputs(runner: Any, *args: Any, **keywords: Any) -> Any:
+        batch, scores = prepare(runner, *args, **keywords), scoring.get(runner, {})
         _running.step = Scheduled(
             slots=batch.idx_mapping_np, counts=batch.num_scheduled_tokens, starts=batch.query_start_loc_np,
             is_prefilling=batch.is_prefilling_np, most_lengths=batch.seq_lens_cpu_upper_bound.numpy(),
+            prompt_lengths=batch.prefill_len_np, scores_prompt=[*map(scores.get, batch.idx_mapping_np.tolist())],
             lengths=batch.seq_lens, tokens=batch.input_ids, afterwards=[],
         )  # fmt: skip
         return batch
@@ -211,6 +236,7 @@ def watch_steps() -> None:
             _running.step = None
 
     GPUModelRunner.prepare_inputs, GPUModelRunner.execute_model = prepare_inputs, execute_model
+    GPUModelRunner.add_requests = add_requests
 
 
 def upload(array: np.ndarray, target: Tensor) -> None:

@@ -14,13 +14,14 @@ from typing import Any
 
 from torch import nn
 
-from sfi_compile.config import OPTION_NAMES, misplaced_option
+from sfi_compile.config import OPTION_NAMES, Config, misplaced_option
 from sfi_compile.garbage import collecting_after_compile
 from sfi_compile.models.config import check_prompt_length, rope_variants
 from sfi_compile.models.features.experts import experts_for_decoding
 from sfi_compile.models.hf_generate.dense_loops import CONTINUOUS, dense_loop, tell_of_dense_loop
 from sfi_compile.models.hf_generate.late_stop import stopping_late
 from sfi_compile.models.hf_generate.masks import StepMasks, has_plain_masks
+from sfi_compile.models.hf_generate.prefill import run_prefill
 from sfi_compile.runtime.notices import notices_for, sightings
 from sfi_compile.torch_private.modules import stand_in, with_replaced
 
@@ -134,7 +135,7 @@ def _warn_if_dense(model: Any, routers: list["_Router"], has_seen_attention: boo
 
 
 class _Router:
-    """Sends decode steps to the compiled model. Prefill is dense anyway, and not worth compiling for each length."""
+    """Sends decode steps to the compiled model. Prefill is not worth compiling for each length."""
 
     def __init__(
         self, model: nn.Module, compiled_call: Callable[..., Any], decoding: ExitStack, is_strict: bool
@@ -158,7 +159,12 @@ class _Router:
             self._decoding.enter_context(experts_for_decoding(self._model))
         self.calls += 1
         self.decode_calls += is_decode
-        return (self._compiled_call if is_decode else self._model)(*args, **kwargs)
+        if is_decode:
+            return self._compiled_call(*args, **kwargs)
+        config: Config | None = getattr(self._compiled_call, "sfi_options", None)
+        if config is None or tokens is None or self.is_in_dense_loop or not _is_transformers(self._model):
+            return self._model(*args, **kwargs)
+        return run_prefill(self._model, config, tokens, kwargs, lambda: self._model(*args, **kwargs))
 
 
 def _prepare_transformers_call(model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:

@@ -1,0 +1,110 @@
+"""Regional compilation for a long prefill: norms, MLPs and rotary embeddings are compiled, each once for all layers.
+
+Their small operations would take a fifth of a dense prefill. Tracing the whole model would take far longer to compile.
+"""
+
+import functools
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch import Tensor, nn
+
+from sfi_compile.backend.lowering import lower_region
+from sfi_compile.models.decoder import Decoder
+from sfi_compile.torch_private.frames import compile_whole
+from sfi_compile.torch_private.modes import outside_innermost_mode
+from sfi_compile.torch_private.modules import global_hooks, parts_of, stand_in, with_replaced
+from sfi_compile.torch_private.tensors import mark_dynamic
+from sfi_compile.torch_private.tracing import tracing_errors
+
+LEAST_TOKENS = 16384  # that a row must feed. Fewer would not repay the wait for compiling.
+LEAST_WIDTH = 1024  # of a pass. A narrower one waits for the host, which a compiled call does not speed up.
+_ROTARY_NAMES = ("rotary", "rope")
+_untraceable: set[Any] = set()  # code, which then runs as it is
+
+
+class Fusion:
+    """A stand-in for the model, for passes of one row."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        modules = dict(decoder.runner.named_modules())
+        self.model = decoder.runner
+        self.widths = [0]  # of the running pass. A reference to this object would keep the weights in a cycle.
+        # A hook may tell modules apart by their identity.
+        if any(global_hooks()) or any(parts_of(each)[3] or "forward" in vars(each) for each in modules.values()):
+            return
+        sites = [site.name for site in decoder.spec.sites if site.name in modules]
+        stateful, regions = (*sites, *decoder.spec.mixers), {}
+        for path, module in modules.items():
+            if _is_region(module) and path not in stateful and path.rpartition(".")[0] not in regions:
+                regions[path] = _with_forward(module, self.fused(module.forward))
+        model = with_replaced(decoder.runner, regions)
+        own = (path for path in sites if not any(each.startswith(f"{path}.") for each in sites))
+        rotating = functools.cache(self._with_fused_rotary)
+        attentions = {path: model.get_submodule(path) for path in own if path}
+        forwards = {path: MethodType(rotating(type(each).forward), each) for path, each in attentions.items()}
+        self.model = with_replaced(model, {path: _with_forward(attentions[path], forwards[path]) for path in forwards})
+
+    def fused(self, function: Any) -> Callable[..., Any]:
+        code, widths = getattr(function, "__code__", None), self.widths
+
+        def run(*args: Any, **keywords: Any) -> Any:
+            if code not in _untraceable:
+                marked = [_with_dynamic_width(each, widths[0]) for each in args]
+                try:
+                    return outside_innermost_mode(lambda: _compiled()(function, *marked, **keywords))
+                except tracing_errors():
+                    _untraceable.add(code)
+            return function(*args, **keywords)
+
+        return run
+
+    def _with_fused_rotary(self, forward: Any) -> Any:
+        """A copy of an attention's forward, among whose globals the rotary embedding's functions are compiled."""
+        if not isinstance(forward, FunctionType):
+            return forward
+        names = (name for name in forward.__code__.co_names if any(each in name for each in _ROTARY_NAMES))
+        fused = {
+            name: self.fused(each) for name in names if isinstance(each := forward.__globals__.get(name), FunctionType)
+        }
+        parts = forward.__name__, forward.__defaults__, forward.__closure__
+        copy = FunctionType(forward.__code__, forward.__globals__ | fused, *parts)
+        copy.__kwdefaults__ = forward.__kwdefaults__
+        return copy
+
+
+def _is_region(module: nn.Module) -> bool:
+    """Whether it is a norm that is spelled out, or a few linear layers with an activation."""
+    weights, children = [*module.parameters(recurse=False)], [*module.children()]
+    if type(module).__module__.startswith("torch.") or any(
+        type(each) is not nn.Parameter for each in module.parameters()
+    ):
+        return False
+    if not children:
+        return bool(weights) and all(each.dim() == 1 for each in weights)
+    is_linear = [type(each) is nn.Linear for each in children if next(each.parameters(), None) is not None]
+    return not weights and len(is_linear) > 1 and all(is_linear)
+
+
+def _with_forward(module: nn.Module, forward: Callable[..., Any]) -> nn.Module:
+    clone = stand_in(module, None)
+    vars(clone)["forward"] = forward
+    return clone
+
+
+def _with_dynamic_width(value: Any, width: int) -> Any:
+    if not isinstance(value, Tensor) or width not in value.shape:
+        return value
+    mark_dynamic(value := value.detach(), value.shape.index(width))
+    return value
+
+
+def _region(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    return function(*args, **keywords)
+
+
+@functools.cache
+def _compiled() -> Callable[..., Any]:
+    """One frame serves all regions, so a shape that differs is no sign that it varies, nor a new graph of a fault."""
+    return compile_whole(_region, lower_region, nn.Module, automatic_dynamic_shapes=False)

@@ -1,0 +1,115 @@
+"""Sampled prefill in vLLM: it takes the rows that feed a long part of a long prompt."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sfi_compile.config import Config
+from sfi_compile.integrations.vllm import log, private
+from sfi_compile.integrations.vllm.monitor import Monitor, tell_of_prefill
+from sfi_compile.integrations.vllm.private import Engine, Layer, Scheduled
+from sfi_compile.kernels.attention import Attention
+from sfi_compile.kernels.common.view import KVView
+from sfi_compile.kernels.prefill import constants
+from sfi_compile.runtime import prefill
+from sfi_compile.runtime.prefill import Sampler, Span, tally
+
+
+class SampledRow(NamedTuple):
+    row: int
+    tokens: slice
+    span: Span
+
+
+def why_dense(engine: Engine, config: Config, layer: Layer) -> str | None:
+    if reason := engine.prefill_oddity or prefill.why_dense(config, layer.device, layer.dtypes[0]):
+        return reason
+    if engine.longest < prefill.LEAST_PROMPT:
+        return f"prompts of under {prefill.LEAST_PROMPT} tokens do not gain, and max_model_len is {engine.longest}"
+    if engine.most_tokens <= (least := (prefill.LEAST_CHUNKS - 1) * constants.CHUNK):
+        return f"a step must feed more than {least} tokens of a prompt, and the scheduler allows {engine.most_tokens}"
+    return None
+
+
+class Prefills:
+    def __init__(self, engine: Engine, config: Config, layers: list[Layer]) -> None:
+        self._sampler, self._heads = Sampler.of(config), {each.name: each.impl.num_kv_heads for each in layers}
+        self._numbers = {each.name: int([*re.findall(r"\d+", each.name), 0][0]) for each in layers}
+        self._reason = why_dense(engine, config, layers[0])
+        self._scratch_bytes = prefill.scratch_bytes(max(self._heads.values()), engine.longest)
+        self._newest: tuple[Scheduled | None, list[SampledRow]] = None, []
+        self._cold = {each.name for each in layers if each.device.type == "cuda" and not self._reason}
+        self._tokens = self._products = 0  # the latter for one head
+        self._counts = torch.zeros(3, dtype=torch.int64, device=layers[0].device)
+        self._counts[2] = tally.spared_on(layers[0].device)
+        tell, is_logged = partial(tell_of_prefill, sum(self._heads.values())), engine.is_speaker and not self._reason
+        self._monitor = Monitor([self._counts], private.log_interval(), tell) if is_logged else None
+        if engine.is_speaker and self._reason:
+            log.info("SFI leaves prefill dense: %s.", self._reason)
+        elif engine.is_speaker:
+            text = "SFI samples the prefill of prompts from %d tokens on, with prefill_limit=%g."
+            log.info(text, prefill.LEAST_PROMPT, config.prefill_limit)
+
+    def take(self) -> list[SampledRow]:
+        """The rows to sample, in the step that is being prepared."""
+        if (step := private.scheduled()) is None or self._reason:
+            return []
+        if step is not self._newest[0]:  # each of vLLM's groups of layers asks
+            self._newest = step, [each for row in np.flatnonzero(step.is_prefilling) if (each := self._take(step, row))]
+            if self._monitor is not None and step.is_prefilling.any():
+                step.afterwards.extend([self._note_counts, self._monitor.refresh])
+        return self._newest[1]
+
+    def _note_counts(self) -> None:
+        """The host's counts go through the device, so that they arrive together with what the draws have spared."""
+        tokens, products, spared = self._counts.unbind()
+        tokens.fill_(self._tokens)
+        products.fill_(self._products)
+        spared.copy_(tally.spared_on(spared.device))
+
+    def _take(self, step: Scheduled, row: int) -> SampledRow | None:
+        stop, count, first = int(step.most_lengths[row]), int(step.counts[row]), int(step.starts[row])
+        span = Span(stop - count, stop, int(step.prompt_lengths[row]))
+        reason = prefill.WANTS_EVERY_POSITION if step.scores_prompt[row] else None
+        products = span.products * sum(self._heads.values())
+        tally.count("model", reason or (prefill.TOO_SHORT if span.prompt < prefill.LEAST_PROMPT else None), products)
+        self._tokens, self._products = self._tokens + count, self._products + span.products
+        return SampledRow(int(row), slice(first, first + count), span) if span.sampled and not reason else None
+
+    def reserve(self, device: torch.device) -> None:
+        """Shows the scratch to vLLM, in the pass in which it measures the memory left for the cache."""
+        if not self._reason and device.type == "cuda":
+            torch.empty(self._scratch_bytes, dtype=torch.uint8, device=device)
+
+    def attend(
+        self, layer: Layer, rows: Sequence[SampledRow], query: Tensor, view: Callable[[], KVView], output: Tensor
+    ) -> None:
+        """Writes attention for those rows into `output`."""
+        if layer.name in self._cold and not torch.cuda.is_current_stream_capturing():
+            self._cold.remove(layer.name)
+            self._warm_up(layer, query, view())
+        for row in rows:
+            self._attend(layer, row, query, view(), output)
+
+    def _warm_up(self, layer: Layer, query: Tensor, view: KVView) -> None:
+        """Compiles the kernels, on vLLM's spare page. Otherwise all requests would wait for the first long one."""
+        assert view.pages is not None
+        start, count = prefill.DENSE_START - constants.CHUNK, (prefill.LEAST_CHUNKS + 1) * constants.CHUNK
+        row = SampledRow(0, slice(None), Span(start, start + count, prefill.LEAST_PROMPT))
+        query, spared = query.new_zeros(count, *query.shape[1:]), tally.spared_on(query.device)
+        before, pages = spared.clone(), view.pages.new_zeros(1, view.pages.stride(0))
+        self._attend(layer, row, query, replace(view, pages=pages), torch.empty_like(query))
+        spared.copy_(before)
+
+    def _attend(self, layer: Layer, row: SampledRow, query: Tensor, view: KVView, output: Tensor) -> None:
+        impl = layer.impl
+        sinks, cap = None if impl.sinks is None else impl.sinks[None], impl.logits_soft_cap or None
+        query, output = (each[row.tokens].transpose(0, 1)[None] for each in (query, output))
+        attention = Attention(query, view, impl.scale, cap=cap, sink_logits=sinks, output=output)
+        self._sampler.attend(attention, row.row, row.span, self._numbers[layer.name])

@@ -1,0 +1,30 @@
+"""Sampled prefill at a size that a test can afford, and what it is compared with."""
+
+import torch
+
+from sfi_compile.kernels.prefill import constants
+from sfi_compile.runtime import prefill
+
+
+def shrink_prefill(monkeypatch, chunk=16):
+    """A prompt of 8 chunks is then long enough. Its first 2 are dense, as is any that touches its last half chunk."""
+    monkeypatch.setattr(constants, "CHUNK", chunk)
+    monkeypatch.setattr(constants, "NEAR", chunk)
+    for name, value in {"LEAST_PROMPT": 8 * chunk, "DENSE_START": 2 * chunk, "DENSE_END": chunk // 2}.items():
+        monkeypatch.setattr(prefill, name, value)
+
+
+def dense_attention(attention, row):
+    """In float64, for queries at the last positions of a row that has no pages."""
+    keys, values = (
+        each[row].double().repeat_interleave(attention.group, 0)
+        for each in (attention.view.keys, attention.view.values)
+    )
+    logits = attention.query[0].double() @ keys.mT * attention.scale
+    if attention.cap:
+        logits = attention.cap * (logits / attention.cap).tanh()
+    width, length = logits.shape[1:]
+    logits.masked_fill_(torch.ones_like(logits).triu(length - width + 1) > 0, -torch.inf)
+    if attention.sink_logits is not None:
+        logits = torch.cat([logits, attention.sink_logits[0, :, None, None].double().expand(-1, width, 1)], 2)
+    return (logits.softmax(2)[..., :length] @ values)[None].to(attention.query.dtype)
