@@ -34,11 +34,12 @@ def run_under(mode: TorchFunctionMode, work: Callable[[], _Result]) -> _Result:
         raise
 
 
-def outside_innermost_mode(work: Callable[[], _Result]) -> _Result:
-    """Runs `work` without the mode that `run_under` has put on."""
-    push, pop = (private(f"torch._C:_{name}_torch_function_stack") for name in ("push_on", "pop"))
-    mode = pop()
+def outside(kind: type[TorchFunctionMode], work: Callable[[], _Result]) -> _Result:
+    """Runs `work` without the innermost mode, if that is of this kind."""
+    if not isinstance(mode := private("torch.overrides:_get_current_function_mode")(), kind):
+        return work()
+    private("torch._C:_pop_torch_function_stack")()
     try:
         return work()
     finally:
-        push(mode)
+        private("torch._C:_push_on_torch_function_stack")(mode)

@@ -1,9 +1,14 @@
 """Sampled prefill at a size that a test can afford, and what it is compared with."""
 
 import torch
+from decoding import tiny_model, unrounded_model
 
 from sfi_compile.kernels.prefill import constants
 from sfi_compile.runtime import prefill
+
+# With dense steps, so that all that differs from dense is due to prefill.
+SAMPLED = {"preset": "dense", "prefill": "sampled", "prefill_limit": 0.1}
+FIRST_LAYER = SAMPLED | {"dense_layers": [1]}
 
 
 def shrink_prefill(monkeypatch, chunk=16):
@@ -28,3 +33,22 @@ def dense_attention(attention, row):
     if attention.sink_logits is not None:
         logits = torch.cat([logits, attention.sink_logits[0, :, None, None].double().expand(-1, width, 1)], 2)
     return (logits.softmax(2)[..., :length] @ values)[None].to(attention.query.dtype)
+
+
+def softened(model):
+    """A tiny model's look-ups are sharp and random, so no probe foresees them, and its heads would read everything."""
+    for name, weight in model.named_parameters():
+        if name.endswith("q_proj.weight"):
+            weight.div_(4)
+    return model
+
+
+def soft_model():
+    return softened(tiny_model())
+
+
+def two_layers():
+    """A model whose first layer draws alike however its products are summed. The second shows all of its outputs."""
+    model = tiny_model(rms_norm_eps=0.0)
+    model.model.layers[0], model.model.embed_tokens = (own := unrounded_model().model).layers[0], own.embed_tokens
+    return softened(model)

@@ -183,9 +183,8 @@ def test_rows_that_decode_are_found_between_drafts_and_prefills_and_made_up_rows
     def take(slots, counts, is_prefilling):
         lengths, starts = np.array(slots) + 50, np.cumsum([0, *counts])
         tensors = torch.tensor(lengths, device=DEVICE), torch.arange(100, 120, device=DEVICE)
-        return rows.take(
-            Scheduled(np.array(slots), np.array(counts), starts, np.array(is_prefilling), lengths, *tensors, []), 4
-        )
+        by_row = np.array(slots), np.array(counts), starts, np.array(is_prefilling), lengths, lengths, []
+        return rows.take(Scheduled(*by_row, *tensors, []), 4)
 
     rows = Rows(4, DEVICE, wants_tokens=True)
     assert take([0, 1], [2, 2], [True, True]) is None

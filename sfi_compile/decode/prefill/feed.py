@@ -70,8 +70,7 @@ class Prefill:
                 spans[number].append(Span(start, stop, len(prompts[number])))
             self._monitor.advance(sum(stops) - start * len(stops), after)
         if self._layers:
-            for own in spans.values():
-                self._layers.count(own, any(span.sampled for span in own))
+            self._layers.count(list(spans.values()))
         return torch.stack([logits[number] for number in range(len(prompts))]) if len(logits) == len(prompts) else None
 
     def feed_with_media(self, prompts: list[Prompt], ids: Tensor, mask: Tensor, media: Mapping[str, Any]) -> Tensor:

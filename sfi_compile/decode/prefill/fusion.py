@@ -5,15 +5,16 @@ Their small operations would take a fifth of a dense prefill. Tracing the whole 
 
 import functools
 from collections.abc import Callable
-from types import FunctionType, MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
 
 from sfi_compile.backend.lowering import lower_region
 from sfi_compile.models.decoder import Decoder
+from sfi_compile.models.probe.reader import Reader
 from sfi_compile.torch_private.frames import compile_whole
-from sfi_compile.torch_private.modes import outside_innermost_mode
+from sfi_compile.torch_private.modes import outside
 from sfi_compile.torch_private.modules import global_hooks, parts_of, stand_in, with_replaced
 from sfi_compile.torch_private.tensors import mark_dynamic
 from sfi_compile.torch_private.tracing import tracing_errors
@@ -21,7 +22,7 @@ from sfi_compile.torch_private.tracing import tracing_errors
 LEAST_TOKENS = 16384  # that a row must feed. Fewer would not repay the wait for compiling.
 LEAST_WIDTH = 1024  # of a pass. A narrower one waits for the host, which a compiled call does not speed up.
 _ROTARY_NAMES = ("rotary", "rope")
-_untraceable: set[Any] = set()  # code, which then runs as it is
+_untraceable: set[Any] = set()  # kinds of region, which then run as they are
 
 
 class Fusion:
@@ -47,29 +48,32 @@ class Fusion:
         self.model = with_replaced(model, {path: _with_forward(attentions[path], forwards[path]) for path in forwards})
 
     def fused(self, function: Any) -> Callable[..., Any]:
-        code, widths = getattr(function, "__code__", None), self.widths
+        kind = type(getattr(function, "__self__", function)), getattr(function, "__code__", None)
+        widths = self.widths
 
         def run(*args: Any, **keywords: Any) -> Any:
-            if code not in _untraceable:
+            if kind not in _untraceable:
                 marked = [_with_dynamic_width(each, widths[0]) for each in args]
                 try:
-                    return outside_innermost_mode(lambda: _compiled()(function, *marked, **keywords))
+                    return outside(Reader, lambda: _compiled()(function, *marked, **keywords))
                 except tracing_errors():
-                    _untraceable.add(code)
+                    _untraceable.add(kind)
             return function(*args, **keywords)
 
         return run
 
     def _with_fused_rotary(self, forward: Any) -> Any:
-        """A copy of an attention's forward, among whose globals the rotary embedding's functions are compiled."""
+        """A copy of an attention's forward, or of its decorators, among whose globals the rotary embedding is compiled."""
         if not isinstance(forward, FunctionType):
             return forward
         names = (name for name in forward.__code__.co_names if any(each in name for each in _ROTARY_NAMES))
-        fused = {
-            name: self.fused(each) for name in names if isinstance(each := forward.__globals__.get(name), FunctionType)
-        }
-        parts = forward.__name__, forward.__defaults__, forward.__closure__
-        copy = FunctionType(forward.__code__, forward.__globals__ | fused, *parts)
+        found = {name: forward.__globals__.get(name) for name in names}
+        fused = {name: self.fused(each) for name, each in found.items() if isinstance(each, FunctionType | nn.Module)}
+        cells = forward.__closure__ or ()
+        if inner := getattr(forward, "__wrapped__", None):
+            own = CellType(self._with_fused_rotary(inner))
+            cells = tuple(own if each.cell_contents is inner else each for each in cells)
+        copy = FunctionType(forward.__code__, forward.__globals__ | fused, None, forward.__defaults__, cells)
         copy.__kwdefaults__ = forward.__kwdefaults__
         return copy
 

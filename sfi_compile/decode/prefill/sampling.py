@@ -17,6 +17,7 @@ class SampledLayers:
     def __init__(self, decoder: Decoder, config: Config, exact: bool = False) -> None:
         self._spec, self._sampler = decoder.spec, Sampler.of(config)
         self._reason = _EXACT if exact else prefill.why_dense(config, decoder.device, decoder.spec.stores[0].dtype)
+        self._has_sampled = False
         self._reasons = []  # by site
         for site in self._spec.sites:
             store = self._spec.stores[site.store]
@@ -28,16 +29,19 @@ class SampledLayers:
     def sampling(self, span: Span) -> Sampling | None:
         return Sampling(self._sampler, span, self._sites) if not self._reason and self._sites and span.sampled else None
 
-    def count(self, spans: list[Span], is_sampled: bool) -> None:
-        """Counts the passes of one prompt."""
-        products = sum(span.products for span in spans)
-        stores = [self._spec.stores[site.store] for site in self._spec.sites]
-        if self._reason or (self._sites and not is_sampled):
-            heads = sum(stores[site].heads for site in self._sites)
-            tally.count("model", self._reason or prefill.TOO_SHORT, products * heads)
-            return
-        for site, store, reason in zip(self._spec.sites, stores, self._reasons, strict=True):
-            tally.count(site.name, reason, 0 if reason else products * store.heads)
+    def count(self, prompts: list[list[Span]]) -> None:
+        """Counts each prompt's passes. A call may feed the end of a sampled prompt apart, which needs no reason."""
+        heads = [self._spec.stores[site.store].heads for site in self._spec.sites]
+        is_long = [any(span.sampled for span in spans) for spans in prompts]
+        for spans, is_sampled in zip(prompts, is_long, strict=True):
+            products = sum(span.products for span in spans)
+            if self._reason or (self._sites and not is_sampled):
+                reason = self._reason or (None if self._has_sampled else prefill.TOO_SHORT)
+                tally.count("model", reason, products * sum(heads[site] for site in self._sites))
+                continue
+            for site, count, reason in zip(self._spec.sites, heads, self._reasons, strict=True):
+                tally.count(site.name, reason, 0 if reason else products * count)
+        self._has_sampled |= any(is_long)
 
     def count_media(self) -> None:
         tally.count("model", self._reason or _WITH_MEDIA)

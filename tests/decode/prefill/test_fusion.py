@@ -1,0 +1,86 @@
+"""A long prefill compiles its small operations, once for all layers, and a short one compiles nothing."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from decoding import assert_close, random_tokens, tiny_model
+from generating import generate
+
+from sfi_compile.decode.prefill import fusion
+
+OPTIONS = {"compiler": "inductor", "preset": "dense"}
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """The text of each compiled region, which runs as it is."""
+    seen = []
+    monkeypatch.setattr(fusion, "LEAST_TOKENS", 100)
+    monkeypatch.setattr(fusion, "LEAST_WIDTH", 8)
+    monkeypatch.setattr(fusion, "lower_region", lambda graph, inputs: (seen.append(graph.code), graph)[1])
+    fusion._compiled.cache_clear()
+    yield seen
+    fusion._compiled.cache_clear()
+
+
+def check(model, length, **settings):
+    ids = random_tokens(1, length)
+    assert_close(generate(model, ids, None, 1, OPTIONS, **settings).logits[0], model(ids).logits[:, -1])
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_each_region_is_compiled_once_for_all_layers_and_widths(graphs, attention):
+    model = tiny_model("qwen3", num_hidden_layers=3)
+    model.set_attn_implementation(attention)
+    before = [dict(vars(each)) for each in model.modules()]
+    check(model, 99)
+    assert not graphs
+    check(model, 130, prefill_chunk_size=50)
+    counts = [sum(name in each for each in graphs) for name in ("rsqrt", "silu", "cat", "lerp")]
+    assert counts[:3] == [3, 1, 1] and counts[3] >= 1  # the hidden state's norm, the queries' and the keys'
+    compiled = len(graphs)
+    check(model, 117, prefill_chunk_size=70)
+    assert len(graphs) == compiled and before == [vars(each) for each in model.modules()]
+
+
+def test_a_region_that_cannot_be_traced_runs_as_it_is_and_so_does_a_model_with_hooks(graphs):
+    model = tiny_model()
+
+    class Gated(type(model.model.layers[0].mlp)):
+        def forward(self, hidden):
+            return super().forward(hidden) * (2 if hidden.isfinite().all() else 1)
+
+    for layer in model.model.layers:
+        layer.mlp.__class__ = Gated
+    ids = random_tokens(1, 120)
+    # No step is taken, which could not be compiled either.
+    assert_close(generate(model, ids, None, 1, OPTIONS).logits[0], model(ids).logits[:, -1])
+    assert graphs and not any("silu" in each for each in graphs)
+
+    model, hooked = tiny_model("qwen3"), []
+    model.model.norm.register_forward_hook(lambda module, *_: hooked.append(module))
+    graphs.clear()
+    check(model, 120)
+    assert not graphs and set(hooked) == {model.model.norm}
+
+
+def test_it_keeps_no_model_alive(graphs):
+    model = tiny_model()
+    check(model, 120)
+    weight = weakref.ref(model.model.layers[0].mlp.up_proj.weight)
+    del model
+    gc.collect()
+    assert graphs and weight() is None
+
+
+@pytest.mark.slow
+def test_inductor_rounds_a_region_as_the_model_does(monkeypatch):
+    monkeypatch.setattr(fusion, "LEAST_TOKENS", 100)
+    monkeypatch.setattr(fusion, "LEAST_WIDTH", 8)
+    model, ids = tiny_model(dtype=torch.bfloat16, num_hidden_layers=1), random_tokens(1, 120)
+    fused, plain = (generate(model, ids, None, 1, OPTIONS | {"compiler": each}) for each in ("inductor", "eager"))
+    for ours, theirs in zip(fused.cache.pools, plain.cache.pools, strict=True):
+        assert (ours != theirs).float().mean() < 0.01
+    torch.testing.assert_close(fused.logits[0], plain.logits[0], rtol=0, atol=0.05)
