@@ -13,10 +13,10 @@ _METHODS = {"default": "sampled", "fast": "sampled", "paper": "slow-fast", "dens
 _PAPER_OPTIONS = {"min_interval": 4, "trigger": "boundary", "selector": "paper", "layout": "packed"}
 # What each preset gives the options that are None.
 PRESETS: dict[str, dict[str, Any]] = {
-    "default": {"selected": 3072, "prefill_limit": 3e-5},
-    "fast": {"selected": 1536, "prefill_limit": 1e-4},
-    "paper": {"selected": 2048, "prefill_limit": 3e-5, "max_interval": 32, **_PAPER_OPTIONS},
-    "dense": {"selected": 3072, "prefill_limit": 3e-5, "max_interval": 1},
+    "default": {"selected": 3072, "prefill_limit": 5e-5},
+    "fast": {"selected": 1536, "prefill_limit": 1.5e-4},
+    "paper": {"selected": 2048, "prefill_limit": 5e-5, "max_interval": 32, **_PAPER_OPTIONS},
+    "dense": {"selected": 3072, "prefill_limit": 5e-5, "max_interval": 1},
 }
 _CHOICES = {"trigger": ("sentence_start", "boundary", "interval"), "layout": ("indexed", "packed")}
 _LEAST = {"sink": 0, "recent": 1, "selected": 0, "max_interval": 1, "min_interval": 1}

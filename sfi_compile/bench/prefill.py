@@ -85,23 +85,23 @@ def _row(job: Job, model: Any, prompt: list[int], configs: dict[str, Config]) ->
 
 
 def _attention_seconds(model: Any, prompt: list[int], config: Config) -> tuple[float, int]:
-    """The time of a prefill's attention, with the probes, the draw and the cache's writes; and its layers."""
-    loop, spans = OwnLoop(model, config.compiler), []
-    on_gpu = loop.decoder.device.type == "cuda"
+    """The time of attention with its probes, draws and writes, and its layers. The last is left out: it may do little."""
+    loop, spans = OwnLoop(model, config.compiler), list[tuple[Any, Any]]()
+    on_gpu, layers = loop.decoder.device.type == "cuda", max(len(loop.decoder.spec.sites) - 1, 1)
 
     def now() -> Any:
         return torch.cuda.current_stream().record_event(torch.cuda.Event(True)) if on_gpu else time.perf_counter()
 
-    def timed(attend: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        start, output = now(), attend(*arguments)
-        spans.append((start, now()))
+    def timed(attend: Callable[..., Tensor], site: int, *arguments: Any) -> Tensor:
+        start, output = now(), attend(site, *arguments)
+        spans.extend([(start, now())] * (site < layers))
         return output
 
     loop.around_attention = lambda attend: partial(timed, attend)
     loop.prefill([prompt], 1, config)
     timing.idle_time(loop.decoder.device)
     seconds = sum(start.elapsed_time(end) / 1000 if on_gpu else end - start for start, end in spans)
-    return seconds, len(loop.decoder.spec.sites)
+    return seconds, layers
 
 
 def _cudnn_seconds(job: Job, length: int, layers: int) -> float | None:

@@ -75,7 +75,9 @@ def test_a_users_loop_feeds_a_static_cache_in_chunks_of_any_width():
     for limit in (0, 0.1):
         compiled, cache = compile_sfi(model, **SAMPLED | {"prefill_limit": limit}), new_cache(model, "static")
         with sfi_compile.report() as report:
-            logits = torch.cat([compiled(part, past_key_values=cache).logits for part in ids.split([140, 160, 1], 1)], 1)
+            logits = torch.cat(
+                [compiled(part, past_key_values=cache).logits for part in ids.split([140, 160, 1], 1)], 1
+            )
         assert ((logits - dense).abs().max() < 1e-3) == (report.prefill_read_share == 1) == (limit == 0)
         assert report.steps == 1
 
@@ -107,7 +109,9 @@ def masks(width=200, length=260):
 @pytest.mark.parametrize("name", [name for name, *_ in masks()])
 def test_any_mask_gives_sdpas_result_and_only_causal_ones_with_padding_are_sampled(name):
     mask, is_causal = next(rest for own, *rest in masks() if own == name)
-    query, keys, values = (torch.randn(2, heads, count, 16, device=DEVICE) for heads, count in ((4, 200), (2, 260), (2, 260)))
+    query, keys, values = (
+        torch.randn(2, heads, count, 16, device=DEVICE) for heads, count in ((4, 200), (2, 260), (2, 260))
+    )
     keys, values = keys.repeat_interleave(2, 1), values.repeat_interleave(2, 1)
     values[1, 1, 50] += 1  # so they only look repeated
     call = SDPA(query, keys, values, mask)

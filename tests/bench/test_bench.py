@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from decoding import QUICK, random_tokens, tiny_model
+from prefilling import shrink_prefill
 
 from sfi_compile.bench import shapes, timing
 from sfi_compile.cli import main
@@ -188,3 +189,27 @@ def test_a_preset_that_skips_nothing_says_so_and_shows_no_fidelity(checkpoint, t
     bench(tmp_path, checkpoint, *arguments, "--policies", "default,paper")
     printed = capsys.readouterr().out
     assert "Nothing was skipped by: default." in printed and "0.0000" not in printed
+
+
+def test_prefill_is_timed_beside_dense_and_random_weights_can_be_held_to_a_share(tmp_path, capsys, monkeypatch):
+    shrink_prefill(monkeypatch, chunk=64)
+    arguments = ["--only", "prefill", "--sizes", "1x100,1x2000", "--prefill", "sampled", "--policies", "default"]
+    short, long = bench(tmp_path, "tiny", *arguments, "--layers", "2", "--prefill-share", "0.7")["prefill"]["rows"]
+    assert [each["prefill_read_share"] for each in (*short["policies"].values(), long["policies"]["dense"])] == [1] * 3
+    sampled = long["policies"]["default"]
+    assert 0.7 <= sampled["prefill_read_share"] < 0.73 and min(sampled["seconds"], sampled["attention_seconds"]) > 0
+    assert f"{sampled['prefill_read_share']:.1%}" in capsys.readouterr().out
+
+
+def test_a_presets_fidelity_includes_its_own_prefill_in_bench_and_in_eval(checkpoint, tmp_path, monkeypatch):
+    shrink_prefill(monkeypatch)
+    flags = ["--tasks", "table", "--steps", "6", "--samples", "1", "--prefill", "sampled", "--prefill-limit", "1"]
+    arguments = [*flags, "--sizes", "1x600", "--policies", "default"]
+    policies = bench(tmp_path, checkpoint, *arguments)["presets"]["rows"][0]["policies"]
+    flags += ["--context", "600", "--presets", "default", "--baselines", "paper", "--no-timing", *QUICK]
+    assert main(["eval", checkpoint, *flags, "--json", str(tmp_path / "eval.json")]) == 0
+    trials = {each["policy"]: each for each in json.loads((tmp_path / "eval.json").read_text())["trials"]}
+    assert trials["custom"]["prefill_read_share"] < trials["default"]["prefill_read_share"]
+    assert trials["paper"]["prefill_read_share"] == 1 and trials["custom"]["prefill_read_share"] < 0.95
+    assert trials["custom"]["kl"] == pytest.approx(policies["custom"]["tasks"]["table"]["kl"], rel=0.01)
+    assert trials["custom"]["kl"] != pytest.approx(trials["default"]["kl"], rel=0.01)

@@ -22,6 +22,7 @@ from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.common import overlap, ptx
 from sfi_compile.kernels.common.step import Batch, Shape
 from sfi_compile.kernels.common.view import KVView
+from sfi_compile.kernels.prefill import Chunks
 from sfi_compile.kernels.sampled import empty_sketch
 from sfi_compile.kernels.token_sampling import Cuts
 from sfi_compile.runtime import boundaries
@@ -109,6 +110,19 @@ def run_own_step(dtype, group, head_size, width, options, stored=None, page=16):
     state.close()
 
 
+def run_prefill(dtype, group, head_size, stored=None, is_varied=False):
+    """With `stored`, on a paged and scaled cache of that dtype."""
+    query = torch.zeros(1, 2048, 2 * group, head_size, dtype=dtype).transpose(1, 2)
+    keys = torch.zeros(1, 2, 4096, head_size, dtype=stored or dtype)
+    pages = keys.view(-1, 2, 16, head_size), torch.zeros(1, 256, dtype=torch.int32), torch.ones(2, 2)
+    view = KVView(pages[0], *pages) if stored else KVView(keys, keys)
+    attention = Attention(query, view, 0.1, **{"cap": 5.0, "sink_logits": query[:, :, 0, 0]} if is_varied else {})
+    kernels, chunks = load_kernels("triton"), Chunks(0, 2048, 2048, 3, 0)
+    shares = kernels.probe(attention, chunks, 4)
+    sample = kernels.draw_keys(shares, view, chunks, 4, 1e-4, torch.zeros((), dtype=torch.int64))
+    kernels.attend_chunks(attention, chunks, sample)
+
+
 def run_latent_step():
     ones, keys = torch.ones(2, dtype=torch.int32), torch.zeros(2, 1, 4096, 576, dtype=torch.bfloat16)
     attention = Attention(keys.new_zeros(2, 16, 1, 576), KVView(keys, keys[..., :512], addresses=ones.long()), 0.1)
@@ -141,6 +155,8 @@ if __name__ == "__main__":
     for case in CASES[not is_hopper :]:
         run_step(*case)
         print()
+    run_prefill(torch.bfloat16, 4, 128)
+    run_prefill(torch.float16, 7, 512, torch.float8_e5m2, is_varied=True)
     run_latent_step()
     load_kernels("triton").checksums([torch.zeros(9)])
     load_kernels("triton").waits(*[torch.zeros(2, 1, 128, dtype=torch.int64)] * 3)

@@ -31,7 +31,9 @@ def test_a_prompt_is_sampled_as_in_generate_and_logged_unless_its_logprobs_are_a
             scored = served.answer(prompt, 1, prompt_logprobs=1)
     (expected, own), (dense, _) = (generated(folder, prompt, 1, each) for each in (OPTIONS, {"preset": "dense"}))
     # A last bit can move a draw.
-    assert report.prefill_read_share == pytest.approx(own.prefill_read_share, abs=0.005) and own.prefill_read_share < 0.9
+    assert (
+        report.prefill_read_share == pytest.approx(own.prefill_read_share, abs=0.005) and own.prefill_read_share < 0.9
+    )
     assert gap(answer, expected) < 0.5 * gap(answer, dense) and gap(answer, dense) > 0.01
     assert any("SFI samples the prefill" in line for line in logged)
     shares = [float(line.rpartition(" ")[2][:-1]) for line in logged if "prefill read share" in line]

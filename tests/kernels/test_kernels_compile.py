@@ -21,6 +21,7 @@ KERNELS = {
     *("_merge", "_open_slow_fast", "_paper_normalisers", "_paper_terms", "_paper_fuse", "_paper_compete", "_bound"),
     *("_shortlist", "_choose", "_pack", "_open_sampled", "_fill_queue", "_sketch_spans", "_make_scan_query", "_scan"),
     *("_attend_sampled", "_waits", "_find_maxima", "_list_best", "_draw_token", "_checksums"),
+    *("_choose_probes", "_weigh_keys", "_check_gains", "_draw_keys", "_attend_chunks"),
 }
 
 

@@ -152,7 +152,7 @@ def test_a_head_whose_look_ups_no_probe_can_foresee_reads_more():
     chunks = Chunks(1, start, width, 1, 0)
     sample, _ = sample_of(REFERENCE, attention, chunks, 1e-4)
     copying, jumping = sample.counts[:, 0] / chunks.far(0)
-    assert copying < 0.25 and jumping > 0.9
+    assert copying < 0.4 and jumping > 0.9
     errors = (REFERENCE.attend_chunks(attention, chunks, sample) - dense_attention(attention, 1)).norm(dim=3)
     assert errors.mean() < 0.02
 

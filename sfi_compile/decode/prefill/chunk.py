@@ -14,10 +14,8 @@ from sfi_compile.decode.kv_cache.cache import Cache
 from sfi_compile.decode.kv_cache.page_table import PAGE
 from sfi_compile.decode.kv_cache.writer import Writer
 from sfi_compile.decode.prefill.log_sums import attention_with_log_sums
-from sfi_compile.kernels import is_hopper, kernels_for, why_unfit
-from sfi_compile.kernels.attention import Attention, scale_for
+from sfi_compile.kernels.attention import Attention, empty_output, scale_for
 from sfi_compile.kernels.common.view import KVView
-from sfi_compile.kernels.prefill import Chunks
 from sfi_compile.models.probe.spec import Expansion, ModelSpec, Store
 from sfi_compile.runtime.prefill import Sampler, Span
 from sfi_compile.torch_private.tensors import cudnn_attention_with_log_sums
@@ -26,7 +24,7 @@ _Pair = tuple[Tensor, Tensor]
 _MASKED_QUERIES = 1024  # at a time
 _MASK_ALIGNMENT = 16
 _LARGE = 8192  # tokens, from which on the same shapes come often enough for cuDNN
-_WIDE = 2048  # tokens, from which on our kernel fills a GPU
+_LARGE_IF_LONG = 2048  # in a long prompt, whose last pass gains more than cuDNN takes to plan it
 
 
 class Sampling(NamedTuple):
@@ -41,6 +39,7 @@ class Chunk:
     """One pass's attention, for rows that hold `start` positions. In pages, they must be the same ones."""
 
     sampling: Sampling | None = None
+    last_token_only: int | None = None  # the site whose other results nothing reads
     fused: Callable[[Callable[..., Tensor]], Callable[..., Tensor]] | None = None  # if it is worth compiling for
 
     def __init__(self, spec: ModelSpec, cache: Cache, rows: slice, start: int, is_token: Tensor) -> None:
@@ -50,7 +49,7 @@ class Chunk:
         ends = torch.tensor([start, self._stop - 1], device="cpu")
         self._oldest_seen = {store: store.oldest_seen(ends).tolist() for store in set(spec.stores)}
         if cache.page_table.is_paged:
-            self._pages = cache.page_table.entries[rows.start].to(cache.device, torch.int32)
+            self._pages = cache.page_table.entries[rows.start].int().to(cache.device, non_blocking=True)
 
     def attend(
         self,
@@ -63,27 +62,22 @@ class Chunk:
         sinks: Tensor | None,
     ) -> Tensor:
         number = self._spec.sites[site].store
-        sampling = self.sampling if self.sampling and site in self.sampling.sites else None
-        if sampling is None and not self._is_ragged_end(self._spec.stores[number], query):
+        if self.sampling is not None and site in self.sampling.sites and site != self.last_token_only:
+            self._writer.write(number, keys, values)
+            pages, row = (self._pages[None], 0) if self._cache.page_table.is_paged else (None, self._rows.start)
+            view = KVView(*self._stored[number], pages, self._cache.scales_of(number))
+            sinks = None if sinks is None else sinks.contiguous()
+            attention = Attention(query, view, scale_for(query, scale), cap=cap, sink_logits=sinks)
+            return self.sampling.sampler.attend(attention, row, self.sampling.span, self._spec.sites[site].number)
+        if site == self.last_token_only:
+            output = empty_output(query, values.shape[3]).zero_()
+            output[:, :, -1:] = self._attend_densely(site, query[:, :, -1:], keys, values, scale, cap, sinks)
+        else:
             output = self._attend_densely(site, query, keys, values, scale, cap, sinks)
-            # Until its last reader, a ring must keep what it held.
-            if site == self._spec.last_readers[number]:
-                self._writer.write(number, keys, values)
-            return output
-        self._writer.write(number, keys, values)
-        pages, row = (self._pages[None], 0) if self._cache.page_table.is_paged else (None, self._rows.start)
-        view = KVView(*self._stored[number], pages, self._cache.scales_of(number))
-        sinks = None if sinks is None else sinks.contiguous()
-        attention = Attention(query, view, scale_for(query, scale), cap=cap, sink_logits=sinks)
-        if sampling is not None:
-            return sampling.sampler.attend(attention, row, sampling.span, self._spec.sites[site].number)
-        return kernels_for(query.device).attend_chunks(attention, Chunks(row, self._start, query.shape[2], 0, 0), None)
-
-    def _is_ragged_end(self, store: Store, query: Tensor) -> bool:
-        """Whether it is a long prompt's last pass. cuDNN would plan its shape for one use, and ours is next best."""
-        is_plain = not (store.window or store.is_latent or self._cache.scales) and store.dtype.itemsize == 2
-        is_ragged = self.fused is not None and _WIDE <= query.shape[2] < _LARGE and is_hopper(query.device)
-        return is_ragged and is_plain and not why_unfit(store.dtype, max(store[1:3]), query.device)
+        # Until its last reader, a ring must keep what it held.
+        if site == self._spec.last_readers[number]:
+            self._writer.write(number, keys, values)
+        return output
 
     def _attend_densely(
         self,
@@ -109,12 +103,19 @@ class Chunk:
                 own = torch.cat([earlier[0], own[0]], 2), torch.cat([earlier[1], own[1]], 2)
             output, log_sums = self._in_moving_window(store, first, query, *own, *terms)
         else:
-            large = self.fused and _large(query, *own, True, *terms)
-            output, log_sums = large or _grouped(query, *own, None, *terms)
+            is_large = query.shape[2] >= (_LARGE_IF_LONG if self.fused else _LARGE)
+            fused = self.fused if query.shape[2] > 1 else None
+            if query.shape[2] < keys.shape[2]:
+                output, log_sums = _unmasked(query, *own, *terms)
+            else:
+                output, log_sums = (is_large and fused and _large(query, *own, True, *terms)) or _grouped(
+                    query, *own, None, *terms
+                )
             if earlier is not None:
-                before, their_log_sums = _large(query, *earlier, False, *terms) or _unmasked(query, *earlier, *terms)
-                merged = self.fused(_merged) if self.fused else _merged
-                output = merged(output, before, their_log_sums - log_sums)
+                before, their_log_sums = (is_large and _large(query, *earlier, False, *terms)) or _unmasked(
+                    query, *earlier, *terms
+                )
+                output = (fused(_merged) if fused else _merged)(output, before, their_log_sums - log_sums)
                 log_sums = log_sums if sinks is None else log_sums.logaddexp(their_log_sums)
         if sinks is not None:
             output = output * (log_sums - sinks[..., None]).sigmoid()[..., None]
@@ -170,7 +171,7 @@ def _merged(output: Tensor, other: Tensor, log_ratios: Tensor) -> Tensor:
 def _large(
     query: Tensor, keys: Tensor, values: Tensor, is_causal: bool, scale: float | None, cap: float | None
 ) -> tuple[Tensor, Tensor] | None:
-    if cap or query.shape[2] < _LARGE or len(query) != len(keys):
+    if cap or len(query) != len(keys):
         return None
     return cudnn_attention_with_log_sums(query, keys, values, is_causal, scale)
 

@@ -55,7 +55,7 @@ class Prefill:
                 self._put_cached(number, prompt, prompt.cached)
         counts = [len(prompt) - row.length for prompt, row in zip(prompts, cache.rows, strict=True)]
         self._monitor.expect(sum(counts))
-        spans = defaultdict(list)
+        spans, spared = defaultdict(list), None
         for rows, start, stops in self._groups(prompts):
             if self._monitor.is_cancelled():
                 return None
@@ -64,13 +64,14 @@ class Prefill:
             is_long = len(stops) == 1 and counts[rows.start] >= fusion.LEAST_TOKENS
             is_fused = self._compiles and is_long and stops[0] - start >= fusion.LEAST_WIDTH
             after = self._pass(prompts[rows], rows, start, stops, sampling, self._fusion if is_fused else None)
+            spared = self._fusion.last_token_only if is_fused else spared
             for number, stop in enumerate(stops, rows.start):
                 logits[number] = after[number - rows.start]
                 self._note(number, prompts[number].token_keys[:stop], densely=sampling is None)
                 spans[number].append(Span(start, stop, len(prompts[number])))
             self._monitor.advance(sum(stops) - start * len(stops), after)
         if self._layers:
-            self._layers.count(list(spans.values()))
+            self._layers.count(list(spans.values()), spared)
         return torch.stack([logits[number] for number in range(len(prompts))]) if len(logits) == len(prompts) else None
 
     def feed_with_media(self, prompts: list[Prompt], ids: Tensor, mask: Tensor, media: Mapping[str, Any]) -> Tensor:
@@ -162,7 +163,7 @@ class Prefill:
 
         def padded(parts: Any) -> Tensor:
             own = [each[start:stop] for each, stop in zip(parts, stops, strict=True)]
-            return pad_sequence(own, batch_first=True).to(device)
+            return pad_sequence(own, batch_first=True).to(device, non_blocking=True)
 
         is_embedded = prompts[0].embeddings is not None and start < len(prompts[0].embeddings)
         fed = padded(prompt.embeddings if is_embedded else prompt.ids for prompt in prompts)
@@ -171,10 +172,10 @@ class Prefill:
         chunk.sampling, chunk.fused = sampling, fused.fused if fused else None
         attend = self.around_attention(chunk.attend) if self.around_attention else chunk.attend
         if fused:
-            fused.widths[0] = fed.shape[1]
+            fused.widths[0], chunk.last_token_only = fed.shape[1], fused.last_token_only
         layers = layers_holding([state[rows] for state in cache.states], spec.cache_layers, has_history=start > 0)
         length = int(prompts[0].columns[start]) if spec.needs_length else None
-        keep, places = (each.to(device) for each in (counts - 1).unique(return_inverse=True))
+        keep, places = (each.to(device, non_blocking=True) for each in (counts - 1).unique(return_inverse=True))
         try:
             logits = decoder.logits(fed, Pass(positions, attend, layers, length), keep, fused and fused.model)
         except (AttributeError, TypeError) as error:

@@ -15,7 +15,7 @@ from sfi_compile.models.decoder import Decoder
 from sfi_compile.models.probe.reader import Reader
 from sfi_compile.torch_private.frames import compile_whole
 from sfi_compile.torch_private.modes import outside
-from sfi_compile.torch_private.modules import global_hooks, parts_of, stand_in, with_replaced
+from sfi_compile.torch_private.modules import global_hooks, parts_of, replace_child, stand_in
 from sfi_compile.torch_private.tensors import mark_dynamic
 from sfi_compile.torch_private.tracing import tracing_errors
 
@@ -29,23 +29,31 @@ class Fusion:
     """A stand-in for the model, for passes of one row."""
 
     def __init__(self, decoder: Decoder) -> None:
-        modules = dict(decoder.runner.named_modules())
-        self.model = decoder.runner
+        spec, self.model = decoder.spec, decoder.runner
         self.widths = [0]  # of the running pass. A reference to this object would keep the weights in a cycle.
-        # A hook may tell modules apart by their identity.
-        if any(global_hooks()) or any(parts_of(each)[3] or "forward" in vars(each) for each in modules.values()):
+        self.last_token_only: int | None = None  # the last site, if no other token's result is read from there on
+        # A hook may read any token's result, and tell modules apart by their identity.
+        if any(global_hooks()) or any(parts_of(each)[3] or "forward" in vars(each) for each in self.model.modules()):
             return
-        sites = [site.name for site in decoder.spec.sites if site.name in modules]
-        stateful, regions = (*sites, *decoder.spec.mixers), {}
-        for path, module in modules.items():
-            if _is_region(module) and path not in stateful and path.rpartition(".")[0] not in regions:
-                regions[path] = _with_forward(module, self.fused(module.forward))
-        model = with_replaced(decoder.runner, regions)
-        own = (path for path in sites if not any(each.startswith(f"{path}.") for each in sites))
-        rotating = functools.cache(self._with_fused_rotary)
-        attentions = {path: model.get_submodule(path) for path in own if path}
-        forwards = {path: MethodType(rotating(type(each).forward), each) for path, each in attentions.items()}
-        self.model = with_replaced(model, {path: _with_forward(attentions[path], forwards[path]) for path in forwards})
+        self._sites, self._mixers, self._forwards = {site.name for site in spec.sites}, spec.mixers, dict[type, Any]()
+        self.model = self._stand_in(self.model, "")
+        last = spec.stores[spec.sites[-1].store]
+        self.last_token_only = None if spec.mixers or last.window or last.is_latent else len(spec.sites) - 1
+
+    def _stand_in(self, module: Any, path: str) -> Any:
+        if type(module).__module__.startswith("torch.") and next(module.children(), None) is None:
+            return module
+        if path not in self._sites and path not in self._mixers and _is_region(module):
+            return _with_forward(module, self.fused(module.forward))
+        clone, children = stand_in(module, None), parts_of(module)[0]
+        for name, child in children.items():
+            if child is not None and (own := self._stand_in(child, f"{path}.{name}".lstrip("."))) is not child:
+                replace_child(clone, name, own)
+        if path not in self._sites:
+            return module if parts_of(clone)[0] is children else clone
+        if (kind := type(module)) not in self._forwards:
+            self._forwards[kind] = self._with_fused_rotary(kind.forward)
+        return _with_forward(clone, MethodType(self._forwards[kind], clone))
 
     def fused(self, function: Any) -> Callable[..., Any]:
         kind = type(getattr(function, "__self__", function)), getattr(function, "__code__", None)
@@ -80,15 +88,17 @@ class Fusion:
 
 def _is_region(module: nn.Module) -> bool:
     """Whether it is a norm that is spelled out, or a few linear layers with an activation."""
-    weights, children = [*module.parameters(recurse=False)], [*module.children()]
-    if type(module).__module__.startswith("torch.") or any(
-        type(each) is not nn.Parameter for each in module.parameters()
-    ):
+    children, weights = parts_of(module)[:2]
+    if type(module).__module__.startswith("torch."):
         return False
     if not children:
-        return bool(weights) and all(each.dim() == 1 for each in weights)
-    is_linear = [type(each) is nn.Linear for each in children if next(each.parameters(), None) is not None]
-    return not weights and len(is_linear) > 1 and all(is_linear)
+        return bool(weights) and all(type(each) is nn.Parameter and each.dim() == 1 for each in weights.values())
+    holders = [each for each in children.values() if each is not None and any(parts_of(each)[:2])]
+    return (
+        not weights
+        and len(holders) > 1
+        and all(type(each) is nn.Linear and type(each.weight) is nn.Parameter for each in holders)
+    )
 
 
 def _with_forward(module: nn.Module, forward: Callable[..., Any]) -> nn.Module:

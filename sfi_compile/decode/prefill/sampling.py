@@ -29,9 +29,11 @@ class SampledLayers:
     def sampling(self, span: Span) -> Sampling | None:
         return Sampling(self._sampler, span, self._sites) if not self._reason and self._sites and span.sampled else None
 
-    def count(self, prompts: list[list[Span]]) -> None:
+    def count(self, prompts: list[list[Span]], left_out: int | None) -> None:
         """Counts each prompt's passes. A call may feed the end of a sampled prompt apart, which needs no reason."""
         heads = [self._spec.stores[site.store].heads for site in self._spec.sites]
+        if left_out is not None:  # a site that has attended for the last token alone
+            heads[left_out] = 0
         is_long = [any(span.sampled for span in spans) for spans in prompts]
         for spans, is_sampled in zip(prompts, is_long, strict=True):
             products = sum(span.products for span in spans)

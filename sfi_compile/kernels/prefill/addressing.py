@@ -1,12 +1,13 @@
 """How prefill's kernels reach keys by slot, which spares attention's loop the page table, and their shared terms."""
 
+import torch
 import triton
 import triton.language as tl
 
 from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.attention.softmax import Query, capped
 from sfi_compile.kernels.common.addressing import Cache, tile_side
-from sfi_compile.kernels.common.ptx import LN_2, LOG2_E, widened
+from sfi_compile.kernels.common.ptx import LOG2_E, widened
 from sfi_compile.kernels.prefill import constants
 
 _GOLDEN = tl.constexpr(constants.GOLDEN)
@@ -15,7 +16,8 @@ _GOLDEN = tl.constexpr(constants.GOLDEN)
 def widening(attention: Attention) -> int:
     """How many times the bytes of 128 16-bit elements a head takes in a tile. Wider heads get smaller tiles."""
     widest = tile_side(max(attention.query.shape[3], attention.view.values.shape[3]))
-    return max(1, widest * attention.query.element_size() // 256)
+    # AMD's cards have less shared memory.
+    return max(1, widest * attention.query.element_size() // (128 if torch.version.hip else 256))
 
 
 @triton.jit
@@ -58,13 +60,13 @@ def _read(lines: tl.tensor, element: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.co
 
 
 @triton.jit
-def logits_of(query: Query, left: tl.tensor, right: tl.tensor, unit: tl.tensor) -> tl.tensor:
+def logits_of(query: Query, left: tl.tensor, right: tl.tensor, unit: tl.tensor, TIMES: tl.constexpr = 1) -> tl.tensor:
     """The logits to base 2, of queries and keys in either order."""
     products = tl.dot(left, tl.trans(right), input_precision="ieee")
     if query.cap is None:
-        return products * (query.scale * unit * LOG2_E)
+        return products * (query.scale * unit * (LOG2_E * TIMES))
     else:
-        return capped(query, products * (query.scale * unit)) / LN_2
+        return capped(query, products * (query.scale * unit)) * (LOG2_E * TIMES)
 
 
 @triton.jit

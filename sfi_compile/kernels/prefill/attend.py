@@ -1,4 +1,8 @@
-"""Causal attention of many queries, over their chunk's near keys and its sample of the far ones."""
+"""Causal attention of many queries, over their chunk's near keys and its sample of the far ones.
+
+A first launch fixes each query's top after its nearest keys, which spares the running maximum and the scaling of the
+sums. The rare tile in which a far logit is high enough to overflow is done again by a second, with the usual softmax.
+"""
 
 from typing import NamedTuple
 
@@ -11,13 +15,16 @@ from sfi_compile.kernels import absent
 from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention, output_of
 from sfi_compile.kernels.attention.softmax import Query, load_query, query_of
 from sfi_compile.kernels.common.addressing import Cache, cache_of, open_head, units_of
+from sfi_compile.kernels.common.overlap import can_overlap
 from sfi_compile.kernels.common.ptx import LOG2_E
 from sfi_compile.kernels.prefill import Chunks, Sample, constants
 from sfi_compile.kernels.prefill.addressing import logits_of, read_keys, read_values, slots_of, widening
 
 _LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
+# As timed on an H100 for heads of 128 16-bit elements. Two programs then fit on a multiprocessor, and take turns.
+_TILE_QUERIES, _TILE_KEYS, _HOPPER_REGISTERS = 128, 64, 128
+# To base 2: how far a fixed top is above a query's nearest logits. A sum past the second number may have overflowed.
 _MARGIN, _OVERFLOW = tl.constexpr(50.0), tl.constexpr(2.0**90)
-ATTEND = dict(BLOCK_M=128, BLOCK_N=64, num_warps=8, num_stages=3, STAGES=5, FIXED=True, SKEWED=True)
 
 
 class Output(NamedTuple):
@@ -39,56 +46,6 @@ def _absorb(softmax: tl.tuple, logits: tl.tensor, v: tl.tensor, FIXED: tl.conste
 
 
 @triton.jit
-def _tile_slots(cache: Cache, origin: tl.tuple, drawn: tl.tensor, first: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
-    places = first + tl.arange(0, BLOCK_N)
-    return slots_of(cache, origin, places) if drawn is None else tl.load(drawn + places)
-
-
-@triton.jit
-def _unmasked(
-    query: Query,
-    cache: Cache,
-    origin: tl.tuple,
-    q: tl.tensor,
-    softmax: tl.tuple,
-    drawn: tl.tensor,
-    log_weights: tl.tensor,
-    begin: tl.tensor,
-    end: tl.tensor,
-    BLOCK_N: tl.constexpr,
-    STAGES: tl.constexpr,
-    FIXED: tl.constexpr,
-    SKEWED: tl.constexpr,
-) -> tl.tuple:
-    """The softmax after whole tiles of positions, or of the `drawn` slots."""
-    unit = units_of(cache, origin)[0]
-    if FIXED and SKEWED:
-        top, total, weighted = softmax
-        weights = tl.zeros([q.shape[0], BLOCK_N], tl.float32)
-        for first in tl.range(begin, end, BLOCK_N, num_stages=STAGES):
-            k = read_keys(cache, origin, _tile_slots(cache, origin, drawn, first, BLOCK_N), q.dtype)
-            v = read_values(cache, origin, _tile_slots(cache, origin, drawn, tl.maximum(first - BLOCK_N, begin), BLOCK_N), q.dtype)
-            logits = logits_of(query, q, k, unit)
-            weighted = tl.dot(weights.to(v.dtype), v, weighted, input_precision="ieee")
-            if drawn is not None:
-                logits += tl.load(log_weights + first + tl.arange(0, BLOCK_N))[None, :]
-            weights = tl.exp2(logits - top[:, None])
-            total += tl.sum(weights, 1)
-        last = begin + (end - begin - 1) // BLOCK_N * BLOCK_N
-        v = read_values(cache, origin, _tile_slots(cache, origin, drawn, last, BLOCK_N), q.dtype)
-        weighted = tl.dot(weights.to(v.dtype), v, weighted, input_precision="ieee")
-        softmax = top, total, weighted
-    else:
-        for first in tl.range(begin, end, BLOCK_N, num_stages=STAGES):
-            slots = _tile_slots(cache, origin, drawn, first, BLOCK_N)
-            logits = logits_of(query, q, read_keys(cache, origin, slots, q.dtype), unit)
-            if drawn is not None:
-                logits += tl.load(log_weights + first + tl.arange(0, BLOCK_N))[None, :]
-            softmax = _absorb(softmax, logits, read_values(cache, origin, slots, q.dtype), FIXED)
-    return softmax
-
-
-@triton.jit
 def _sweep(
     query: Query,
     cache: Cache,
@@ -97,11 +54,13 @@ def _sweep(
     q: tl.tensor,
     bounds: tl.tuple,
     BLOCK_N: tl.constexpr,
-    STAGES: tl.constexpr,
+    AHEAD: tl.constexpr,
     FIXED: tl.constexpr,
-    SKEWED: tl.constexpr,
 ) -> tl.tuple:
-    NEAR_STAGES: tl.constexpr = STAGES if cache.pages is not None else (STAGES + 1) // 2
+    """The softmax over the tiles that need a mask, the other near ones, and the drawn ones.
+
+    No loop may be entered with nothing to do. For that path, ptxas would wait after every matrix instruction.
+    """
     line, count, near, first_query, stop = bounds
     tile, unit = tl.arange(0, BLOCK_N), units_of(cache, origin)[0]
     top, total = tl.full([q.shape[0]], _LOWEST_LOGIT, tl.float32), tl.zeros([q.shape[0]], tl.float32)
@@ -111,16 +70,24 @@ def _sweep(
     for first in tl.range(diagonal, stop, BLOCK_N, num_stages=1):
         slots = slots_of(cache, origin, tl.minimum(first + tile, stop - 1))
         logits = logits_of(query, q, read_keys(cache, origin, slots, q.dtype), unit)
-        is_seen = first + tile[None, :] <= first_query + tl.arange(0, q.shape[0])[:, None]
-        softmax = _absorb(
-            softmax, tl.where(is_seen, logits, -float("inf")), read_values(cache, origin, slots, q.dtype), False
+        logits = tl.where(
+            first + tile[None, :] <= first_query + tl.arange(0, q.shape[0])[:, None], logits, -float("inf")
         )
+        softmax = _absorb(softmax, logits, read_values(cache, origin, slots, q.dtype), False)
     if FIXED:
         softmax = softmax[0] + _MARGIN, softmax[1] * 2.0**-_MARGIN, softmax[2] * 2.0**-_MARGIN
+    # A load whose address is itself loaded takes twice the stages.
     if diagonal > near:
-        softmax = _unmasked(query, cache, origin, q, softmax, None, None, near, diagonal, BLOCK_N, NEAR_STAGES, FIXED, SKEWED)
+        for first in tl.range(near, diagonal, BLOCK_N, num_stages=1 + AHEAD * (1 if cache.pages is None else 2)):
+            slots = slots_of(cache, origin, first + tile)
+            logits = logits_of(query, q, read_keys(cache, origin, slots, q.dtype), unit)
+            softmax = _absorb(softmax, logits, read_values(cache, origin, slots, q.dtype), FIXED)
     if sample.slots is not None and count > 0:
-        softmax = _unmasked(query, cache, origin, q, softmax, sample.slots + line, sample.log_weights + line, 0, count, BLOCK_N, STAGES, FIXED, SKEWED)
+        for first in tl.range(0, count, BLOCK_N, num_stages=1 + AHEAD * 2):
+            slots = tl.load(sample.slots + line + first + tile)
+            logits = logits_of(query, q, read_keys(cache, origin, slots, q.dtype), unit)
+            logits += tl.load(sample.log_weights + line + first + tile)[None, :]
+            softmax = _absorb(softmax, logits, read_values(cache, origin, slots, q.dtype), FIXED)
     return softmax
 
 
@@ -142,9 +109,8 @@ def _attend_chunks(
     NEAR: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    STAGES: tl.constexpr,
+    AHEAD: tl.constexpr,
     FIXED: tl.constexpr,
-    SKEWED: tl.constexpr,
 ) -> None:
     """The longest programs start first: those of the dense chunks, and then by `order`."""
     flag = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
@@ -166,7 +132,7 @@ def _attend_chunks(
     tokens, origin = first + tl.arange(0, BLOCK_M), open_head(cache, row, head)
     q = load_query(query, cache, origin[3], member, tokens, tokens < width)
     bounds = own.to(tl.int64) * room, count, near, start + first, start + tl.minimum(first + BLOCK_M, width)
-    top, total, weighted = _sweep(query, cache, sample, origin, q, bounds, BLOCK_N, STAGES, FIXED, SKEWED)
+    top, total, weighted = _sweep(query, cache, sample, origin, q, bounds, BLOCK_N, AHEAD, FIXED)
     if FIXED:
         tl.store(unfinished + flag, tl.max(tl.where(total < _OVERFLOW, 0, 1)))
     if sinks is not None:
@@ -181,15 +147,17 @@ def _attend_chunks(
 def attend_chunks(attention: Attention, chunks: Chunks, sample: Sample | None) -> Tensor:
     cache, output, wide = cache_of(attention.view), output_of(attention), widening(attention)
     order = None if sample is None else sample.counts.flatten().argsort(descending=True)
-    own = ATTEND | dict(BLOCK_M=min(ATTEND["BLOCK_M"] // wide, constants.CHUNK), BLOCK_N=ATTEND["BLOCK_N"] // wide)
-    grid = constants.CHUNK // own["BLOCK_M"] * attention.group, chunks.total * cache.H.value
-    fixes = own.pop("FIXED") and attention.query.dtype != torch.float16
-    unfinished = output.new_empty(grid, dtype=torch.int32) if fixes else None
-    for is_fixed in (True, False) if fixes else (False,):
+    lines, is_narrow = min(_TILE_QUERIES // wide, constants.CHUNK), max(cache.BLOCK_D.value, cache.BLOCK_E.value) <= 64
+    grid = constants.CHUNK // lines * attention.group, chunks.total * cache.H.value
+    registers = {"maxnreg": _HOPPER_REGISTERS} if wide == 1 and can_overlap(output.device) else {}
+    # Weights under a fixed top need float32's range.
+    unfinished = None if output.dtype == torch.float16 else output.new_empty(grid, dtype=torch.int32)
+    for is_fixed in (False,) if unfinished is None else (True, False):
         _attend_chunks[grid](
             query_of(attention), cache, sample or absent(Sample), Output(output, *output.stride()[1:3]),
             attention.sink_logits, order, unfinished, chunks.room if sample else 0,
             row=chunks.row, start=chunks.start, width=chunks.width, sampled=chunks.sampled,
-            CHUNK=constants.CHUNK, NEAR=constants.NEAR, FIXED=is_fixed, **own,
+            CHUNK=constants.CHUNK, NEAR=constants.NEAR, BLOCK_M=lines, BLOCK_N=max(_TILE_KEYS // wide, 16),
+            AHEAD=2 if is_narrow and output.itemsize == 2 else 1, FIXED=is_fixed, num_warps=8 if wide == 1 else 4, **registers,
         )  # fmt: skip
     return output

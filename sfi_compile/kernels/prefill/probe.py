@@ -17,13 +17,13 @@ from sfi_compile.kernels.prefill.addressing import golden, hashed, logits_of, re
 
 _LOWEST_LOGIT, _RUN = tl.constexpr(LOWEST_LOGIT), tl.constexpr(constants.RUN)
 _EXACT_FIRST, _THINNING_BITS = tl.constexpr(constants.EXACT_FIRST), tl.constexpr(constants.THINNING_BITS)
-PROBE = dict(BLOCK_R=64, BLOCK_N=128, num_warps=4, num_stages=3)
-WEIGH = dict(BLOCK_R=128, BLOCK_N=128, num_warps=4, num_stages=2, TOGETHER=8, LARGEST=True)
+# As timed on an H100 for heads of 128 16-bit elements.
+_CHOOSING_TILE, _WEIGHING_TILE, _CHUNKS_A_PROGRAM = 64, 128, 8
 
 
 class Probes(NamedTuple):
     queries: tl.tensor  # [H, sampled, 2, LINES, BLOCK_D]
-    log_sums: Tensor  # [H, sampled, 2, LINES], to base 2
+    log_sums: Tensor  # [H, sampled, 2, LINES]: of the denominators' squares, to base 2
     LINES: tl.constexpr  # of a half, padded to whole tiles
     RUNS: tl.constexpr  # of a half, for each query head
     CHUNK: tl.constexpr
@@ -63,7 +63,7 @@ def _choose_probes(
     thinned = tl.maximum(far - _EXACT_FIRST, 0) >> _THINNING_BITS
     for first in range(0, thinned, BLOCK_N):
         numbers = tl.minimum(first + tile, thinned - 1)
-        positions = _EXACT_FIRST + (numbers << _THINNING_BITS) + (golden(numbers) >> 1 >> 31 - _THINNING_BITS).to(tl.int32)
+        positions = _EXACT_FIRST + (numbers << _THINNING_BITS) + (golden(numbers) >> 32 - _THINNING_BITS).to(tl.int32)
         logits = logits_of(query, q, read_keys(cache, origin, slots_of(cache, origin, positions), q.dtype), unit)
         top, total = _add_to_sum(top, total, logits + tl.where(first + tile < thinned, 0.0, -float("inf"))[None, :])
     top += _THINNING_BITS
@@ -78,7 +78,7 @@ def _choose_probes(
         top, total = _add_to_sum(top, total, sink[:, None])
 
     lines += (head * tl.num_programs(1) + chunk) * 2 * probes.LINES
-    tl.store(probes.log_sums + lines, tl.where(live, top + tl.log2(total), float("inf")))
+    tl.store(probes.log_sums + lines, tl.where(live, 2 * (top + tl.log2(total)), float("inf")))
     tl.store(probes.queries + lines[:, None] * cache.BLOCK_D + tl.arange(0, cache.BLOCK_D)[None, :], q)
 
 
@@ -94,7 +94,6 @@ def _weigh_keys(
     sampled: tl.tensor,
     sink: tl.tensor,
     TOGETHER: tl.constexpr,
-    LARGEST: tl.constexpr,
     BLOCK_R: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
@@ -115,38 +114,33 @@ def _weigh_keys(
         for line in range(0, probes.LINES, BLOCK_R):
             lines = own * probes.LINES + line + tl.arange(0, BLOCK_R)
             q = tl.load(probes.queries + lines[:, None] * cache.BLOCK_D + tl.arange(0, cache.BLOCK_D)[None, :])
-            logits = logits_of(query, k, q, unit) - tl.load(probes.log_sums + lines)[None, :]
-            if LARGEST:
-                total = tl.maximum(total, tl.exp2(tl.minimum(tl.max(logits, 1), 0.0)))
-            else:
-                each = tl.exp2(tl.minimum(logits, 0.0))
-                total += tl.sum(each * each, 1)
-        if not LARGEST:
-            total = tl.sqrt(total)
+            total += tl.sum(tl.exp2(logits_of(query, k, q, unit, 2) - tl.load(probes.log_sums + lines)[None, :]), 1)
         is_far = (positions >= sink) & (positions < start + half // 2 * probes.CHUNK - probes.NEAR)
-        total = tl.where(is_far, total * (probes.RUNS * query.G) ** -0.5, 0.0)
+        total = tl.where(is_far, tl.sqrt(tl.minimum(total, 1.0) / (probes.RUNS * query.G)), 0.0)
         tl.store(shares + own.to(tl.int64) * room + positions, total, positions < room)
 
 
 def probe(attention: Attention, chunks: Chunks, sink: int) -> Tensor:
     query, cache, wide = query_of(attention), cache_of(attention.view), widening(attention)
     heads, runs, like = cache.H.value, constants.CHUNK // (2 * constants.RUN), attention.query
-    tile = min(tile_side(runs * attention.group), WEIGH["BLOCK_R"] // wide)
+    tile = min(tile_side(runs * attention.group), max(_WEIGHING_TILE // wide, 16))
     lines = round_up(runs * attention.group, tile)
     probes = Probes(
         like.new_empty(heads, chunks.sampled, 2, lines, cache.BLOCK_D.value),
         like.new_empty(heads, chunks.sampled, 2, lines, dtype=torch.float32),
         *map(tl.constexpr, (lines, runs, constants.CHUNK, constants.NEAR)),
     )
-    own = PROBE | dict(BLOCK_R=min(tile, PROBE["BLOCK_R"]), BLOCK_N=PROBE["BLOCK_N"] // wide)
-    _choose_probes[(2 * lines // own["BLOCK_R"], chunks.sampled, heads)](
+    side = max(_CHOOSING_TILE // wide, 16)
+    _choose_probes[(2 * lines // min(tile, side), chunks.sampled, heads)](
         query, cache, probes, attention.sink_logits,
-        row=chunks.row, start=chunks.start, width=chunks.width, layer=chunks.layer, **own,
+        row=chunks.row, start=chunks.start, width=chunks.width, layer=chunks.layer,
+        BLOCK_R=min(tile, side), BLOCK_N=side, num_warps=4, num_stages=2 if torch.version.hip else 3,
     )  # fmt: skip
     shares = like.new_empty(heads, chunks.sampled, 2, chunks.room, dtype=torch.bfloat16)
-    own = WEIGH | dict(BLOCK_R=tile, BLOCK_N=WEIGH["BLOCK_N"] // wide)
-    _weigh_keys[(triton.cdiv(chunks.room, own["BLOCK_N"]), triton.cdiv(chunks.sampled, own["TOGETHER"]), heads)](
+    side = max(_WEIGHING_TILE // wide, 16)
+    _weigh_keys[(triton.cdiv(chunks.room, side), triton.cdiv(chunks.sampled, _CHUNKS_A_PROGRAM), heads)](
         query, cache, probes, shares, chunks.room,
-        row=chunks.row, start=chunks.start, sampled=chunks.sampled, sink=sink, **own,
+        row=chunks.row, start=chunks.start, sampled=chunks.sampled, sink=sink,
+        TOGETHER=_CHUNKS_A_PROGRAM, BLOCK_R=tile, BLOCK_N=side, num_warps=8 if wide == 1 else 4, num_stages=2,
     )  # fmt: skip
     return shares

@@ -31,7 +31,9 @@ def probe(attention: Attention, chunks: Chunks, sink: int) -> Tensor:
         logits.masked_fill_(seen > chunks.start + tokens[..., None], -torch.inf)
         log_sums = with_sinks(attention, (logits + _log_counts(seen, far)).logsumexp(3, keepdim=True))
         by_half = (logits[..., sink:far] - log_sums).unflatten(2, (-1, 2)).flatten(1, 2)
-        shares[:, chunk, :, sink:far] = by_half.amax(1).clamp_(max=0).exp_() * by_half.shape[1] ** -0.5
+        # A denominator that has missed a peak can be far too small.
+        squares = by_half.mul_(2).exp_().sum(1).clamp_(max=1)
+        shares[:, chunk, :, sink:far] = (squares / by_half.shape[1]).sqrt_()
     return shares
 
 

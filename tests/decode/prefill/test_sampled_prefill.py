@@ -62,7 +62,9 @@ def test_a_long_turn_after_a_cached_prefix_is_sampled_and_a_short_one_is_not():
     whole, report, _ = first_logits(model, ids, SAMPLED | {"prefill_limit": 0}, cache=copy.copy(cache))
     assert_close(whole, dense)
     sampled, report, _ = first_logits(model, ids, SAMPLED, cache=copy.copy(cache))
-    assert report.prefill_read_share < 0.8 and 0.01 < gap(sampled, dense) < 0.5 * gap(dense, model(ids[:, 203:]).logits[:, -1])
+    assert report.prefill_read_share < 0.8 and 0.01 < gap(sampled, dense) < 0.5 * gap(
+        dense, model(ids[:, 203:]).logits[:, -1]
+    )
     short, report, _ = first_logits(model, ids[:, :240], SAMPLED, cache=cache)
     assert report.dense_prefill == {"model": prefill.TOO_SHORT} and report.prefill_read_share == 1
     assert_close(short, model(ids[:, :240]).logits[:, -1])
@@ -134,7 +136,9 @@ def test_full_size_spans_leave_a_prompts_start_and_end_dense():
         assert 256 <= length - Span(0, length, length).sampled.stop * 512 < 768
 
 
-@pytest.mark.parametrize("options", [{"prefill": "sparse"}, {"prefill_limit": -1}, {"preset": "paper", "prefill": "sampled"}])
+@pytest.mark.parametrize(
+    "options", [{"prefill": "sparse"}, {"prefill_limit": -1}, {"preset": "paper", "prefill": "sampled"}]
+)
 def test_bad_options_are_refused(options):
     with pytest.raises(ValueError, match="prefill"):
         sfi_compile.Config(**options)
