@@ -10,6 +10,7 @@ from sfi_compile import Config, PaperSelector
 METHODS = {"default": "sampled", "fast": "sampled", "paper": "slow-fast", "dense": "dense"}
 SHARED = {"sink": 0, "recent": 9, "selected": 9, "tolerance": 0, "max_interval": 32, "boundary_ids": [1]}
 SHARED |= {"tokenizer": "a/name", "dense_layers": [0], "compiler": "eager", "strict": True}
+SHARED |= {"prefill": "dense", "prefill_limit": 0.001}
 PAPER_ONLY = {"min_interval": 4, "trigger": "boundary", "selector": "paper", "layout": "indexed"}
 
 

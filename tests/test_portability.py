@@ -51,7 +51,7 @@ def test_prefill_with_heads_of_100(has_kernel, monkeypatch):
 @pytest.mark.parametrize("size", [20, 100, 300])
 def test_log_sums_at_any_head_size(size, dtype):
     query, keys, values = (random(2, 3, 33, size, dtype=dtype) for _ in "qkv")
-    output, sums = log_sums.attention_with_log_sums(query, keys, values, True, None, True)
+    output, sums = log_sums.attention_with_log_sums(query, keys, values, True, None)
     scores = query.double() @ keys.double().mT / size**0.5 + torch.ones(33, 33, device=DEVICE).tril().log()
     tolerance = {"rtol": 0, "atol": max(1e-4, 4 * torch.finfo(dtype).eps)}
     torch.testing.assert_close(output.double(), scores.softmax(3) @ values.double(), **tolerance)

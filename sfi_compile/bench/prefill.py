@@ -85,7 +85,7 @@ def _row(job: Job, model: Any, prompt: list[int], configs: dict[str, Config]) ->
 
 
 def _attention_seconds(model: Any, prompt: list[int], config: Config) -> tuple[float, int]:
-    """The time of attention with its probes, draws and writes, and its layers. The last is left out: it may do little."""
+    """The time of attention with its probes, draws and writes, and the layers: all but the last, which does less."""
     loop, spans = OwnLoop(model, config.compiler), list[tuple[Any, Any]]()
     on_gpu, layers = loop.decoder.device.type == "cuda", max(len(loop.decoder.spec.sites) - 1, 1)
 

@@ -61,20 +61,20 @@ class Comparison:
         # By batch, then by policy: its records, and those of any baselines that follow it.
         runs: list[list[list[list[Record]]]] = [[[] for _ in policies] for _ in group.batches]
         work = list(zip(group.batches, scorers, runs, strict=True))
-        for prefill in dict.fromkeys(policy.prefill for policy in policies):
-            wanted = [each for each in work if prefill != Prefill(is_rechunked=True) or self._has_floor(each[0])]
-            for reader, share, (batch, scorer, own) in self._prefilled(group, prefill, wanted):
-                for number, policy in enumerate(policies):
-                    if policy.prefill == prefill:
-                        own[number].append(self._score(reader, policy, batch, scorer, share))
-                        advance(len(batch.cases) / (len(policies) - (not self._has_floor(batch))))
-                del reader
-        # These are sized by what our policies have read, and their prefill is dense.
+        # A baseline is sized by what our policy has read, and its own prefill is dense.
         has_baselines = not {"paper", "window"}.isdisjoint(self._baselines)
-        for reader, _, (batch, scorer, own) in self._prefilled(group, Prefill(), work if has_baselines else []):
-            for policy, records in zip(self._policies, own, strict=True):
-                if policy in self._matched:
-                    records += self._score_baselines(reader, policy, batch, scorer, records[0])
+        followed = [number for number, each in enumerate(self._policies) if has_baselines and each in self._matched]
+        prefills = list(dict.fromkeys(policy.prefill for policy in policies))
+        for prefill in prefills + [Prefill()] * any(policies[number].prefill.sampling for number in followed):
+            wanted = [each for each in work if not prefill.is_rechunked or self._has_floor(each[0])]
+            for reader, share, (batch, scorer, own) in self._prefilled(group, prefill, wanted):
+                for number, (policy, records) in enumerate(zip(policies, own, strict=True)):
+                    if policy.prefill == prefill and not records:
+                        records.append(self._score(reader, policy, batch, scorer, share))
+                        advance(len(batch.cases) / (len(policies) - (not self._has_floor(batch))))
+                    if number in followed and len(records) == 1 and prefill == Prefill():
+                        records += self._score_baselines(reader, self._policies[number], batch, scorer, records[0])
+                del reader
         by_trial = (records for own in runs for records in zip(*itertools.chain(*own), strict=True))
         return [record for records in by_trial for record in _paired(records)]
 

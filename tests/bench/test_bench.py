@@ -210,6 +210,6 @@ def test_a_presets_fidelity_includes_its_own_prefill_in_bench_and_in_eval(checkp
     assert main(["eval", checkpoint, *flags, "--json", str(tmp_path / "eval.json")]) == 0
     trials = {each["policy"]: each for each in json.loads((tmp_path / "eval.json").read_text())["trials"]}
     assert trials["custom"]["prefill_read_share"] < trials["default"]["prefill_read_share"]
-    assert trials["paper"]["prefill_read_share"] == 1 and trials["custom"]["prefill_read_share"] < 0.95
+    assert trials["paper, equal read"]["prefill_read_share"] == 1 and trials["custom"]["prefill_read_share"] < 0.95
     assert trials["custom"]["kl"] == pytest.approx(policies["custom"]["tasks"]["table"]["kl"], rel=0.01)
     assert trials["custom"]["kl"] != pytest.approx(trials["default"]["kl"], rel=0.01)

@@ -51,9 +51,9 @@ def test_a_planted_bad_policy_turns_the_verdict_and_the_exit_status(tmp_path, ca
 def test_each_preset_gets_its_error_beside_the_yardsticks_and_its_costs(checkpoint, tmp_path, capsys):
     _, results = evaluate(checkpoint, tmp_path, f"{SMALL} --presets default,fast,paper --batch 2")
     timing, rows = results["timing"], results["verdict"]["policies"]
-    assert [row["policy"] for row in timing["policies"]] == ["dense", "default", "paper"]  # fast is default here
+    assert [row["policy"] for row in timing["policies"]] == ["dense", "default", "fast", "paper"]
     assert (timing["batch"], timing["contexts"][0], timing["baseline"]) == (2, 400, "tuned dense")
-    dense, default, _ = timing["policies"]
+    dense, default, *_ = timing["policies"]
     assert 2 * 2 * 2 * 32 * 4 * 400 <= dense["cache_bytes"] < default["cache_bytes"]
     means = {row["policy"]: row["kl"]["mean"] for row in results["summary"]}
     printed = capsys.readouterr().out

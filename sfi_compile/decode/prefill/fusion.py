@@ -35,7 +35,10 @@ class Fusion:
         # A hook may read any token's result, and tell modules apart by their identity.
         if any(global_hooks()) or any(parts_of(each)[3] or "forward" in vars(each) for each in self.model.modules()):
             return
-        self._sites, self._mixers, self._forwards = {site.name for site in spec.sites}, spec.mixers, dict[type, Any]()
+        self._sites, self._forwards = {site.name for site in spec.sites}, dict[type, Any]()
+        # These reach the cache, so they are no regions, however simple they look.
+        paths = [each.split(".") for each in (*self._sites, *spec.mixers)]
+        self._stateful = {".".join(parts[:count]) for parts in paths for count in range(len(parts) + 1)}
         self.model = self._stand_in(self.model, "")
         last = spec.stores[spec.sites[-1].store]
         self.last_token_only = None if spec.mixers or last.window or last.is_latent else len(spec.sites) - 1
@@ -43,7 +46,7 @@ class Fusion:
     def _stand_in(self, module: Any, path: str) -> Any:
         if type(module).__module__.startswith("torch.") and next(module.children(), None) is None:
             return module
-        if path not in self._sites and path not in self._mixers and _is_region(module):
+        if path not in self._stateful and _is_region(module):
             return _with_forward(module, self.fused(module.forward))
         clone, children = stand_in(module, None), parts_of(module)[0]
         for name, child in children.items():
@@ -71,7 +74,7 @@ class Fusion:
         return run
 
     def _with_fused_rotary(self, forward: Any) -> Any:
-        """A copy of an attention's forward, or of its decorators, among whose globals the rotary embedding is compiled."""
+        """A copy of an attention's forward and its decorators, whose globals hold a compiled rotary embedding."""
         if not isinstance(forward, FunctionType):
             return forward
         names = (name for name in forward.__code__.co_names if any(each in name for each in _ROTARY_NAMES))

@@ -158,6 +158,7 @@ def attend_chunks(attention: Attention, chunks: Chunks, sample: Sample | None) -
             attention.sink_logits, order, unfinished, chunks.room if sample else 0,
             row=chunks.row, start=chunks.start, width=chunks.width, sampled=chunks.sampled,
             CHUNK=constants.CHUNK, NEAR=constants.NEAR, BLOCK_M=lines, BLOCK_N=max(_TILE_KEYS // wide, 16),
-            AHEAD=2 if is_narrow and output.itemsize == 2 else 1, FIXED=is_fixed, num_warps=8 if wide == 1 else 4, **registers,
+            AHEAD=2 if is_narrow and output.itemsize == 2 else 1,
+            FIXED=is_fixed, num_warps=8 if wide == 1 else 4, **registers,
         )  # fmt: skip
     return output

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from sfi_compile.config import Config
+from sfi_compile.kernels.prefill import constants
 from sfi_compile.runtime import prefill
 from sfi_compile.runtime.notices import LEFT_DENSE, notices_for
 from sfi_compile.runtime.prefill import tally
@@ -42,12 +43,14 @@ class _Sampling(TorchFunctionMode):
 
 def run_prefill(model: Any, config: Config, tokens: Tensor, keywords: Mapping[str, Any], run: Callable[[], Any]) -> Any:
     """Does `run`, which feeds the model those `tokens` with those `keywords`, and samples it where that gains."""
-    cache = keywords.get("past_key_values")
+    cache: Any = keywords.get("past_key_values")
     reason = prefill.why_dense(config, model.device, model.dtype)
     if not reason and keywords.get("output_hidden_states"):
         reason = prefill.WANTS_EVERY_POSITION
     if not reason:
-        held = 0 if cache is None else int(cache.get_seq_length())
+        # Reading a cache's length may wait for the GPU.
+        is_wide = tokens.shape[1] > constants.CHUNK and hasattr(cache, "get_seq_length")
+        held = int(cache.get_seq_length()) if is_wide else 0
         length = held + tokens.shape[1]
         reason = None if prefill.Span(held, length, length).sampled else prefill.TOO_SHORT
     if reason:

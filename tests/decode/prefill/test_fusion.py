@@ -6,9 +6,11 @@ import weakref
 import pytest
 import torch
 from decoding import assert_close, random_tokens, tiny_model
+from families import Family
 from generating import generate
 
 from sfi_compile.decode.prefill import fusion
+from sfi_compile.decode.prefill.chunk import Chunk
 
 OPTIONS = {"compiler": "inductor", "preset": "dense"}
 
@@ -27,7 +29,7 @@ def graphs(monkeypatch):
 
 def check(model, length, **settings):
     ids = random_tokens(1, length)
-    assert_close(generate(model, ids, None, 1, OPTIONS, **settings).logits[0], model(ids).logits[:, -1])
+    assert_close(generate(model, ids, torch.ones_like(ids), 1, OPTIONS, **settings).logits[0], model(ids).logits[:, -1])
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
@@ -64,6 +66,16 @@ def test_a_region_that_cannot_be_traced_runs_as_it_is_and_so_does_a_model_with_h
     graphs.clear()
     check(model, 120)
     assert not graphs and set(hooked) == {model.model.norm}
+
+
+def test_the_last_layer_attends_for_the_last_token_alone_unless_a_recurrent_layer_follows(graphs, monkeypatch):
+    widths, attend = [], Chunk._attend_densely
+    monkeypatch.setattr(Chunk, "_attend_densely", lambda *given: (widths.append(given[2].shape[2]), attend(*given))[1])
+    check(tiny_model(), 120, prefill_chunk_size=70)
+    assert widths == [70, 1, 50, 1]
+    widths.clear()
+    check(Family("lfm2", "", {"layer_types": ["full_attention", "conv"]}).build(), 120)
+    assert widths[0] > 100
 
 
 def test_it_keeps_no_model_alive(graphs):
