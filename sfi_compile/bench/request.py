@@ -13,7 +13,7 @@ from sfi_compile.bench.job import text_rows
 from sfi_compile.evaluation.policies import DENSE, Policy
 from sfi_compile.evaluation.readers import BackendReader, Readers, spare_bytes
 from sfi_compile.evaluation.verdict import PAYS
-from sfi_compile.instruments import Hooks, OwnLoop, Settings, check_memory, most_read_whole
+from sfi_compile.instruments import Hooks, OwnLoop, Settings, check_memory, most_read_whole, sampled_prefill
 from sfi_compile.models.config import position_limit
 
 _GPU_BATCH = 4
@@ -57,7 +57,7 @@ def measure(
 
     reader = readers.plain()
     for row, config in zip(rows, configs, strict=True):
-        request = partial(_first_token, reader, tokens[0, :context].tolist(), config)
+        request = partial(_first_token, reader, tokens[0, :context].tolist(), config, model)
         seconds = [timing.wall_seconds(request, model.device) for _ in range(_GPU_REQUESTS if on_gpu else 1)]
         row["first_token_seconds"] = statistics.median(seconds)
     baseline = "the dense preset" if readers.refusal else "tuned dense"
@@ -84,7 +84,7 @@ def _cache_bytes(reader: _Reader, config: Config | None, batch: int) -> int | No
     return round(reader.kv_bytes * (1 + (reader.state_share if config else 0)) / batch)
 
 
-def _first_token(reader: _Reader, prompt: list[int], config: Config | None) -> None:
-    reader.prefill([prompt], 1, config)
+def _first_token(reader: _Reader, prompt: list[int], config: Config | None, model: Any) -> None:
+    reader.prefill([prompt], 1, config and sampled_prefill(config, model, len(prompt)))
     if isinstance(reader, OwnLoop):  # which makes the sketch before the first token
         list(reader.decode(config or reader.dense, Settings(max_new_tokens=1), Hooks()))

@@ -103,32 +103,38 @@ class Chunk:
                 own = torch.cat([earlier[0], own[0]], 2), torch.cat([earlier[1], own[1]], 2)
             output, log_sums = self._in_moving_window(store, first, query, *own, *terms)
         else:
-            is_large = query.shape[2] >= (_LARGE_IF_LONG if self.fused else _LARGE)
-            fused = self.fused if query.shape[2] > 1 else None
-            if query.shape[2] < keys.shape[2]:
-                output, log_sums = _unmasked(query, *own, *terms)
-            else:
-                output, log_sums = (is_large and fused and _large(query, *own, True, *terms)) or _grouped(
-                    query, *own, None, *terms
-                )
+            output, log_sums = self._on_own(query, *own, *terms)
             if earlier is not None:
-                before, their_log_sums = (is_large and _large(query, *earlier, False, *terms)) or _unmasked(
-                    query, *earlier, *terms
-                )
-                output = (fused(_merged) if fused else _merged)(output, before, their_log_sums - log_sums)
+                large = self._large(query, *earlier, False, *terms)
+                before, their_log_sums = large or _unmasked(query, *earlier, *terms)
+                merged = self.fused(_merged) if self.fused and query.shape[2] > 1 else _merged
+                output = merged(output, before, their_log_sums - log_sums)
                 log_sums = log_sums if sinks is None else log_sums.logaddexp(their_log_sums)
         if sinks is not None:
             output = output * (log_sums - sinks[..., None]).sigmoid()[..., None]
         return output.to(query.dtype)
+
+    def _on_own(self, query: Tensor, keys: Tensor, values: Tensor, *terms: float | None) -> _Pair:
+        """Attention to the pass's own positions, for all of its tokens or for the last."""
+        if query.shape[2] < keys.shape[2]:
+            return _unmasked(query, keys, values, *terms)
+        large = self._large(query, keys, values, True, *terms) if self.fused else None
+        return large or _grouped(query, keys, values, None, *terms)
+
+    def _large(
+        self, query: Tensor, keys: Tensor, values: Tensor, is_causal: bool, scale: float | None, cap: float | None
+    ) -> _Pair | None:
+        if cap or len(query) != len(keys) or query.shape[2] < (_LARGE_IF_LONG if self.fused else _LARGE):
+            return None
+        return cudnn_attention_with_log_sums(query, keys, values, is_causal, scale)
 
     def _earlier(self, stored: Tensor, store: Store, first: int) -> Tensor:
         if store.window:
             places = torch.arange(first, self._start, device=stored.device) % stored.shape[2]
             return stored[self._rows].index_select(2, places)
         if self._cache.page_table.is_paged:
-            return stored.transpose(0, 1)[:, self._pages[: -(-self._start // PAGE)]].flatten(1, 2)[
-                None, :, : self._start
-            ]
+            pages = self._pages[: -(-self._start // PAGE)]
+            return stored.transpose(0, 1)[:, pages].flatten(1, 2)[None, :, : self._start]
         return stored[self._rows, :, : self._start]
 
     def _in_moving_window(
@@ -166,14 +172,6 @@ def _mask(store: Store, begin: int, end: int, like: Tensor) -> Tensor:
 def _merged(output: Tensor, other: Tensor, log_ratios: Tensor) -> Tensor:
     wide = torch.promote_types(output.dtype, torch.float32)
     return output.to(wide).lerp(other.to(wide), log_ratios.sigmoid()[..., None].to(wide)).to(output.dtype)
-
-
-def _large(
-    query: Tensor, keys: Tensor, values: Tensor, is_causal: bool, scale: float | None, cap: float | None
-) -> tuple[Tensor, Tensor] | None:
-    if cap or len(query) != len(keys):
-        return None
-    return cudnn_attention_with_log_sums(query, keys, values, is_causal, scale)
 
 
 def _grouped(

@@ -55,7 +55,7 @@ class Prefill:
                 self._put_cached(number, prompt, prompt.cached)
         counts = [len(prompt) - row.length for prompt, row in zip(prompts, cache.rows, strict=True)]
         self._monitor.expect(sum(counts))
-        spans, spared = defaultdict(list), None
+        spans, left_out = defaultdict(list), None
         for rows, start, stops in self._groups(prompts):
             if self._monitor.is_cancelled():
                 return None
@@ -64,14 +64,14 @@ class Prefill:
             is_long = len(stops) == 1 and counts[rows.start] >= fusion.LEAST_TOKENS
             is_fused = self._compiles and is_long and stops[0] - start >= fusion.LEAST_WIDTH
             after = self._pass(prompts[rows], rows, start, stops, sampling, self._fusion if is_fused else None)
-            spared = self._fusion.last_token_only if is_fused else spared
+            left_out = self._fusion.last_token_only if is_fused else left_out
             for number, stop in enumerate(stops, rows.start):
                 logits[number] = after[number - rows.start]
                 self._note(number, prompts[number].token_keys[:stop], densely=sampling is None)
                 spans[number].append(Span(start, stop, len(prompts[number])))
             self._monitor.advance(sum(stops) - start * len(stops), after)
         if self._layers:
-            self._layers.count(list(spans.values()), spared)
+            self._layers.count(list(spans.values()), left_out)
         return torch.stack([logits[number] for number in range(len(prompts))]) if len(logits) == len(prompts) else None
 
     def feed_with_media(self, prompts: list[Prompt], ids: Tensor, mask: Tensor, media: Mapping[str, Any]) -> Tensor:
@@ -163,7 +163,7 @@ class Prefill:
 
         def padded(parts: Any) -> Tensor:
             own = [each[start:stop] for each, stop in zip(parts, stops, strict=True)]
-            return pad_sequence(own, batch_first=True).to(device, non_blocking=True)
+            return pad_sequence(own, batch_first=True).to(device, non_blocking=device.type == "cuda")
 
         is_embedded = prompts[0].embeddings is not None and start < len(prompts[0].embeddings)
         fed = padded(prompt.embeddings if is_embedded else prompt.ids for prompt in prompts)

@@ -123,5 +123,5 @@ def _region(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
 
 @functools.cache
 def _compiled() -> Callable[..., Any]:
-    """One frame serves all regions, so a shape that differs is no sign that it varies, nor a new graph of a fault."""
+    """One frame serves all regions. So a new shape is not taken to vary, and a new owner hides each recompile."""
     return compile_whole(_region, lower_region, nn.Module, automatic_dynamic_shapes=False)

@@ -85,8 +85,8 @@ def why_dense(config: Config, device: torch.device, dtype: torch.dtype) -> str |
         return None if config.prefill == "sampled" else "prefill='dense' was chosen"
     if config.method != "sampled":
         return f"the {config.method} method does not sample"
-    if device.type != "cuda" or dtype.itemsize > 2:
-        return "it is sampled only in 16 bits on a GPU, unless prefill='sampled' is named"
+    if device.type != "cuda" or dtype.itemsize > 2 or torch.cuda.get_device_capability(device) < (8, 0):
+        return "it is sampled only in 16 bits on a GPU from sm_80 on, unless prefill='sampled' is named"
     return None
 
 

@@ -110,6 +110,8 @@ def _why_unfit(call: SDPA) -> str | None:
         or not query.dtype == key.dtype == value.dtype
     ):
         return "Q, K and V differ in their heads or their dtype"
+    if call.attn_mask is not None and type(call.attn_mask) is not Tensor:
+        return "the mask is not a plain tensor"
     if call.dropout_p or (torch.is_grad_enabled() and any(each.requires_grad for each in call[:3])):
         return "dropout or gradients are enabled"
     if query.is_cuda and torch.cuda.is_current_stream_capturing():

@@ -1,0 +1,46 @@
+"""A long prompt's ways, on every type of model that the screen runs: compiled regions, and a sample of everything."""
+
+import json
+
+import pytest
+import torch
+from decoding import compile_sfi
+from kernel_rig import DEVICE
+from prefilling import shrink_prefill
+from screen import RESULTS, RUNS
+from shrinking import TEXT_IDS, tiny
+
+import sfi_compile
+from sfi_compile.decode.prefill import fusion
+
+TYPES = [name for name, (outcome, _) in json.loads(RESULTS.read_text())["types"].items() if outcome == RUNS]
+ONE_TOKEN = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True, "do_sample": False}
+EVERYTHING = {"prefill": "sampled", "prefill_limit": 0}
+
+
+@pytest.mark.filterwarnings("ignore::sfi_compile.SFIWarning")
+@pytest.mark.parametrize(
+    "name",
+    [each if each in ("gpt2", "gemma3_text") else pytest.param(each, marks=pytest.mark.by_hand) for each in TYPES],
+)
+def test_the_logits_are_those_of_a_plain_prefill(name, monkeypatch):
+    shrink_prefill(monkeypatch)
+    monkeypatch.setattr(fusion, "LEAST_TOKENS", 100)
+    monkeypatch.setattr(fusion, "LEAST_WIDTH", 8)
+    monkeypatch.setattr(fusion, "_compiled", fusion.functools.cache(fusion._compiled.__wrapped__))
+    monkeypatch.setattr(fusion, "lower_region", lambda graph, inputs: graph)
+    model, ids = tiny(name), torch.randint(TEXT_IDS.start, TEXT_IDS.stop, (1, 128)).to(DEVICE)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+    def ours(**options):
+        return sfi_compile.generate(model, **inputs, options=options, prefill_chunk_size=96, **ONE_TOKEN).logits[0]
+
+    def assert_alike(actual, expected):
+        assert (actual - expected).abs().max() <= 1e-3 * expected.std()
+
+    with sfi_compile.report() as report:
+        fused = ours(compiler="inductor", **EVERYTHING)
+    assert "model" not in report.dense_prefill
+    assert_alike(fused, ours(compiler="eager", prefill="dense"))
+    one_liner = compile_sfi(model, **EVERYTHING).generate(**inputs, **ONE_TOKEN).logits[0]
+    assert_alike(one_liner, model.generate(**inputs, **ONE_TOKEN).logits[0])
