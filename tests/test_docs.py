@@ -60,3 +60,29 @@ def test_the_accuracy_tables_have_the_measured_means(results, score, form):
 def test_the_verdict_that_is_shown_is_the_one_that_was_measured():
     results = json.loads((ROOT / "docs" / "results" / "eval-smollm3-3b.json").read_text())
     assert verdict.text(results).split("\n\n")[1] in (ROOT / "docs" / "results.md").read_text()
+
+
+def measured(name):
+    return json.loads((ROOT / "docs" / "results" / f"{name}.json").read_text())
+
+
+def has_line(*figures):
+    lines = (ROOT / "docs" / "results.md").read_text().replace("−", "-").splitlines()
+    return any(all(figure in line for figure in figures) for line in lines)
+
+
+@pytest.mark.parametrize("results", ["prefill-smollm3-3b", "prefill-by-length"])
+def test_each_prefill_has_a_line_with_its_measured_times_and_shares(results):
+    for row in measured(results)["prefill"]["rows"]:
+        policies = row["policies"].values()
+        times = (f"| {each['seconds']:.3f} |" for each in policies)
+        assert has_line(*times, *(f"{each['prefill_read_share']:.1%}" for each in list(policies)[1:])), row["context"]
+
+
+@pytest.mark.parametrize("results", sorted(path.stem for path in (ROOT / "docs" / "results").glob("sampled-*.json")))
+def test_the_tables_of_whole_requests_have_the_measured_means(results):
+    for row in measured(results)["summary"]:
+        if "difference" in row and ("f1" in row or row["task"] == "all free-running"):
+            assert has_line(f"| {row['task']} |", f"| {100 * row['difference']['mean']:+.1f} ["), row
+        elif "kl" in row and "f1" not in row and row["policy"] != "dense":
+            assert has_line(f"{row['policy']} |", f"| {row['kl']['mean']:.4f} |"), row
