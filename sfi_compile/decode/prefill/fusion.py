@@ -63,7 +63,9 @@ class Fusion:
         widths = self.widths
 
         def run(*args: Any, **keywords: Any) -> Any:
-            if kind not in _untraceable:
+            # Anything else may be the cache, whose reader a compiled call would hide.
+            is_plain = all(isinstance(each, Tensor | int | float | None) for each in (*args, *keywords.values()))
+            if is_plain and kind not in _untraceable:
                 marked = [_with_dynamic_width(each, widths[0]) for each in args]
                 try:
                     return outside(Reader, lambda: _compiled()(function, *marked, **keywords))

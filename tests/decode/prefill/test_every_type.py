@@ -14,6 +14,7 @@ import sfi_compile
 from sfi_compile.decode.prefill import fusion
 
 TYPES = [name for name, (outcome, _) in json.loads(RESULTS.read_text())["types"].items() if outcome == RUNS]
+TYPES.remove("blenderbot")  # which has too few positions
 ONE_TOKEN = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True, "do_sample": False}
 EVERYTHING = {"prefill": "sampled", "prefill_limit": 0}
 
@@ -21,7 +22,7 @@ EVERYTHING = {"prefill": "sampled", "prefill_limit": 0}
 @pytest.mark.filterwarnings("ignore::sfi_compile.SFIWarning")
 @pytest.mark.parametrize(
     "name",
-    [each if each in ("gpt2", "gemma3_text") else pytest.param(each, marks=pytest.mark.by_hand) for each in TYPES],
+    [each if each in ("big_bird", "gemma3_text") else pytest.param(each, marks=pytest.mark.by_hand) for each in TYPES],
 )
 def test_the_logits_are_those_of_a_plain_prefill(name, monkeypatch):
     shrink_prefill(monkeypatch)
@@ -29,7 +30,7 @@ def test_the_logits_are_those_of_a_plain_prefill(name, monkeypatch):
     monkeypatch.setattr(fusion, "LEAST_WIDTH", 8)
     monkeypatch.setattr(fusion, "_compiled", fusion.functools.cache(fusion._compiled.__wrapped__))
     monkeypatch.setattr(fusion, "lower_region", lambda graph, inputs: graph)
-    model, ids = tiny(name), torch.randint(TEXT_IDS.start, TEXT_IDS.stop, (1, 128)).to(DEVICE)
+    model, ids = tiny(name), torch.randint(TEXT_IDS.start, TEXT_IDS.stop, (1, 160)).to(DEVICE)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
     def ours(**options):
