@@ -9,7 +9,7 @@ from decoding import assert_close, random_tokens, tiny_model
 from families import Family
 from generating import generate
 
-from sfi_compile.decode.prefill import fusion
+from sfi_compile.decode.prefill import chunk, fusion
 from sfi_compile.decode.prefill.chunk import Chunk
 
 OPTIONS = {"compiler": "inductor", "preset": "dense"}
@@ -76,6 +76,32 @@ def test_the_last_layer_attends_for_the_last_token_alone_unless_a_recurrent_laye
     widths.clear()
     check(Family("lfm2", "", {"layer_types": ["full_attention", "conv"]}).build(), 120)
     assert widths[0] > 100
+
+
+@pytest.mark.parametrize(
+    ("length", "expected"),
+    [
+        # The last layer has one query, and the last pass is too narrow to plan for.
+        (130, [(50, 50, True), (50, 50, True), (50, 50, False)]),
+        (140, [(50, 50, True), (50, 50, True), (50, 50, False), (40, 40, True), (40, 100, False)]),
+        (99, []),  # a short prompt plans only for a whole pass over earlier positions
+    ],
+)
+def test_wide_passes_go_to_cudnn_and_its_parts_are_merged(graphs, monkeypatch, length, expected):
+    calls = []
+
+    def cudnn(query, keys, values, is_causal, scale):
+        calls.append((query.shape[2], keys.shape[2], is_causal))
+        keys, values = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (keys, values))
+        logits = query @ keys.mT * scale
+        logits = logits.masked_fill(torch.ones_like(logits).triu(1) * is_causal > 0, -torch.inf)
+        return logits.softmax(3) @ values, logits.logsumexp(3)
+
+    monkeypatch.setattr(chunk, "cudnn_attention_with_log_sums", cudnn)
+    monkeypatch.setattr(chunk, "_LARGE", 50)
+    monkeypatch.setattr(chunk, "_LARGE_IF_LONG", 40)
+    check(tiny_model(), length, prefill_chunk_size=50)
+    assert calls == expected
 
 
 def test_it_keeps_no_model_alive(graphs):
