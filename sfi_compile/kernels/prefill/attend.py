@@ -15,7 +15,7 @@ from sfi_compile.kernels import absent
 from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention, output_of
 from sfi_compile.kernels.attention.softmax import Query, load_query, query_of
 from sfi_compile.kernels.common.addressing import Cache, cache_of, open_head, units_of
-from sfi_compile.kernels.common.overlap import can_overlap
+from sfi_compile.kernels.common.overlap import register_limit
 from sfi_compile.kernels.common.ptx import LOG2_E
 from sfi_compile.kernels.prefill import Chunks, Sample, constants
 from sfi_compile.kernels.prefill.addressing import logits_of, read_keys, read_values, slots_of, widening
@@ -149,7 +149,7 @@ def attend_chunks(attention: Attention, chunks: Chunks, sample: Sample | None) -
     order = None if sample is None else sample.counts.flatten().argsort(descending=True)
     lines, is_narrow = min(_TILE_QUERIES // wide, constants.CHUNK), max(cache.BLOCK_D.value, cache.BLOCK_E.value) <= 64
     grid = constants.CHUNK // lines * attention.group, chunks.total * cache.H.value
-    registers = {"maxnreg": _HOPPER_REGISTERS} if wide == 1 and can_overlap(output.device) else {}
+    registers = register_limit(output.device, _HOPPER_REGISTERS) if wide == 1 else {}
     # Weights under a fixed top need float32's range.
     unfinished = None if output.dtype == torch.float16 else output.new_empty(grid, dtype=torch.int32)
     for is_fixed in (False,) if unfinished is None else (True, False):
