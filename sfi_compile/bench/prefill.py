@@ -94,7 +94,8 @@ def _attention_seconds(model: Any, prompt: list[int], config: Config) -> tuple[f
 
     def timed(attend: Callable[..., Tensor], site: int, *arguments: Any) -> Tensor:
         start, output = now(), attend(site, *arguments)
-        spans.extend([(start, now())] * (site < layers))
+        if site < layers:
+            spans.append((start, now()))
         return output
 
     loop.around_attention = lambda attend: partial(timed, attend)
