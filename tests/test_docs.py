@@ -12,6 +12,10 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def measured(name):
+    return json.loads((ROOT / "docs" / "results" / f"{name}.json").read_text())
+
+
 def anchors_of(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
@@ -31,7 +35,7 @@ def test_links(page):
 )
 def test_each_preset_has_a_line_with_its_measured_time_speed_up_and_worst_kl(results, page):
     lines = (ROOT / page).read_text().splitlines()
-    for row in json.loads((ROOT / "docs" / "results" / f"{results}.json").read_text())["presets"]["rows"]:
+    for row in measured(results)["presets"]["rows"]:
         for name, policy in row["policies"].items():
             figures = [f"{max(each['kl'] for each in policy['tasks'].values()):.4f}"] if "tasks" in policy else []
             if time := policy.get("milliseconds"):
@@ -50,7 +54,7 @@ def test_each_preset_has_a_line_with_its_measured_time_speed_up_and_worst_kl(res
 )
 def test_the_accuracy_tables_have_the_measured_means(results, score, form):
     lines = (ROOT / "docs" / "results.md").read_text().replace("−", "-").replace("%", "").splitlines()
-    summary = json.loads((ROOT / "docs" / "results" / f"{results}.json").read_text())["summary"]
+    summary = measured(results)["summary"]
     for row in (row for row in summary if row["policy"] != "dense"):
         starts = f"| {row['task']} |", f"| {row['policy']} |"
         figure = f"| {form.format(row[score]['mean'])} ".replace("%", "")
@@ -58,12 +62,8 @@ def test_the_accuracy_tables_have_the_measured_means(results, score, form):
 
 
 def test_the_verdict_that_is_shown_is_the_one_that_was_measured():
-    results = json.loads((ROOT / "docs" / "results" / "eval-smollm3-3b.json").read_text())
+    results = measured("eval-smollm3-3b")
     assert verdict.text(results).split("\n\n")[1] in (ROOT / "docs" / "results.md").read_text()
-
-
-def measured(name):
-    return json.loads((ROOT / "docs" / "results" / f"{name}.json").read_text())
 
 
 def has_line(*figures):

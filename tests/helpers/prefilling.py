@@ -1,8 +1,11 @@
 """Sampled prefill at a size that a test can afford, and what it is compared with."""
 
+import functools
+
 import torch
 from decoding import tiny_model, unrounded_model
 
+from sfi_compile.decode.prefill import fusion
 from sfi_compile.kernels.prefill import constants
 from sfi_compile.runtime import prefill
 
@@ -17,6 +20,16 @@ def shrink_prefill(monkeypatch, chunk=16):
     monkeypatch.setattr(constants, "NEAR", chunk)
     for name, value in {"LEAST_PROMPT": 8 * chunk, "DENSE_START": 2 * chunk, "DENSE_END": chunk // 2}.items():
         monkeypatch.setattr(prefill, name, value)
+
+
+def shrink_fusion(monkeypatch):
+    """A prompt of 100 tokens is then compiled by regions, which run as they are. The list gets the text of each."""
+    seen = []
+    monkeypatch.setattr(fusion, "LEAST_TOKENS", 100)
+    monkeypatch.setattr(fusion, "LEAST_WIDTH", 8)
+    monkeypatch.setattr(fusion, "lower_region", lambda graph, inputs: (seen.append(graph.code), graph)[1])
+    monkeypatch.setattr(fusion, "_compiled", functools.cache(fusion._compiled.__wrapped__))
+    return seen
 
 
 def dense_attention(attention, row):

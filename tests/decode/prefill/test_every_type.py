@@ -6,12 +6,11 @@ import pytest
 import torch
 from decoding import compile_sfi
 from kernel_rig import DEVICE
-from prefilling import shrink_prefill
+from prefilling import shrink_fusion, shrink_prefill
 from screen import RESULTS, RUNS
 from shrinking import TEXT_IDS, tiny
 
 import sfi_compile
-from sfi_compile.decode.prefill import fusion
 
 TYPES = [name for name, (outcome, _) in json.loads(RESULTS.read_text())["types"].items() if outcome == RUNS]
 TYPES.remove("blenderbot")  # which has too few positions
@@ -26,10 +25,7 @@ EVERYTHING = {"prefill": "sampled", "prefill_limit": 0}
 )
 def test_the_logits_are_those_of_a_plain_prefill(name, monkeypatch):
     shrink_prefill(monkeypatch)
-    monkeypatch.setattr(fusion, "LEAST_TOKENS", 100)
-    monkeypatch.setattr(fusion, "LEAST_WIDTH", 8)
-    monkeypatch.setattr(fusion, "_compiled", fusion.functools.cache(fusion._compiled.__wrapped__))
-    monkeypatch.setattr(fusion, "lower_region", lambda graph, inputs: graph)
+    shrink_fusion(monkeypatch)
     model, ids = tiny(name), torch.randint(TEXT_IDS.start, TEXT_IDS.stop, (1, 160)).to(DEVICE)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 

@@ -8,6 +8,7 @@ import torch
 from decoding import assert_close, random_tokens, tiny_model
 from families import Family
 from generating import generate
+from prefilling import shrink_fusion
 
 from sfi_compile.decode.prefill import chunk, fusion
 from sfi_compile.decode.prefill.chunk import Chunk
@@ -17,14 +18,7 @@ OPTIONS = {"compiler": "inductor", "preset": "dense"}
 
 @pytest.fixture
 def graphs(monkeypatch):
-    """The text of each compiled region, which runs as it is."""
-    seen = []
-    monkeypatch.setattr(fusion, "LEAST_TOKENS", 100)
-    monkeypatch.setattr(fusion, "LEAST_WIDTH", 8)
-    monkeypatch.setattr(fusion, "lower_region", lambda graph, inputs: (seen.append(graph.code), graph)[1])
-    fusion._compiled.cache_clear()
-    yield seen
-    fusion._compiled.cache_clear()
+    return shrink_fusion(monkeypatch)
 
 
 def check(model, length, **settings):
