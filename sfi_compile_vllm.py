@@ -8,9 +8,10 @@ _log = logging.getLogger("vllm.sfi")
 
 
 def register() -> None:
-    """Registers only the name, and a line in the log. Choosing it imports the backend, which checks vLLM's version."""
+    """Registers only names, and a line in the log. Choosing SFI imports the backend, which checks vLLM's version."""
     try:
         _member()
+        _register_cache_dtypes()
         _watch_workers()
     except Exception as error:  # another version's registry, which must not stop those who do not want SFI
         _log.info("SFI cannot be chosen in this version of vLLM; it needs 0.35: %r", error)
@@ -24,6 +25,18 @@ def _member() -> Any:
         # A spawned worker unpickles vLLM's config before it loads any plug-in.
         AttentionBackendEnum["SFI"].__reduce_ex__ = lambda protocol: (_member, ())
     return AttentionBackendEnum["SFI"]
+
+
+def _register_cache_dtypes() -> None:
+    """To vLLM they are plain pages, whose size and content are the backend's business."""
+    import torch
+    from vllm.config.cache import is_known_kv_cache_dtype, register_kv_cache_dtype
+    from vllm.v1.kv_cache_interface import KVQuantMode
+
+    answers = {"torch_dtype": lambda self: torch.uint8, "quant_mode": lambda self: KVQuantMode.NONE}
+    for name in ("k6v6", "k8v6"):
+        if not is_known_kv_cache_dtype(name):
+            register_kv_cache_dtype(name)(type(name, (), {"name": name, **answers}))
 
 
 def _watch_workers() -> None:

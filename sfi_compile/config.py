@@ -18,6 +18,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper": {"selected": 2048, "prefill_limit": 5e-5, "max_interval": 32, **_PAPER_OPTIONS},
     "dense": {"selected": 3072, "prefill_limit": 5e-5, "max_interval": 1},
 }
+MODEL_DTYPE, LOW_BIT_DTYPES = "model", ("k6v6", "k8v6")
+CACHE_DTYPES = MODEL_DTYPE, *LOW_BIT_DTYPES
 _CHOICES = {"trigger": ("sentence_start", "boundary", "interval"), "layout": ("indexed", "packed")}
 _LEAST = {"sink": 0, "recent": 1, "selected": 0, "max_interval": 1, "min_interval": 1}
 PROCESSOR_SETTINGS = (  # which run between the loop's steps
@@ -95,6 +97,15 @@ class Config:
     def method(self) -> str:
         """The preset's method. If every step is to be slow, any method is the dense one."""
         return "dense" if self.max_interval == 1 else _METHODS[self.preset]
+
+    @property
+    def why_no_codes(self) -> str | None:
+        """Why it cannot read a low-bit cache, if it cannot."""
+        return "the paper's method needs the model's own keys" if self.method == "slow-fast" else None
+
+    def cache_dtype_on(self, device_type: str) -> str:
+        """The preset's choice, where the cache is ours."""
+        return LOW_BIT_DTYPES[0] if self.preset == "fast" and device_type == "cuda" else MODEL_DTYPE
 
     @property
     def watches_tokens(self) -> bool:

@@ -8,21 +8,23 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from sfi_compile.config import Config
+from sfi_compile.config import MODEL_DTYPE, Config
 from sfi_compile.decode.engine.drivers import driver_for
 from sfi_compile.decode.engine.kinds import sketched_stores
 from sfi_compile.decode.engine.loop import Hooks, Loop
 from sfi_compile.decode.engine.transcript import Column
+from sfi_compile.decode.kv_cache.cache import Cache
+from sfi_compile.decode.kv_cache.writer import Writer
 from sfi_compile.decode.monitor import Monitor
+from sfi_compile.decode.prefill.coding import cache_dtype_for, coding_for
 from sfi_compile.decode.prefill.feed import CHUNK, Prefill
-from sfi_compile.decode.prefill.fp8 import cache_for
 from sfi_compile.decode.prefill.prefix_sharing import Sharing
 from sfi_compile.decode.prompts import prompts_of
 from sfi_compile.decode.request import Request
 from sfi_compile.decode.settings import Settings
 from sfi_compile.integrations.vllm import PRIVATE_ENVIRONMENT, choosing_flags, serve_command
 from sfi_compile.integrations.vllm import check_version as check_vllm
-from sfi_compile.kernels import kernels_for, why_no_fp8
+from sfi_compile.kernels import kernels_for
 from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.common.step import Batch, Shape, capacity_for
 from sfi_compile.kernels.common.view import KVView
@@ -38,7 +40,7 @@ from sfi_compile.runtime.room import check_memory
 
 __all__ = [
     "Hooks", "Settings", "empty_sketch", "Batch", "Attention", "KVView", "kernels_for", "check_memory", "is_boundary",
-    "check_vllm", "choosing_flags", "serve_command", "PRIVATE_ENVIRONMENT", "CHUNK", "why_no_fp8",
+    "check_vllm", "choosing_flags", "serve_command", "PRIVATE_ENVIRONMENT", "CHUNK",
 ]  # fmt: skip
 # From a token for each row, to the next ones' logits [B, V]. None ends a row, whose logits are then meaningless.
 TakeStep = Callable[[Sequence[int | None]], Tensor]
@@ -76,12 +78,32 @@ class OwnLoop:
     draft_bytes: int  # of its drafts' weights
     around_attention: Any = None  # as in `Prefill`
 
-    def __init__(self, model: Any, compiler: str, cache_dtype: str | None = None, chunk: int | None = None) -> None:
+    def __init__(self, model: Any, compiler: str, cache_dtype: str = MODEL_DTYPE, chunk: int | None = None) -> None:
         self.decoder = Decoder(model)
-        self.cache_dtype = cache_dtype
         self.dense = Config(preset="dense", compiler=compiler)
-        self._cache = cache_for(self.decoder, None, cache_dtype, exact=False)
+        self._cache = Cache(self.decoder, coding_for(self.decoder, cache_dtype))
         self._chunk = chunk
+
+    @property
+    def cache_dtype(self) -> str:
+        return self._cache.dtype
+
+    @property
+    def stored_share(self) -> float:
+        """The bytes that a position takes in the layers with no window, over those in the model's dtype."""
+        pooled = sum(each.shape[1] * each.shape[3] * each.itemsize for each in self._cache.pools)
+        return (
+            pooled / plain
+            if (plain := sum(each.position_bytes for each in self._cache.stores if not each.window))
+            else 1
+        )
+
+    def cache_dtype_for(self, config: Config, named: str | None = None) -> str:
+        """The dtype that `generate` would give a new cache."""
+        return cache_dtype_for(self.decoder, config, named)
+
+    def empty_cache(self, cache_dtype: str) -> None:
+        self._cache = Cache(self.decoder, coding_for(self.decoder, cache_dtype))
 
     @property
     def kv_bytes(self) -> int:
@@ -105,7 +127,13 @@ class OwnLoop:
         self.prefill(ids[:, :1].tolist(), 1)
         self._make_room(list(ids), room)
         for each in (*self._cache.pools, *self._cache.local):
-            each.copy_(torch.randn_like(each, dtype=torch.bfloat16)) if each.itemsize == 1 else each.normal_()
+            each.normal_() if each.is_floating_point() else each.zero_()
+        writer = Writer(self._cache, slice(0, len(ids)), 0, torch.ones_like(ids, dtype=torch.bool))
+        for store in self._cache.coded_stores:
+            pair = writer.views[store].keys, writer.views[store].values
+            writer.write(
+                store, *(each.new_empty(*each.shape[:2], ids.shape[1], each.shape[3]).normal_() for each in pair)
+            )
         for number, row in enumerate(ids):
             self._cache.extend(number, row, densely=False)
         self.logits.zero_()
@@ -154,12 +182,11 @@ class OwnLoop:
 
     def least_bytes(self, share: float) -> float:
         """The bytes that a step must read: a token's weights, the windows, and that share of the other K and V."""
-        total: float = self.decoder.weight_bytes
+        total, share = float(self.decoder.weight_bytes), share * self.stored_share
         for site in self.decoder.spec.sites:
             store = self.decoder.spec.stores[site.store]
             count = sum(min(len(row), store.window) if store.window else len(row) * share for row in self._prompts)
-            is_fp8 = self.cache_dtype and not store.window
-            total += count * store.position_bytes / (store.dtype.itemsize if is_fp8 else 1)
+            total += count * store.position_bytes
         return total
 
     def row_bytes(self, length: int, shared: int) -> int:

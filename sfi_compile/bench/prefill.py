@@ -17,6 +17,7 @@ from sfi_compile import Config, generate, report
 from sfi_compile.bench import timing
 from sfi_compile.bench.job import Job, short, text_rows
 from sfi_compile.checks import check_choice, checked_number
+from sfi_compile.config import MODEL_DTYPE
 from sfi_compile.evaluation.policies import DENSE, is_custom, preset_config
 from sfi_compile.evaluation.readers import free_memory
 from sfi_compile.evaluation.results import PREFILL_SHARE, options_of, share_cells, tabulate
@@ -63,12 +64,18 @@ def _row(job: Job, model: Any, prompt: list[int], configs: dict[str, Config]) ->
     configs = {DENSE: replace(job.config, prefill="dense"), **configs}
     is_sampled = any(sampled_prefill(each, model, len(prompt)) for each in configs.values())
     ids, policies = torch.tensor([prompt], device=job.device), {}
-    requests = {name: partial(generate, model, ids, torch.ones_like(ids), 1, each) for name, each in configs.items()}
+    loop, requests = OwnLoop(model, job.config.compiler), {}
+    dtypes = {name: loop.cache_dtype_for(each, job.cache_dtype(each)) for name, each in configs.items()} | {
+        DENSE: MODEL_DTYPE
+    }
+    for name, config in configs.items():
+        requests[name] = partial(generate, model, ids, torch.ones_like(ids), 1, config, cache_dtype=dtypes[name])
     for name, config in configs.items():
         with report() as counts:
             first = timing.wall_seconds(requests[name], job.device)
         policies[name] = {
             "options": options_of(config),
+            "cache_dtype": dtypes[name],
             "first_seconds": first,
             PREFILL_SHARE: counts.prefill_read_share,
         }
@@ -79,14 +86,14 @@ def _row(job: Job, model: Any, prompt: list[int], configs: dict[str, Config]) ->
     for (name, config), seconds in zip(configs.items(), zip(*turns, strict=True), strict=True):
         policies[name]["seconds"] = statistics.median(seconds)
         if is_sampled:
-            policies[name]["attention_seconds"], layers = _attention_seconds(model, prompt, config)
+            policies[name]["attention_seconds"], layers = _attention_seconds(model, prompt, config, dtypes[name])
     cudnn = _cudnn_seconds(job, len(prompt), layers) if is_sampled and job.on_gpu else None
     return {"cudnn_seconds": cudnn, "policies": policies}
 
 
-def _attention_seconds(model: Any, prompt: list[int], config: Config) -> tuple[float, int]:
+def _attention_seconds(model: Any, prompt: list[int], config: Config, cache_dtype: str) -> tuple[float, int]:
     """The time of attention with its probes, draws and writes, and the layers: all but the last, which does less."""
-    loop, spans = OwnLoop(model, config.compiler), list[tuple[Any, Any]]()
+    loop, spans = OwnLoop(model, config.compiler, cache_dtype), list[tuple[Any, Any]]()
     on_gpu, layers = loop.decoder.device.type == "cuda", max(len(loop.decoder.spec.sites) - 1, 1)
 
     def now() -> Any:

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sfi_compile import Config
 from sfi_compile.bench import timing
 from sfi_compile.bench.job import Job, Size, text_rows
 from sfi_compile.checks import check_choice
+from sfi_compile.config import MODEL_DTYPE
 from sfi_compile.evaluation.inputs.tasks import FORCED_TASKS
 from sfi_compile.evaluation.inputs.trials import Case
 from sfi_compile.evaluation.plots import new_figure
@@ -26,7 +28,7 @@ from sfi_compile.models.loading import with_8_bit_weights
 from sfi_compile.models.static_cache import random_dynamic_cache
 
 POLICIES = ("default", "fast", "paper", "fp8")
-EIGHT_BIT = ("int8-weights", "fp8-weights", "fp8-cache")
+EIGHT_BIT = ("int8-weights", "fp8-weights")
 _MOST_TIMED_STEPS = 256
 _TRANSFORMERS_STEPS = 8
 _CLOSE_TURNS = 3
@@ -62,7 +64,7 @@ class _Presets:
             check_choice("task", name, ("forced", *FORCED_TASKS))
         for name in flags.eight_bit:
             check_choice("8-bit variant", name, EIGHT_BIT)
-            if name.endswith("weights") and importlib.util.find_spec("torchao") is None:
+            if importlib.util.find_spec("torchao") is None:
                 raise ValueError(f"{name} needs torchao. Install it with: pip install torchao")
         self._job = job
         self._configs = {name: preset_config(name, job.options) for name in flags.policies if name != "fp8"}
@@ -83,31 +85,41 @@ class _Presets:
         self.read_rate = timing.read_rate(job.device)
 
     def row(self, model: Any, size: Size, variant: str | None, scorers: dict[int, Scorer]) -> dict[str, Any]:
-        kind, _, part = (variant or "").partition("-")
-        model = with_8_bit_weights(model, kind) if part == "weights" else model
-        loop = OwnLoop(model, self._job.config.compiler, kind if part == "cache" else None)
+        model = with_8_bit_weights(model, variant.removesuffix("-weights")) if variant else model
+        loop = OwnLoop(model, self._job.config.compiler)
+        self._dtypes = {
+            name: loop.cache_dtype_for(each, self._job.cache_dtype(each)) for name, each in self._configs.items()
+        }
         timings: dict[str, list[timing.Timing]] = defaultdict(list)  # by policy, then by batch
         trials: dict[str, list[dict[str, Any]]] = defaultdict(list)
         row: dict[str, Any] = {"batch": size.batch, "context": size.context, "eight_bit": variant}
         if self._job.is_random:
             tokens = text_rows(self._job.ids, size.batch, size.context + self._room)
-            loop.fill_at_random(tokens[:, : size.context], self._room)
-            self._time(loop, tokens[:, size.context :], timings)
+            for cache_dtype in dict.fromkeys((MODEL_DTYPE, *self._dtypes.values())):
+                loop.empty_cache(cache_dtype)
+                loop.fill_at_random(tokens[:, : size.context], self._room)
+                self._time(loop, tokens[:, size.context :], self._on(cache_dtype), timings, cache_dtype == MODEL_DTYPE)
         else:
             row["prefill_seconds"] = statistics.median(self._run_cases(loop, size, scorers, timings, trials))
 
-        def floor(share: float) -> float:
-            return loop.least_bytes(share) / self.read_rate * 1000
-
-        row["tuned_dense_milliseconds"] = averaged(timings[DENSE])["milliseconds"]
-        row["dense_floor_milliseconds"] = floor(1)
+        dense = averaged(timings[DENSE])
+        row["tuned_dense_milliseconds"], row["dense_floor_milliseconds"] = (
+            dense["milliseconds"],
+            dense["floor_milliseconds"],
+        )
         policies: dict[str, dict[str, Any]] = defaultdict(dict)
         for name, config in self._configs.items():
-            policies[name] = {"options": options_of(config), **averaged(timings[name])}
-            policies[name]["floor_milliseconds"] = floor(policies[name]["bytes_read_share"])
+            policies[name] = {
+                "options": options_of(config),
+                "cache_dtype": self._dtypes[name],
+                **averaged(timings[name]),
+            }
         for name, records in trials.items():
             policies[name] |= {"tasks": means_by_task(records, ("kl", "top1")), "trials": records}
         return row | {"policies": dict(policies)}
+
+    def _on(self, cache_dtype: str) -> dict[str, Config]:
+        return {name: each for name, each in self._configs.items() if self._dtypes[name] == cache_dtype}
 
     def _run_cases(
         self, loop: OwnLoop, size: Size, scorers: dict[int, Scorer], timings: Any, trials: Any
@@ -120,38 +132,57 @@ class _Presets:
             batch = [cases[(start + row) % len(cases)] for row in range(size.batch)]
             prompts = [document.tokens + trial.question for document, trial in batch]
             room = max(self._room, *(len(trial.reply) for _, trial in batch))
+            loop.empty_cache(MODEL_DTYPE)
             prefills.append(timing.wall_seconds(partial(loop.prefill, prompts, room), self._job.device))
-            self._time(loop, torch.tensor([trial.repeated_reply(room) for _, trial in batch]), timings)
+            text = torch.tensor([trial.repeated_reply(room) for _, trial in batch])
+            self._time(loop, text, plain := self._on(MODEL_DTYPE), timings)
             is_variant = start in scorers
             scorer = scorers.get(start) or Scorer([trial for _, trial in batch], self._job.config.tokenizer)
             if self._job.flags.eight_bit:
                 scorers[start] = scorer
             model, longest = loop.decoder.inner, max(map(len, prompts))
-            sampled = {name: each for name, each in self._configs.items() if sampled_prefill(each, model, longest)}
+            own = {name: each for name, each in plain.items() if sampled_prefill(each, model, longest)}
+            own |= {
+                name: each for name, each in self._configs.items() if name not in plain
+            }  # all need a prefill of their own
             policies: dict[str, Decoding] = {DENSE: None}
-            policies |= {name: each for name, each in self._configs.items() if name not in sampled}
+            policies |= {name: each for name, each in self._configs.items() if name not in own}
             if "fp8" in self._job.flags.policies and not is_variant:  # after those, since it spoils the cache
                 policies[FP8] = RoundedAttention(in_place=True)
-            for name, policy in (policies | sampled).items():
-                if name in sampled:
-                    loop.prefill(prompts, room, sampled[name])
+            for name, policy in (policies | own).items():
+                if name in own:
+                    loop.empty_cache(self._dtypes[name])
+                    loop.prefill(prompts, room, own[name])
+                    self._time(loop, text, {} if name in plain else {name: own[name]}, timings, has_dense=False)
                 with loop.steps(policy) as step:
                     records = zip(cases[start:], scorer.score(step, loop.logits), strict=False)
                 if is_variant or name != DENSE:
                     trials[name] += [{"seed": document.seed, **record} for (document, _), record in records]
         return prefills
 
-    def _time(self, loop: OwnLoop, text: Tensor, timings: dict[str, list[timing.Timing]]) -> None:
+    def _time(
+        self,
+        loop: OwnLoop,
+        text: Tensor,
+        configs: dict[str, Config],
+        timings: dict[str, list[timing.Timing]],
+        has_dense: bool = True,
+    ) -> None:
+        def floor(share: float) -> timing.Timing:
+            return {"floor_milliseconds": loop.least_bytes(share) / self.read_rate * 1000}
+
         # Where little is skipped, the difference is small enough for the number of steps and the order to matter.
         is_close = loop.ids.shape[1] <= 2 * max(map(most_read_whole, self._configs.values()))
         dense_steps = self.steps if is_close else min(self.steps, timing.DENSE_STEPS)
         text = text.to(self._job.device)
         turns = defaultdict(list)
         for _ in range(_CLOSE_TURNS if is_close else 1):
-            turns[DENSE].append(timing.time_tuned_dense(loop, text, dense_steps))
-            for name, config in self._configs.items():
+            if has_dense:
+                turns[DENSE].append(timing.time_tuned_dense(loop, text, dense_steps) | floor(1))
+            for name, config in configs.items():
                 figures = timing.time_own_loop(loop, text, config, self.steps)
-                turns[name].append(figures | {"state_share": loop.state_share})
+                memory = {"state_share": loop.state_share, "stored_share": loop.stored_share}
+                turns[name].append(figures | floor(figures["bytes_read_share"]) | memory)
         for name, each in turns.items():
             timings[name].append(averaged(each, statistics.median))
 
@@ -173,18 +204,24 @@ def table(result: dict[str, Any]) -> str:
         lines = [_speed_cells("tuned dense", dense, dense) | {"floor": f"{row['dense_floor_milliseconds']:.2f}"}]
         if "transformers_milliseconds" in row:
             lines.insert(0, _speed_cells("transformers", row["transformers_milliseconds"], dense))
-        whole = [name for name, policy in row["policies"].items() if policy.get("kv_read_share") == 1]
+        whole = [name for name, policy in row["policies"].items() if _equals_dense(policy)]
         for name, policy in row["policies"].items():
             lines.append({"": name})
             if "milliseconds" in policy:
                 lines[-1] |= _speed_cells(name, policy["milliseconds"], dense) | share_cells(policy)
                 lines[-1] |= {"floor": f"{policy['floor_milliseconds']:.2f}", "memory": f"{policy['state_share']:.1%}"}
+                if policy["cache_dtype"] != MODEL_DTYPE:
+                    lines[-1]["cache"] = f"{policy['cache_dtype']}, {policy['stored_share']:.0%}"
             if name not in whole or row["eight_bit"]:
                 lines[-1] |= fidelity_cells(policy.get("tasks", {}))
         parts.append(tabulate(_title(row), lines))
         if whole:
             parts[-1] += f"\nNothing was skipped by: {', '.join(whole)}. So this does not show SFI's speed or fidelity."
     return "\n\n".join([*parts, "Memory is state, scratch and sketch, over the KV cache."])
+
+
+def _equals_dense(policy: dict[str, Any]) -> bool:
+    return policy.get("kv_read_share") == 1 and policy["cache_dtype"] == MODEL_DTYPE
 
 
 def _speed_cells(name: str, milliseconds: float | None, dense: float) -> dict[str, str]:
@@ -206,7 +243,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
         if name == FP8:
             axes.axhspan(min(kls), max(kls), color="C3", alpha=0.12, label=f"dense on an {FP8}")
         else:
-            label = f"{name}, which skipped nothing" if policy["kv_read_share"] == 1 else name
+            label = f"{name}, which skipped nothing" if _equals_dense(policy) else name
             axes.plot([policy["milliseconds"]] * len(kls), kls, marker="o", alpha=0.7, label=label)
     axes.axvline(row["tuned_dense_milliseconds"], color="black", linestyle=":", label="tuned dense")
     axes.set_xlim(0, 1.08 * axes.dataLim.xmax)

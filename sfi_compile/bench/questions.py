@@ -24,6 +24,7 @@ def measure(job: Job) -> Iterator[dict[str, Any]]:
     document = text_rows(job.ids, 1, context)
     usual = {
         "options": job.config,
+        "cache_dtype": job.flags.cache_dtype,
         "return_dict_in_generate": True,
         "progress": False,
         "eos_token_id": None,

@@ -1,6 +1,7 @@
 """A request's costs under each policy, for the verdict of `sfi eval`: its first token, later ones, and its memory."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from sfi_compile import Config
 from sfi_compile.bench import timing
 from sfi_compile.bench.job import text_rows
+from sfi_compile.config import MODEL_DTYPE
 from sfi_compile.evaluation.policies import DENSE, Policy
 from sfi_compile.evaluation.readers import BackendReader, Readers, spare_bytes
 from sfi_compile.evaluation.verdict import PAYS
@@ -29,10 +31,15 @@ def check_batch(readers: Readers, context: int, batch: int) -> None:
 
 
 def measure(
-    readers: Readers, policies: Sequence[Policy], ids: list[int], context: int, batch: int | None
+    readers: Readers,
+    policies: Sequence[Policy],
+    ids: list[int],
+    context: int,
+    batch: int | None,
+    cache_dtype: str | None = None,
 ) -> dict[str, Any]:
     """Times steps on the text `ids`, at the context and then at half of it, for as long as any policy pays."""
-    model, reader = readers.model, readers.plain()
+    model = readers.model
     on_gpu = model.device.type == "cuda"
     steps = _GPU_STEPS if on_gpu else _CPU_STEPS
     room = steps + timing.SPARE_POSITIONS
@@ -43,20 +50,24 @@ def measure(
 
     configs: list[Any] = [None, *(policy.decoding for policy in policies)]
     rows: list[dict[str, Any]] = [policy.label | {"milliseconds": []} for policy in (Policy(DENSE), *policies)]
-    contexts = [context]
+    contexts, by_dtype = [context], defaultdict(list)
+    for row, config in zip(rows, configs, strict=True):
+        by_dtype[readers.cache_dtype_for(config, cache_dtype) if config else MODEL_DTYPE].append((row, config))
     while True:
-        reader.resume(tokens[:, : contexts[-1]].tolist(), room)
         text = tokens[:, contexts[-1] :].to(model.device)
-        for row, config in zip(rows, configs, strict=True):
-            row["milliseconds"].append(_time_steps(reader, text, config, steps, readers.compiler))
-            row.setdefault("cache_bytes", _cache_bytes(reader, config, batch))
+        for dtype, own in by_dtype.items():
+            reader = readers.plain(dtype)
+            reader.resume(tokens[:, : contexts[-1]].tolist(), room)
+            for row, config in own:
+                row["milliseconds"].append(_time_steps(reader, text, config, steps, readers.compiler))
+                row.setdefault("cache_bytes", _cache_bytes(reader, config, batch))
         dense, *others = (row["milliseconds"][-1] for row in rows)
         if dense < PAYS * min(others) or contexts[-1] // 2 <= min(map(most_read_whole, configs[1:])):
             break
         contexts.append(contexts[-1] // 2)
 
-    reader = readers.plain()
-    for row, config in zip(rows, configs, strict=True):
+    for dtype, row, config in ((dtype, *each) for dtype, own in by_dtype.items() for each in own):
+        reader = readers.plain(dtype)
         request = partial(_first_token, reader, tokens[0, :context].tolist(), config, model)
         seconds = [timing.wall_seconds(request, model.device) for _ in range(_GPU_REQUESTS if on_gpu else 1)]
         row["first_token_seconds"] = statistics.median(seconds)
@@ -85,6 +96,8 @@ def _cache_bytes(reader: _Reader, config: Config | None, batch: int) -> int | No
 
 
 def _first_token(reader: _Reader, prompt: list[int], config: Config | None, model: Any) -> None:
+    if isinstance(reader, OwnLoop):
+        reader.empty_cache(reader.cache_dtype)  # as for a new request, which finds the balance
     reader.prefill([prompt], 1, config and sampled_prefill(config, model, len(prompt)))
     if isinstance(reader, OwnLoop):  # which makes the sketch before the first token
         list(reader.decode(config or reader.dense, Settings(max_new_tokens=1), Hooks()))

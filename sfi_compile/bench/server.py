@@ -30,7 +30,7 @@ MODEL = "served"
 _LIKELIEST = 128  # tokens of each step that a server tells
 REPLAY_FLAGS = ["--enable-scale-out", "--enable-trace-replay", "--max-logprobs", str(_LIKELIEST)]
 _AT_ONCE = 16  # replayed requests
-_ROUNDING = 32  # tokens of the cache that a request may hold but not use
+_PAGE = 128  # tokens, in whole numbers of which a request may take the cache
 _LOG_SECONDS = 0.5
 _STOP_SECONDS = 20
 _KILL_SECONDS = 3
@@ -56,6 +56,10 @@ class Server:
     def capacity(self) -> int:
         """The size of its cache, in tokens."""
         return int(re.findall(r"KV cache size: ([\d,]+) tokens", self.log)[-1].replace(",", ""))
+
+    @property
+    def low_bit_dtype(self) -> str | None:
+        return next(iter(re.findall(r"SFI keeps \d+ layers' cache as (\w+)", self.log)), None)
 
     def shares(self) -> dict[str, float]:
         """The shares of SFI's steps since the last call, if there were any."""
@@ -125,7 +129,7 @@ def _stop(process: psutil.Popen) -> None:
 def time_load(server: Server, size: Size, ids: list[int], steps: int) -> dict[str, Any]:
     """The speed under vLLM's load generator, which sends at once as many of the requests as fit in the cache."""
     new_tokens = size.new_tokens or steps
-    if not (batch := min(size.batch, server.capacity // (size.context + new_tokens + _ROUNDING))):
+    if not (batch := min(size.batch, server.capacity // _PAGE // ((size.context + new_tokens) // _PAGE + 1))):
         raise ValueError(f"No request of {size} fits in a cache of {server.capacity:,} tokens.")
     prompts = text_rows(ids, batch, size.context).tolist()
     salt = uuid.uuid4().hex

@@ -10,12 +10,14 @@ from sfi_compile.bench.job import Job, Size, short
 from sfi_compile.bench.server import REPLAY_FLAGS, replay, running, time_load
 from sfi_compile.bench.timing import progress
 from sfi_compile.checks import check_choice
+from sfi_compile.config import MODEL_DTYPE
 from sfi_compile.evaluation.results import fidelity_cells, share_cells, tabulate
 from sfi_compile.evaluation.served import LogProbs, served_scores
 from sfi_compile.instruments import check_vllm, choosing_flags, most_read_whole
 from sfi_compile.models.loading import save_for_random_weights
 
-SERVERS = ("dense", "dense-fp8", "sfi", "sfi-fp8")
+# Each one's --kv-cache-dtype, if it names one.
+SERVERS = {"dense": None, "dense-fp8": "fp8", "dense-turboquant": "turboquant_4bit_nc", "sfi": None, "sfi-fp8": "fp8"}
 _SIZES = "32x64000,128x1K,16x8K+4K"
 _STEPS = 512
 _FORCED_STEPS = 256
@@ -53,13 +55,17 @@ def measure(job: Job) -> Iterator[dict[str, Any]]:
         if job.is_random:
             save_for_random_weights(job.model_config, length, folder)
             shared = [folder, "--load-format", "dummy", "--skip-tokenizer-init"]
-        shared += ["--dtype", str(job.dtype).removeprefix("torch."), "--max-model-len", str(length)]
+        dtype = str(job.dtype).removeprefix("torch.")
+        cache_dtypes = SERVERS | {"sfi": dtype if job.flags.cache_dtype == MODEL_DTYPE else job.flags.cache_dtype}
+        shared += ["--dtype", dtype, "--max-model-len", str(length)]
         shared += ["--max-num-seqs", str(max(size.batch for size in (warm_up, *sizes)))]
         for name in (name for name in SERVERS if name in ("dense", *job.flags.servers)):
             progress(f"vLLM, {name}")
-            flags = shared + ["--kv-cache-dtype", "fp8"] * name.endswith("fp8") + choosing * name.startswith("sfi")
+            flags = shared + choosing * name.startswith("sfi")
+            flags += ["--kv-cache-dtype", cache_dtype] if (cache_dtype := cache_dtypes[name]) else []
             with running(flags + user_flags) as server:
                 own = result["servers"].setdefault(name, {"capacity": server.capacity, "rows": []})
+                own["cache_dtype"] = server.low_bit_dtype or cache_dtype or dtype
                 time_load(server, warm_up, job.ids, steps)
                 for size in sizes:
                     own["rows"].append({"context": size.context, **time_load(server, size, job.ids, steps)})

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sfi_compile import Config, report
+from sfi_compile.config import MODEL_DTYPE
 from sfi_compile.evaluation.results import SHARES
 from sfi_compile.instruments import Attention, Hooks, OwnLoop, Settings
 
@@ -117,8 +118,8 @@ def time_own_loop(loop: OwnLoop, text: Tensor, config: Config, steps: int, atten
 
 
 def time_tuned_dense(loop: OwnLoop, text: Tensor, steps: int) -> Timing:
-    """The timing of the same loop with the faster dense attention: our kernel, or SDPA, which takes no FP8."""
-    kernels = [None] if loop.cache_dtype else [None, _sdpa_over(loop.ids.shape[1])]
+    """The timing of the same loop with the faster dense attention: our kernel, or SDPA, which takes no codes."""
+    kernels = [None, _sdpa_over(loop.ids.shape[1])] if loop.cache_dtype == MODEL_DTYPE else [None]
     timings = [time_own_loop(loop, text, loop.dense, steps, attend) for attend in kernels]
     return min(timings, key=lambda timing: timing["milliseconds"])
 

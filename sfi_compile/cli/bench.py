@@ -14,6 +14,7 @@ from sfi_compile.bench.job import Job
 from sfi_compile.bench.shapes import SHAPES
 from sfi_compile.bench.timing import SAMPLING, log, settle_graph_launches
 from sfi_compile.cli import flags
+from sfi_compile.config import LOW_BIT_DTYPES
 from sfi_compile.evaluation.results import check_writable, describe, options_of, setting_of, write_json
 from sfi_compile.models.config import attention_shape, layer_count
 
@@ -68,7 +69,8 @@ def add_command(commands: Any) -> None:
     add("--prefill-share", type=float, help="prefill: hold the read share to this, as random weights need")
     add("--new-tokens", type=flags.positive, help="exact: default: 256 on a checkpoint, or else 512; 32 on a CPU")
     add("--draft-weights", choices=["int8"], help="exact: also time the loop with these weights for its drafts")
-    add("--servers", type=flags.names, default=",".join(serving.SERVERS[1:]), help="serving: any of %(default)s")
+    servers = f"serving: any of {','.join(list(serving.SERVERS)[1:])} (default: %(default)s)"
+    add("--servers", type=flags.names, default="dense-fp8,sfi,sfi-fp8", help=servers)
     add("--vllm-flags", metavar="FLAGS", help="serving: more flags for each server, as --vllm-flags='--block-size 32'")
     add("--json", metavar="FILE", type=Path, help="also write the results here")
     flags.add_shared_flags(parser)
@@ -76,6 +78,8 @@ def add_command(commands: Any) -> None:
 
 @torch.no_grad()
 def _bench(arguments: argparse.Namespace) -> None:
+    if arguments.cache_dtype in LOW_BIT_DTYPES and arguments.only in ("kernels", "exact", "one-liner", "start-up"):
+        raise ValueError(f"--cache-dtype does not apply to --only {arguments.only}.")
     check_writable(arguments.json)
     check_writable(arguments.plot)
     job = Job(arguments, flags.checked_options(arguments), *flags.placement_of(arguments))

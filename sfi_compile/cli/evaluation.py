@@ -101,13 +101,16 @@ def _evaluate(arguments: argparse.Namespace) -> int:
     readers = Readers(load_model(arguments.model, model_config, device, dtype), configs[0].compiler)
     if arguments.batch and not arguments.no_timing:
         request.check_batch(readers, inputs["context"], arguments.batch)
-    _score(Comparison(readers, tokenizer, policies, matched, arguments.baselines), documents, results, arguments.json)
+    comparison = Comparison(readers, tokenizer, policies, matched, arguments.baselines, arguments.cache_dtype)
+    _score(comparison, documents, results, arguments.json)
     print(f"\n{summary.tables(results['summary'])}", flush=True)
     if arguments.plots:
         _plot(readers, documents, chosen[0], results, arguments.plots)
     if not arguments.no_timing:
         _tell("Timing...")
-        results["timing"] = request.measure(readers, policies, ids, inputs["context"], arguments.batch)
+        results["timing"] = request.measure(
+            readers, policies, ids, inputs["context"], arguments.batch, arguments.cache_dtype
+        )
     bound = verdict.BOUND if arguments.max_kl is None else arguments.max_kl
     results["verdict"] = verdict.judge(results, policies, bound)
     write_json(arguments.json, results)

@@ -9,6 +9,7 @@ import torch
 
 from sfi_compile import Config
 from sfi_compile.checks import first_line
+from sfi_compile.config import CACHE_DTYPES
 
 
 def names(text: str) -> list[str]:
@@ -57,6 +58,8 @@ def add_text_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_shared_flags(parser: argparse.ArgumentParser) -> None:
+    usual = 'default: k6v6 for the preset "fast" on a GPU, or else the model\'s'
+    parser.add_argument("--cache-dtype", choices=CACHE_DTYPES, help=usual)
     parser.add_argument("--device", help="default: cuda if there is one, otherwise cpu")
     default = "default: bfloat16 on a GPU that has it, float16 on another, and float32 on a CPU"
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help=default)

@@ -8,6 +8,7 @@ import torch
 
 from sfi_compile import Config, Report, generate, report
 from sfi_compile.cli import flags
+from sfi_compile.config import LOW_BIT_DTYPES
 from sfi_compile.evaluation.inputs import texts
 from sfi_compile.instruments import budget_of, most_read_whole
 from sfi_compile.models.config import check_prompt_length, position_limit, room_after
@@ -76,8 +77,11 @@ def _answer(arguments: argparse.Namespace, prompt: str) -> None:
         try:
             # The tokenizer is for a checkpoint's stop strings.
             own = {"options": config, "exact": arguments.exact, "tokenizer": tokenizer}
+            own["cache_dtype"] = arguments.cache_dtype
             generate(model, ids, streamer=_MarkingStreamer(tokenizer), **own, **settings)
         except Unsupported as refusal:
+            if arguments.cache_dtype in LOW_BIT_DTYPES:
+                raise ValueError(f"Cannot use --cache-dtype {arguments.cache_dtype}: {refusal.reason}.") from None
             _tell(f"Using transformers' slower loop: {refusal.reason}.\n")
             compiled: Any = torch.compile(model, backend="sfi", options=options)
             # With a processor the loop waits for each token, so that a mark stands before its own.

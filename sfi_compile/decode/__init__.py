@@ -12,7 +12,7 @@ from sfi_compile.backend import checked_config
 from sfi_compile.config import Config, check_dense_layers
 from sfi_compile.decode.call import Call
 from sfi_compile.decode.kv_cache.cache import Cache
-from sfi_compile.decode.prefill.fp8 import cache_for
+from sfi_compile.decode.prefill.coding import cache_for
 from sfi_compile.decode.prompts import check_embeddings, checked_ids, checked_mask, prompts_of
 from sfi_compile.decode.request import Request
 from sfi_compile.decode.settings import monitor_for, settings_for
@@ -83,7 +83,7 @@ def generate(
             raise ValueError(f"streamer must have put and end methods, as transformers' streamers do: {streamer!r}.")
         if chosen.draft_weights:
             check_draft_weights(decoder, config, len(prompts) * chosen.copies)
-        cache = cache_for(decoder, given_cache, chosen.cache_dtype, exact)
+        cache = cache_for(decoder, given_cache, config, chosen.cache_dtype, exact)
         cache.check_fits(decoder)
         cache.check_room(len(prompts) * chosen.copies, max(map(len, prompts)) + chosen.max_new_tokens)
         all_ids, all_mask = (each.repeat_interleave(chosen.copies, 0) for each in (ids, mask))

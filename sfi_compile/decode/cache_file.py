@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from sfi_compile.checks import first_line
 from sfi_compile.decode import file_model
-from sfi_compile.decode.file_contents import contents_of, fill_from
+from sfi_compile.decode.file_contents import coding_in, contents_of, fill_from
 from sfi_compile.decode.kv_cache.cache import Cache, own_cache
 from sfi_compile.decode.kv_cache.origin import Origin
 from sfi_compile.files import remove_unfinished, replace_file
@@ -24,7 +25,8 @@ from sfi_compile.models.makeup import Makeup
 from sfi_compile.runtime.ops import made_current
 from sfi_compile.runtime.room import check_memory
 
-FORMAT, VERSION, UNCHECKED_VERSIONS = "sfi_compile cache", "3", ("1", "2")
+FORMAT, VERSION = "sfi_compile cache", "4"
+_UNCHECKED_VERSIONS, _CHECKED_VERSIONS = ("1", "2"), ("3", VERSION)
 _DAMAGE = (KeyError, TypeError, ValueError, IndexError, AttributeError, OverflowError, RecursionError)
 
 
@@ -44,6 +46,7 @@ def save_cache(model: Any, cache: Cache, path: str | os.PathLike[str]) -> None:
         (tensors, rows), (probes, about) = contents_of(cache), file_model.describe(decoder, makeup, origin)
         cache.origin = origin.after_running(decoder)
         tensors, about = tensors | probes, about | {"format": FORMAT, "version": VERSION, "rows": json.dumps(rows)}
+        about["cache_dtype"] = cache.dtype
         about["checksum"] = _checksum(about, tensors, tensors.__getitem__)
         replace_file(path, lambda draft: _write(tensors, draft, about))
 
@@ -73,26 +76,27 @@ def _load(decoder: Decoder, file: Any, size: int) -> Cache:
     about = file.metadata() or {}
     if about.get("format") != FORMAT:
         raise file_model.Misfit("it is a safetensors file that save_cache did not write")
-    if (version := about.get("version")) not in (*UNCHECKED_VERSIONS, VERSION):
+    if (version := about.get("version")) not in (*_UNCHECKED_VERSIONS, *_CHECKED_VERSIONS):
         raise file_model.Misfit(f"its format has version {version}, and this release reads only 1 to {VERSION}")
     check_memory("The cache", size, decoder.device)
     checksum = about.pop("checksum", None)
-    if (version == VERSION or checksum) and checksum != _checksum(about, file.keys(), file.get_tensor):
+    if (version in _CHECKED_VERSIONS or checksum) and checksum != _checksum(about, file.keys(), file.get_tensor):
         raise file_model.Misfit("it is damaged (its checksum does not match)")
     file_model.check_layers(about, decoder)
-    is_fp8 = "scales.0" in set(file.keys()) if version == VERSION else version == "2"
-    scales = [torch.ones(2, each.heads, dtype=torch.float32, device=decoder.device) for each in decoder.spec.stores]
-    cache, makeup = Cache(decoder, scales if is_fp8 else None), Makeup(decoder)
+    is_fp8, makeup = version == "2" or (version == "3" and "scales.0" in set(file.keys())), Makeup(decoder)
     origin = Origin.of(makeup)
     try:
-        fill_from(file, cache)
-        stored = file_model.read(file) if version == VERSION else None
+        cache = Cache(decoder, coding_in(file, decoder))
+        fill_from(file, cache, is_fp8)
+        stored = file_model.read(file) if version in _CHECKED_VERSIONS else None
     except _DAMAGE as error:
         raise file_model.Misfit(f"it is damaged ({first_line(error)})") from None
     if stored is None:
-        file_model.check_by_contents(about.get("model"), cache, decoder, makeup)
+        file_model.check_by_contents(about.get("model"), cache, decoder, makeup, is_fp8)
     else:
         file_model.check(stored, decoder, makeup, origin)
+    if is_fp8:  # whose rounded K and V exact mode must not take for the dense model's
+        cache.hold(cache.pools, cache.page_table, [replace(row, exact_count=0) for row in cache.rows], cache.local)
     cache.origin = origin.after_running(decoder)
     return cache
 

@@ -16,8 +16,8 @@ from sfi_compile.decode.engine.loop import Hooks, Loop
 from sfi_compile.decode.engine.sampling import NoChances
 from sfi_compile.decode.engine.transcript import Column
 from sfi_compile.decode.kv_cache.origin import Origin
+from sfi_compile.decode.prefill.coding import coding_for, why_no_codes
 from sfi_compile.decode.prefill.feed import Prefill
-from sfi_compile.decode.prefill.fp8 import scales_for
 from sfi_compile.decode.prefill.prefix_sharing import Sharing
 from sfi_compile.decode.prompts import Prompt
 from sfi_compile.decode.request import Request
@@ -67,13 +67,19 @@ class Call:
             cache.origin = origin.after_running(decoder)
 
     def _checked_origin(self, prompts: list[Prompt]) -> Origin:
-        """The model's origin. If that is new, the cache is emptied, so `prompts` must not need its images."""
-        decoder, cache = self._request.decoder, self._request.cache
-        if cache.origin == (origin := Origin.of(Makeup(decoder))):
+        """The model's origin. A cache that cannot serve the call is emptied, so `prompts` must not need its images."""
+        decoder, cache, coding = self._request.decoder, self._request.cache, self._request.cache.coding
+        reason = coding and why_no_codes(self._request.config, self._request.settings.exact)
+        if cache.origin == (origin := Origin.of(Makeup(decoder))) and not reason:
             return origin
         if cache.has_media and any(has_placeholders(decoder, each.ids) for each in prompts):
-            raise ValueError("The model has changed since it filled the cache. Pass the images or the like again.")
-        cache.restart(decoder, origin, scales_for(decoder) if cache.scales and cache.origin else cache.scales)
+            problem = (
+                f"The cache is a low-bit one, and {reason}"
+                if reason
+                else "The model has changed since it filled the cache"
+            )
+            raise ValueError(f"{problem}. Pass the images or the like again.")
+        cache.restart(decoder, origin, None if reason else coding_for(decoder, cache.dtype) if cache.origin else coding)
         return origin
 
     def _prefill(

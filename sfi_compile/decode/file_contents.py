@@ -8,9 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sfi_compile.decode.kv_cache.cache import Cache, ring_size
+from sfi_compile.config import CACHE_DTYPES, MODEL_DTYPE
+from sfi_compile.decode.kv_cache.cache import Cache
+from sfi_compile.decode.kv_cache.forms import Coding, codable_stores, pool_parts, ring_size
 from sfi_compile.decode.kv_cache.page_table import PAGE, PageTable, bucket
 from sfi_compile.decode.kv_cache.rows import Checkpoint, Row
+from sfi_compile.models.decoder import Decoder
 
 _FLAGS, _COUNTS = ("rewinds", "is_live"), ("exact_count", "regime", "stem", "media_end", "shift", "turn")
 
@@ -25,7 +28,7 @@ def contents_of(cache: Cache) -> tuple[dict[str, Tensor], list[dict[str, Any]]]:
         pages = pool.new_zeros(page_table.shape(pool.shape[1], pool.shape[3]), device="cpu")
         tensors[f"pages.{index}"] = copy_pages(pool, pages)
     tensors |= {f"local.{index}": each.cpu() for index, each in enumerate(cache.local)}
-    tensors |= {f"scales.{index}": each.cpu() for index, each in enumerate(cache.scales or ())}
+    tensors |= {f"balance.{store}": cache.coding.balances[store].cpu() for store in cache.coded_stores if cache.coding}
     rows, numbers = [], dict[int, int]()
     for number, row in enumerate(cache.rows):
         tensors[f"marks.{number}"], checkpoints = row.token_keys.clone(), []
@@ -38,8 +41,25 @@ def contents_of(cache: Cache) -> tuple[dict[str, Tensor], list[dict[str, Any]]]:
     return tensors, rows
 
 
-def fill_from(file: Any, cache: Cache) -> None:
-    """Fills a new cache. Damage raises whichever built-in error it leads to."""
+def coding_in(file: Any, decoder: Decoder) -> Coding | None:
+    cache_dtype, stores = file.metadata().get("cache_dtype", MODEL_DTYPE), decoder.spec.stores
+    _require(cache_dtype in CACHE_DTYPES, "its cache_dtype is unknown")
+    sizes = {store: (stores[store].heads, stores[store].key_size) for store in codable_stores(decoder)}
+    balances = ((store, _factors(file, f"balance.{store}", *size).to(decoder.device)) for store, size in sizes.items())
+    return None if cache_dtype == MODEL_DTYPE else Coding(cache_dtype, dict(balances))
+
+
+def _factors(file: Any, name: str, *shape: int) -> Tensor:
+    factors = file.get_tensor(name).clone()
+    _require(
+        factors.shape == shape and factors.dtype == torch.float32, f"{name} is {factors.dtype} {list(factors.shape)}"
+    )
+    _require((factors.isfinite() & (factors > 0)).all(), f"{name} is not finite and above 0")
+    return factors
+
+
+def fill_from(file: Any, cache: Cache, is_fp8: bool) -> None:
+    """Fills a new cache, into which FP8 pages are widened. Damage raises whichever built-in error it leads to."""
 
     def read(name: str, like: Tensor, *shape: int | None) -> Tensor:
         tensor = file.get_tensor(name)
@@ -57,9 +77,6 @@ def fill_from(file: Any, cache: Cache) -> None:
 
     records, integers = json.loads(file.metadata()["rows"]), cache.page_table.entries
     _require(isinstance(records, list) and records, "it has no rows")
-    for index, scales in enumerate(cache.scales or ()):
-        scales.copy_(read(f"scales.{index}", scales, *scales.shape))
-        _require((scales.isfinite() & (scales > 0)).all(), f"scales.{index} is not finite and above 0")
     numbers = {own for each in records for _, own in each["checkpoints"]}
     saved, local = {own: tuple(read_local(f"checkpoint.{own}")) for own in numbers}, read_local("local", len(records))
     rows = [_row_of(each, read(f"marks.{number}", integers, None), saved) for number, each in enumerate(records)]
@@ -67,10 +84,17 @@ def fill_from(file: Any, cache: Cache) -> None:
         _require(_is_consistent(row, cache, local), f"the record of row {number} does not fit it")
     table = read("table", integers, len(records), None)
     pages = _count_pages(table, rows)
-    pools = [
-        read(f"pages.{index}", each, pages, each.shape[1], PAGE, each.shape[3])
-        for index, each in enumerate(cache.pools)
-    ]
+    pools, parts = [], enumerate(pool_parts(cache.stores, cache.coding))
+    places = [(store, which) for store, own in parts for which in range(len(own))]
+    for index, (like, (store, which)) in enumerate(zip(cache.pools, places, strict=True)):
+        stored = like.to(torch.float8_e4m3fn) if is_fp8 else like
+        pools.append(read(f"pages.{index}", stored, pages, like.shape[1], PAGE, like.shape[3]))
+        if is_fp8:
+            scales, most = (
+                _factors(file, f"scales.{store}", 2, like.shape[1])[which].to(like.device),
+                torch.finfo(like.dtype).max,
+            )
+            pools[-1] = (pools[-1].float() * scales[:, None, None]).to(like.dtype).clamp_(-most, most)
     cache.hold(pools, PageTable(table, pages, True), rows, local)
 
 

@@ -55,7 +55,7 @@ def check(stored: Stored, decoder: Decoder, makeup: Makeup, origin: Origin) -> N
         raise Misfit(_OTHER_RESULTS)
 
 
-def check_by_contents(fingerprint: str | None, cache: Cache, decoder: Decoder, makeup: Makeup) -> None:
+def check_by_contents(fingerprint: str | None, cache: Cache, decoder: Decoder, makeup: Makeup, is_fp8: bool) -> None:
     """Checks the model by working a row's first positions out again, since versions 1 and 2 say too little of it."""
     if fingerprint not in sampled_fingerprints(decoder, makeup):
         raise Misfit(_OTHER_WEIGHTS)
@@ -66,7 +66,7 @@ def check_by_contents(fingerprint: str | None, cache: Cache, decoder: Decoder, m
             whole = [store for store, each in enumerate(cache.stores) if not each.window]
             ours = [each for store in whole for each in fresh.first_positions(store, 0, len(ids))]
             theirs = [each for store in whole for each in cache.first_positions(store, number, len(ids))]
-            if not probe.differ_by_rounding(ours, theirs, decoder, is_fp8=bool(cache.scales)):
+            if not probe.differ_by_rounding(ours, theirs, decoder, is_fp8):
                 raise Misfit(_OTHER_RESULTS)
             return
 

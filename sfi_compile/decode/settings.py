@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from sfi_compile.checks import check_choice, checked_integer, checked_number
+from sfi_compile.config import CACHE_DTYPES
 from sfi_compile.decode.monitor import Monitor
 from sfi_compile.models.decoder import Decoder
 from sfi_compile.models.refusals import Unsupported
@@ -133,7 +134,7 @@ def settings_for(values: Mapping[str, Any], keywords: Mapping[str, Any], shape: 
         output_scores=_flag("output_scores", get("output_scores", False)) and return_dict,
         exact=_flag("exact", exact),
         draft_weights=_choice("draft_weights", values.get("draft_weights"), "int8"),
-        cache_dtype=_choice("cache_dtype", values.get("cache_dtype"), "fp8"),
+        cache_dtype=_choice("cache_dtype", values.get("cache_dtype"), *CACHE_DTYPES),
     )
     if settings.draft_weights and not exact:
         raise ValueError("draft_weights needs exact=True. Without drafts, quantise the model itself with torchao.")

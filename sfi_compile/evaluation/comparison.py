@@ -6,19 +6,20 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from sfi_compile import Config, report
+from sfi_compile.config import LOW_BIT_DTYPES
 from sfi_compile.evaluation.batches import Batch, Group, groups_of
 from sfi_compile.evaluation.inputs.trials import Document
-from sfi_compile.evaluation.policies import DENSE, FLOOR, FP8, Policy, Prefill, Window, preset_config, sizes_of
+from sfi_compile.evaluation.policies import CACHES, DENSE, FLOOR, Policy, Prefill, Window, preset_config, sizes_of
 from sfi_compile.evaluation.readers import Reader, Readers, free_memory, spare_bytes
 from sfi_compile.evaluation.results import PREFILL_SHARE, SHARES
 from sfi_compile.evaluation.scoring import Record, Scorer
-from sfi_compile.instruments import TakeStep, budget_of, most_read_whole, sampled_prefill
+from sfi_compile.instruments import OwnLoop, TakeStep, budget_of, most_read_whole, sampled_prefill
 from sfi_compile.models.config import end_tokens
 
-BASELINES = ("fp8", "paper", "window")
+BASELINES = (*CACHES, "paper", "window")
 _EQUAL_READ = ", equal read"
 
 
@@ -32,13 +33,15 @@ class Comparison:
         ours: Sequence[Policy],
         matched: Sequence[Policy],
         baselines: Collection[str],
+        cache_dtype: str | None = None,
     ) -> None:
         self._readers = readers
         self._tokenizer = tokenizer
         self._matched = matched
         self._baselines = baselines
         self._policies = [Policy(DENSE), Policy(FLOOR, prefill=Prefill(is_rechunked=True))]
-        self._policies += [Policy(FP8, prefill=Prefill(cache_dtype="fp8"))] * ("fp8" in baselines)
+        self._policies += [Policy(name, prefill=Prefill(each)) for each, name in CACHES.items() if each in baselines]
+        self._cache_dtype = cache_dtype
         self._policies += ours
         self.rewritten = 0  # layers
         self.dense_layers: dict[str, str] = {}  # why SFI left each other dense
@@ -50,6 +53,8 @@ class Comparison:
     def groups(self, documents: Sequence[Document]) -> list[Group]:
         deal = partial(groups_of, documents, self._bytes_of, spare_bytes(self._readers.model.device))
         self._readers.try_step(len(deal(self._readers.most_rows)[0].batches[0].prompts))
+        for each in {self._cache_dtype, *self._baselines}.intersection(LOW_BIT_DTYPES):  # which raises before any work
+            self._readers.cache_dtype_for(Config(), each)
         return deal(self._readers.most_rows)
 
     def run(self, group: Group, advance: Callable[[float], Any] = lambda trials: None) -> list[Record]:
@@ -65,7 +70,7 @@ class Comparison:
         has_baselines = not {"paper", "window"}.isdisjoint(self._baselines)
         followed = [number for number, each in enumerate(self._policies) if has_baselines and each in self._matched]
         prefills = list(dict.fromkeys(policy.prefill for policy in policies))
-        for prefill in prefills + [Prefill()] * any(policies[number].prefill.sampling for number in followed):
+        for prefill in prefills + [Prefill()] * any(policies[number].prefill != Prefill() for number in followed):
             wanted = [each for each in work if not prefill.is_rechunked or self._has_floor(each[0])]
             for reader, share, (batch, scorer, own) in self._prefilled(group, prefill, wanted):
                 for number, (policy, records) in enumerate(zip(policies, own, strict=True)):
@@ -81,7 +86,9 @@ class Comparison:
     def _with_prefill(self, policy: Policy, longest: int) -> Policy:
         if not isinstance(policy.decoding, Config):
             return policy
-        return replace(policy, prefill=Prefill(sampling=sampled_prefill(policy.decoding, self._readers.model, longest)))
+        cache_dtype = self._readers.cache_dtype_for(policy.decoding, self._cache_dtype)
+        sampling = sampled_prefill(policy.decoding, self._readers.model, longest)
+        return replace(policy, prefill=Prefill(cache_dtype, sampling=sampling))
 
     def _prefilled(self, group: Group, prefill: Prefill, work: list[Any]) -> Iterator[tuple[Reader, float, Any]]:
         """Each item of `work`, with a reader that holds its batch, and the share that the group's prefill has read."""
@@ -119,7 +126,7 @@ class Comparison:
             with _steps(reader, policy, batch) as step:
                 records = [record | more for record, more in zip(records, scorer.score_answers(step), strict=True)]
         shares = dict.fromkeys(SHARES, 1.0)
-        if policy.prefill.cache_dtype:
+        if policy.prefill.cache_dtype == "fp8":
             shares["bytes_read_share"] = 1 / self._readers.model.dtype.itemsize
         if isinstance(policy.decoding, Config):
             self.rewritten = max(self.rewritten, counts.rewritten)
@@ -127,6 +134,8 @@ class Comparison:
             # The report covers the rewritten layers. Here a layer left dense counts as slow.
             rewritten = counts.rewritten / max(counts.rewritten + len(counts.skipped), 1)
             shares = {share: 1 - rewritten * (1 - getattr(counts, share)) for share in SHARES}
+        if is_coded := policy.prefill.cache_dtype in LOW_BIT_DTYPES:
+            shares["bytes_read_share"] *= cast(OwnLoop, reader).stored_share
         labelled = []
         for (document, trial), prompt, record in zip(batch.cases, batch.prompts, records, strict=False):
             own: dict[str, Any] = shares
@@ -136,10 +145,19 @@ class Comparison:
             elif isinstance(policy.decoding, Config):
                 is_long = record["steps"] > 0 and len(prompt) + record["steps"] > most_read_whole(policy.decoding)
                 is_sampled = prefill_share < 1 and sampled_prefill(policy.decoding, self._readers.model, len(prompt))
-                skips = (is_long and shares["kv_read_share"] < 1) or bool(is_sampled)
+                skips = (is_long and shares["kv_read_share"] < 1) or bool(is_sampled) or is_coded
                 own = shares | {"skips": skips, PREFILL_SHARE: prefill_share if is_sampled else 1.0}
             place: Record = dict(trial.source) or {"seed": document.seed}
-            labelled.append({**place, "prompt_tokens": len(prompt), **policy.label, **own, **record})
+            labelled.append(
+                {
+                    **place,
+                    "prompt_tokens": len(prompt),
+                    **policy.label,
+                    "cache_dtype": policy.prefill.cache_dtype,
+                    **own,
+                    **record,
+                }
+            )
         return labelled
 
     def _score_baselines(
@@ -182,7 +200,7 @@ def _paired(records: Sequence[Record]) -> Iterator[Record]:
     """One trial's records, the yardsticks first, each with its difference from dense's or the floor's."""
     by_name = {record["policy"]: record for record in records}
     dense = by_name[DENSE]
-    yardsticks = [by_name[name] for name in (DENSE, FLOOR, FP8) if name in by_name]
+    yardsticks = [by_name[name] for name in (DENSE, FLOOR, *CACHES.values()) if name in by_name]
     for record in (*yardsticks, *(each for each in records if each["budget"])):
         if record is not dense:
             for name in record.keys() & {"f1", "correct"}:

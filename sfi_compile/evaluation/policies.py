@@ -1,4 +1,4 @@
-"""The policies that are compared: SFI's presets, and dense attention on an FP8 cache or in a window."""
+"""The policies that are compared: SFI's presets, and dense attention on a smaller cache or in a window."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from sfi_compile import Config
+from sfi_compile.config import LOW_BIT_DTYPES, MODEL_DTYPE
 from sfi_compile.instruments import Attention, Batch, kernels_for
 
 DENSE = "dense"
 FLOOR = "rounding floor"  # dense, after a prefill in chunks of another size
 FP8 = "FP8 cache"
+CACHES = {"fp8": FP8} | {name: f"{name} cache" for name in LOW_BIT_DTYPES}  # the yardsticks that are dense on those
 _SHARED_OPTIONS = {"sink", "selected", "recent", "dense_layers", "compiler", "tokenizer", "boundary_ids"}
 _ROUNDED_PARTS = 8  # of a tensor, since rounding takes float32 copies
 _LARGEST = torch.finfo(torch.float8_e4m3fn).max
@@ -97,7 +99,7 @@ Decoding = Config | Window | RoundedAttention | None  # how a step attends; the 
 class Prefill(NamedTuple):
     """How a policy fills its cache. Policies that do it alike share one."""
 
-    cache_dtype: str | None = None
+    cache_dtype: str = MODEL_DTYPE
     is_rechunked: bool = False
     sampling: Config | None = None
 

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from sfi_compile import Config
 from sfi_compile.checks import first_line
+from sfi_compile.config import MODEL_DTYPE
 from sfi_compile.evaluation.policies import Decoding, Prefill, RoundedAttention, Window, to_fp8
-from sfi_compile.instruments import CHUNK, OwnLoop, TakeStep, why_no_fp8
+from sfi_compile.instruments import CHUNK, OwnLoop, TakeStep
 from sfi_compile.models.refusals import Unsupported
 from sfi_compile.models.static_cache import StaticRow
 
@@ -68,7 +69,7 @@ class BackendReader:
 
 
 class RoundingReader:
-    """The loop on a GPU that has no FP8. Its steps round K and V as such a cache would."""
+    """The loop, whose steps round K and V as an FP8 cache would."""
 
     def __init__(self, loop: OwnLoop) -> None:
         self._loop = loop
@@ -127,15 +128,25 @@ class Readers:
         """The loop's K and V for a row, whose first positions may be `shared` with another."""
         return self._loop.row_bytes(length, shared) if self._loop else 0
 
-    def plain(self) -> OwnLoop | BackendReader:
-        return BackendReader(self.model) if self.refusal else OwnLoop(self.model, self.compiler)
+    def cache_dtype_for(self, config: Config, named: str | None) -> str:
+        """The dtype of a policy's cache. One that is `named` holds for all that can read it."""
+        if self._loop is not None:
+            return self._loop.cache_dtype_for(config, None if config.why_no_codes else named)
+        if named not in (None, MODEL_DTYPE):
+            raise ValueError(
+                f"A {named} cache needs sfi_compile.generate, which cannot run this model: {self.refusal}."
+            )
+        return MODEL_DTYPE
+
+    def plain(self, cache_dtype: str = MODEL_DTYPE) -> OwnLoop | BackendReader:
+        return BackendReader(self.model) if self.refusal else OwnLoop(self.model, self.compiler, cache_dtype)
 
     def open(self, prefill: Prefill, longest: int) -> Reader:
         """An empty reader, for prompts of up to that length."""
         chunk = min(_OTHER_CHUNK, -(-longest // 2)) if prefill.is_rechunked else None
         if self.refusal:
-            return BackendReader(self.model, bool(prefill.cache_dtype), chunk)
-        if prefill.cache_dtype and why_no_fp8(self.model.device):
+            return BackendReader(self.model, prefill.cache_dtype == "fp8", chunk)
+        if prefill.cache_dtype == "fp8":
             return RoundingReader(OwnLoop(self.model, self.compiler))
         return OwnLoop(self.model, self.compiler, prefill.cache_dtype, chunk)
 

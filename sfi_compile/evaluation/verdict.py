@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from sfi_compile.config import MODEL_DTYPE
 from sfi_compile.evaluation.policies import DENSE, FLOOR, FP8, Policy
 from sfi_compile.evaluation.summary import estimate, format_difference, format_score, names_for
 
@@ -44,6 +45,7 @@ def _fidelity(trials: list[Row], policy: Policy, bound: float) -> Row:
         if record["skips"]:
             by_task[record["task"]].append(record | beside)
     row: Row = {"trials": len(own), "skipping_trials": sum(each["skips"] for each in own)}
+    row["cache_dtype"] = own[0].get("cache_dtype", MODEL_DTYPE)
     for name in ("f1", "correct"):
         if differences := [each["difference"] for each in own if name in each]:
             row[f"{name}_difference"] = estimate(differences, -1, 1) | {"count": len(differences)}
@@ -90,6 +92,7 @@ def text(results: dict[str, Any]) -> str:
     names = names_for(verdict["policies"])
     parts = [f"The bound is a KL of {verdict['bound']:g} above the rounding floor, on every task."]
     for name, row in zip(names, verdict["policies"], strict=True):
+        name += "" if row["cache_dtype"] == MODEL_DTYPE else f", on a {row['cache_dtype']} cache"
         lines = [f"{name}: {_outcome(row, results)}", *_error_lines(row)]
         lines += _speed_lines(row, results["timing"]) if "timing" in results else ()
         parts.append("\n  ".join(lines))

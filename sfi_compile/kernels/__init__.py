@@ -22,6 +22,9 @@ _FUNCTIONS = {
     "attention.decode": ("attend",),
     "attention.latent": ("attend_latent",),
     "attention.multi_query": ("attend_multi_query",),
+    "low_bit.encode": ("encode",),
+    "low_bit.widen": ("widen", "restore_edges"),
+    "low_bit.attend": ("attend_coded",),
     "sampled.schedule": ("open_sampled",),
     "sampled.sketch": ("sketch_blocks",),
     "sampled.scan_query": ("make_scan_query",),
@@ -80,13 +83,6 @@ def why_unfit(dtype: torch.dtype, widest_head: int, device: torch.device) -> str
         return "Triton is not installed"
     most = _WIDEST_HEAD // dtype.itemsize
     return f"heads are wider than {most}" if widest_head > most else None
-
-
-def why_no_fp8(device: torch.device) -> str | None:
-    """Why the device cannot hold an FP8 cache, if it cannot. Triton has the format on NVIDIA's from sm_89 on."""
-    if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 9)):
-        return "it needs a CPU, or an NVIDIA GPU from sm_89 on"
-    return None
 
 
 def is_hopper(device: torch.device) -> bool:

@@ -22,6 +22,7 @@ from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.common import overlap, ptx
 from sfi_compile.kernels.common.step import Batch, Shape
 from sfi_compile.kernels.common.view import KVView
+from sfi_compile.kernels.low_bit import code_parts, coded_view
 from sfi_compile.kernels.prefill import Chunks
 from sfi_compile.kernels.sampled import empty_sketch
 from sfi_compile.kernels.token_sampling import Cuts
@@ -99,7 +100,9 @@ def run_own_step(dtype, group, head_size, width, options, stored=None, page=16):
         view = KVView(
             pages, pages, torch.zeros(2, 256, dtype=torch.int32), None if stored == dtype else torch.ones(2, 2)
         )
-    shape = Shape(2, 2, 2, group, head_size, head_size, 4096, 8192, dtype, ones.device, stored, stored is not None)
+    shape = Shape(
+        2, 2, 2, group, head_size, head_size, 4096, 8192, dtype, ones.device, stored, None, stored is not None
+    )
     state = new_state(Config(**options), shape, torch.zeros(6, dtype=torch.int64), None, load_kernels("triton"))
     if needs_sketch(state.config, 4096):
         view = replace(view, sketch=empty_sketch(view.keys, view.keys.shape[2]))
@@ -121,6 +124,27 @@ def run_prefill(dtype, group, head_size, stored=None, is_varied=False):
     shares = kernels.probe(attention, chunks, 4)
     sample = kernels.draw_keys(shares, view, chunks, 4, 1e-4, torch.zeros((), dtype=torch.int64))
     kernels.attend_chunks(attention, chunks, sample)
+
+
+def run_low_bit(dtype, group, head_size, key_bits, is_served):
+    """A prefill, then a sampled step, a dense one and a verification."""
+    kernels, ones = load_kernels("triton"), torch.ones(2, dtype=torch.int32)
+    layout = (64, 2, 128) if is_served else (2, 2, 4096)
+    parts = [torch.zeros(*layout, size, dtype=each) for size, each in code_parts(head_size, head_size, key_bits, dtype)]
+    edges = torch.zeros(2, 2, 20, head_size, dtype=dtype)
+    view = coded_view(parts, (edges, edges), torch.ones(2, head_size), key_bits)
+    view = replace(view, pages=torch.zeros(2, 32, dtype=torch.int32)) if is_served else view
+    new, batch = KVView(edges, edges), Batch(ones, ones, queries=ones)
+    kernels.encode(view, new, batch, 20)
+    kernels.widen(view, new, new, batch, 20)
+    kernels.restore_edges(view, batch, has_sink=not is_served)
+    shape = Shape(2, 2, 2, group, head_size, head_size, 4096, 8192, dtype, ones.device, None, key_bits, is_served)
+    for options, width in ((SMALL, 1), (DENSE, 1), (DENSE, 5))[: 2 + is_served]:
+        state = new_state(Config(**options), shape, torch.zeros(6, dtype=torch.int64), None, kernels)
+        state.open(Batch(ones, ones, queries=ones if width > 1 else None))
+        query = torch.zeros(2, 2 * group, width, head_size, dtype=dtype)
+        terms = {} if is_served else {"cap": 5.0, "sink_logits": query[:, :, 0, 0]}
+        state.attend(0, Attention(query, view, 0.1, new, **terms))
 
 
 def run_latent_step():
@@ -147,7 +171,7 @@ if __name__ == "__main__":
     is_hopper = sys.argv[1] == "90"
     torch.version.hip = None if sys.argv[1].isdigit() else "7.0"
     overlap.can_overlap = lambda device: is_hopper
-    ptx.has_ptx = lambda device: not torch.version.hip
+    ptx.has_ptx = ptx.has_bfloat16_ptx = lambda device: not torch.version.hip
     # The first of each is there for Hopper's register limits.
     for case in OWN_CASES[not is_hopper :]:
         run_own_step(*case)
@@ -157,6 +181,8 @@ if __name__ == "__main__":
         print()
     run_prefill(torch.bfloat16, 4, 128)
     run_prefill(torch.float16, 7, 512, torch.float8_e5m2, is_varied=True)
+    run_low_bit(torch.bfloat16, 4, 128, 6, is_served=True)
+    run_low_bit(torch.float16, 7, 256, 8, is_served=False)
     run_latent_step()
     load_kernels("triton").checksums([torch.zeros(9)])
     load_kernels("triton").waits(*[torch.zeros(2, 1, 128, dtype=torch.int64)] * 3)

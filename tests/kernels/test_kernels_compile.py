@@ -22,6 +22,7 @@ KERNELS = {
     *("_shortlist", "_choose", "_pack", "_open_sampled", "_fill_queue", "_sketch_spans", "_make_scan_query", "_scan"),
     *("_attend_sampled", "_waits", "_find_maxima", "_list_best", "_draw_token", "_checksums"),
     *("_choose_probes", "_weigh_keys", "_check_gains", "_draw_keys", "_attend_chunks"),
+    *("_encode", "_widen", "_restore_edges", "_attend_coded", "_merge_with_edges"),
 }
 
 

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from sfi_compile import kernels
-from sfi_compile.decode.kv_cache.cache import FP8
 from sfi_compile.decode.request import Request
 from sfi_compile.decode.speculative.costs import draft_configs
 from sfi_compile.kernels.common.step import BLOCK, Shape, capacity_for, next_power_of_2, round_up
@@ -43,7 +42,7 @@ def kinds_of(request: Request) -> list[Kind]:
             scratch=scratch,
             dtype=store.dtype,
             device=cache.device,
-            stored=None if cache.scales_of(site.store) is None else FP8,
+            key_bits=cache.coding.key_bits if cache.coding and site.store in cache.coded_stores else None,
         )
         # Such a small group leaves room for a key that is twice as wide.
         widest = max(store.key_size // (1 + store.is_latent), store.value_size)
@@ -63,10 +62,11 @@ def _heads_of(site: Site, store: Store) -> int:
 
 
 def sketched_stores(request: Request) -> set[int]:
-    """The stores whose sketch the request's steps would scan."""
+    """The stores whose sketch the request's steps would scan, but for codes, which are their own."""
     config, capacity = request.config, capacity_for(request.cache.page_table.capacity)
     configs = draft_configs(config).values() if request.settings.exact else [config]
     if not any(needs_sketch(each, capacity) for each in configs):
         return set()
     sites = request.decoder.spec.sites
-    return {site.store for site, kind in zip(sites, kinds_of(request), strict=True) if not kind.dense}
+    scanned = {site.store for site, kind in zip(sites, kinds_of(request), strict=True) if not kind.dense}
+    return scanned.difference(request.cache.coded_stores)

@@ -55,15 +55,15 @@ class Layers:
         )
         self.rewritten = tuple(name for kind, names in self._names.items() if not kind.dense for name in names)
 
-        # Of K, V and the sketch. The spare one aligns each layer's, or Triton would compile for each alignment.
-        self._addresses = torch.zeros(len(kinds), 6, dtype=torch.int64, device=self.device)
-        self._pages = cache.page_table.entries.to(self.device, torch.int32) if cache.page_table.is_paged else None
+        # Of K, V, the sketch and codes. The spare one aligns each layer's, or Triton would compile for each alignment.
+        self._addresses = torch.zeros(len(kinds), 8, dtype=torch.int64, device=self.device)
+        self._pages = cache.pages_of()
         # A ring is one page, which its row names again and again.
         rows, turns = torch.arange(len(cache.rows), dtype=torch.int32, device=self.device), 1
-        for store, (keys, _) in zip(cache.stores, cache.keys_and_values(), strict=True):
-            turns = max(turns, -(-cache.page_table.capacity // keys.shape[2]) if store.window else 1)
+        for store, view in zip(cache.stores, cache.views(), strict=True):
+            turns = max(turns, -(-cache.page_table.capacity // view.page) if store.window else 1)
         self._ring_pages = rows[:, None].repeat(1, round_up(turns, 16))
-        self._scales = [kind.shape.empty(2, kind.shape.heads) if kind.shape.stored else None for kind in kinds]
+        self._balances = [kind.shape.empty(kind.shape.heads, kind.shape.head_size) for kind in kinds]
         self._views: list[KVView] = []
 
         # Exact mode's steps are dense, but for its drafts.
@@ -90,19 +90,20 @@ class Layers:
         return new_state(config, replace(kind.shape, layers=len(names)), tally, table, kernel_set)
 
     def bind(self, cache: Cache, sketched_stores: set[int]) -> None:
-        addresses, stored, sketches = [], cache.keys_and_values(), cache.sketch(sketched_stores)
+        addresses, stored, sketches = [], cache.views(), cache.sketch(sketched_stores)
         if self._pages is not None:
             self._pages.copy_(cache.page_table.entries)
-        for site, kind, own, scales in zip(self._sites, self._kinds, self._addresses, self._scales, strict=True):
-            if scales is not None:
-                scales.copy_(cache.scales_of(site.store))  # type: ignore[arg-type]
-            keys, values = _with_heads(stored[site.store], kind)
-            sketch = None if kind.dense else sketches.get(site.store)
-            addresses.append([each.data_ptr() for each in (keys, values, *(sketch.tensors if sketch else [keys] * 3))])
+        for site, kind, own, balance in zip(self._sites, self._kinds, self._addresses, self._balances, strict=True):
+            view = stored[site.store]
+            keys, values = _with_heads((view.keys, view.values), kind)
+            sketch = view.sketch or (None if kind.dense else sketches.get(site.store))
+            codes = view.codes and replace(view.codes, balance=balance.copy_(view.codes.balance))
+            tensors = keys, values, *(sketch.tensors if sketch else ()), *((codes.lines, codes.scales) if codes else ())
+            addresses.append([each.data_ptr() for each in tensors] + [0] * (len(own) - len(tensors)))
             pages = self._ring_pages if kind.window else None if cache.stores[site.store].window else self._pages
             sketch = sketch and replace(sketch, addresses=own[2:])
-            self._views.append(KVView(keys, values, pages, scales, own[:2], sketch))
-        self._addresses[:, :5].copy_(torch.tensor(addresses, device="cpu"))
+            self._views.append(KVView(keys, values, pages, addresses=own[:2], sketch=sketch, codes=codes))
+        self._addresses.copy_(torch.tensor(addresses, device="cpu"))
         sketched = torch.tensor([row.sketched for row in cache.rows], device="cpu").to(self.device)
         for states in self._by_phase.values():
             for state in states.values():

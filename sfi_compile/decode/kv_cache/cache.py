@@ -4,28 +4,27 @@ import copy
 import math
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from sfi_compile.config import MODEL_DTYPE
+from sfi_compile.decode.kv_cache.forms import Coding, Form, pool_parts, row_forms, sizes_of, state_forms
 from sfi_compile.decode.kv_cache.page_table import PAGE, Copier, Kept, PageTable
 from sfi_compile.decode.kv_cache.rows import Row
 from sfi_compile.decode.kv_cache.sketches import moved_sketches, new_sketch, unsketched_blocks
-from sfi_compile.kernels import kernels_for, why_no_fp8
-from sfi_compile.kernels.common.step import round_up
+from sfi_compile.kernels import kernels_for
+from sfi_compile.kernels.common.step import Batch
 from sfi_compile.kernels.common.view import KVView, Sketch
+from sfi_compile.kernels.low_bit import coded_view
 from sfi_compile.models.decoder import Decoder
-from sfi_compile.models.features.recurrent import states_in
 from sfi_compile.models.probe.spec import Store
 from sfi_compile.runtime.ops import without_autocast
 from sfi_compile.runtime.room import check_memory
 from sfi_compile.torch_private.modules import calling_frames
-
-FP8 = torch.float8_e4m3fn
-RING_ROOM = 16  # positions beyond its window, for a draft
 
 
 class _Pool(NamedTuple):
@@ -47,21 +46,19 @@ class Cache:
     a row never claims more than its tensors hold, and what must change together does so in one `update`.
     """
 
-    def __init__(self, decoder: Decoder, scales: list[Tensor] | None = None) -> None:
-        """An empty cache. With `scales`, [2, H] for each store, those that have no window hold FP8 codes."""
-        self.stores, self.device, self.scales = decoder.spec.stores, decoder.device, scales
-        if scales and (unfit := why_no_fp8(self.device)):
-            raise ValueError(f"Cannot use an FP8 cache: {unfit}.")
+    def __init__(self, decoder: Decoder, coding: Coding | None = None) -> None:
+        self.stores, self.device, self.coding = decoder.spec.stores, decoder.device, coding
         self._rows: list[Row] = []
         self._sketches: dict[int, Sketch] = {}  # by store. They can be made again, so a failed move drops them.
         self.origin: object = None  # of all that the rows hold, if the cache is kept
         self.page_table = empty = PageTable.side_by_side(0, 0)
-        self._state_forms = _state_forms(decoder)
-        # A store with no window is in `pools`, by the page table. The others have rings [rows, H, size, D] in `local`,
-        # where position p is at p % size. After them come the recurrent states.
+        self._state_forms = state_forms(decoder)
+        # A store with no window is in `pools`, by the page table. `local` has the other stores' rings, the edges of
+        # those that are codes, and the recurrent states.
         self._pools = [
-            _Pool(self._allocate(empty.shape(each.heads, size), FP8 if scales else each.dtype), empty)
-            for each, size in self._parts(False)
+            _Pool(self._allocate(empty.shape(store.heads, size), dtype), empty)
+            for store, parts in zip(self.stores, pool_parts(self.stores, coding), strict=True)
+            for size, dtype in parts
         ]
         self.local = self._new_local(0, 0)
         self._retreat: _Retreat | None = None
@@ -83,6 +80,15 @@ class Cache:
         return copy.copy(self)
 
     @property
+    def dtype(self) -> str:
+        """Its `cache_dtype`."""
+        return self.coding.dtype if self.coding else MODEL_DTYPE
+
+    @property
+    def coded_stores(self) -> Collection[int]:
+        return self.coding.balances if self.coding else ()
+
+    @property
     def nbytes(self) -> int:
         saved = {id(each): each for row in self._rows for checkpoint in row.checkpoints for each in checkpoint.tensors}
         return sum(each.nbytes for each in (*self.pools, *self.local, *saved.values())) + self.sketch_bytes
@@ -102,7 +108,7 @@ class Cache:
     @property
     def ring_stores(self) -> list[Store]:
         """The store of each ring in `local`."""
-        return [each for each, _ in self._parts(True)]
+        return [each for each in self.stores if each.window for _ in sizes_of(each)]
 
     @property
     def has_media(self) -> bool:
@@ -113,29 +119,35 @@ class Cache:
         """The recurrent layers' states, [rows, ...]."""
         return self.local[len(self.local) - len(self._state_forms) :]
 
-    def scales_of(self, store: int) -> Tensor | None:
-        return self.scales[store] if self.scales and not self.stores[store].window else None
+    def views(self, rows: slice = slice(None)) -> list[KVView]:
+        """Each store's view, with no page table. In a low-bit one, side by side, the blocks are those `rows`."""
+        pools, rings, edges = iter(self.pools), iter(self.local), iter(self.local[len(self.ring_stores) :])
+        views = []
+        for number, (store, parts) in enumerate(zip(self.stores, pool_parts(self.stores, self.coding), strict=True)):
+            if self.coding and number in self.coding.balances:
+                own = [next(pools) if self.page_table.is_paged else next(pools)[rows] for _ in parts]
+                balance = self.coding.balances[number]
+                views.append(coded_view(own, (next(edges), next(edges)), balance, self.coding.key_bits))
+            else:
+                keys = next(source := rings if store.window else pools)
+                views.append(KVView(keys, keys[..., : store.value_size] if store.is_latent else next(source)))
+        return views
 
-    def keys_and_values(self) -> list[tuple[Tensor, Tensor]]:
-        """Each store's K and V."""
-        pools, rings, pairs = iter(self.pools), iter(self.local), []
-        for store in self.stores:
-            keys = next(source := rings if store.window else pools)
-            pairs.append((keys, keys[..., : store.value_size] if store.is_latent else next(source)))
-        return pairs
+    def pages_of(self, rows: slice = slice(None)) -> Tensor | None:
+        """Those rows' page table, as a view takes it."""
+        if not self.page_table.is_paged:
+            return None
+        return self.page_table.entries[rows].int().to(self.device, non_blocking=True)
 
     def first_positions(self, store: int, row: int, count: int) -> list[Tensor]:
-        """Copies of a row's first K and V, as [count, elements]. A ring holds them only until it comes round."""
+        """Copies of a row's first plain K and V, as [count, elements]. A ring holds them only until it comes round."""
         rows, positions = torch.full((count,), row, device="cpu"), torch.arange(count, device="cpu")
-        pair, scales = self.keys_and_values()[store], self.scales_of(store)
+        view = self.views()[store]
         if self.stores[store].window:
-            positions %= pair[0].shape[2]
+            positions %= view.page
         else:
             rows, positions = self.page_table.locate(rows, positions)
-        held = [each[rows, :, positions] for each in pair]
-        if scales is not None:
-            held = [codes.float() * own[:, None] for codes, own in zip(held, scales, strict=True)]
-        return [each.flatten(1) for each in held]
+        return [each[rows, :, positions].flatten(1) for each in (view.keys, view.values)]
 
     def use(self, work: Callable[[], None]) -> None:
         """Runs `work` while other threads wait. If it fails, the room that it made is given back."""
@@ -159,9 +171,9 @@ class Cache:
         held = [_Pool(each, page_table) for each in pools]
         vars(self).update(_pools=held, page_table=page_table, _rows=rows, local=local, _sketches={})
 
-    def restart(self, decoder: Decoder, origin: object, scales: list[Tensor] | None) -> None:
-        """Empties it, for a model that computes something else."""
-        vars(self).update(_rows=[], origin=origin, scales=scales, _model=[*map(weakref.ref, _identity_of(decoder))])
+    def restart(self, decoder: Decoder, origin: object, coding: Coding | None) -> None:
+        """Empties it, for a model that computes something else, or for another dtype."""
+        vars(self).update(vars(Cache(decoder, coding)), origin=origin, _lock=self._lock)
 
     def check_fits(self, decoder: Decoder) -> None:
         moved = decoder.embedding.dtype != self._dtype or self.device != decoder.device
@@ -171,7 +183,7 @@ class Cache:
                     f"The cache holds {ours}, but the model now gives {theirs}. "
                     "Use a cache under the torch.autocast setting that it was begun with."
                 )
-            if (self.stores, self._state_forms) == (decoder.spec.stores, _state_forms(decoder)):
+            if (self.stores, self._state_forms) == (decoder.spec.stores, state_forms(decoder)):
                 return
         raise ValueError("The cache belongs to another model, or the model has changed its layers, dtype or device.")
 
@@ -203,8 +215,21 @@ class Cache:
             elif local is not self.local:
                 _restore(tuple(each[old] for each in self.local), local, number)
             rewinds = not self._state_forms and all(needs[number] <= each.window for each in self.stores if each.window)
-            rows.append(replace(row, rewinds=rewinds, is_live=True))
+            lacks_edges = bool(self.coding and count and row.rewinds and not row.is_live)
+            rows.append(replace(row, rewinds=rewinds, is_live=not lacks_edges))
         self._move(page_table, kept, _rows=rows, local=local)
+        if not all(row.is_live for row in rows):
+            self._restore_edges()
+
+    def _restore_edges(self) -> None:
+        """Gives the rows that were cut their newest positions again, from the codes."""
+        lengths = [0 if row.is_live else row.length for row in self._rows]
+        batch = Batch(*torch.tensor([range(len(lengths)), lengths], dtype=torch.int32, device="cpu").to(self.device))
+        views, pages = self.views(), self.pages_of()
+        with without_autocast(self.device):
+            for number in self.coded_stores:
+                kernels_for(self.device).restore_edges(replace(views[number], pages=pages), batch, has_sink=True)
+        self._rows = [replace(row, is_live=True) for row in self._rows]
 
     def begin_turn(self, number: int, stem: int, turn: int) -> None:
         self._rows[number] = replace(self._rows[number], stem=stem, turn=turn)
@@ -227,12 +252,11 @@ class Cache:
         if stores != set(self._sketches):
             vars(self).update(_sketches={}, _rows=[replace(row, sketched=0) for row in self._rows])
             self._sketches = {each: new_sketch(self.stores[each], self.page_table, self.device) for each in stores}
-        forms, stored = {self.stores[each] for each in stores}, self.keys_and_values()
+        forms, views, pages = {self.stores[each] for each in stores}, self.views(), self.pages_of()
         spans = {form: unsketched_blocks(form, self.page_table, self._rows) for form in forms}
-        table = self.page_table.entries.to(self.device, torch.int32) if self.page_table.is_paged else None
         for number, sketch in self._sketches.items():
             if any(spans[store := self.stores[number]]):
-                view = KVView(*stored[number], None if store.window else table, self.scales_of(number), None, sketch)
+                view = replace(views[number], pages=None if store.window else pages, sketch=sketch)
                 with without_autocast(self.device):
                     kernels_for(self.device).sketch_blocks(view, spans[store])
         self._rows = [replace(row, sketched=row.length // PAGE) for row in self._rows]
@@ -250,14 +274,9 @@ class Cache:
     def _new_local(self, rows: int, capacity: int) -> list[Tensor]:
         return [self._allocate(shape, dtype) for shape, dtype in self._local_forms(rows, capacity)]
 
-    def _local_forms(self, rows: int, capacity: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
-        sizes = [(each, min(capacity, ring_size(each)), size) for each, size in self._parts(True)]
-        rings = [((rows, each.heads, length, size), each.dtype) for each, length, size in sizes]
-        return [*rings, *(((rows, *shape), dtype) for shape, dtype in self._state_forms)]
-
-    def _parts(self, has_window: bool) -> list[tuple[Any, int]]:
-        """The store and the head size of each tensor, among the stores with or without a window."""
-        return [(each, size) for each in self.stores if bool(each.window) == has_window for size in _sizes(each)]
+    def _local_forms(self, rows: int, capacity: int) -> list[Form]:
+        forms = row_forms(self.stores, self.coding, capacity) + self._state_forms
+        return [((rows, *shape), dtype) for shape, dtype in forms]
 
     def _move(self, page_table: PageTable, kept: Kept, **with_it: Any) -> None:
         """Moves one tensor at a time, so it never needs the memory of two caches. The other attributes change last."""
@@ -296,22 +315,9 @@ class Cache:
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
 
-def ring_size(store: Store) -> int:
-    """Room for a window and a draft, in a cache that is long enough."""
-    return round_up((store.window or 0) + RING_ROOM, 16)
-
-
 def _identity_of(decoder: Decoder) -> tuple[Any, Any]:
     """The two objects that identify a model. It is the same as long as it keeps either."""
     return decoder.embedding, decoder.inner.config
-
-
-def _sizes(store: Store) -> tuple[int, ...]:
-    return (store.key_size,) if store.is_latent else (store.key_size, store.value_size)
-
-
-def _state_forms(decoder: Decoder) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    return [(tuple(each.shape[1:]), each.dtype) for each in states_in(decoder.spec.cache_layers).values()]
 
 
 def _restore(saved: tuple[Tensor, ...], local: list[Tensor], row: int) -> None:

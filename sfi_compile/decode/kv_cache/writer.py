@@ -1,10 +1,16 @@
 """Writes prefill's K and V into a cache, leaving out their padding."""
 
+from dataclasses import replace
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
-from sfi_compile.decode.kv_cache.cache import FP8, Cache
-from sfi_compile.kernels.common.addressing_reference import encoded
+from sfi_compile.decode.kv_cache.cache import Cache
+from sfi_compile.kernels import kernels_for
+from sfi_compile.kernels.common.step import Batch
+from sfi_compile.kernels.common.view import KVView
+from sfi_compile.runtime.ops import without_autocast
 
 
 class Writer:
@@ -12,17 +18,19 @@ class Writer:
 
     def __init__(self, cache: Cache, rows: slice, start: int, is_token: Tensor) -> None:
         self._cache, self._rows, self._start, self._is_token = cache, rows, start, is_token
-        self._stored, self._indices = cache.keys_and_values(), dict[int | None, Tensor]()
-        # Side by side, padding on the right can go along, and a plain copy is quicker.
-        self._is_one_block = not cache.page_table.is_paged and bool((is_token[:, :-1] >= is_token[:, 1:]).all())
+        self.views, self.pages = cache.views(rows), cache.pages_of(rows)
+        self._indices, self._kernels = dict[int | None, Tensor](), kernels_for(cache.device)
+        self._is_packed = bool((is_token[:, :-1] >= is_token[:, 1:]).all())  # any padding is on the right
 
     def write(self, store: int, keys: Tensor, values: Tensor) -> None:
-        stored, form = self._stored[store], self._cache.stores[store]
-        if (scales := self._cache.scales_of(store)) is not None:
-            keys, values = (encoded(new, own[:, None], FP8) for new, own in zip((keys, values), scales, strict=True))
+        view, form = self.views[store], self._cache.stores[store]
+        if view.codes is not None:
+            self._encode(replace(view, pages=self.pages), keys, values)
+            return
+        stored = view.keys, view.values
         pairs = list(zip(stored, (keys, values), strict=True))[: 1 if form.is_latent else 2]
         ring = stored[0].shape[2] if form.window else None
-        if ring is None and self._is_one_block:
+        if ring is None and self.pages is None and self._is_packed:  # the padding goes along, in a quicker plain copy
             for target, new in pairs:
                 target[self._rows, :, self._start : self._start + new.shape[2]] = new
             return
@@ -31,6 +39,32 @@ class Writer:
         blocks, offsets, rows, places = self._indices[ring]
         for target, new in pairs:
             target[blocks, :, offsets] = new[rows, :, places]
+
+    def widened(self, store: int, keys: Tensor, values: Tensor) -> KVView:
+        """Whole rows of a low-bit store that was given those. In pages, rows start alike, so only the first."""
+        view, longest = replace(self.views[store], pages=self.pages), self._start + keys.shape[2]
+        rows = len(keys) if self.pages is None else 1
+        wide = KVView(
+            *(each.new_empty(rows, each.shape[1], longest, each.shape[3]) for each in (view.keys, view.values))
+        )
+        with without_autocast(self._cache.device):
+            batch = self._batch._replace(lengths=self._batch.lengths[:rows])
+            self._kernels.widen(view, KVView(keys, values), wide, batch, longest)
+        return wide
+
+    @cached_property
+    def _batch(self) -> Batch:
+        counts = self._is_token.sum(1)
+        columns = torch.arange(len(counts), device="cpu") + self._rows.start, self._start + counts, counts
+        slots, lengths, queries = (each.int().to(self._cache.device, non_blocking=True) for each in columns)
+        return Batch(slots, lengths, queries=queries)
+
+    def _encode(self, view: KVView, keys: Tensor, values: Tensor) -> None:
+        if not self._is_packed:
+            order = self._is_token.logical_not().argsort(dim=1, stable=True).to(keys.device)[:, None, :, None]
+            keys, values = (each.take_along_dim(order, 2) for each in (keys, values))
+        with without_autocast(self._cache.device):
+            self._kernels.encode(view, KVView(keys, values), self._batch, keys.shape[2])
 
     def _find_indices(self, ring: int | None) -> Tensor:
         logical, counts = self._is_token.cumsum(1) - 1, self._is_token.sum(1, keepdim=True)

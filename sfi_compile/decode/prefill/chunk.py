@@ -2,9 +2,11 @@
 
 A chunk attends causally to itself, and attention to the row's earlier positions is merged in by log-sum-exp. Only a
 window that moves within the chunk needs a mask. A sampled layer first stores its K and V, and reads all from the cache.
+A low-bit layer is widened for the one call.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -15,7 +17,6 @@ from sfi_compile.decode.kv_cache.page_table import PAGE
 from sfi_compile.decode.kv_cache.writer import Writer
 from sfi_compile.decode.prefill.log_sums import attention_with_log_sums
 from sfi_compile.kernels.attention import Attention, empty_output, scale_for
-from sfi_compile.kernels.common.view import KVView
 from sfi_compile.models.probe.spec import Expansion, ModelSpec, Store
 from sfi_compile.runtime.prefill import Sampler, Span
 from sfi_compile.torch_private.tensors import cudnn_attention_with_log_sums
@@ -44,12 +45,10 @@ class Chunk:
 
     def __init__(self, spec: ModelSpec, cache: Cache, rows: slice, start: int, is_token: Tensor) -> None:
         self._spec, self._cache, self._rows, self._start = spec, cache, rows, start
-        self._writer, self._stored = Writer(cache, rows, start, is_token), cache.keys_and_values()
+        self._writer, self._written = Writer(cache, rows, start, is_token), set[int]()
         self._stop, self._masks = start + is_token.shape[1], dict[tuple, Tensor]()
         ends = torch.tensor([start, self._stop - 1], device="cpu")
         self._oldest_seen = {store: store.oldest_seen(ends).tolist() for store in set(spec.stores)}
-        if cache.page_table.is_paged:
-            self._pages = cache.page_table.entries[rows.start].int().to(cache.device, non_blocking=True)
 
     def attend(
         self,
@@ -63,9 +62,12 @@ class Chunk:
     ) -> Tensor:
         number = self._spec.sites[site].store
         if self.sampling is not None and site in self.sampling.sites and site != self.last_token_only:
-            self._writer.write(number, keys, values)
-            pages, row = (self._pages[None], 0) if self._cache.page_table.is_paged else (None, self._rows.start)
-            view = KVView(*self._stored[number], pages, self._cache.scales_of(number))
+            self._write(number, keys, values)
+            view, row = replace(self._writer.views[number], pages=self._writer.pages), 0
+            if view.codes is not None:
+                view = self._writer.widened(number, keys, values)
+            elif view.pages is None:
+                row = self._rows.start
             sinks = None if sinks is None else sinks.contiguous()
             attention = Attention(query, view, scale_for(query, scale), cap=cap, sink_logits=sinks)
             return self.sampling.sampler.attend(attention, row, self.sampling.span, self._spec.sites[site].number)
@@ -76,8 +78,13 @@ class Chunk:
             output = self._attend_densely(site, query, keys, values, scale, cap, sinks)
         # Until its last reader, a ring must keep what it held.
         if site == self._spec.last_readers[number]:
-            self._writer.write(number, keys, values)
+            self._write(number, keys, values)
         return output
+
+    def _write(self, store: int, keys: Tensor, values: Tensor) -> None:
+        if store not in self._written:
+            self._written.add(store)
+            self._writer.write(store, keys, values)
 
     def _attend_densely(
         self,
@@ -94,10 +101,7 @@ class Chunk:
         first, last = self._oldest_seen[store]
         own, earlier = _expanded((keys, values), expansion), None
         if first < self._start:
-            held = [self._earlier(each, store, first) for each in self._stored[number]]
-            if (scales := self._cache.scales_of(number)) is not None:
-                held = [codes.to(store.dtype).mul_(own[:, None, None]) for codes, own in zip(held, scales, strict=True)]
-            earlier = _expanded(held, expansion)
+            earlier = _expanded(self._earlier(number, keys, values, first), expansion)
         if first < last:
             if earlier is not None:
                 own = torch.cat([earlier[0], own[0]], 2), torch.cat([earlier[1], own[1]], 2)
@@ -128,14 +132,21 @@ class Chunk:
             return None
         return cudnn_attention_with_log_sums(query, keys, values, is_causal, scale)
 
-    def _earlier(self, stored: Tensor, store: Store, first: int) -> Tensor:
-        if store.window:
-            places = torch.arange(first, self._start, device=stored.device) % stored.shape[2]
-            return stored[self._rows].index_select(2, places)
-        if self._cache.page_table.is_paged:
-            pages = self._pages[: -(-self._start // PAGE)]
-            return stored.transpose(0, 1)[:, pages].flatten(1, 2)[None, :, : self._start]
-        return stored[self._rows, :, : self._start]
+    def _earlier(self, number: int, keys: Tensor, values: Tensor, first: int) -> list[Tensor]:
+        """The store's K and V before this pass's, from position `first` on."""
+        view, pages = self._writer.views[number], self._writer.pages
+        if view.codes is not None:
+            self._write(number, keys, values)
+            wide = self._writer.widened(number, keys, values)
+            return [each[:, :, : self._start] for each in (wide.keys, wide.values)]
+        pair = view.keys, view.values
+        if self._spec.stores[number].window:
+            places = torch.arange(first, self._start, device=keys.device) % view.page
+            return [each[self._rows].index_select(2, places) for each in pair]
+        if pages is not None:
+            own = pages[0, : -(-self._start // PAGE)]
+            return [each.transpose(0, 1)[:, own].flatten(1, 2)[None, :, : self._start] for each in pair]
+        return [each[self._rows, :, : self._start] for each in pair]
 
     def _in_moving_window(
         self, store: Store, first: int, query: Tensor, keys: Tensor, values: Tensor, *terms: float | None

@@ -10,7 +10,7 @@ from sfi_compile.backend.lowering import fuses_own_step
 from sfi_compile.config import Config
 from sfi_compile.decode.engine.replays import Replays, Timings
 from sfi_compile.decode.engine.transcript import Taken, Transcript
-from sfi_compile.decode.kv_cache.cache import RING_ROOM
+from sfi_compile.decode.kv_cache.forms import RING_ROOM
 from sfi_compile.decode.prompts import Prompt
 from sfi_compile.decode.request import Request
 from sfi_compile.decode.speculative.costs import DRAFT, Costs, Phase, Reads, draft_configs

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
 
-from sfi_compile.config import Config, as_config
+from sfi_compile.config import LOW_BIT_DTYPES, Config, as_config
 
 NAME, OPTIONS_KEY = "SFI", "sfi"  # in vLLM's `attention_backend` and `additional_config`
 _VERSION = "0.35"
@@ -36,6 +36,11 @@ def config_of(options: Any) -> Config:
         raise ValueError("In vLLM, selector must be 'paper'.")
     # The paper's packed copies would take their room for each of vLLM's slots, and the results are the same.
     return as_config({"layout": "indexed"} | options if options.get("preset") == "paper" else options)
+
+
+def dense_dtype(cache_dtype: Any) -> Any:
+    """The `kv_cache_dtype` that vLLM's dense attention is to see."""
+    return "auto" if cache_dtype in LOW_BIT_DTYPES else cache_dtype
 
 
 def _as_dict(options: Any) -> dict[str, Any]:

@@ -7,13 +7,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sfi_compile.integrations.vllm import NAME, config_of, pages, private
-from sfi_compile.integrations.vllm.layers import Layers
-from sfi_compile.integrations.vllm.prefill import SampledRow
+from sfi_compile.config import LOW_BIT_DTYPES
+from sfi_compile.integrations.vllm import NAME, config_of, dense_dtype, pages, private
+from sfi_compile.integrations.vllm.layers import Call, Layers
+from sfi_compile.integrations.vllm.low_bit import Group, key_bits_of
+from sfi_compile.integrations.vllm.prefill import Prefills, SampledRow
 from sfi_compile.integrations.vllm.private import Engine
 from sfi_compile.integrations.vllm.rows import Taken
 from sfi_compile.kernels.common.step import BLOCK
+from sfi_compile.kernels.common.view import KVView
+from sfi_compile.kernels.low_bit.balance import balance_of
 from sfi_compile.runtime.state import needs_sketch
+
+_CACHE_DTYPE = 6  # among the arguments of a layer's attention
 
 
 class _Share(NamedTuple):
@@ -23,6 +29,7 @@ class _Share(NamedTuple):
     prefilling: Sequence[SampledRow] = ()
     needs_dense: bool = True
     lengths: Tensor | None = None  # for dense attention, if they are not the rows' own
+    widened: Sequence[tuple[Group, Any]] = ()  # on codes, the rows that do not decode, with dense attention's metadata
 
 
 class _Impl:
@@ -31,12 +38,14 @@ class _Impl:
     supports_dcp = supports_pcp = False
     is_sfi = True  # for the entry point, which cannot import this
     head_size: int
+    key_bits: int | None = None  # if its cache holds codes
     _layers: Layers | None = None
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
+        self.named_cache_dtype = args[_CACHE_DTYPE]
         self._engine = Engine.loading()
         self._config = config_of(self._engine.options)
-        super().__init__(*args, **keywords)
+        super().__init__(*args[:_CACHE_DTYPE], dense_dtype(args[_CACHE_DTYPE]), *args[_CACHE_DTYPE + 1 :], **keywords)
         self._dense: Any = super()  # vLLM's class, which `_extended` puts after this one
         private.watch_steps()
 
@@ -47,13 +56,30 @@ class _Impl:
             return
         self._layer = next(layer for layer in self._engine.layers if layer.impl is self)
         self._round_query = self._layer.take_query_rounding()
-        # Dense layers too: vLLM would pad their pages to the same size anyway.
-        if needs_sketch(self._config, self._engine.longest):
-            shown = functools.partial(pages.without_sketch, head_size=self.head_size)
-            self._layer.widen_pages(functools.partial(_with_sketch, dtype=act_dtype), shown)
+        own = [layer for layer in self._engine.layers if isinstance(layer.impl, _Impl)]
+        coded, size = key_bits_of(self._engine, self._config, own), self.head_size
+        self.key_bits = coded.get(self._layer.name)
+        if self.key_bits or self.named_cache_dtype in LOW_BIT_DTYPES:
+            self._layer.set_cache_dtype(f"k{self.key_bits}v6" if self.key_bits else "auto")
+        if self.key_bits:
+            self._layer.shape_pages(functools.partial(_subclass, _Codes, key_bits=self.key_bits, dtype=act_dtype))
+        elif coded and self._layer.slides:
+            other = next(layer.impl for layer in own if layer.name in coded)
+            room = other.num_kv_heads * pages.low_bit_bytes(other.head_size, min(coded.values()), act_dtype)
+            self._layer.shape_pages(functools.partial(_subclass, _BesideCodes, position_bytes=room))
+        elif needs_sketch(self._config, self._engine.longest):  # dense layers too, which vLLM would pad anyway
+            shown = functools.partial(pages.without_sketch, head_size=size)
+            self._layer.shape_pages(functools.partial(_subclass, _Sketched, dtype=act_dtype), shown)
 
     def fused_output_quant_supported(self, quant_key: Any) -> bool:
         return False
+
+    def fused_rope_kvcache_supported(self) -> bool:
+        return not self.key_bits and self._dense.fused_rope_kvcache_supported()
+
+    def do_kv_cache_update(self, *args: Any) -> None:
+        if not self.key_bits:
+            self._dense.do_kv_cache_update(*args)
 
     @property
     def layers(self) -> Layers:
@@ -79,8 +105,12 @@ class _Impl:
     ) -> Tensor:
         is_first_call = self.layers.note_call(self._layer)
         layers, own = self.layers, self._layer
-        if own.name in layers.places and attn_metadata is None:
-            layers.prefills.reserve(query.device)
+        prefills = layers.prefills if own.name in layers.places and layers.prefills and own in layers.prefills else None
+        if prefills and attn_metadata is None:
+            prefills.reserve(query.device)
+        call = Call(query, key, value, output)
+        if self.key_bits and (key is None or attn_metadata is None):
+            return self._without_cache(call)
         share = attn_metadata.sfi if own.name in layers.places and attn_metadata is not None else _Share()
         if share.needs_dense:
             # Copied only now, since a model may change its metadata until its layers run.
@@ -88,11 +118,43 @@ class _Impl:
             rounded = query if self._round_query is None else self._round_query(query)
             self._dense.forward(layer, rounded, key, value, kv_cache, dense, output, **keywords)
         if share.decoding is not None:
-            layers.attend(own, share.decoding, query, kv_cache, attn_metadata.block_table, output, is_first_call)
-        if own.name in layers.places and attn_metadata is not None:
+            layers.attend(own, share.decoding, call, kv_cache, attn_metadata.block_table, is_first_call)
+        if self.key_bits:
+            self._attend_widened(call, kv_cache, attn_metadata, prefills)
+        elif prefills and attn_metadata is not None:
             view = functools.partial(layers.view, own, kv_cache, attn_metadata.block_table)
-            layers.prefills.attend(own, share.prefilling, query, view, output)
+            prefills.attend(own, share.prefilling, query, view, output)
         return output
+
+    def _without_cache(self, call: Call) -> Tensor:
+        """A coded layer's part in a pass that has no cache."""
+        if call.keys is None:
+            raise ValueError(
+                "This model writes its cache itself, so it cannot be a low-bit one. Name --kv-cache-dtype bfloat16."
+            )
+        if count := private.made_up_count():
+            balance = balance_of(call.query[:count].transpose(0, 1), call.keys[:count].transpose(0, 1))
+            self.layers.coded.balances[self._layer.name].copy_(balance)
+        return call.output.zero_()
+
+    def _attend_widened(self, call: Call, cache: Tensor, metadata: Any, prefills: Prefills | None) -> None:
+        layers, own, widened = self.layers, self._layer, metadata.sfi.widened
+        lone_row = functools.partial(layers.coded.lone_row, own)
+        if prefills:
+            prefills.attend(own, (), call.query, lone_row, call.output)  # which warms up
+        if not widened and metadata.sfi.decoding is None:  # a made-up step
+            call.output.zero_()
+
+        def view(rows: slice) -> KVView:
+            return layers.view(own, cache, metadata.block_table[rows])
+
+        held = layers.coded.widened(own, [group for group, _ in widened], call.keys, call.values, view)
+        for (group, scratch), (_, dense) in zip(held, widened, strict=True):
+            if prefills and group.sampled:
+                prefills.attend(own, [group.sampled._replace(row=0)], call.query, lone_row, call.output)
+            else:
+                query, keys, values, output = (each[group.tokens] for each in call)
+                self._dense.forward(own.module, query, keys, values, scratch, dense, output)
 
 
 class _Builder:
@@ -102,15 +164,20 @@ class _Builder:
     vllm_config: Any
 
     @classmethod
-    def get_cudagraph_support(cls, *args: Any) -> Any:
-        """Graphs for uniform steps at most, since the host decides which rows of a mixed step are SFI's."""
+    def get_cudagraph_support(cls, vllm_config: Any, *args: Any) -> Any:
+        """Graphs for uniform steps at most, since the host decides which rows are SFI's, and which are widened."""
         dense: Any = super()
-        return min(dense.get_cudagraph_support(*args), private.UNIFORM_GRAPHS, key=lambda support: support.value)
+        most = private.SINGLE_TOKEN_GRAPHS if Engine(vllm_config).has_codes else private.UNIFORM_GRAPHS
+        return min(dense.get_cudagraph_support(vllm_config, *args), most, key=lambda support: support.value)
 
     @functools.cached_property
     def _layers(self) -> Layers | None:
         own = [layer for layer in Engine(self.vllm_config).layers if layer.name in self.layer_names]
         return next((each.impl.layers for each in own if each.name in each.impl.layers.places), None)
+
+    @functools.cached_property
+    def _is_coded(self) -> bool:
+        return any(layer.impl.key_bits for layer in Engine(self.vllm_config).layers if layer.name in self.layer_names)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
         dense: Any = super()
@@ -120,8 +187,14 @@ class _Builder:
         taken = self._layers.take(common_attn_metadata.num_reqs, common_attn_metadata.max_query_len)
         # A model may let some requests attend in both directions.
         prefilling = self._layers.take_prefills() if common_attn_metadata.causal is True else []
-        ours = [slice(each.row, each.row + 1) for each in prefilling]
-        ours += [taken.rows] if taken is not None and self._layers.serves(taken) else []
+        if self._is_coded:
+            groups = self._layers.coded.groups(taken.rows if taken else slice(0), prefilling)
+            metadata.sfi = _Share(
+                taken, needs_dense=False, widened=[(each, _for_group(metadata, each)) for each in groups]
+            )
+            return metadata
+        taken = taken if taken is not None and self._layers.serves(taken) else None
+        ours = [slice(each.row, each.row + 1) for each in prefilling] + ([taken.rows] if taken else [])
         needs_dense, lengths = sum(each.stop - each.start for each in ours) < common_attn_metadata.num_reqs, None
         if ours and needs_dense:
             # Dense attention still passes over SFI's rows, but reads one position of each.
@@ -132,25 +205,17 @@ class _Builder:
         return metadata
 
 
+def _for_group(metadata: Any, group: Group) -> Any:
+    sizes = group.tokens.stop - group.tokens.start, group.width, group.longest
+    return private.for_rows(metadata, group.rows, group.offsets, group.batch.lengths, group.pages, sizes)
+
+
 class _Backend:
-    supported_kv_cache_dtypes = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
-    centre_dtype: torch.dtype | None = None  # if the pages hold a sketch
+    supported_kv_cache_dtypes = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3", *LOW_BIT_DTYPES]
 
     @staticmethod
     def get_name() -> str:
         return NAME
-
-    @classmethod
-    def get_preferred_block_size(cls, default_block_size: int) -> int:
-        """The default page size. The scan is faster if a block of the sketch is in one page."""
-        dense: Any = super()
-        return dense.get_preferred_block_size(BLOCK if cls.centre_dtype else default_block_size)
-
-    @classmethod
-    def customize_spec(cls, spec: Any) -> Any:
-        if cls.centre_dtype is None:
-            return spec
-        return private.widened(spec, pages.sketch_bytes(spec.head_size, cls.centre_dtype))
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
@@ -171,10 +236,58 @@ def _extended(dense: Any) -> Any:
     return type(f"SFI{dense.__name__}", (_Backend, dense), {"__module__": __name__, **parts})
 
 
+class _Sketched:
+    """Pages with a sketch after K and V."""
+
+    dtype: torch.dtype
+
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        """The default page size. The scan is faster if a block of the sketch is in one page."""
+        dense: Any = super()
+        return dense.get_preferred_block_size(BLOCK)
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        return private.with_position_bytes(spec, pages.sketch_bytes(spec.head_size, cls.dtype), keeps_own=True)
+
+
+class _Codes(_Sketched):
+    """Pages of codes. Each holds whole blocks with their centres, since rows can share it but not the page before."""
+
+    key_bits: int
+
+    @classmethod
+    def get_supported_kernel_block_sizes(cls, *args: Any, **keywords: Any) -> list[Any]:
+        return [private.WHOLE_BLOCKS]
+
+    @classmethod
+    def supports_block_size(cls, block_size: int | None) -> bool:
+        return (block_size or 0) % BLOCK == 0
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        if spec.block_size % BLOCK and spec.block_size > 1:  # with 1, vLLM only asks for a position's bytes
+            advice = "To keep 16 bits, name the model's dtype with --kv-cache-dtype."
+            raise ValueError(
+                f"A low-bit cache needs a --block-size that is a multiple of {BLOCK}, not {spec.block_size}. {advice}"
+            )
+        return private.with_position_bytes(spec, pages.low_bit_bytes(spec.head_size, cls.key_bits, cls.dtype))
+
+
+class _BesideCodes:
+    """A window's pages, which must be no larger than those of codes."""
+
+    position_bytes: int
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        return private.with_pages_within(spec, cls.position_bytes)
+
+
 @functools.cache
-def _with_sketch(backend: Any, dtype: torch.dtype) -> Any:
-    attributes = {"__module__": backend.__module__, "centre_dtype": dtype}
-    return type(backend.__name__, (backend,), attributes)
+def _subclass(pages: type, backend: Any, **attributes: Any) -> Any:
+    return type(backend.__name__, (pages, backend), {"__module__": backend.__module__, **attributes})
 
 
 _BACKENDS = {dense: _extended(dense) for dense in private.DENSE_BACKENDS}

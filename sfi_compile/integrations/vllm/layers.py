@@ -15,6 +15,7 @@ from sfi_compile import kernels
 from sfi_compile.backend import checked_config
 from sfi_compile.config import Config, check_dense_layers
 from sfi_compile.integrations.vllm import config_of, log, monitor, pages, private
+from sfi_compile.integrations.vllm.low_bit import CodedLayers
 from sfi_compile.integrations.vllm.prefill import Prefills, SampledRow
 from sfi_compile.integrations.vllm.private import Engine, Layer, Scheduled
 from sfi_compile.integrations.vllm.rows import Rows, Taken
@@ -31,6 +32,15 @@ from sfi_compile.runtime.state import METHODS, budget_of, needs_sketch, new_stat
 # Rows that share a prefix can together be longer than the cache. So the scratch is for so many times the positions that
 # the device could hold: fewer for a Selector, whose scratch is large.
 _SHARING, _SHARING_WITH_SELECTOR = 8, 2
+
+
+class Call(NamedTuple):
+    """The tensors of one layer's call, each [tokens, heads, size]."""
+
+    query: Tensor
+    keys: Tensor
+    values: Tensor
+    output: Tensor
 
 
 class _Place(NamedTuple):
@@ -72,17 +82,24 @@ class Layers:
         reasons = dict.fromkeys((layer.name for layer in engine.layers), "it has another attention backend")
         reasons |= {layer.name: why_dense(layer, config, engine.longest) or "" for layer in layers}
         skipped = tuple((name, reason) for name, reason in reasons.items() if reason)
-        layers = [layer for layer in layers if not reasons[layer.name]]
+        rewritten = [layer for layer in layers if not reasons[layer.name]]
+        coded = [layer for layer in layers if layer.impl.key_bits]
+        layers = [layer for layer in layers if layer in rewritten or layer in coded]  # only our kernels read codes
         if engine.is_speaker:
-            monitor.announce(config, len(layers), skipped, engine.drafts)
+            monitor.announce(config, len(rewritten), skipped, engine.drafts)
         self.places: dict[str, _Place] = {}
         self._states, self._scales = list[Method](), list[_Scales]()
         self._budget, self._has_sketch = budget_of(config), needs_sketch(config, engine.longest)
         self._keeps_selection = METHODS[config.method].keeps_selection
         self._pass, self._called = None, set[str]()
-        if not layers:
+        if not rewritten:
             Notices().runs_dense(*skipped[0], config.strict)
+        if not layers:
             return
+        if coded:
+            self.coded = CodedLayers(engine, coded)
+            if engine.is_speaker:
+                monitor.announce_codes(coded[0].impl.key_bits, len(coded), engine.slots, self.coded.edges.values())
 
         device, members, tallies = layers[0].device, defaultdict(list), []
         table = table_for(checked_config(options=config), device, engine.tokenizer, Notices())
@@ -91,23 +108,24 @@ class Layers:
             impl, (dtype, stored) = layer.impl, layer.dtypes
             sizes = impl.num_kv_heads, impl.num_heads // impl.num_kv_heads, impl.head_size, impl.head_size
             room = {"capacity": capacity_for(engine.longest), "scratch": self._scratch}
-            shape = Shape(1, engine.slots, *sizes, **room, dtype=dtype, device=device, stored=stored, is_ragged=True)
-            members[shape].append(layer)
-        for shape, own in members.items():
+            held = {"dtype": dtype, "stored": stored, "key_bits": impl.key_bits}
+            shape = Shape(1, engine.slots, *sizes, **room, **held, device=device, is_ragged=True)
+            members[shape, layer in rewritten].append(layer)
+        for (shape, is_rewritten), own in members.items():
             shape = replace(shape, layers=len(own))
-            coverage = counters.Coverage(config.method, tuple(layer.name for layer in own), skipped)
+            coverage = counters.Coverage(config.method, tuple(layer.name for layer in own) * is_rewritten, skipped)
             tallies.append(counters.counters_for(device, coverage))
-            state = new_state(config, shape, tallies[-1], table)
+            state = new_state(config if is_rewritten else Config(preset="dense"), shape, tallies[-1], table)
             self._states.append(state)
             self._scales += [_Scales(own, shape.heads)] if own[0].scales else []
             for number, layer in enumerate(own):
                 scales = self._scales[-1].by_layer[number] if layer.scales else None
                 self.places[layer.name] = _Place(state, number, scales)
-        self._rows, self._views = Rows(engine.slots, device, table is not None), WeakIdKeyDictionary()
+        self._rows, self._views = Rows(engine.slots, device, table is not None, bool(coded)), WeakIdKeyDictionary()
         self._monitor = (
             monitor.Monitor(tallies, private.log_interval(), monitor.tell_of_steps) if engine.is_speaker else None
         )
-        self.prefills = Prefills(engine, config, layers)
+        self.prefills = Prefills(engine, config, rewritten) if rewritten else None
         self._newest: tuple[Scheduled | None, Taken | None] = None, None
         self._has_overflowed = False
 
@@ -158,32 +176,39 @@ class Layers:
         return taken.longest is not None and taken.longest <= self._budget.most_read_whole
 
     def take_prefills(self) -> list[SampledRow]:
-        if rows := self.prefills.take():
+        if rows := self.prefills.take() if self.prefills else []:
             for scales in self._scales:
                 scales.refresh()
         return rows
 
     def view(self, layer: Layer, cache: Tensor, table: Tensor) -> KVView:
         if cache not in self._views:
-            self._views[cache] = pages.view_of(cache, *layer.dtypes, self._has_sketch)
+            if key_bits := layer.impl.key_bits:
+                kept = self.coded.edges[layer.name], self.coded.balances[layer.name]
+                self._views[cache] = pages.low_bit_view(cache, *kept, key_bits)
+            else:
+                self._views[cache] = pages.view_of(cache, *layer.dtypes, self._has_sketch)
         return replace(self._views[cache], pages=table, scales=self.places[layer.name].scales)
 
-    def attend(
-        self, layer: Layer, taken: Taken, query: Tensor, cache: Tensor, table: Tensor, output: Tensor, is_counted: bool
-    ) -> None:
-        """Writes attention for the rows that are `taken` into `output`."""
-        if not self.serves(taken):
-            return
+    def attend(self, layer: Layer, taken: Taken, call: Call, cache: Tensor, table: Tensor, is_counted: bool) -> None:
+        """Writes attention for the rows that are `taken` into the call's output. A coded layer stores K and V too."""
         state, number, _ = self.places[layer.name]
         view, impl = self.view(layer, cache, table[taken.rows]), layer.impl
-        query, output = query[taken.tokens, :, None], output[taken.tokens, :, None]
+        query, output = call.query[taken.tokens, :, None], call.output[taken.tokens, :, None]
+        new = view.codes and KVView(call.keys[taken.tokens, :, None], call.values[taken.tokens, :, None])
         sinks, cap = None if impl.sinks is None else impl.sinks.expand(len(query), -1), impl.logits_soft_cap or None
-        state.attend(number, Attention(query, view, impl.scale, cap=cap, sink_logits=sinks, output=output), is_counted)
+        attention = Attention(query, view, impl.scale, new, cap=cap, sink_logits=sinks, output=output)
+        state.attend(number, attention, is_counted)
         state.settle()  # the graph may end here
 
 
+def _position_bytes(layer: Layer) -> int:
+    size, key_bits = layer.impl.head_size, layer.impl.key_bits
+    return pages.low_bit_bytes(size, key_bits, layer.dtypes[0]) if key_bits else 2 * size * layer.dtypes[1].itemsize
+
+
 def _scratch_for(engine: Engine, config: Config, layers: list[Layer]) -> int:
-    position = sum(2 * each.impl.num_kv_heads * each.impl.head_size * each.dtypes[1].itemsize for each in layers)
+    position = sum(each.impl.num_kv_heads * _position_bytes(each) for each in layers)
     sharing = _SHARING_WITH_SELECTOR if METHODS[config.method].keeps_selection else _SHARING
     capacity, held = capacity_for(engine.longest), total_memory(layers[0].device) // position
     return min(engine.slots * capacity, max(round_up(sharing * held, BLOCK), capacity))

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -33,6 +33,11 @@ def announce(config: Config, layers: int, skipped: Skipped, drafts: bool) -> Non
         log.warning("SFI will seldom run with speculative decoding, since steps that verify drafts are dense.")
     for dense, reason in by_reason(skipped):
         log.info("SFI leaves %s dense: %s.", dense, reason)
+
+
+def announce_codes(key_bits: int, layers: int, slots: int, edges: Iterable[Tensor]) -> None:
+    text = "SFI keeps %d layers' cache as k%dv6. The exact sink and newest positions of %d requests take %d MiB."
+    log.info(text, layers, key_bits, slots, sum(each.nbytes for each in edges) >> 20)
 
 
 class Monitor:

@@ -1,9 +1,14 @@
-"""Where the sketch is in vLLM's pages: after K and V, which keep their layout. So a scan's reads are adjacent."""
+"""What vLLM's pages hold: K and V in their own layout and then the sketch, or the sketch and then the other codes.
+
+Either way, a scan's reads are adjacent.
+"""
 
 import torch
 from torch import Tensor
 
+from sfi_compile.kernels.common.step import round_up
 from sfi_compile.kernels.common.view import KVView, Sketch
+from sfi_compile.kernels.low_bit import code_parts, coded_bytes, coded_view
 from sfi_compile.kernels.sampled import padded_size, sketch_parts
 from sfi_compile.kernels.sampled.constants import BITS
 
@@ -22,12 +27,30 @@ def without_sketch(pages: Tensor, head_size: int) -> Tensor:
 
 def view_of(cache: Tensor, read: torch.dtype, stored: torch.dtype, has_sketch: bool) -> KVView:
     """A view that still lacks its page table. If it `has_sketch`, `cache` is from `without_sketch`."""
-    blocks, heads, page, width = cache.shape
     keys, values = cache.view(stored).chunk(2, -1)
-    start, parts = heads * page * width * cache.itemsize, []
-    for count, dtype in sketch_parts(width // 2, read) if has_sketch else ():
-        typed = cache.view(dtype)
+    if not has_sketch:
+        return KVView(keys, values)
+    codes, scales, centres = _parts(cache, cache[0].nbytes, sketch_parts(keys.shape[3], read))
+    return KVView(keys, values, sketch=Sketch(codes, scales, centres))
+
+
+def low_bit_bytes(head_size: int, key_bits: int, dtype: torch.dtype) -> int:
+    """The bytes of a position and head, in whole elements."""
+    return round_up(coded_bytes(head_size, head_size, key_bits, dtype), dtype.itemsize)
+
+
+def low_bit_view(cache: Tensor, edges: Tensor, balance: Tensor, key_bits: int) -> KVView:
+    parts = _parts(cache, 0, code_parts(edges.shape[-1], edges.shape[-1], key_bits, edges.dtype))
+    return coded_view(parts, edges.unbind(), balance, key_bits)
+
+
+def _parts(cache: Tensor, start: int, forms: list[tuple[int, torch.dtype]]) -> list[Tensor]:
+    """Tensors of those forms, one after another from byte `start` of each page."""
+    (blocks, heads, page, _), parts = cache.shape, []
+    firsts = cache.as_strided((blocks, 8), (cache.stride(0), 1))  # which any dtype can view
+    for count, dtype in forms:
+        typed = firsts.view(dtype)
         strides, offset = (typed.stride(0), page * count, count, 1), typed.storage_offset() + start // dtype.itemsize
         parts.append(typed.as_strided((blocks, heads, page, count), strides, offset))
         start += heads * page * count * dtype.itemsize
-    return KVView(keys, values, sketch=Sketch(parts[0], parts[1], parts[2]) if parts else None)
+    return parts

@@ -56,6 +56,9 @@ class Prefills:
             text = "SFI samples the prefill of prompts from %d tokens on, with prefill_limit=%g."
             log.info(text, prefill.LEAST_PROMPT, config.prefill_limit)
 
+    def __contains__(self, layer: Layer) -> bool:
+        return layer.name in self._heads
+
     def take(self) -> list[SampledRow]:
         """The rows to sample, in the step that is being prepared."""
         if (step := private.scheduled()) is None or self._reason:
@@ -98,12 +101,11 @@ class Prefills:
             self._attend(layer, row, query, view(), output)
 
     def _warm_up(self, layer: Layer, query: Tensor, view: KVView) -> None:
-        """Compiles the kernels, on vLLM's spare page. Otherwise all requests would wait for the first long one."""
-        assert view.pages is not None
+        """Compiles the kernels, on spare pages. Otherwise all requests would wait for the first long one."""
         start, count = prefill.DENSE_START - constants.CHUNK, (prefill.LEAST_CHUNKS + 1) * constants.CHUNK
         row = SampledRow(0, slice(None), Span(start, start + count, prefill.LEAST_PROMPT))
         query, spared = query.new_zeros(count, *query.shape[1:]), tally.spared_on(query.device)
-        before, pages = spared.clone(), view.pages.new_zeros(1, view.pages.stride(0))
+        before, pages = spared.clone(), None if view.pages is None else view.pages.new_zeros(1, view.pages.stride(0))
         self._attend(layer, row, query, replace(view, pages=pages), torch.empty_like(query))
         spared.copy_(before)
 

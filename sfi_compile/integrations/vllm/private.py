@@ -17,7 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sfi_compile.integrations.vllm import OPTIONS_KEY, check_version
+from sfi_compile.integrations.vllm import OPTIONS_KEY, check_version, dense_dtype
+from sfi_compile.kernels.common.step import BLOCK
+from sfi_compile.kernels.low_bit.balance import made_up_tokens
 from sfi_compile.runtime.prefill import WANTS_EVERY_POSITION
 
 check_version()
@@ -31,14 +33,15 @@ from vllm.model_executor.models.utils import extract_layer_index
 from vllm.platforms import current_platform
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.utils import torch_utils
-from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.v1.attention.backend import AttentionCGSupport, MultipleOf
 from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 DENSE_BACKENDS = FlashAttentionBackend, TritonAttentionBackend
 LAYOUTS = KVCacheLayout.LBNHC, KVCacheLayout.BLNHC  # a page is in one piece, with positions before heads
-UNIFORM_GRAPHS = AttentionCGSupport.UNIFORM_BATCH
+UNIFORM_GRAPHS, SINGLE_TOKEN_GRAPHS = AttentionCGSupport.UNIFORM_BATCH, AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+WHOLE_BLOCKS = MultipleOf(BLOCK)
 
 
 def dense_backend() -> Any:
@@ -47,7 +50,7 @@ def dense_backend() -> Any:
         return TritonAttentionBackend
     model, capability = config.model_config, current_platform.get_device_capability()
     fallback_reasons = FlashAttentionBackend.validate_configuration(
-        head_size=model.get_head_size(), dtype=model.dtype, kv_cache_dtype=config.cache_config.cache_dtype,
+        head_size=model.get_head_size(), dtype=model.dtype, kv_cache_dtype=dense_dtype(config.cache_config.cache_dtype),
         block_size=None, use_mla=False, has_sink=False, use_sparse=False, use_mm_prefix=model.is_mm_prefix_lm,
         use_per_head_quant_scales=False, device_capability=capability, attn_type="decoder",
     )  # fmt: skip
@@ -65,6 +68,8 @@ class Engine:
         scheduler = config.scheduler_config
         self.most_tokens: int = min(scheduler.max_num_batched_tokens, scheduler.long_prefill_token_threshold or 2**31)
         self.drafts = config.speculative_config is not None
+        self.most_drafts: int = config.num_speculative_tokens
+        self.cache_dtype: str = config.cache_config.cache_dtype
         # The other workers of a tensor-parallel group would only repeat what this one logs.
         self.is_speaker = config.parallel_config.rank % config.parallel_config.tensor_parallel_size == 0
 
@@ -92,12 +97,20 @@ class Engine:
         return [Layer(module) for module in modules if isinstance(module, Attention)]
 
     @property
+    def has_codes(self) -> bool:
+        return any(getattr(layer.impl, "key_bits", None) for layer in self.layers)
+
+    @property
+    def has_bidirectional_parts(self) -> bool:
+        return self.config.model_config.is_mm_prefix_lm
+
+    @property
     def prefill_oddity(self) -> str | None:
         """Why no request's prefill can be sampled."""
         model, drafts = self.config.model_config, self.config.speculative_config
         if model.runner_type == "pooling" or (drafts is not None and drafts.method == "extract_hidden_states"):
             return WANTS_EVERY_POSITION
-        return "parts of this model's prompts attend in both directions" if model.is_mm_prefix_lm else None
+        return "parts of this model's prompts attend in both directions" if self.has_bidirectional_parts else None
 
     def tokenizer(self) -> Any:
         tokenizer = cached_tokenizer_from_config(self.config.model_config)
@@ -135,6 +148,14 @@ class Layer:
         return self.module.sliding_window is not None
 
     @property
+    def value_size(self) -> int:
+        return self.module.head_size_v
+
+    @property
+    def shares_cache_of(self) -> str | None:
+        return self.module.kv_sharing_target_layer_name
+
+    @property
     def oddity(self) -> str | None:
         """What sets it apart from plain causal attention to the whole cache."""
         if self.module.is_draft_layer:
@@ -153,15 +174,39 @@ class Layer:
         rounding, self.module.query_quant = self.module.query_quant, None
         return rounding and (lambda query: rounding(query.flatten(1), self.module._q_scale)[0].view(query.shape))
 
-    def widen_pages(self, subclass: Callable[[Any], Any], shown: Callable[[Tensor], Tensor]) -> None:
-        """Gives it a `subclass` of its backend that asks for more room. All that reads its cache sees `shown`."""
+    def set_cache_dtype(self, name: str) -> None:
+        """Names its cache's dtype, for models that write to it themselves. vLLM is to allocate it as the model's."""
+        self.module.kv_cache_dtype, self.module.kv_cache_torch_dtype = name, self.module.act_dtype
+
+    def shape_pages(
+        self, subclass: Callable[[Any], Any], shown: Callable[[Tensor], Tensor] = lambda pages: pages
+    ) -> None:
+        """Gives it a `subclass` of its backend that asks for other pages. All that reads its cache sees `shown`."""
         self.module.attn_backend, bind = subclass(self.module.attn_backend), self.module.bind_kv_cache
         self.module.bind_kv_cache = lambda pages: bind(shown(pages))
 
 
-def widened(spec: Any, extra: int) -> Any:
-    """A cache's spec with so many more bytes for each position and head."""
-    return replace(spec, state_content_bytes=(spec.head_size + spec.head_size_v) * spec.dtype.itemsize + extra)
+def with_position_bytes(spec: Any, count: int, keeps_own: bool = False) -> Any:
+    """A cache's spec with so many bytes for each position and head, after its K and V if it `keeps_own`."""
+    own = (spec.head_size + spec.head_size_v) * spec.dtype.itemsize
+    return replace(spec, state_content_bytes=own * keeps_own + count)
+
+
+def with_pages_within(spec: Any, position_bytes: int) -> Any:
+    """A cache's spec whose pages take no more than at so many bytes a position. vLLM pads all to the largest."""
+    size = spec.block_size
+    while size % 32 == 0 and size * spec.page_size_bytes > spec.block_size**2 * position_bytes:
+        size //= 2
+    return replace(spec, block_size=size, page_size_padded=None)
+
+
+def for_rows(
+    metadata: Any, rows: slice, offsets: Tensor, lengths: Tensor, pages: Tensor, sizes: tuple[int, ...]
+) -> Any:
+    """A dense backend's metadata for those rows. `sizes` are their tokens, and the most tokens and length of one."""
+    own = dict(zip(("num_actual_tokens", "max_query_len", "max_seq_len"), sizes, strict=True))
+    causal = metadata.causal[rows] if isinstance(metadata.causal, Tensor) else metadata.causal
+    return replace(with_lengths(metadata, lengths), query_start_loc=offsets, block_table=pages, causal=causal, **own)
 
 
 def with_lengths(metadata: Any, lengths: Tensor) -> Any:
@@ -176,6 +221,7 @@ class Scheduled(NamedTuple):
     counts: np.ndarray  # of new tokens
     starts: np.ndarray  # of those in `tokens`
     is_prefilling: np.ndarray  # true at least once after a request takes a slot
+    has_joined: np.ndarray  # the request has taken its slot since its last step
     most_lengths: np.ndarray  # too large by rejected drafts
     prompt_lengths: np.ndarray  # with the answer so far, after a preemption
     scores_prompt: list[bool | None]  # the request asks for its prompt's log-probabilities
@@ -191,6 +237,11 @@ def scheduled() -> Scheduled | None:
     return getattr(_running, "step", None)
 
 
+def made_up_count() -> int:
+    """How many made-up tokens the running pass feeds, if it is the one that finds the balance."""
+    return getattr(_running, "made_up", 0)
+
+
 def forward_pass() -> Any:
     """An object that stands for the running forward pass. Each pass has another."""
     return get_forward_context()
@@ -204,6 +255,23 @@ def watch_steps() -> None:
     prepare, execute = GPUModelRunner.prepare_inputs, GPUModelRunner.execute_model
 
     add, scoring = GPUModelRunner.add_requests, weakref.WeakKeyDictionary[Any, dict[int, bool]]()
+    gather, initialize = GPUModelRunner.gather_batch_req_state, GPUModelRunner.initialize_kv_cache
+    joined, coded = weakref.WeakKeyDictionary[Any, set[int]](), weakref.WeakSet[Any]()
+
+    @functools.wraps(initialize)
+    def initialize_kv_cache(runner: Any, *args: Any, **keywords: Any) -> Any:
+        if runner not in coded and Engine(runner.vllm_config).has_codes:
+            coded.add(runner)
+            _feed_made_up_tokens(runner)
+        return initialize(runner, *args, **keywords)
+
+    @functools.wraps(gather)
+    def gather_batch_req_state(runner: Any, *args: Any, **keywords: Any) -> Any:
+        """On codes, a prompt's lone last token is prefill too, which no decode graph holds."""
+        state, uniform_count = gather(runner, *args, **keywords)
+        if runner in coded and state is not None and state.has_prefill:
+            return state._replace(decode_graph_eligible=False), None
+        return state, uniform_count
 
     @functools.wraps(add)
     def add_requests(runner: Any, output: Any) -> None:
@@ -211,7 +279,8 @@ def watch_steps() -> None:
         for request in output.scheduled_new_reqs:
             asked = request.sampling_params
             scores = asked is None or asked.prompt_logprobs is not None or asked.prompt_logprob_token_ids is not None
-            scoring.setdefault(runner, {})[runner.req_states.req_id_to_index[request.req_id]] = scores
+            scoring.setdefault(runner, {})[slot := runner.req_states.req_id_to_index[request.req_id]] = scores
+            joined.setdefault(runner, set()).add(slot)
 
     @functools.wraps(prepare)
     def prepare_inputs(runner: Any, *args: Any, **keywords: Any) -> Any:
@@ -220,6 +289,7 @@ def watch_steps() -> None:
             slots=batch.idx_mapping_np, counts=batch.num_scheduled_tokens, starts=batch.query_start_loc_np,
             is_prefilling=batch.is_prefilling_np, most_lengths=batch.seq_lens_cpu_upper_bound.numpy(),
             prompt_lengths=batch.prefill_len_np, scores_prompt=[*map(scores.get, batch.idx_mapping_np.tolist())],
+            has_joined=np.isin(batch.idx_mapping_np, list(joined.pop(runner, ()))),
             lengths=batch.seq_lens, tokens=batch.input_ids, afterwards=[],
         )  # fmt: skip
         return batch
@@ -236,7 +306,37 @@ def watch_steps() -> None:
             _running.step = None
 
     GPUModelRunner.prepare_inputs, GPUModelRunner.execute_model = prepare_inputs, execute_model
-    GPUModelRunner.add_requests = add_requests
+    GPUModelRunner.add_requests, GPUModelRunner.initialize_kv_cache = add_requests, initialize_kv_cache
+    GPUModelRunner.gather_batch_req_state = gather_batch_req_state
+
+
+def _feed_made_up_tokens(runner: Any) -> None:
+    """Runs the pass in which vLLM measures memory, whose attention gives zeros, on the tokens that find the balance."""
+    prepare, longest = runner.model_state.prepare_inputs, runner.max_model_len
+
+    def prepare_inputs(batch: Any, *args: Any) -> Any:
+        inputs, (ids, positions) = prepare(batch, *args), made_up_tokens(runner.vocab_size, longest, batch.num_tokens)
+        _running.made_up = len(ids)
+        batch.input_ids[: len(ids)] = ids
+        inputs.get("positions", batch.positions)[..., : len(ids)] = positions
+        if not runner.is_first_pp_rank:  # which is sent nothing in such a pass
+            for each in runner.intermediate_tensors.tensors.values():
+                each.copy_(torch.randn(each.shape, generator=torch.Generator().manual_seed(0), device="cpu"))
+        elif runner.uses_inputs_embeds:
+            runner.model_state.dummy_inputs_embeds(len(ids), batch.input_ids)
+        return inputs
+
+    try:
+        with mock.patch.object(runner.model_state, "prepare_inputs", prepare_inputs):
+            count = len(made_up_tokens(runner.vocab_size, longest, runner.max_num_tokens)[0])
+            runner._dummy_run(count, skip_attn=True, is_profile=True)
+    finally:
+        _running.made_up = 0
+
+
+def uploaded(array: np.ndarray, device: torch.device) -> Tensor:
+    upload(array.astype(np.int32), target := torch.empty(array.shape, dtype=torch.int32, device=device))
+    return target
 
 
 def upload(array: np.ndarray, target: Tensor) -> None:

@@ -23,16 +23,18 @@ class Taken(NamedTuple):
 class Rows:
     """Holds the batch at fixed addresses, since CUDA graphs read it."""
 
-    def __init__(self, slots: int, device: torch.device, wants_tokens: bool) -> None:
+    def __init__(self, slots: int, device: torch.device, wants_tokens: bool, has_codes: bool) -> None:
         # A `Batch`'s first five. Rounding up aligns each, or Triton would compile for each alignment.
         self._columns = torch.zeros(5, round_up(slots, 4), dtype=torch.int32, device=device)
         self._is_new, self._wants_tokens = np.ones(slots, dtype=bool), wants_tokens
+        self._has_codes = has_codes
 
     def take(self, step: Scheduled, padded: int) -> Taken | None:
         """SFI's part of a step, to be taken only once. A CUDA graph may have `padded` the step to more rows."""
         # A prompt's last token may come alone, as after a prefix hit. Its row is slow then, and new in the next step.
         self._is_new[step.slots[step.is_prefilling]] = True
-        is_single = np.append(step.counts == 1, False)
+        # On codes it is left to prefill, which gives a row its edges.
+        is_single = np.append((step.counts == 1) & ~(step.is_prefilling & self._has_codes), False)
         first = int(is_single.argmax())
         count = int(is_single[first:].argmin())  # vLLM sorts rows so that these are adjacent
         if not count:

@@ -101,10 +101,13 @@ def with_terms(
 
 
 @triton.jit
-def absorb(top: tl.tensor, total: tl.tensor, weighted: tl.tensor, logits: tl.tensor, v: tl.tensor) -> tl.tuple:
-    """The running softmax after one more tile."""
+def absorb(
+    top: tl.tensor, total: tl.tensor, weighted: tl.tensor, logits: tl.tensor, v: tl.tensor, scales: tl.tensor = None
+) -> tl.tuple:
+    """The running softmax after one more tile, whose values any `scales` multiply."""
     new_top = tl.maximum(top, tl.max(logits, 1))
     shrink = tl.exp(top - new_top)
     weights = tl.exp(logits - new_top[:, None])
-    weighted = tl.dot(weights.to(v.dtype), v, weighted * shrink[:, None], input_precision="ieee")
+    scaled = weights if scales is None else weights * scales[None, :]
+    weighted = tl.dot(scaled.to(v.dtype), v, weighted * shrink[:, None], input_precision="ieee")
     return new_top, total * shrink + tl.sum(weights, 1), weighted

@@ -53,11 +53,11 @@ def programs_for(head_count: int, resident: int) -> int:
     return resident if 2 * head_count <= resident else resident + head_count
 
 
-def allocate_partials(attention: Attention, programs: int) -> Partials:
+def allocate_partials(attention: Attention, programs: int, value_size: int | None = None) -> Partials:
     query, head_count = attention.query, len(attention.query) * attention.view.keys.shape[1]
     size = programs, query.shape[2] * attention.group
     log_sums = query.new_empty(size, dtype=torch.float32)
-    outputs = log_sums.new_empty(*size, attention.view.values.shape[3])
+    outputs = log_sums.new_empty(*size, value_size or attention.view.values.shape[3])
     ranges = query.new_empty(head_count, 2, dtype=torch.int32)
     return Partials(outputs, log_sums, ranges)
 
@@ -95,6 +95,40 @@ def store_partial(
 
 
 @triton.jit
+def merged(softmax: tl.tuple, log_sums: tl.tensor, outputs: tl.tensor) -> tl.tuple:
+    """One line's running softmax, after more results [N, E]."""
+    top, total, weighted = softmax
+    new_top = tl.maximum(top, tl.max(log_sums))
+    base = tl.where(new_top == float("-inf"), 0.0, new_top)
+    weights, shrink = tl.exp(log_sums - base), tl.exp(top - base)
+    return new_top, total * shrink + tl.sum(weights), weighted * shrink + tl.sum(weights[:, None] * outputs, 0)
+
+
+@triton.jit
+def merge_splits(
+    softmax: tl.tuple,
+    partials: Partials,
+    index: tl.tensor,
+    line: tl.tensor,
+    lines: tl.tensor,
+    dims: tl.tensor,
+    E: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+) -> tl.tuple:
+    """That line's running softmax, after all splits of the head that has that `index`."""
+    first_split, end_split = tl.load(partials.ranges + 2 * index), tl.load(partials.ranges + 2 * index + 1)
+    for start in range(first_split, end_split, BLOCK_SPLITS):
+        numbers = start + tl.arange(0, BLOCK_SPLITS)
+        entries, live = numbers * lines + line, numbers < end_split
+        log_sums = tl.load(partials.log_sums + entries, live, float("-inf"))
+        outputs = tl.load(
+            partials.outputs + entries[:, None] * E + dims[None, :], live[:, None] & (dims < E)[None, :], 0.0
+        )
+        softmax = merged(softmax, log_sums, outputs)
+    return softmax
+
+
+@triton.jit
 def _merge(
     partials: Partials,
     output: tl.tensor,
@@ -112,23 +146,12 @@ def _merge(
     await_inputs(OVERLAP)
     index, line, lines = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     row, query_head = index // H, index % H * G + line % G
-    first_split, end_split = tl.load(partials.ranges + 2 * index), tl.load(partials.ranges + 2 * index + 1)
     dims = tl.program_id(2) * BLOCK_E + tl.arange(0, BLOCK_E)
-    top, total, weighted = float("-inf"), 0.0, tl.zeros([BLOCK_E], tl.float32)
+    top, total = tl.full([], float("-inf"), tl.float32), tl.zeros([], tl.float32)
     if sinks is not None:
-        top, total = tl.load(sinks + row * sink_strides[0] + query_head * sink_strides[1]).to(tl.float32), 1.0
-    for start in range(first_split, end_split, BLOCK_SPLITS):
-        numbers = start + tl.arange(0, BLOCK_SPLITS)
-        entries, live = numbers * lines + line, numbers < end_split
-        sizes = tl.load(partials.log_sums + entries, live, float("-inf"))
-        outputs = tl.load(
-            partials.outputs + entries[:, None] * E + dims[None, :], live[:, None] & (dims < E)[None, :], 0.0
-        )
-        new_top = tl.maximum(top, tl.max(sizes))
-        base = tl.where(new_top == float("-inf"), 0.0, new_top)
-        weights, shrink = tl.exp(sizes - base), tl.exp(top - base)
-        top, total = new_top, total * shrink + tl.sum(weights)
-        weighted = weighted * shrink + tl.sum(weights[:, None] * outputs, 0)
+        top, total = tl.load(sinks + row * sink_strides[0] + query_head * sink_strides[1]).to(tl.float32), total + 1
+    softmax = top, total, tl.zeros([BLOCK_E], tl.float32)
+    top, total, weighted = merge_splits(softmax, partials, index, line, lines, dims, E, BLOCK_SPLITS)
     total = tl.maximum(total, 1.0)
     if BIAS_PER_HEAD:
         weighted = tl.where(top <= _MASKED_BIAS, 0.0, weighted)

@@ -9,6 +9,7 @@ from torch import Tensor
 from sfi_compile.kernels import absent
 from sfi_compile.kernels.common.ptx import has_ptx, widened
 from sfi_compile.kernels.common.view import KVView
+from sfi_compile.kernels.sampled import padded_size
 
 
 class Cache(NamedTuple):
@@ -40,15 +41,14 @@ class Cache(NamedTuple):
 def cache_of(view: KVView | None) -> Cache:
     if view is None:
         return absent(Cache)
-    (_, heads, page, head_size), value_size = view.keys.shape, view.values.shape[3]
-    pages_stride, page = (0, 0) if view.pages is None else (view.pages.stride(0), page)
+    (_, heads, _, head_size), value_size = view.keys.shape, view.values.shape[3]
+    pages_stride, page = (0, 0) if view.pages is None else (view.pages.stride(0), view.page)
     sizes = (
         page,
         heads,
         head_size,
         value_size,
-        tile_side(head_size),
-        tile_side(value_size),
+        *(tile_side(each) if view.codes is None else padded_size(each) for each in (head_size, value_size)),
         has_ptx(view.keys.device),
     )
     # Constants make each position's address cheaper. A pool's strides never change, nor does that of positions.

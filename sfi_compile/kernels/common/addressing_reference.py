@@ -12,11 +12,10 @@ Address = tuple[Tensor | int, Tensor, Tensor]
 
 def address(view: KVView, row: int, positions: Tensor) -> Address:
     """An index [H, T] into K or V, or with logical positions, into the sketch."""
-    _, head_count, page, _ = view.keys.shape
-    heads = torch.arange(head_count, device=positions.device)[:, None]
+    heads = torch.arange(view.keys.shape[1], device=positions.device)[:, None]
     if view.pages is None:
         return row, heads, positions
-    return view.pages[row, positions // page].long(), heads, positions % page
+    return view.pages[row, positions // view.page].long(), heads, positions % view.page
 
 
 def gather(stored: Tensor, where: Address) -> Tensor:

@@ -28,6 +28,10 @@ def has_ptx(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip
 
 
+def has_bfloat16_ptx(device: torch.device) -> bool:
+    return has_ptx(device) and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 @triton.jit
 def masked_bytes(values: tl.tensor, MASK: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     """The int8 values under a mask, four an instruction."""

@@ -52,6 +52,7 @@ class Shape:
     dtype: torch.dtype  # of K and V once they are read
     device: torch.device
     stored: torch.dtype | None = None  # of K and V in the cache, if it is another
+    key_bits: int | None = None  # if the cache holds codes
     is_ragged: bool = False  # a step may have many rows that are far shorter than the capacity
 
     def empty(self, *size: int) -> Tensor:

@@ -15,7 +15,7 @@ class Sketch:
     codes: Tensor  # [blocks, H, P, bytes a key], int8
     scales: Tensor  # [blocks, H, P, 1], int16: the upper halves of float32 values
     centres: Tensor  # [blocks, H, P, elements a position], in the dtype that K is read in
-    addresses: Tensor | None = None  # [3]: of those three, as in `KVView`
+    addresses: Tensor | None = None  # of those three, and then of any `Codes`' two, as in `KVView`
     hashes: Tensor | None = None  # [blocks, H, P, 1], int16: of each key as it was sketched, if others may edit K
 
     @property
@@ -24,8 +24,21 @@ class Sketch:
 
 
 @dataclass(frozen=True)
+class Codes:
+    """What a low-bit cache holds beside its sketch, in the same blocks. `kernels/low_bit/` has the format."""
+
+    lines: Tensor  # [blocks, H, P, bytes], int8
+    scales: Tensor  # [blocks, H, P, 1], int32: the key's bfloat16 scale in the lower half, and the value's in the upper
+    balance: Tensor  # [H, D], float32
+    key_bits: int
+
+
+@dataclass(frozen=True)
 class KVView:
-    """K and V in blocks of P positions, with any strides. Without `pages`, block b holds all of the batch's row b."""
+    """K and V in blocks of P positions, with any strides. Without `pages`, block b holds all of the batch's row b.
+
+    With `codes`, the blocks are theirs and the sketch's, and `keys` and `values` hold only each slot's edges.
+    """
 
     keys: Tensor  # [blocks, H, P, D]
     values: Tensor  # [blocks, H, P, E]
@@ -35,3 +48,9 @@ class KVView:
     # tensors' own addresses, so one CUDA graph serves any cache of the same shape.
     addresses: Tensor | None = None
     sketch: Sketch | None = None
+    codes: Codes | None = None
+
+    @property
+    def page(self) -> int:
+        """P."""
+        return (self.keys if self.codes is None else self.codes.lines).shape[2]

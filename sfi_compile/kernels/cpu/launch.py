@@ -67,7 +67,7 @@ def _attend(library: CDLL, attention: Attention, step: bytes, scratch: bytes | N
 
 def _library(attention: Attention, batch: Batch) -> CDLL | None:
     query, view, new, group = attention.query, attention.view, attention.new, attention.group
-    others = attention.bias, attention.cap, attention.sink_logits, view.scales, batch.queries
+    others = attention.bias, attention.cap, attention.sink_logits, view.scales, view.codes, batch.queries
     tensors = query, view.keys, view.values, *(() if new is None else (new.keys, new.values))
     integers = batch.slots, batch.lengths, batch.firsts, batch.positions, None if view.pages is None else view.pages[0]
     sizes = query.shape[3], view.values.shape[3]

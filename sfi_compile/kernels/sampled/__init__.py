@@ -74,7 +74,8 @@ class WorkQueue(NamedTuple):
         most = scanning * each + strata * (shape.scratch // constants.STRATUM + shape.slots) + spread
         lists = [WorkItems(shape.zeros(most, 4), shape.zeros(1)) for _ in range(3)]
         lines = most * shape.heads, shape.group
-        return cls._make((*lists, shape.empty(*lines, shape.value_size), shape.empty(*lines)))
+        size = padded_size(shape.value_size) if shape.key_bits else shape.value_size
+        return cls._make((*lists, shape.empty(*lines, size), shape.empty(*lines)))
 
 
 class Slots(NamedTuple):

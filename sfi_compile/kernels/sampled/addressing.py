@@ -28,7 +28,7 @@ class Stored(NamedTuple):
 
 def sketch_of(view: KVView) -> list[Stored]:
     """The codes, scales, centres and hashes."""
-    assert view.sketch is not None and (view.pages is None or view.keys.shape[2] % 16 == 0)
+    assert view.sketch is not None and (view.pages is None or view.page % 16 == 0)
     parts = [_stored(each, view.sketch.addresses, which) for which, each in enumerate(view.sketch.tensors)]
     return [*parts, absent(Stored) if view.sketch.hashes is None else _stored(view.sketch.hashes, None, 0)]
 

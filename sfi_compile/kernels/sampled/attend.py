@@ -36,6 +36,9 @@ from sfi_compile.kernels.common.overlap import overlap_arguments, register_limit
 from sfi_compile.kernels.common.ptx import has_ptx
 from sfi_compile.kernels.common.step import BLOCK, Batch, WorkItems
 from sfi_compile.kernels.common.work_queue import item_at, my_turns
+from sfi_compile.kernels.low_bit.addressing import NEWEST, SINK, Coded, coded_of, locate_codes, open_codes, tile_of
+from sfi_compile.kernels.low_bit.merge import merge_with_edges
+from sfi_compile.kernels.low_bit.softmax import absorb_codes, absorb_run, rotated_queries
 from sfi_compile.kernels.sampled import SampledStep, Scratch, exact_items
 from sfi_compile.kernels.sampled.constants import (
     GRANULE,
@@ -46,7 +49,7 @@ from sfi_compile.kernels.sampled.constants import (
     most_factor,
     strata_for,
 )
-from sfi_compile.kernels.sampled.draw import draw_stratum, positions_in, stratum_of
+from sfi_compile.kernels.sampled.draw import Stratum, draw_stratum, positions_in, stratum_of
 
 _BLOCK = tl.constexpr(BLOCK)
 # As timed on an H100 and an H200.
@@ -54,6 +57,7 @@ _TILE, _REGISTERS = 32, 128
 _QUEUED_REGISTERS = 96  # as many as the usual heads take without the loop over work items
 _PLAIN_REGISTERS = 80  # for those heads with no page table, so that more programs fit beside the scan
 _STAGES = tl.constexpr(3)
+_CODED_TILE_ELEMENTS, _CODED_REGISTERS, _CODED_STAGES = 4096, 128, tl.constexpr(3)
 
 
 class _Plan(NamedTuple):
@@ -65,15 +69,128 @@ class _Plan(NamedTuple):
     most_factor: float
     exact_programs: int
     BLOCK_G: tl.constexpr
+    MEMBERS: tl.constexpr  # the group, rounded up to a power of two
     BLOCK_N: tl.constexpr
+    WIDTH: tl.constexpr  # of a partial result
     PTX: tl.constexpr
     ENTRIES: tl.constexpr  # the most positions of a stratum
+
+
+class _Turn(NamedTuple):
+    """What one program reads: a stratum's draws, or its tiles of the positions that are not sampled."""
+
+    item: tl.tuple
+    length: tl.tensor
+    is_fast: tl.tensor
+    exact: tl.tensor  # how many of its head's programs have no stratum
+    offset: tl.tensor  # as in `Step`
+
+
+@triton.jit
+def _draw(
+    cache: Cache, scratch: Scratch, plan: _Plan, turn: _Turn, stratum: Stratum, OVERLAP: tl.constexpr
+) -> tl.tensor:
+    """Draws, and returns how many places to read. It waits only for its own head's scan."""
+    index, stop = turn.item.index, turn.length - plan.recent
+    if OVERLAP:
+        while tl.atomic_add(scratch.scanned + index, 0, sem="acquire") < tl.minimum(stop, scratch.capacity):
+            pass
+    firsts, entries = positions_in(stratum, plan.ENTRIES)
+    sources = scratch.weights + (index % cache.H * scratch.blocks + turn.offset) * _BLOCK + entries
+    halves = tl.load(sources, firsts < stop, 0, cache_modifier=".cg")
+    weights = (halves.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    count = draw_stratum(stratum, weights, plan.most_factor, scratch, plan.PTX)
+    tl.atomic_add(scratch.reads, (count - stratum.draws).to(tl.int64), count < stratum.draws, sem="relaxed")
+    tl.debug_barrier()
+    return count
+
+
+@triton.jit
+def _attend_plain(
+    query: Query,
+    cache: Cache,
+    batch: Batch,
+    scratch: Scratch,
+    plan: _Plan,
+    turn: _Turn,
+    stratum: Stratum,
+    OVERLAP: tl.constexpr,
+) -> tl.tuple:
+    index, length, members = turn.item.index, turn.length, tl.arange(0, plan.BLOCK_G)
+    origin, first = open_head(cache, index // cache.H, index % cache.H), first_position(batch, index // cache.H)
+    q = load_query(query, cache, index, members, 0, members < query.G)
+    key_unit, value_unit = units_of(cache, origin)
+    count, is_stratum = tl.where(turn.is_fast, plan.sink + plan.recent, length), turn.item.number >= turn.exact
+    begin, stride = turn.item.number * plan.BLOCK_N, turn.exact * plan.BLOCK_N
+    if is_stratum:
+        begin, stride, count = 0, plan.BLOCK_N, _draw(cache, scratch, plan, turn, stratum, OVERLAP)
+
+    release_next(OVERLAP)
+    top, total, weighted = empty_softmax(plan.BLOCK_G, cache.BLOCK_E)
+    for start in tl.range(begin, count, stride, num_stages=_STAGES):
+        # Places past the end repeat the last, which costs less than masking the loads.
+        places = tl.minimum(start + tl.arange(0, plan.BLOCK_N), count - 1)
+        logical = tl.load(
+            scratch.drawn + stratum.first + places,
+            is_stratum,
+            tl.where(places < plan.sink, places, places + length - count),
+        )
+        log_weights = tl.load(scratch.log_weights + stratum.first + places, is_stratum, 0.0)
+        every = tl.full([plan.BLOCK_N], True, tl.int1)
+        where = positions_of(batch, origin[2], first, logical, every)
+        k, v = read_codes(cache, origin, where, every, q.dtype, ONCE=True)
+        live = start + tl.arange(0, plan.BLOCK_N) < count
+        logits = tile_logits(query, q, k, key_unit, origin, where, live) + log_weights[None, :]
+        top, total, weighted = absorb(top, total, weighted, logits, v)
+    return top, total, weighted * value_unit
+
+
+@triton.jit
+def _attend_codes(
+    query: Query,
+    cache: Cache,
+    coded: Coded,
+    scratch: Scratch,
+    plan: _Plan,
+    turn: _Turn,
+    stratum: Stratum,
+    OVERLAP: tl.constexpr,
+) -> tl.tuple:
+    """The same over codes, without the edges. The scan query has left the logits of the drawn positions' centres."""
+    index, members, tile = turn.item.index, tl.arange(0, plan.MEMBERS), tl.arange(0, plan.BLOCK_N)
+    head, softmax = open_codes(coded, index // cache.H, index % cache.H), empty_softmax(plan.BLOCK_G, cache.BLOCK_E)
+    q = rotated_queries(
+        query, coded, head, load_query(query, cache, index, members, 0, members < query.G), plan.BLOCK_G
+    )
+    if turn.item.number >= turn.exact:
+        count = _draw(cache, scratch, plan, turn, stratum, OVERLAP)
+        release_next(OVERLAP)
+        offsets = scratch.offsets + (head.number * scratch.blocks + turn.offset) * query.G
+        offsets += tl.minimum(tl.arange(0, plan.BLOCK_G), query.G - 1)[:, None]
+        for start in tl.range(0, count, plan.BLOCK_N, num_stages=_CODED_STAGES):
+            places = stratum.first + tl.minimum(start + tile, count - 1)
+            drawn, log_weights = tl.load(scratch.drawn + places), tl.load(scratch.log_weights + places)
+            terms = tl.load(offsets + (drawn // _BLOCK * query.G)[None, :]), log_weights[None, :]
+            where, live = locate_codes(coded, head, drawn), (start + tile < count) & (drawn >= SINK)
+            softmax = absorb_codes(softmax, query, coded, head, q, where, live, terms)
+    else:
+        release_next(OVERLAP)
+        end, stop = turn.length - NEWEST, tl.where(turn.is_fast, turn.length - plan.recent, 0)
+        sink_tiles = tl.where(turn.is_fast & (plan.sink > SINK), tl.cdiv(plan.sink, plan.BLOCK_N), 0)
+        skipped = tl.maximum(stop // plan.BLOCK_N - sink_tiles, 0)
+        for number in tl.range(turn.item.number, tl.cdiv(end, plan.BLOCK_N) - skipped, turn.exact, num_stages=_STAGES):
+            first = (number + tl.where(number < sink_tiles, 0, skipped)) * plan.BLOCK_N
+            run = first + tile
+            is_read = (run >= SINK) & (run < end) & ((run < plan.sink) | (run >= stop))
+            softmax = absorb_run(softmax, query, coded, head, q, first, is_read, 0.0)
+    return softmax
 
 
 @triton.jit
 def _attend_sampled(
     query: Query,
     cache: Cache,
+    coded: Coded,
     batch: Batch,
     scratch: Scratch,
     plan: _Plan,
@@ -81,57 +198,27 @@ def _attend_sampled(
     items: WorkItems,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The draw and attention. It waits only for the scan's weights, a head at a time; all else is ready."""
+    """The draw and attention. All but the scan's weights is ready when it starts."""
     turns = my_turns(items, cache.H)
-    for turn in tl.range(turns[0], turns[1], turns[2], num_stages=1, disable_licm=True):
-        item, members = item_at(items, turn, cache.H), tl.arange(0, plan.BLOCK_G)
-        index, program, row, head = item.index, item.number, item.index // cache.H, item.index % cache.H
+    for number in tl.range(turns[0], turns[1], turns[2], num_stages=1, disable_licm=True):
+        item, members = item_at(items, number, cache.H), tl.arange(0, plan.BLOCK_G)
+        index, program, row = item.index, item.number, item.index // cache.H
         length, is_fast = tl.load(batch.lengths + row), tl.load(plan.selects + row) != 0
-        offset = tl.load(plan.offsets + row)
-        origin, first = open_head(cache, row, head), first_position(batch, row)
-        q = load_query(query, cache, index, members, 0, members < query.G)
-        key_unit, value_unit = units_of(cache, origin)
         stop = tl.maximum(length - plan.recent, 0)
         stratum = stratum_of(program - plan.exact_programs, index * scratch.width, stop, plan.selected, length)
         exact = tl.where(is_fast, plan.exact_programs, item.count)
-        count = tl.where(is_fast, plan.sink + plan.recent, length)
-        used = tl.where(is_fast, exact + stratum.count, exact)
+        used, turn = (
+            tl.where(is_fast, exact + stratum.count, exact),
+            _Turn(item, length, is_fast, exact, tl.load(plan.offsets + row)),
+        )
         if program < used:
-            begin, stride, is_stratum = program * plan.BLOCK_N, exact * plan.BLOCK_N, program >= exact
-            if is_stratum:
-                if OVERLAP:
-                    while tl.atomic_add(scratch.scanned + index, 0, sem="acquire") < tl.minimum(stop, scratch.capacity):
-                        pass
-                firsts, entries = positions_in(stratum, plan.ENTRIES)
-                sources = scratch.weights + (head * scratch.blocks + offset) * _BLOCK + entries
-                halves = tl.load(sources, firsts < stop, 0, cache_modifier=".cg")
-                weights = (halves.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-                begin, stride = 0, plan.BLOCK_N
-                count = draw_stratum(stratum, weights, plan.most_factor, scratch, plan.PTX)
-                tl.atomic_add(scratch.reads, (count - stratum.draws).to(tl.int64), count < stratum.draws, sem="relaxed")
-                tl.debug_barrier()
-
-            release_next(OVERLAP)
-            top, total, weighted = empty_softmax(plan.BLOCK_G, cache.BLOCK_E)
-            for start in tl.range(begin, count, stride, num_stages=_STAGES):
-                # Places past the end repeat the last, which costs less than masking the loads.
-                places = tl.minimum(start + tl.arange(0, plan.BLOCK_N), count - 1)
-                logical = tl.load(
-                    scratch.drawn + stratum.first + places,
-                    is_stratum,
-                    tl.where(places < plan.sink, places, places + length - count),
-                )
-                log_weights = tl.load(scratch.log_weights + stratum.first + places, is_stratum, 0.0)
-                every = tl.full([plan.BLOCK_N], True, tl.int1)
-                where = positions_of(batch, row, first, logical, every)
-                k, v = read_codes(cache, origin, where, every, q.dtype, ONCE=True)
-                live = start + tl.arange(0, plan.BLOCK_N) < count
-                logits = tile_logits(query, q, k, key_unit, origin, where, live) + log_weights[None, :]
-                top, total, weighted = absorb(top, total, weighted, logits, v)
-
+            if coded.lines is None:
+                softmax = _attend_plain(query, cache, batch, scratch, plan, turn, stratum, OVERLAP)
+            else:
+                softmax = _attend_codes(query, cache, coded, scratch, plan, turn, stratum, OVERLAP)
             share = Share(index, is_fast, program, program, item.first, item.first + used, used)
             lines = (item.first + program) * query.G + members
-            store_partial(partials, share, lines, members < query.G, (top, total, weighted * value_unit), cache.E)
+            store_partial(partials, share, lines, members < query.G, softmax, plan.WIDTH)
 
 
 def attend_sampled(attention: Attention, step: SampledStep) -> Tensor:
@@ -139,8 +226,10 @@ def attend_sampled(attention: Attention, step: SampledStep) -> Tensor:
     exact, fewest_strata = exact_items(budget), triton.cdiv(budget.selected, MOST_DRAWS)
     capacity = step.shape.capacity
     grid = exact + max(strata_for(stop, budget.selected) for stop in (capacity, min(capacity, SHORT_ROW))), head_count
+    view, coded = attention.view, coded_of(attention.view)
+    width = view.values.shape[3] if view.codes is None else coded.SIZE_E.value
     if step.queue is None:
-        partials, items = allocate_partials(attention, grid[0] * grid[1]), absent(WorkItems)
+        partials, items = allocate_partials(attention, grid[0] * grid[1], width), absent(WorkItems)
     else:
         partials = Partials(step.queue.outputs, step.queue.log_sums, step.reads.new_empty(head_count, 2))
         grid, items = (min(PROGRAMS, grid[0] * grid[1]), 1), step.queue.attend
@@ -148,13 +237,16 @@ def attend_sampled(attention: Attention, step: SampledStep) -> Tensor:
     tile = min(tile_positions(attention), _TILE)
     is_usual = tile_positions(attention) == TILE_POSITIONS
     registers = _QUEUED_REGISTERS if step.queue is not None and is_usual else _REGISTERS
-    if is_usual and attention.view.pages is None and attention.view.scales is None:
+    if is_usual and view.pages is None and view.scales is None:
         registers = _PLAIN_REGISTERS
-    constants = tile_side(attention.group), tile, has_ptx(device), STRATUM // (1 + is_narrow)
+    if view.codes is not None:
+        tile, registers = tile_of(coded, _CODED_TILE_ELEMENTS), _CODED_REGISTERS
+    group = tile_side(attention.group), triton.next_power_of_2(attention.group)
+    constants = *group, tile, width, has_ptx(device), STRATUM // (1 + is_narrow)
     limits = budget.sink, budget.recent, budget.selected, most_factor(budget.tolerance), exact
     plan = _Plan._make((step.selects, step.offsets, *limits, *map(tl.constexpr, constants)))
     _attend_sampled[grid](
-        query_of(attention), cache_of(attention.view), step.batch, step.scratch, plan, partials, items,
+        query_of(attention), cache_of(view), coded, step.batch, step.scratch, plan, partials, items,
         num_warps=4, **register_limit(device, registers), **overlap_arguments(device),
     )  # fmt: skip
-    return merge(attention, partials)
+    return merge(attention, partials) if view.codes is None else merge_with_edges(attention, step.batch, partials)

@@ -204,7 +204,7 @@ def scan(attention: Attention, step: SampledStep) -> None:
     share = triton.cdiv(head_count * step.shape.capacity, resident_programs(device, _PROGRAMS_PER_SM))
     chunk = min(max(round_up(share, tile), _LEAST_CHUNK), _MOST_CHUNK.value)
     stages = min(max(_STAGE_BYTES // (tile * codes.WIDTH.value), 1), 3)
-    if attention.view.pages is not None and attention.view.keys.shape[2] % BLOCK:
+    if attention.view.pages is not None and attention.view.page % BLOCK:
         stages += _LOOK_UP_STAGES
     constants = map(tl.constexpr, (members, tile, stages, has_ptx(device)))
     plan = _Plan._make((step.selects, step.offsets, budget.sink, budget.recent, chunk, *constants))

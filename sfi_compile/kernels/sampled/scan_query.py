@@ -1,7 +1,8 @@
 """Prepares the scan: the rotated queries, the logits of the centres, and the softmax's denominators.
 
 A head's first programs probe, and the next rotates its queries. The others sketch and weigh runs of blocks. None of
-them reads the step's own K and V, so one can store those meanwhile, unless the batch is ragged.
+them reads the step's own K and V, so one can store those meanwhile, unless the batch is ragged. A low-bit cache has its
+sketch already, and the probes read its codes.
 """
 
 from typing import NamedTuple
@@ -12,13 +13,15 @@ from torch import Tensor
 
 from sfi_compile.kernels import absent
 from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
-from sfi_compile.kernels.attention.softmax import Query, load_query, query_of, tile_logits
+from sfi_compile.kernels.attention.softmax import Query, capped, load_query, query_of, tile_logits
 from sfi_compile.kernels.attention.split_kv import resident_programs
 from sfi_compile.kernels.common.addressing import Cache, cache_of, open_head, tile_side
 from sfi_compile.kernels.common.overlap import await_inputs, overlap_arguments, register_limit, release_next
 from sfi_compile.kernels.common.step import BLOCK, Batch, WorkItems
 from sfi_compile.kernels.common.store import store_head
 from sfi_compile.kernels.common.work_queue import item_at, my_turns
+from sfi_compile.kernels.low_bit.addressing import Coded, coded_of, locate_centre, locate_codes, open_codes, scales_at
+from sfi_compile.kernels.low_bit.softmax import coded_logits, rotated_queries
 from sfi_compile.kernels.sampled import SampledStep, Scratch, constants, longest_run, sketch
 from sfi_compile.kernels.sampled.addressing import Stored, locate, open_stored, sketch_of
 from sfi_compile.kernels.sampled.sketch import Rotation, hashed, in_spreads, keys_at, locate_centres, rotate, sketch_run
@@ -43,6 +46,7 @@ class _Plan(NamedTuple):
     recent: int
     RUN: tl.constexpr  # blocks
     BLOCK_G: tl.constexpr
+    MEMBERS: tl.constexpr  # the group, rounded up to a power of two
 
 
 @triton.jit
@@ -60,7 +64,7 @@ def _rotate_queries(
     query: Query, scratch: Scratch, plan: _Plan, rotation: Rotation, index: tl.tensor, q: tl.tensor
 ) -> None:
     members = tl.arange(0, plan.BLOCK_G)
-    lines, spread = in_spreads(q.to(tl.float32), rotation)
+    lines, spread = in_spreads(q, rotation)
     exists, sums = members < query.G, tl.zeros([plan.BLOCK_G, rotation.TILE], tl.float32)
     for first in tl.range(0, rotation.SIZE, rotation.TILE, loop_unroll_factor=2):
         columns = first + tl.arange(0, rotation.TILE)
@@ -77,9 +81,27 @@ def _rotate_queries(
 
 
 @triton.jit
+def _probe_codes(
+    query: Query, cache: Cache, coded: Coded, plan: _Plan, origin: tl.tuple, q: tl.tensor, positions: tl.tensor
+) -> tl.tensor:
+    head, members, dims = (
+        open_codes(coded, origin[2], origin[3]),
+        tl.arange(0, plan.MEMBERS),
+        tl.arange(0, cache.BLOCK_D),
+    )
+    plain = load_query(query, cache, origin[2] * cache.H + origin[3], members, 0, members < query.G)
+    where = locate_codes(coded, head, positions)
+    centres = tl.load(locate_centre(coded, head, where)[:, None] + dims[None, :]).to(q.dtype)
+    rotated = rotated_queries(query, coded, head, plain, plan.BLOCK_G)
+    logits = coded_logits(coded, head, rotated, where, scales_at(coded, head, where, positions >= 0)[0])
+    return capped(query, logits + tl.dot(q, tl.trans(centres), input_precision="ieee") * query.scale)
+
+
+@triton.jit
 def _probe(
     query: Query,
     cache: Cache,
+    coded: Coded,
     batch: Batch,
     scratch: Scratch,
     plan: _Plan,
@@ -101,8 +123,12 @@ def _probe(
         anchors = tl.where(places < tl.minimum(plan.sink, _SINK_PROBES), places, places + length - 1 - _PROBES)
         numbers = places + (part - 1) * _PROBES
         spread = plan.sink + numbers * (count // SPREAD) + numbers * (count % SPREAD) // SPREAD
-        keys, where = keys_at(cache, batch, origin, tl.where(part == 0, anchors, spread))
-        logits = tile_logits(query, q, keys, 1.0, origin, where, places >= 0)
+        logical = tl.where(part == 0, anchors, spread)
+        if coded.lines is None:
+            keys, where = keys_at(cache, batch, origin, logical)
+            logits = tile_logits(query, q, keys, 1.0, origin, where, places >= 0)
+        else:
+            logits = _probe_codes(query, cache, coded, plan, origin, q, logical)
         new_top = tl.maximum(top, tl.max(logits, 1))
         top, total = new_top, total * tl.exp(top - new_top) + tl.sum(tl.exp(logits - new_top[:, None]), 1)
     targets = scratch.terms + ((row * cache.H + head) * (2 + _PARTS) + 2 + part) * query.G + members
@@ -123,6 +149,7 @@ def _make_scan_query(
     plan: _Plan,
     rotation: Rotation,
     hashes: Stored,
+    coded: Coded,
     items: WorkItems,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -143,9 +170,13 @@ def _make_scan_query(
             span = plan.RUN if items.table is None else tl.cdiv(needed, item.count - _PARTS - 1)
             first, stop = run * span, tl.minimum(run * span + span, needed)
             if run < -1:
-                _probe(query, cache, batch, scratch, plan, origin, q, length, item.number, rotation.TILE)
+                _probe(query, cache, coded, batch, scratch, plan, origin, q, length, item.number, rotation.TILE)
             elif run == -1:
-                _rotate_queries(query, scratch, plan, rotation, index, q)
+                balanced = q.to(tl.float32)
+                if coded.lines is not None:
+                    dims = tl.arange(0, cache.BLOCK_D)[None, :]
+                    balanced *= tl.load(coded.balance + head * cache.D + dims, dims < cache.D, 0.0)
+                _rotate_queries(query, scratch, plan, rotation, index, balanced)
             elif first < stop:
                 begin = tl.maximum(first, sketched)
                 if hashes.data is not None:
@@ -153,8 +184,9 @@ def _make_scan_query(
                     checked = numbers * _BLOCK + length % _BLOCK * _CHECK_STRIDE % _BLOCK
                     checked = tl.where(numbers < tl.minimum(sketched, stop), checked, -1)
                     begin = tl.where(_has_changed(cache, hashes, batch, origin, checked), first, begin)
-                if begin < stop:
-                    sketch_run(cache, codes, scales, centres, hashes, batch, rotation, origin, (begin, stop))
+                if coded.lines is None:  # noqa: SIM102
+                    if begin < stop:
+                        sketch_run(cache, codes, scales, centres, hashes, batch, rotation, origin, (begin, stop))
                 blocks = first + tl.arange(0, plan.RUN)[:, None]
                 stored = tl.load(locate_centres(centres, cache, origin, blocks, blocks < stop), blocks < stop, 0.0)
                 targets = scratch.offsets + (head * scratch.blocks + offset + blocks) * query.G + members[None, :]
@@ -173,12 +205,12 @@ def make_scan_query(attention: Attention, step: SampledStep) -> None:
     if step.queue is not None:
         grid, items, run = (min(constants.QUERY_PROGRAMS, grid[0] * grid[1]), 1), step.queue.scan_query, longest
     terms = sinks, *((0, 0) if sinks is None else sinks.stride()), step.budget.sink, step.budget.recent
-    sizes = map(tl.constexpr, (run, tile_side(attention.group)))
+    sizes = map(tl.constexpr, (run, tile_side(attention.group), triton.next_power_of_2(attention.group)))
     plan = _Plan._make((step.selects, step.offsets, step.sketched, *terms, *sizes))
     codes, scales, centres, hashes = sketch_of(view)
     limit = {} if step.queue is None and hashes.data is None else register_limit(device, _REGISTERS)
     _make_scan_query[grid](
         query_of(attention), cache_of(view), cache_of(attention.new), codes, scales, centres, step.batch, step.scratch,
-        plan=plan, rotation=sketch.rotation_of(view), hashes=hashes, items=items, num_warps=4, num_stages=1, **limit,
-        **overlap_arguments(device),
+        plan=plan, rotation=sketch.rotation_of(view), hashes=hashes, coded=coded_of(view), items=items,
+        num_warps=4, num_stages=1, **limit, **overlap_arguments(device),
     )  # fmt: skip

@@ -8,6 +8,7 @@ from sfi_compile.kernels.common.addressing_reference import KEYS, address, gathe
 from sfi_compile.kernels.common.step import BLOCK, round_up
 from sfi_compile.kernels.common.store_reference import store_kv
 from sfi_compile.kernels.common.view import KVView
+from sfi_compile.kernels.low_bit.addressing_reference import decoded
 from sfi_compile.kernels.sampled import SampledStep, constants, rotation_for
 from sfi_compile.kernels.sampled.sketch_reference import hashed, in_spreads, sketch_row
 
@@ -17,12 +18,14 @@ def make_scan_query(attention: Attention, step: SampledStep) -> None:
     view, scratch = attention.view, step.scratch
     assert view.sketch is not None
     store_kv(attention, step.batch)
-    extend_sketch(view, step)
+    if view.codes is None:
+        extend_sketch(view, step)
     rotation = rotation_for(view.keys.shape[3], view.keys.device).float()
     size = len(rotation)
     for row in step.selecting_rows():
         query = F.pad(queries_of(attention, row).float(), (0, size - view.keys.shape[3]))
-        lines, spread = in_spreads(query)
+        balance = 1 if view.codes is None else F.pad(view.codes.balance, (0, size - view.keys.shape[3]))[:, None]
+        lines, spread = in_spreads(query * balance)
         rotated = (lines @ rotation * (constants.QUERY_LEVELS / size**0.5) + 0.5).floor().clamp(-127, 127)
         unit = spread[..., 0] * attention.scale / constants.QUERY_LEVELS
         unsigned = rotated[..., : size - size * constants.BITS // 8]
@@ -64,7 +67,8 @@ def _probe(attention: Attention, step: SampledStep, row: int) -> list[Tensor]:
     spread = (constants.PROBE_PARTS - 1) * size
     logical = torch.cat([anchors, candidates.start + torch.arange(spread, device=places.device) * count // spread])
     positions = step.batch.positions_of(row, logical)
-    logits = logits_of(attention, row, read(view, KEYS, address(view, row, positions)).float(), positions)
+    keys = read(view, KEYS, address(view, row, positions)) if view.codes is None else decoded(view, row, positions)[0]
+    logits = logits_of(attention, row, keys.float(), positions)
     others = logits[..., size:].unflatten(2, (-1, size)).clamp(min=LOWEST_LOGIT)
     tops = others.amax(3)
     totals = 1 + ((others - tops[..., None]).exp().sum(3) - 1) * (count / spread)

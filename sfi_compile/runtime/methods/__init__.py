@@ -9,6 +9,7 @@ from sfi_compile.config import Config
 from sfi_compile.kernels import Kernels
 from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.common.step import Batch, Budget, Shape, Step
+from sfi_compile.kernels.low_bit import signs_for
 from sfi_compile.kernels.slow_fast import BoundaryTable
 
 INT32_SAFE = 2**29  # counts are cut to this, so that the kernels' sums cannot overflow
@@ -37,6 +38,8 @@ class Method(ABC):
         self._boundaries = boundaries
         slow, selects, offsets, reads = (shape.zeros(shape.slots) for _ in range(4))
         self._by_row = slow.fill_(1), selects, offsets, reads
+        if shape.key_bits:
+            signs_for(shape.device)  # which could not be made during a capture
         self._allocate()
 
     @classmethod
@@ -81,6 +84,13 @@ class Method(ABC):
 
     def _allocate(self) -> None:  # noqa: B027
         pass
+
+    def _attend_densely(self, attention: Attention) -> Tensor:
+        kernels, batch = self.kernels, self.step.batch
+        if attention.view.codes is not None:
+            return kernels.attend_coded(attention, batch)
+        kernels.store_kv(attention, batch)
+        return (kernels.attend if batch.queries is None else kernels.attend_multi_query)(attention, batch)
 
     def _step_fields(self, batch: Batch) -> tuple[Batch, Budget, Shape, Tensor, Tensor, Tensor, Tensor]:
         slow, selects, offsets, reads = (each[: len(batch.lengths)] for each in self._by_row)

@@ -16,6 +16,4 @@ class Dense(Method):
         self.step.reads.copy_(batch.lengths)
 
     def attend(self, layer: int, attention: Attention, is_counted: bool = True) -> Tensor:
-        batch = self.step.batch
-        self.kernels.store_kv(attention, batch)
-        return (self.kernels.attend if batch.queries is None else self.kernels.attend_multi_query)(attention, batch)
+        return self._attend_densely(attention)

@@ -8,6 +8,7 @@ from torch import Tensor
 from sfi_compile.config import Config
 from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.common.step import BLOCK, Batch, Budget
+from sfi_compile.kernels.low_bit import coded_bytes
 from sfi_compile.kernels.sampled import SampledStep, Scratch, Slots, WorkQueue, position_bytes, reads_for, rotation_for
 from sfi_compile.runtime.methods import Method, tensors_in
 
@@ -59,17 +60,20 @@ class Sampled(Method):
     def attend(self, layer: int, attention: Attention, is_counted: bool = True) -> Tensor:
         kernels, step = self.kernels, self.step
         if self.fits_budget or not self._can_scan:
-            kernels.store_kv(attention, step.batch)
-            return kernels.attend(attention, step.batch)
-        # The scan query's launch stores K and V too, but does not visit a ragged batch's slow rows.
-        if step.queue is not None:
+            return self._attend_densely(attention)
+        # The last launch stores codes. The first stores plain K and V, but does not visit a ragged batch's slow rows.
+        is_coded = attention.view.codes is not None
+        if step.queue is not None and not is_coded:
             kernels.store_kv(attention, step.batch)
             attention = replace(attention, new=None)
         if not is_counted:
             step = replace(step, scratch=step.scratch._replace(reads=torch.empty_like(step.scratch.reads)))
-        kernels.make_scan_query(attention, step)
+        kernels.make_scan_query(replace(attention, new=None) if is_coded else attention, step)
         kernels.scan(attention, step)
         return kernels.attend_sampled(attention, step)
 
     def close(self) -> None:
-        self.kernels.count_step(self.step, self._counters, *position_bytes(self.shape))
+        shape, (scanned, whole) = self.shape, position_bytes(self.shape)
+        if shape.key_bits:
+            whole = coded_bytes(shape.head_size, shape.value_size, shape.key_bits, shape.dtype)
+        self.kernels.count_step(self.step, self._counters, scanned, whole)
