@@ -156,9 +156,9 @@ def test_shapes_have_their_models_size(name, billions):
 def test_8_bit_variants_are_scored_against_the_16_bit_dense_model(checkpoint, tmp_path, capsys):
     pytest.importorskip("torchao")
     arguments = ["--only", "presets", "--sizes", "1x600", "--steps", "4", "--tasks", "prose", "--policies", "default"]
-    rows = bench(tmp_path, checkpoint, *arguments, "--eight-bit", "int8-weights,fp8-cache")["presets"]["rows"]
-    assert [row["eight_bit"] for row in rows] == [None, "int8-weights", "fp8-cache"]
-    assert "dense" not in rows[0]["policies"] and "1 × 600, fp8-cache" in capsys.readouterr().out
+    rows = bench(tmp_path, checkpoint, *arguments, "--eight-bit", "int8-weights")["presets"]["rows"]
+    assert [row["eight_bit"] for row in rows] == [None, "int8-weights"]
+    assert "dense" not in rows[0]["policies"] and "1 × 600, int8-weights" in capsys.readouterr().out
     assert all(row["policies"]["dense"]["tasks"]["prose"]["kl"] > 1e-6 for row in rows[1:])
     floors = [row["dense_floor_milliseconds"] for row in rows]
     assert max(floors[1:]) < floors[0]

@@ -63,7 +63,27 @@ def test_a_stored_file_opens(version):
     assert output.reused_tokens == (30,)
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize(("name", "cache_dtype"), [("2", "model"), ("3-fp8", "model"), ("4", "k6v6")])
+def test_a_stored_file_of_rounded_k_and_v_opens_but_not_for_exact_mode(name, cache_dtype):
+    """Never write one again from newer code."""
+    model, ids = released_model(), torch.arange(3, 40, device=DEVICE)[None]
+    cache = load_cache(model, FIXTURES / f"cache-{name}.safetensors")
+    assert assert_as_transformers(model, ids, new=2, cache=copy.copy(cache), exact=True).reused_tokens == (0,)
+    output, dense = generate(model, ids, new=1, cache=cache), model(ids).logits[:, -1]
+    assert (output.reused_tokens, cache.dtype) == ((30,), cache_dtype)
+    assert 1e-4 < (output.logits[0] - dense).norm() / dense.norm() < 0.15
+
+
+@pytest.mark.parametrize("name", ["2", "3-fp8"])
+def test_an_fp8_file_loses_nothing_in_the_models_dtype_nor_when_it_is_saved_again(name, tmp_path):
+    model, stored = released_model(), load_file(path := FIXTURES / f"cache-{name}.safetensors")
+    save_cache(model, load_cache(model, path), tmp_path / "again")
+    for index, pool in enumerate(load_cache(model, tmp_path / "again").pools):
+        scales = stored[f"scales.{index // 2}"][index % 2, :, None, None]
+        assert torch.equal(pool.cpu(), stored[f"pages.{index}"].float() * scales) and pool.any()
+
+
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_file_is_held_to_what_the_model_computes(version):
     model, path = released_model(), FIXTURES / f"cache-{version}.safetensors"
     hook = model.model.layers[0].register_forward_hook(lambda module, inputs, output: output.flip(-1))
@@ -120,8 +140,8 @@ def test_any_changed_bit_is_refused(tmp_path):
 
 def test_a_later_version_is_named(saved):
     model, _, path = saved
-    save_file({"table": torch.ones(1)}, path, {"format": "sfi_compile cache", "version": "4"})
-    with pytest.raises(ValueError, match="version 4, and this release reads only 1 to 3"):
+    save_file({"table": torch.ones(1)}, path, {"format": "sfi_compile cache", "version": "5"})
+    with pytest.raises(ValueError, match="version 5, and this release reads only 1 to 4"):
         load_cache(model, path)
 
 

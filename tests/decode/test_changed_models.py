@@ -149,14 +149,14 @@ def test_adapters_that_are_switched_count_and_one_that_is_only_loaded_does_not()
         assert_fed_again_once(model, prompt, first)
 
 
-def test_exact_mode_follows_too_and_an_fp8_cache_gets_new_scales():
+def test_exact_mode_follows_too_and_a_low_bit_cache_gets_a_new_balance():
     model, prompt = tiny_model(), random_tokens(1, 40)
-    exact, narrow = generate(model, prompt, new=1, exact=True), generate(model, prompt, new=1, cache_dtype="fp8")
-    model.model.layers[0].self_attn.v_proj.weight.mul_(100)
+    exact, narrow = generate(model, prompt, new=1, exact=True), generate(model, prompt, new=1, cache_dtype="k6v6")
+    model.model.layers[0].self_attn.k_proj.weight[5].mul_(10)
     assert_fed_again_once(model, prompt, exact, exact=True)
     longer = torch.cat([prompt, prompt], 1)
     fresh = functools.partial(generate, model, longer, new=1, prefill_chunk_size=20)
-    assert_close(fresh(cache=narrow.cache).logits, fresh(cache_dtype="fp8").logits)
+    assert_close(fresh(cache=narrow.cache).logits, fresh(cache_dtype="k6v6").logits)
 
 
 def test_using_a_model_is_no_change_and_the_check_runs_no_pass(tmp_path, fed_in_prefill):

@@ -12,6 +12,7 @@ from naive.weights import naive_weights
 from shrinking import WINDOW, tiny
 
 import sfi_compile
+from sfi_compile.models.decoder import Decoder
 
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
 CHUNKED = {"layer_types": ["chunked_attention", "full_attention"], "no_rope_layers": [1, 0], "moe_layers": [0, 1]}
@@ -217,13 +218,14 @@ def test_a_window_that_the_sequence_does_not_fill_gets_sfi_until_a_later_turn_do
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "kind",
-    ["latent", *(each if "shared" in each else pytest.param(each, marks=pytest.mark.by_hand) for each in KINDS)],
-)
-@SAYS_IT_IS_LATENT
-def test_an_fp8_cache_stays_near_transformers(kind):
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_low_bit_cache_stays_near_transformers_or_is_refused(kind):
     model, (prompt, mask) = model_of(kind), padded_batch()
-    output = generate(model, prompt, mask, 4, cache_dtype="fp8", prefill_chunk_size=32)
+    settings = {"cache_dtype": "k6v6", "prefill_chunk_size": 32}
+    if all(store.window or store.is_latent for store in Decoder(model).spec.stores):
+        with pytest.raises(ValueError, match="Cannot use cache_dtype"):
+            generate(model, prompt, mask, 4, **settings)
+        return
+    output = generate(model, prompt, mask, 4, **settings)
     ours, theirs = torch.stack(output.logits, 1), forced_logits(model, output.sequences, mask)
-    assert 1e-5 < (ours - theirs).norm() / theirs.norm() < 0.2 and output.cache.pools[0].itemsize == 1
+    assert 1e-5 < (ours - theirs).norm() / theirs.norm() < 0.1 and output.cache.dtype == "k6v6"

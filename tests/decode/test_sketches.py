@@ -94,19 +94,17 @@ def test_other_methods_and_short_rows_get_none_and_a_loaded_cache_gets_it_in_its
 
 
 @pytest.mark.parametrize(
-    ("family", "overrides", "settings"),
-    [("llama", {}, {}), ("mistral", {"sliding_window": 1000}, {}), ("llama", {}, {"cache_dtype": "fp8"})],
-    ids=["plain", "in rings", "fp8"],
+    ("family", "overrides"), [("llama", {}), ("mistral", {"sliding_window": 1000})], ids=["plain", "in rings"]
 )
 @pytest.mark.filterwarnings("ignore::sfi_compile.SFIWarning")  # of prompts that replace a conversation
-def test_it_is_never_stale_through_any_history_of_edits_forks_moves_and_other_methods(family, overrides, settings):
+def test_it_is_never_stale_through_any_history_of_edits_forks_moves_and_other_methods(family, overrides):
     model, chance, rows, cache = tiny_model(family, **overrides), random.Random(0), random_tokens(1, 400), None
     claimed, forms = 0, set()
     for _ in range(12):
         kept, order = chance.randrange(100, min(rows.shape[1], 700)), chance.choices(range(len(rows)), k=2)
         prompt = torch.cat([rows[order, :kept], random_tokens(2, chance.choice([1, 130, 350]))], 1)
         options = chance.choice([OPTIONS, OPTIONS, OPTIONS | {"dense_layers": [0]}, {"preset": "dense"}])
-        output = generate(model, prompt, None, chance.choice([0, 3]), options, cache=cache, **settings)
+        output = generate(model, prompt, None, chance.choice([0, 3]), options, cache=cache)
         rows, cache = output.sequences, chance.choice([output.cache, copy.copy(output.cache)])
         assert_sketch_is_of_its_keys(cache)
         claimed += sum(row.sketched for row in cache.rows)

@@ -94,19 +94,27 @@ def test_policies_that_share_a_prefill_equal_their_own_fresh_runs(on_loop):
     assert_close(read(reader, None, tokens), dense)
 
 
-@pytest.mark.parametrize("kind", ["real", "no FP8 on the device", pytest.param("backend", marks=pytest.mark.slow)])
-def test_the_fp8_yardstick(kind, monkeypatch):
+@pytest.mark.parametrize("kind", ["loop", pytest.param("backend", marks=pytest.mark.slow)])
+def test_the_fp8_yardstick(kind):
     model, tokens = tiny_model(), random_tokens(1, PROMPT + STEPS)
     opener = Readers(model, "eager")
     opener.refusal = "made up" if kind == "backend" else None
-    if kind == "no FP8 on the device":
-        monkeypatch.setattr(readers, "why_no_fp8", lambda device: "too old")
     reader = opener.open(Prefill(cache_dtype="fp8"), PROMPT)
     reader.resume([tokens[0, :PROMPT].tolist()], STEPS + 1)
     logits, dense = read(reader, None, tokens), decode_dense(model, tokens, PROMPT)
     assert 1e-3 < (logits - dense).abs().mean() < 0.15 * dense.std()
-    if kind == "real":
-        assert_close(logits, generated(model, tokens, Config(preset="dense", compiler="eager"), cache_dtype="fp8"))
+
+
+def test_a_low_bit_yardstick_is_generate_on_that_cache_and_needs_the_loop():
+    model, tokens = tiny_model(), random_tokens(1, PROMPT + STEPS)
+    reader = (opener := Readers(model, "eager")).open(Prefill(cache_dtype="k8v6"), PROMPT)
+    reader.resume([tokens[0, :PROMPT].tolist()], STEPS + 1)
+    expected = generated(model, tokens, Config(preset="dense", compiler="eager"), cache_dtype="k8v6")
+    assert_close(read(reader, None, tokens), expected)
+    assert (expected - decode_dense(model, tokens, PROMPT)).abs().mean() > 1e-3
+    opener.refusal, opener._loop = "made up", None
+    with pytest.raises(ValueError, match="needs sfi_compile.generate, which cannot run this model: made up"):
+        opener.cache_dtype_for(Config(), "k8v6")
 
 
 def compared(model, options, baselines=(), documents=None, tasks="prose", samples=1):
@@ -130,12 +138,9 @@ def test_each_kind_of_prefill_is_run_once_and_a_document_is_fed_once_for_all_its
     assert long == [PROMPT, 187, PROMPT - 187, PROMPT]  # dense and SFI, the floor, and the FP8 cache
 
 
-@pytest.mark.parametrize("has_fp8", [True, False])
-def test_batches_with_shared_pages_and_idle_rows_give_the_scores_of_lone_rows(has_fp8, monkeypatch):
+def test_batches_with_shared_pages_and_idle_rows_give_the_scores_of_lone_rows(monkeypatch):
     fed = []
     monkeypatch.setattr(Monitor, "advance", lambda self, tokens, result: fed.append(tokens))
-    if not has_fp8:
-        monkeypatch.setattr(readers, "why_no_fp8", lambda device: "too old")
     model, texts = tiny_model(), random_tokens(3, 700).tolist()
 
     def trials(document, count):

@@ -111,13 +111,13 @@ def prompt_of(length, seed=0):
     return torch.randint(VOCABULARY, (length,), generator=torch.Generator().manual_seed(seed + length)).tolist()
 
 
-def generated(folder, prompt, tokens, options):
+def generated(folder, prompt, tokens, options, cache_dtype="model"):
     """The answer of `sfi_compile.generate`, and its report."""
     model, ids = _loaded(folder), torch.tensor([prompt], device=DEVICE)
     with sfi_compile.report() as report:
         output = sfi_compile.generate(
             model, ids, torch.ones_like(ids), options=options | {"compiler": "eager", "tokenizer": folder},
-            max_new_tokens=tokens, output_logits=True, return_dict_in_generate=True,
+            max_new_tokens=tokens, output_logits=True, return_dict_in_generate=True, cache_dtype=cache_dtype,
         )  # fmt: skip
     return Answer(output.sequences[0, len(prompt) :].tolist(), torch.cat(output.logits).log_softmax(-1).cpu()), report
 

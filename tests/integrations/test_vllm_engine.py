@@ -24,7 +24,8 @@ METHODS = pytest.mark.parametrize(("options", "length"), [(SAMPLED, 161), (PAPER
     ],
     ids=["default, outgrowing its budget", "fast, with slow steps", "paper", "paper with the tokenizer's boundaries"],
 )
-def test_a_preset_gives_the_logprobs_and_the_shares_of_generate(folder, options, length, logged):
+def test_a_preset_gives_the_logprobs_and_the_shares_of_generate(folder, options, length, logged, monkeypatch):
+    monkeypatch.setattr(sfi_compile.Config, "cache_dtype_on", lambda *_: "model")  # vLLM has no name for float32
     prompt = prompt_of(length)
     with engine(folder, options) as served, sfi_compile.report() as report:
         answer = served.answer(prompt, 10)
@@ -183,10 +184,10 @@ def test_rows_that_decode_are_found_between_drafts_and_prefills_and_made_up_rows
     def take(slots, counts, is_prefilling):
         lengths, starts = np.array(slots) + 50, np.cumsum([0, *counts])
         tensors = torch.tensor(lengths, device=DEVICE), torch.arange(100, 120, device=DEVICE)
-        by_row = np.array(slots), np.array(counts), starts, np.array(is_prefilling), lengths, lengths, []
+        by_row = np.array(slots), np.array(counts), starts, np.array(is_prefilling), None, lengths, lengths, []
         return rows.take(Scheduled(*by_row, *tensors, []), 4)
 
-    rows = Rows(4, DEVICE, wants_tokens=True)
+    rows = Rows(4, DEVICE, wants_tokens=True, has_codes=False)
     assert take([0, 1], [2, 2], [True, True]) is None
     assert take([1], [1], [False]).batch.is_new.tolist() == [1, 0, 0, 0]
     assert not rows.take_made_up(4).batch.lengths.any()

@@ -44,9 +44,10 @@ class Writer:
         """Whole rows of a low-bit store that was given those. In pages, rows start alike, so only the first."""
         view, longest = replace(self.views[store], pages=self.pages), self._start + keys.shape[2]
         rows = len(keys) if self.pages is None else 1
-        wide = KVView(
-            *(each.new_empty(rows, each.shape[1], longest, each.shape[3]) for each in (view.keys, view.values))
+        wide_keys, wide_values = (
+            each.new_empty(rows, each.shape[1], longest, each.shape[3]) for each in (view.keys, view.values)
         )
+        wide = KVView(wide_keys, wide_values)
         with without_autocast(self._cache.device):
             batch = self._batch._replace(lengths=self._batch.lengths[:rows])
             self._kernels.widen(view, KVView(keys, values), wide, batch, longest)

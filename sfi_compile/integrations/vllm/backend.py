@@ -45,8 +45,10 @@ class _Impl:
         self.named_cache_dtype = args[_CACHE_DTYPE]
         self._engine = Engine.loading()
         self._config = config_of(self._engine.options)
-        super().__init__(*args[:_CACHE_DTYPE], dense_dtype(args[_CACHE_DTYPE]), *args[_CACHE_DTYPE + 1 :], **keywords)
         self._dense: Any = super()  # vLLM's class, which `_extended` puts after this one
+        self._dense.__init__(
+            *args[:_CACHE_DTYPE], dense_dtype(args[_CACHE_DTYPE]), *args[_CACHE_DTYPE + 1 :], **keywords
+        )
         private.watch_steps()
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:

@@ -107,9 +107,8 @@ class Layers:
         for layer in layers:
             impl, (dtype, stored) = layer.impl, layer.dtypes
             sizes = impl.num_kv_heads, impl.num_heads // impl.num_kv_heads, impl.head_size, impl.head_size
-            room = {"capacity": capacity_for(engine.longest), "scratch": self._scratch}
-            held = {"dtype": dtype, "stored": stored, "key_bits": impl.key_bits}
-            shape = Shape(1, engine.slots, *sizes, **room, **held, device=device, is_ragged=True)
+            room = capacity_for(engine.longest), self._scratch
+            shape = Shape(1, engine.slots, *sizes, *room, dtype, device, stored, impl.key_bits, is_ragged=True)
             members[shape, layer in rewritten].append(layer)
         for (shape, is_rewritten), own in members.items():
             shape = replace(shape, layers=len(own))
@@ -195,7 +194,7 @@ class Layers:
         state, number, _ = self.places[layer.name]
         view, impl = self.view(layer, cache, table[taken.rows]), layer.impl
         query, output = call.query[taken.tokens, :, None], call.output[taken.tokens, :, None]
-        new = view.codes and KVView(call.keys[taken.tokens, :, None], call.values[taken.tokens, :, None])
+        new = KVView(call.keys[taken.tokens, :, None], call.values[taken.tokens, :, None]) if view.codes else None
         sinks, cap = None if impl.sinks is None else impl.sinks.expand(len(query), -1), impl.logits_soft_cap or None
         attention = Attention(query, view, impl.scale, new, cap=cap, sink_logits=sinks, output=output)
         state.attend(number, attention, is_counted)

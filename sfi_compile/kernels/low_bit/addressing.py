@@ -1,6 +1,6 @@
 """How kernels reach a view's codes and edges, and turn codes into levels."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -68,13 +68,14 @@ def coded_of(view: KVView) -> Coded:
     codes, keys, page = view.codes, view.keys, view.page
     tensors = *view.sketch.tensors, codes.lines, codes.scales
     assert page % BLOCK == 0 and all(each[0].is_contiguous() for each in tensors)
-    stored = [field for each in tensors for field in (each, each.stride(0))]
-    paging = view.sketch.addresses, view.pages, 0 if view.pages is None else view.pages.stride(0), page
+    size: Any = int if view.pages is None else tl.constexpr  # a pool's never change, and addresses then cost less
+    stored = [field for each in tensors for field in (each, size(each.stride(0)))]
+    paging = view.sketch.addresses, view.pages, 0 if view.pages is None else view.pages.stride(0), size(page)
     sizes = keys.shape[3], padded_size(keys.shape[3]), padded_size(view.values.shape[3])
     widths = codes.lines.shape[3], view.sketch.centres.shape[3]
     is_narrow = keys.itemsize == 2 and ptx.has_bfloat16_ptx(keys.device)
-    format = 0 if view.pages is None else page, keys.shape[2] - low_bit.SINK, codes.key_bits, *sizes, *widths
-    constants = map(tl.constexpr, (*format, torch.finfo(keys.dtype).max, is_narrow))
+    form = 0 if view.pages is None else page, keys.shape[2] - low_bit.SINK, codes.key_bits, *sizes, *widths
+    constants = map(tl.constexpr, (*form, torch.finfo(keys.dtype).max, is_narrow))
     return Coded._make((*stored, *paging, codes.balance, low_bit.signs_for(keys.device), *constants))
 
 
@@ -213,8 +214,8 @@ def _quarter(planes: tl.tuple, QUARTER: tl.constexpr, BITS: tl.constexpr, DTYPE:
         return u * (1 + u * u)
     elif tl.float16 == DTYPE:
         return tl.inline_asm_elementwise(_levels_of_four(QUARTER, BITS, False), _OPERANDS, planes, tl.float16, True, 4)
-    else:
-        return tl.inline_asm_elementwise(_levels_of_four(QUARTER, BITS, True), _OPERANDS, planes, tl.bfloat16, True, 4)
+    else:  # not as pure, or Triton would transpose V's bytes, which costs far more than its levels
+        return tl.inline_asm_elementwise(_levels_of_four(QUARTER, BITS, True), _OPERANDS, planes, tl.bfloat16, False, 4)
 
 
 @triton.jit

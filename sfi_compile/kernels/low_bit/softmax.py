@@ -27,12 +27,14 @@ class Rotated(NamedTuple):
 
     plain: tl.tensor  # [distinct lines, SIZE_D], in float32, with the logits' scale
     lines: tl.tensor  # [lines, SIZE_D]: those, again and again, since a product needs 16
-    units: tl.tensor  # [lines]
+    units: tl.tensor  # [lines, 1]
 
 
 @triton.jit
-def _repeated(values: tl.tensor, LINES: tl.constexpr) -> tl.tensor:
-    return tl.reshape(tl.broadcast_to(values[None, :], LINES // values.shape[0], values.shape[0]), LINES)
+def repeated(values: tl.tensor, LINES: tl.constexpr) -> tl.tensor:
+    """The lines of `values`, again and again."""
+    copies = tl.broadcast_to(values[None, :, :], LINES // values.shape[0], values.shape[0], values.shape[1])
+    return tl.reshape(copies, LINES, values.shape[1])
 
 
 @triton.jit
@@ -41,15 +43,14 @@ def rotated_queries(query: Query, coded: Coded, head: Head, q: tl.tensor, LINES:
     lines = hadamard(plain * key_factors(coded, head))
     units = tl.maximum(tl.max(tl.abs(lines), 1), _LEAST)
     lines = (lines / units[:, None]).to(tl.float16 if coded.PTX else tl.float32)
-    lines = tl.broadcast_to(lines[None, :, :], LINES // q.shape[0], q.shape[0], q.shape[1])
-    return Rotated(plain, tl.reshape(lines, LINES, q.shape[1]), _repeated(units, LINES))
+    return Rotated(plain, repeated(lines, LINES), repeated(units[:, None], LINES))
 
 
 @triton.jit
 def coded_logits(coded: Coded, head: Head, q: Rotated, where: tl.tuple, scales: tl.tensor) -> tl.tensor:
     """The logits [lines, positions], less those of the centres."""
     products = tl.dot(q.lines, tl.trans(key_levels(coded, head, where)), input_precision="ieee")
-    return products * q.units[:, None] * scales[None, :]
+    return products * q.units * scales[None, :]
 
 
 @triton.jit
@@ -85,6 +86,6 @@ def absorb_run(
     """The softmax after a tile of adjacent positions, which lie in one block that has been begun."""
     page, place = locate_codes(coded, head, first)
     centre = tl.load(locate_centre(coded, head, (page, place)) + tl.arange(0, coded.SIZE_D)).to(tl.float32)
-    centres = _repeated(tl.sum(q.plain * centre[None, :], 1), q.lines.shape[0])[:, None]
+    centres = repeated(tl.sum(q.plain * centre[None, :], 1)[:, None], q.lines.shape[0])
     where = page, place + tl.arange(0, live.shape[0])
     return absorb_codes(softmax, query, coded, head, q, where, live, (centres, added))

@@ -23,7 +23,9 @@ def widen(view: KVView, new: KVView, wide: KVView, batch: Batch, longest: int, o
 def restore_edges(view: KVView, batch: Batch, has_sink: bool) -> None:
     """Fills the rows' edges from their codes, but for any `batch.queries` newest, and the sink if they have it."""
     for row, length in enumerate(batch.lengths.tolist()):
-        positions = torch.arange(length - (0 if batch.queries is None else int(batch.queries[row])))
+        positions = torch.arange(
+            max(length - (0 if batch.queries is None else int(batch.queries[row])), 0), device="cpu"
+        )
         is_lost = (positions >= length - view.keys.shape[2] + low_bit.SINK).masked_fill_(
             positions < low_bit.SINK, not has_sink
         )

@@ -38,7 +38,7 @@ from sfi_compile.kernels.common.step import BLOCK, Batch, WorkItems
 from sfi_compile.kernels.common.work_queue import item_at, my_turns
 from sfi_compile.kernels.low_bit.addressing import NEWEST, SINK, Coded, coded_of, locate_codes, open_codes, tile_of
 from sfi_compile.kernels.low_bit.merge import merge_with_edges
-from sfi_compile.kernels.low_bit.softmax import absorb_codes, absorb_run, rotated_queries
+from sfi_compile.kernels.low_bit.softmax import absorb_codes, absorb_run, repeated, rotated_queries
 from sfi_compile.kernels.sampled import SampledStep, Scratch, exact_items
 from sfi_compile.kernels.sampled.constants import (
     GRANULE,
@@ -166,11 +166,14 @@ def _attend_codes(
         count = _draw(cache, scratch, plan, turn, stratum, OVERLAP)
         release_next(OVERLAP)
         offsets = scratch.offsets + (head.number * scratch.blocks + turn.offset) * query.G
-        offsets += tl.minimum(tl.arange(0, plan.BLOCK_G), query.G - 1)[:, None]
+        offsets += tl.minimum(members, query.G - 1)[:, None]
         for start in tl.range(0, count, plan.BLOCK_N, num_stages=_CODED_STAGES):
             places = stratum.first + tl.minimum(start + tile, count - 1)
             drawn, log_weights = tl.load(scratch.drawn + places), tl.load(scratch.log_weights + places)
-            terms = tl.load(offsets + (drawn // _BLOCK * query.G)[None, :]), log_weights[None, :]
+            terms = (
+                repeated(tl.load(offsets + (drawn // _BLOCK * query.G)[None, :]), plan.BLOCK_G),
+                log_weights[None, :],
+            )
             where, live = locate_codes(coded, head, drawn), (start + tile < count) & (drawn >= SINK)
             softmax = absorb_codes(softmax, query, coded, head, q, where, live, terms)
     else:

@@ -121,11 +121,12 @@ def test_caps_sink_logits_windows_and_recurrent_layers_are_kept(name, settings, 
     assert first_logits(model, ids, SAMPLED)[1].prefill_read_share < 0.9
 
 
-def test_an_fp8_cache_is_read_with_its_scales():
+def test_earlier_chunks_are_read_from_a_low_bit_cache():
     model, ids = soft_model(), random_tokens(1, LENGTH)
-    logits, _, _ = first_logits(model, ids, SAMPLED | {"prefill_limit": 0}, cache_dtype="fp8")
-    rounded = first_logits(model, ids, DENSE, cache_dtype="fp8", prefill_chunk_size=16)[0]
-    assert 0 < gap(logits, dense := model(ids).logits[:, -1]) < 3 * gap(rounded, dense)
+    assert first_logits(model, ids, SAMPLED, cache_dtype="k6v6", prefill_chunk_size=96)[1].prefill_read_share < 0.9
+    logits = first_logits(model, ids, SAMPLED | {"prefill_limit": 0}, cache_dtype="k6v6", prefill_chunk_size=96)[0]
+    rounded = first_logits(model, ids, DENSE, cache_dtype="k6v6", prefill_chunk_size=16)[0]
+    assert 1e-4 < gap(logits, dense := model(ids).logits[:, -1]) < 3 * gap(rounded, dense)
 
 
 def test_full_size_spans_leave_a_prompts_start_and_end_dense():
