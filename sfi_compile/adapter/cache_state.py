@@ -63,7 +63,7 @@ class Buffers:
         self.trail = Trail(ends, closed, restarts, probes)
         layers = shape.layers * needs_sketch(state.config, shape.capacity)
         self.sketches = [empty_sketch(probes, shape.capacity, is_checked=True) for _ in range(layers)]
-        sketched = tensors_in(*((*sketch.tensors, sketch.hashes) for sketch in self.sketches))
+        sketched = tensors_in(*((*sketch.tensors, sketch.hashes, sketch.balance) for sketch in self.sketches))
         self._lasting: list[Tensor] = [*tensors_in(self.batch, self.trail), *state.lasting, *sketched]
         # Packed copies or sketches come last. The first may have been given up, and the second may be new.
         for old, new in zip(earlier._lasting if earlier else (), self._lasting, strict=False):

@@ -96,8 +96,6 @@ def _cache_bytes(reader: _Reader, config: Config | None, batch: int) -> int | No
 
 
 def _first_token(reader: _Reader, prompt: list[int], config: Config | None, model: Any) -> None:
-    if isinstance(reader, OwnLoop):
-        reader.empty_cache(reader.cache_dtype)  # as for a new request, which finds the balance
     reader.prefill([prompt], 1, config and sampled_prefill(config, model, len(prompt)))
     if isinstance(reader, OwnLoop):  # which makes the sketch before the first token
         list(reader.decode(config or reader.dense, Settings(max_new_tokens=1), Hooks()))

@@ -15,6 +15,7 @@ from sfi_compile.decode.engine.kinds import sketched_stores
 from sfi_compile.decode.engine.loop import Hooks, Loop
 from sfi_compile.decode.engine.sampling import NoChances
 from sfi_compile.decode.engine.transcript import Column
+from sfi_compile.decode.kv_cache.balances import forget_balances
 from sfi_compile.decode.kv_cache.origin import Origin
 from sfi_compile.decode.prefill.coding import coding_for, why_no_codes
 from sfi_compile.decode.prefill.feed import Prefill
@@ -79,6 +80,8 @@ class Call:
                 else "The model has changed since it filled the cache"
             )
             raise ValueError(f"{problem}. Pass the images or the like again.")
+        if cache.origin not in (None, origin):
+            forget_balances(decoder)
         cache.restart(decoder, origin, None if reason else coding_for(decoder, cache.dtype) if cache.origin else coding)
         return origin
 
@@ -114,7 +117,7 @@ class Call:
             cache.arrange(kept, needs)
         if self._is_cache_kept:
             cache.take_checkpoints(kept)
-        cache.sketch(sketched_stores(request))
+        cache.sketch(request.decoder, sketched_stores(request))
         return None if logits is None else logits.repeat_interleave(copies, 0)
 
     def _decode(

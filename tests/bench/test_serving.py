@@ -31,7 +31,9 @@ def started(monkeypatch):
     def running(flags):
         servers.append(flags)
         shares = {"slow_share": 0.0, "bytes_read_share": 0.5} if "SFI" in flags else {}
-        return contextlib.nullcontext(SimpleNamespace(url="", capacity=1000, shares=lambda: shares, post=post))
+        return contextlib.nullcontext(
+            SimpleNamespace(url="", capacity=1000, low_bit_dtype=None, shares=lambda: shares, post=post)
+        )
 
     def generate_load(url, model, prompts, new_tokens, body):
         step = 0.01 if "SFI" in servers[-1] else 0.02

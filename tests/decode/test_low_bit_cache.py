@@ -13,8 +13,8 @@ from kernel_rig import DEVICE
 from safetensors import safe_open
 
 import sfi_compile
+from sfi_compile.decode.kv_cache import balances
 from sfi_compile.decode.kv_cache.cache import Cache
-from sfi_compile.decode.prefill import coding
 from sfi_compile.kernels import low_bit
 from sfi_compile.kernels.low_bit.addressing_reference import decoded
 
@@ -81,7 +81,8 @@ def test_outlier_channels_change_nothing(family, monkeypatch):
     before, dense = error(), model(prompt).logits
     assert_close(plant_outliers(model, 100)(prompt).logits, dense)
     assert error() < 1.3 * before
-    monkeypatch.setattr(coding, "balance_of", lambda query, keys: torch.ones_like(keys[:, 0]))
+    balances._found.clear()
+    monkeypatch.setattr(balances, "balance_of", lambda query, keys: torch.ones_like(keys[:, 0]))
     assert error() > 3 * before
 
 
@@ -116,7 +117,7 @@ def test_any_history_of_turns_crops_forks_and_shared_prefixes_stays_near_dense()
     for _ in range(12):
         kept = chance.choice([rows.shape[1], chance.randrange(1, min(rows.shape[1], 700))])
         order = chance.choices(range(len(rows)), k=2)
-        prompt = torch.cat([rows[order, :kept], random_tokens(2, chance.choice([0, 1, 5, 130]))], 1)
+        prompt = torch.cat([rows[order, :kept], random_tokens(2, chance.choice([0, 1, 5, 130, 300]))], 1)
         output = generate(model, prompt, None, 3, {"preset": "dense"}, cache=cache, **K6)
         assert error_from_dense(output, model, torch.ones_like(prompt)) < 0.05
         assert cache is None or min(output.reused_tokens) >= kept - 128

@@ -5,11 +5,14 @@ import random
 
 import pytest
 import torch
+from coding import error_of, plant_outliers
 from decoding import assert_close, random_tokens, tiny_model
-from generating import generate
+from generating import forced_logits, generate
 
 import sfi_compile
+from sfi_compile.decode.kv_cache import balances
 from sfi_compile.kernels import kernels_for
+from sfi_compile.models.decoder import Decoder
 
 OPTIONS = {"sink": 2, "recent": 128, "selected": 24}
 
@@ -27,13 +30,13 @@ def prefilled(model, ids, **settings):
     return generate(model, ids, None, 0, OPTIONS, **settings).cache
 
 
-def assert_sketch_is_of_its_keys(cache):
+def assert_sketch_is_of_its_keys(model, cache):
     """Every block that a row claims has the sketch that a fork makes anew."""
     # In another layout a GPU sums in another order. A few values round the other way, so its check is looser.
     parts, least = (2, 0.98) if cache.device.type == "cuda" else (3, 0.999)
     stores, fresh = set(cache._sketches), copy.copy(cache)
     fresh._sketches = {}
-    for store, sketch in fresh.sketch(stores).items():
+    for store, sketch in fresh.sketch(Decoder(model), stores).items():
         for number, row in enumerate(cache.rows):
             positions = torch.arange(row.sketched * 128, device="cpu")
             where = positions * 0 + number, positions
@@ -52,8 +55,8 @@ def test_it_is_made_in_prefill_and_a_new_turn_adds_only_its_own_blocks_and_is_fa
         turn = generate(model, text, None, 2, OPTIONS, cache=copy.copy(cache))
     assert sketched == [[range(4, 6)]] * 2
     assert (report.method, report.steps, report.slow_share) == ("sampled", 1, 0) and report.kv_read_share < 0.25
-    assert_sketch_is_of_its_keys(turn.cache)
-    assert_sketch_is_of_its_keys(cache)
+    assert_sketch_is_of_its_keys(model, turn.cache)
+    assert_sketch_is_of_its_keys(model, cache)
 
 
 def test_the_steps_read_the_caches_sketch_and_do_not_make_it_again():
@@ -71,14 +74,14 @@ def test_autocast_does_not_round_it():
     with torch.autocast(text.device.type, torch.bfloat16):
         cache = prefilled(model, text)
     assert cache.rows[0].sketched == 4
-    assert_sketch_is_of_its_keys(cache)
+    assert_sketch_is_of_its_keys(model, cache)
 
 
 def test_rows_that_share_pages_sketch_them_once(sketched):
     model, document = tiny_model(), random_tokens(1, 1030)
     cache = prefilled(model, torch.cat([document.expand(3, -1), random_tokens(3, 130)], 1))
     assert cache.page_table.is_paged and sketched == [[range(9), range(8, 9), range(8, 9)]] * 2
-    assert_sketch_is_of_its_keys(cache)
+    assert_sketch_is_of_its_keys(model, cache)
 
 
 def test_other_methods_and_short_rows_get_none_and_a_loaded_cache_gets_it_in_its_first_call(sketched, tmp_path):
@@ -106,7 +109,33 @@ def test_it_is_never_stale_through_any_history_of_edits_forks_moves_and_other_me
         options = chance.choice([OPTIONS, OPTIONS, OPTIONS | {"dense_layers": [0]}, {"preset": "dense"}])
         output = generate(model, prompt, None, chance.choice([0, 3]), options, cache=cache)
         rows, cache = output.sequences, chance.choice([output.cache, copy.copy(output.cache)])
-        assert_sketch_is_of_its_keys(cache)
+        assert_sketch_is_of_its_keys(model, cache)
         claimed += sum(row.sketched for row in cache.rows)
         forms.add((cache.page_table.is_paged, cache.page_table.capacity))
     assert claimed > 30 and len(forms) > 2
+
+
+@pytest.mark.parametrize("length", [700, 1100], ids=["in PyTorch", "long enough for the C"])
+def test_outlier_channels_do_not_blind_the_scan(length, monkeypatch):
+    model, prompt = tiny_model(head_dim=64), random_tokens(2, length)
+
+    def error():
+        output = generate(model, prompt, None, 12, OPTIONS | {"selected": 100})
+        return error_of(torch.stack(output.logits, 1), forced_logits(model, output.sequences, torch.ones_like(prompt)))
+
+    before = error()
+    plant_outliers(model, 32)
+    assert 1e-3 < error() < 1.5 * before
+    balances._found.clear()
+    monkeypatch.setattr(balances, "balance_of", lambda query, keys: torch.ones_like(keys[:, 0]))
+    assert error() > 3 * before
+
+
+def test_the_balance_is_found_once_for_a_models_weights(monkeypatch):
+    model, prompt, passes, feed = tiny_model(), random_tokens(1, 400), [], balances._feed_made_up_tokens
+    monkeypatch.setattr(balances, "_feed_made_up_tokens", lambda decoder: (passes.append(1), feed(decoder))[1])
+    cache = [prefilled(model, prompt) for _ in range(2)][1]
+    assert len(passes) == 1
+    model.model.layers[0].self_attn.k_proj.weight.data[0] *= 2  # which only the cache's checksums show
+    prefilled(model, prompt, cache=cache)
+    assert len(passes) == 2

@@ -7,7 +7,7 @@ from coding import error_of, plant_outliers
 from decoding import character_tokenizer, save_checkpoint, tiny_model
 from kernel_rig import DEVICE
 from prefilling import shrink_prefill
-from serving import PAPER, SAMPLED, engine, generated, prompt_of
+from serving import PAPER, SAMPLED, assert_same, engine, generated, prompt_of
 
 import sfi_compile
 
@@ -47,6 +47,13 @@ def test_it_gives_what_generate_does_on_one_and_vllm_counts_its_bytes(planted, l
     ).abs().median()
     assert report.bytes_read_share == own.bytes_read_share and report.kv_read_share < 0.6
     assert any(f"SFI keeps 2 layers' cache as {cache_dtype}" in line for line in logged)
+
+
+def test_the_sketch_of_a_plain_cache_has_the_same_balance(planted):
+    with engine(planted, SAMPLED, max_num_batched_tokens=256) as served, sfi_compile.report() as report:
+        answer = served.answer(prompt := prompt_of(252), 8)
+    assert_same(answer, generated(planted, prompt, 8, SAMPLED)[0], 5e-3)
+    assert report.kv_read_share < 0.6
 
 
 def test_chunks_crowds_and_prefix_hits_stay_near_dense_in_slots_that_others_have_had(planted):

@@ -43,6 +43,19 @@ def test_what_changes_no_softmax_changes_no_chance(flavour, seed):
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)
+def test_a_row_with_outlier_channels_finds_its_own_balance_and_keeps_it(flavour):
+    keys, values = (random(2, 1, LENGTH, SIZE) for _ in "kv")
+    query, factors = asking_for(keys, torch.randint(4, 900, (GROUP,))), torch.ones(2, 1, 1, SIZE, device=DEVICE)
+    factors[1, ..., 5:7] = 70
+    dense = torch.nn.functional.scaled_dot_product_attention(query, keys, values, enable_gqa=True)
+    rig = Rig(flavour, layers=1, selected=64, recent=128)
+    for end, own in ((LENGTH - 2, query), (LENGTH - 1, query), (LENGTH, query / factors)):
+        output = rig.step(own / factors, (keys * factors)[:, :, :end], values[:, :, :end], None)
+        assert end != LENGTH - 1 or (rig.selects.all() and (output - dense).abs().max() < 0.05)
+    assert torch.equal(rig.adapter.buffers.sketches[0].balance, factors[:, 0].clamp(max=16))
+
+
+@pytest.mark.parametrize("flavour", FLAVOURS)
 def test_a_budget_below_the_number_of_strata_still_reads_from_each(flavour):
     keys, values = 0.3 * random(1, 3, 6000, 32), torch.zeros(1, 3, 6000, 16, device=DEVICE)
     query = random(1, 3, 1, 32)

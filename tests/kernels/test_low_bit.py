@@ -10,10 +10,10 @@ from paging import integers, run_step, state_of
 
 from sfi_compile.kernels import load_kernels, low_bit
 from sfi_compile.kernels.attention import Attention
+from sfi_compile.kernels.common.balance import balance_of
 from sfi_compile.kernels.common.step import Shape
 from sfi_compile.kernels.common.view import KVView
 from sfi_compile.kernels.low_bit.addressing_reference import decoded, read_coded
-from sfi_compile.kernels.low_bit.balance import balance_of
 from sfi_compile.kernels.sampled.scan_reference import estimates
 
 pytest.importorskip("triton")

@@ -18,7 +18,7 @@ from sfi_compile.decode.request import Request
 from sfi_compile.decode.speculative.costs import DENSE, draft_configs
 from sfi_compile.kernels.attention import Attention, scale_for
 from sfi_compile.kernels.common.step import Batch, round_up
-from sfi_compile.kernels.common.view import KVView
+from sfi_compile.kernels.common.view import KVView, Sketch
 from sfi_compile.models.boundaries import table_for
 from sfi_compile.models.probe.spec import Store
 from sfi_compile.models.tokenizers import find_tokenizer
@@ -63,7 +63,7 @@ class Layers:
         for store, view in zip(cache.stores, cache.views(), strict=True):
             turns = max(turns, -(-cache.page_table.capacity // view.page) if store.window else 1)
         self._ring_pages = rows[:, None].repeat(1, round_up(turns, 16))
-        self._balances = [kind.shape.empty(kind.shape.heads, kind.shape.head_size) for kind in kinds]
+        self._balances = [kind.shape.empty(1, kind.shape.heads, kind.shape.head_size) for kind in kinds]
         self._views: list[KVView] = []
 
         # Exact mode's steps are dense, but for its drafts.
@@ -89,19 +89,19 @@ class Layers:
             tally = torch.zeros_like(tally)
         return new_state(config, replace(kind.shape, layers=len(names)), tally, table, kernel_set)
 
-    def bind(self, cache: Cache, sketched_stores: set[int]) -> None:
-        addresses, stored, sketches = [], cache.views(), cache.sketch(sketched_stores)
+    def bind(self, cache: Cache, sketches: dict[int, Sketch]) -> None:
+        addresses, stored = [], cache.views()
         if self._pages is not None:
             self._pages.copy_(cache.page_table.entries)
         for site, kind, own, balance in zip(self._sites, self._kinds, self._addresses, self._balances, strict=True):
             view = stored[site.store]
             keys, values = _with_heads((view.keys, view.values), kind)
             sketch = view.sketch or (None if kind.dense else sketches.get(site.store))
-            codes = view.codes and replace(view.codes, balance=balance.copy_(view.codes.balance))
+            codes = view.codes
             tensors = keys, values, *(sketch.tensors if sketch else ()), *((codes.lines, codes.scales) if codes else ())
             addresses.append([each.data_ptr() for each in tensors] + [0] * (len(own) - len(tensors)))
             pages = self._ring_pages if kind.window else None if cache.stores[site.store].window else self._pages
-            sketch = sketch and replace(sketch, addresses=own[2:])
+            sketch = sketch and replace(sketch, balance=balance.copy_(sketch.balance), addresses=own[2:])
             self._views.append(KVView(keys, values, pages, addresses=own[:2], sketch=sketch, codes=codes))
         self._addresses.copy_(torch.tensor(addresses, device="cpu"))
         sketched = torch.tensor([row.sketched for row in cache.rows], device="cpu").to(self.device)

@@ -67,7 +67,7 @@ class Loop:
         try:
             with ExitStack() as stack:
                 stack.callback(engine.layers.release)
-                engine.layers.bind(cache, sketched_stores(self._request))
+                engine.layers.bind(cache, cache.sketch(decoder, sketched_stores(self._request)))
                 engine.extras.bind(decoder, cache, self._prompts, self._steps)
                 stack.callback(self.replays.finish)
                 stack.callback(engine.extras.release, cache)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sfi_compile.config import MODEL_DTYPE
+from sfi_compile.decode.kv_cache.balances import balances_of
 from sfi_compile.decode.kv_cache.forms import Coding, Form, pool_parts, row_forms, sizes_of, state_forms
 from sfi_compile.decode.kv_cache.page_table import PAGE, Copier, Kept, PageTable
 from sfi_compile.decode.kv_cache.rows import Row
@@ -245,13 +246,16 @@ class Cache:
     def crop(self, counts: list[int]) -> None:
         self._rows = [row.cut_to(count) for row, count in zip(self._rows, counts, strict=True)]
 
-    def sketch(self, stores: set[int]) -> dict[int, Sketch]:
+    def sketch(self, decoder: Decoder, stores: set[int]) -> dict[int, Sketch]:
         """The sketches of those stores, which it first extends to every whole block."""
         if not stores:
             return {}
         if stores != set(self._sketches):
             vars(self).update(_sketches={}, _rows=[replace(row, sketched=0) for row in self._rows])
-            self._sketches = {each: new_sketch(self.stores[each], self.page_table, self.device) for each in stores}
+            balances = balances_of(decoder)
+            self._sketches = {
+                each: new_sketch(self.stores[each], self.page_table, balances[each][None]) for each in stores
+            }
         forms, views, pages = {self.stores[each] for each in stores}, self.views(), self.pages_of()
         spans = {form: unsketched_blocks(form, self.page_table, self._rows) for form in forms}
         for number, sketch in self._sketches.items():

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from sfi_compile.decode.kv_cache.page_table import PAGE, Kept, PageTable
 from sfi_compile.decode.kv_cache.rows import Row
@@ -11,12 +12,12 @@ from sfi_compile.kernels.sampled import sketch_parts
 from sfi_compile.models.probe.spec import Store
 
 
-def new_sketch(store: Store, page_table: PageTable, device: torch.device) -> Sketch:
+def new_sketch(store: Store, page_table: PageTable, balance: Tensor) -> Sketch:
     own, parts = _page_table_of(store, page_table), sketch_parts(store.key_size, store.dtype)
     codes, scales, centres = (
-        torch.empty(own.shape(store.heads, size), dtype=dtype, device=device) for size, dtype in parts
+        torch.empty(own.shape(store.heads, size), dtype=dtype, device=balance.device) for size, dtype in parts
     )
-    return Sketch(codes, scales, centres)
+    return Sketch(codes, scales, centres, balance)
 
 
 def moved_sketches(
@@ -28,7 +29,7 @@ def moved_sketches(
         number, sketch = sketches.popitem()
         if (store := stores[number]) not in copiers:
             copiers[store], _ = _page_table_of(store, old).copiers(_page_table_of(store, new), kept)
-        moved[number] = new_sketch(store, new, sketch.codes.device)
+        moved[number] = new_sketch(store, new, sketch.balance)
         for source, target in zip(sketch.tensors, moved[number].tensors, strict=True):
             copiers[store](source, target)
     return moved

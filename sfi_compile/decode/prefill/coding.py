@@ -1,17 +1,11 @@
 """Which cache a call gets: one in the model's dtype, or a low-bit one with the model's balance."""
 
-import torch
-from torch import Tensor
-
 from sfi_compile.config import MODEL_DTYPE, Config
+from sfi_compile.decode.kv_cache.balances import balances_of
 from sfi_compile.decode.kv_cache.cache import Cache, own_cache
-from sfi_compile.decode.kv_cache.forms import Coding, codable_stores, state_forms
-from sfi_compile.kernels.attention import empty_output
+from sfi_compile.decode.kv_cache.forms import Coding, codable_stores
 from sfi_compile.kernels.low_bit import WIDEST_HEAD
-from sfi_compile.kernels.low_bit.balance import balance_of, made_up_tokens
-from sfi_compile.models.decoder import Decoder, Pass
-from sfi_compile.models.features.recurrent import layers_holding
-from sfi_compile.torch_private.modules import without_hooks
+from sfi_compile.models.decoder import Decoder
 
 
 def why_no_codes(config: Config, exact: bool) -> str | None:
@@ -40,22 +34,7 @@ def cache_for(decoder: Decoder, given: object, config: Config, named: str | None
 
 
 def coding_for(decoder: Decoder, cache_dtype: str) -> Coding | None:
-    """Finds the balance, in a pass that the user's hooks do not see."""
     if cache_dtype == MODEL_DTYPE:
         return None
-    spec, stores, balances = decoder.spec, codable_stores(decoder), dict[int, Tensor]()
-
-    def attend(site: int, query: Tensor, keys: Tensor, values: Tensor, *terms: object) -> Tensor:
-        if (store := spec.sites[site].store) in stores and store not in balances:
-            balances[store] = balance_of(query[0], keys[0])
-        expansion = spec.expansions[site]
-        return empty_output(query, values.shape[3] if expansion is None else expansion.values.shape[2]).zero_()
-
-    ids, positions = made_up_tokens(decoder.vocabulary, decoder.position_limit)
-    states = [torch.zeros(1, *shape, dtype=dtype, device=decoder.device) for shape, dtype in state_forms(decoder)]
-    layers = layers_holding(states, spec.cache_layers, has_history=False)
-    given = Pass(positions[None].to(decoder.device), attend, layers, 0 if spec.needs_length else None)
-    longest, decoder.rotary.longest = decoder.rotary.longest, int(positions.max()) + 1
-    decoder.logits(ids[None].to(decoder.device), given, 1, without_hooks(decoder.runner))
-    decoder.rotary.longest = longest
-    return Coding(cache_dtype, balances)
+    balances = balances_of(decoder)
+    return Coding(cache_dtype, {store: balances[store] for store in codable_stores(decoder)})

@@ -16,7 +16,6 @@ from sfi_compile.integrations.vllm.private import Engine
 from sfi_compile.integrations.vllm.rows import Taken
 from sfi_compile.kernels.common.step import BLOCK
 from sfi_compile.kernels.common.view import KVView
-from sfi_compile.kernels.low_bit.balance import balance_of
 from sfi_compile.runtime.state import needs_sketch
 
 _CACHE_DTYPE = 6  # among the arguments of a layer's attention
@@ -39,6 +38,7 @@ class _Impl:
     is_sfi = True  # for the entry point, which cannot import this
     head_size: int
     key_bits: int | None = None  # if its cache holds codes
+    has_sketch = False  # of its own, or in those
     _layers: Layers | None = None
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
@@ -61,6 +61,7 @@ class _Impl:
         own = [layer for layer in self._engine.layers if isinstance(layer.impl, _Impl)]
         coded, size = key_bits_of(self._engine, self._config, own), self.head_size
         self.key_bits = coded.get(self._layer.name)
+        self.has_sketch = bool(self.key_bits) or needs_sketch(self._config, self._engine.longest)
         if self.key_bits or self.named_cache_dtype in LOW_BIT_DTYPES:
             self._layer.set_cache_dtype(f"k{self.key_bits}v6" if self.key_bits else "auto")
         if self.key_bits:
@@ -69,7 +70,7 @@ class _Impl:
             other = next(layer.impl for layer in own if layer.name in coded)
             room = other.num_kv_heads * pages.low_bit_bytes(other.head_size, min(coded.values()), act_dtype)
             self._layer.shape_pages(functools.partial(_subclass, _BesideCodes, position_bytes=room))
-        elif needs_sketch(self._config, self._engine.longest):  # dense layers too, which vLLM would pad anyway
+        elif self.has_sketch:  # dense layers too, which vLLM would pad anyway
             shown = functools.partial(pages.without_sketch, head_size=size)
             self._layer.shape_pages(functools.partial(_subclass, _Sketched, dtype=act_dtype), shown)
 
@@ -111,8 +112,12 @@ class _Impl:
         if prefills and attn_metadata is None:
             prefills.reserve(query.device)
         call = Call(query, key, value, output)
-        if self.key_bits and (key is None or attn_metadata is None):
-            return self._without_cache(call)
+        if count := private.made_up_count():
+            layers.find_balance(own, call, count)
+        if self.key_bits and key is None:
+            raise ValueError("This model writes its own cache, which cannot be a low-bit one. Name its dtype instead.")
+        if self.key_bits and attn_metadata is None:
+            return output.zero_()
         share = attn_metadata.sfi if own.name in layers.places and attn_metadata is not None else _Share()
         if share.needs_dense:
             # Copied only now, since a model may change its metadata until its layers run.
@@ -127,17 +132,6 @@ class _Impl:
             view = functools.partial(layers.view, own, kv_cache, attn_metadata.block_table)
             prefills.attend(own, share.prefilling, query, view, output)
         return output
-
-    def _without_cache(self, call: Call) -> Tensor:
-        """A coded layer's part in a pass that has no cache."""
-        if call.keys is None:
-            raise ValueError(
-                "This model writes its cache itself, so it cannot be a low-bit one. Name --kv-cache-dtype bfloat16."
-            )
-        if count := private.made_up_count():
-            balance = balance_of(call.query[:count].transpose(0, 1), call.keys[:count].transpose(0, 1))
-            self.layers.coded.balances[self._layer.name].copy_(balance)
-        return call.output.zero_()
 
     def _attend_widened(self, call: Call, cache: Tensor, metadata: Any, prefills: Prefills | None) -> None:
         layers, own, widened = self.layers, self._layer, metadata.sfi.widened

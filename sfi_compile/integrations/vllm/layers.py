@@ -20,6 +20,7 @@ from sfi_compile.integrations.vllm.prefill import Prefills, SampledRow
 from sfi_compile.integrations.vllm.private import Engine, Layer, Scheduled
 from sfi_compile.integrations.vllm.rows import Rows, Taken
 from sfi_compile.kernels.attention import Attention
+from sfi_compile.kernels.common.balance import balance_of
 from sfi_compile.kernels.common.step import BLOCK, Shape, capacity_for, round_up
 from sfi_compile.kernels.common.view import KVView
 from sfi_compile.models.boundaries import table_for
@@ -92,6 +93,10 @@ class Layers:
         self._budget, self._has_sketch = budget_of(config), needs_sketch(config, engine.longest)
         self._keeps_selection = METHODS[config.method].keeps_selection
         self._pass, self._called = None, set[str]()
+        self._balances = {
+            each.name: torch.ones(*each.heads_and_size, dtype=torch.float32, device=each.device)
+            for each in engine.layers
+        }
         if not rewritten:
             Notices().runs_dense(*skipped[0], config.strict)
         if not layers:
@@ -156,6 +161,12 @@ class Layers:
         if self._monitor is not None:
             self._monitor.refresh()
 
+    def find_balance(self, layer: Layer, call: Call, count: int) -> None:
+        """Notes the layer's balance, in the pass over so many made-up tokens."""
+        if layer.name in self.places and call.keys is not None and not layer.shares_cache_of:
+            query, keys = (each[:count].transpose(0, 1) for each in (call.query, call.keys))
+            self._balances[layer.name].copy_(balance_of(query, keys))
+
     def note_call(self, layer: Layer) -> bool:
         """Notes a call, and says whether it is the layer's first in this pass. The first pass comes at vLLM's start."""
         if (current := private.forward_pass()) is not self._pass:
@@ -182,11 +193,11 @@ class Layers:
 
     def view(self, layer: Layer, cache: Tensor, table: Tensor) -> KVView:
         if cache not in self._views:
+            balance = self._balances[layer.shares_cache_of or layer.name]
             if key_bits := layer.impl.key_bits:
-                kept = self.coded.edges[layer.name], self.coded.balances[layer.name]
-                self._views[cache] = pages.low_bit_view(cache, *kept, key_bits)
+                self._views[cache] = pages.low_bit_view(cache, self.coded.edges[layer.name], balance, key_bits)
             else:
-                self._views[cache] = pages.view_of(cache, *layer.dtypes, self._has_sketch)
+                self._views[cache] = pages.view_of(cache, *layer.dtypes, balance if self._has_sketch else None)
         return replace(self._views[cache], pages=table, scales=self.places[layer.name].scales)
 
     def attend(self, layer: Layer, taken: Taken, call: Call, cache: Tensor, table: Tensor, is_counted: bool) -> None:

@@ -62,12 +62,11 @@ class CodedLayers:
         self._device, self._kernels = layers[0].device, kernels.kernels_for(layers[0].device)
         self._blocks = -(-max(engine.longest, _LEAST_SCRATCH * engine.most_tokens) // BLOCK)
         self._scratch: dict[tuple[Any, ...], Tensor] = {}
-        self.edges, self.balances = dict[str, Tensor](), dict[str, Tensor]()
+        self.edges: dict[str, Tensor] = {}
         places = low_bit.SINK + low_bit.NEWEST + engine.most_drafts  # a rejected draft must not push any out
         for layer in layers:
             heads, size, dtype = form = _form_of(layer)
             self.edges[layer.name] = torch.zeros(2, engine.slots, heads, places, size, dtype=dtype, device=self._device)
-            self.balances[layer.name] = torch.ones(heads, size, dtype=torch.float32, device=self._device)
             if form not in self._scratch:
                 self._scratch[form] = self.edges[layer.name].new_zeros(self._blocks, BLOCK, heads, 2 * size)
         self._newest: tuple[Scheduled | None, list[Group]] = None, []
@@ -105,7 +104,8 @@ class CodedLayers:
             for each in (step.slots[rows], counts, has_hit, starts - starts[0], pages)
         )
         batch = Batch(slots, step.lengths[rows].clone(), is_new=is_new, queries=queries)
-        lost = batch._replace(lengths=batch.lengths * is_new) if has_hit.any() else None
+        # The first step compiles that kernel too, or all requests would wait for the first hit.
+        lost = batch._replace(lengths=batch.lengths * is_new) if has_hit.any() or self._newest[0] is None else None
         tokens = slice(int(starts[0]), int(starts[-1]))
         return Group(rows, tokens, batch, offsets, table, int(lengths.max()), int(counts.max()), lost, sampled)
 

@@ -25,13 +25,13 @@ def without_sketch(pages: Tensor, head_size: int) -> Tensor:
     return pages.as_strided((*pages.shape[:3], width), (pages.stride(0), width, heads * width, 1))
 
 
-def view_of(cache: Tensor, read: torch.dtype, stored: torch.dtype, has_sketch: bool) -> KVView:
-    """A view that still lacks its page table. If it `has_sketch`, `cache` is from `without_sketch`."""
+def view_of(cache: Tensor, read: torch.dtype, stored: torch.dtype, balance: Tensor | None) -> KVView:
+    """A view with no page table yet. With a `balance` it has a sketch, and `cache` is from `without_sketch`."""
     keys, values = cache.view(stored).chunk(2, -1)
-    if not has_sketch:
+    if balance is None:
         return KVView(keys, values)
     codes, scales, centres = _parts(cache, cache[0].nbytes, sketch_parts(keys.shape[3], read))
-    return KVView(keys, values, sketch=Sketch(codes, scales, centres))
+    return KVView(keys, values, sketch=Sketch(codes, scales, centres, balance[None]))
 
 
 def low_bit_bytes(head_size: int, key_bits: int, dtype: torch.dtype) -> int:

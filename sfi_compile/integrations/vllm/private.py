@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from sfi_compile.integrations.vllm import OPTIONS_KEY, check_version, dense_dtype
+from sfi_compile.kernels.common.balance import made_up_tokens
 from sfi_compile.kernels.common.step import BLOCK
-from sfi_compile.kernels.low_bit.balance import made_up_tokens
 from sfi_compile.runtime.prefill import WANTS_EVERY_POSITION
 
 check_version()
@@ -148,6 +148,10 @@ class Layer:
         return self.module.sliding_window is not None
 
     @property
+    def heads_and_size(self) -> tuple[int, int]:
+        return self.module.num_kv_heads, self.module.head_size
+
+    @property
     def value_size(self) -> int:
         return self.module.head_size_v
 
@@ -256,20 +260,21 @@ def watch_steps() -> None:
 
     add, scoring = GPUModelRunner.add_requests, weakref.WeakKeyDictionary[Any, dict[int, bool]]()
     gather, initialize = GPUModelRunner.gather_batch_req_state, GPUModelRunner.initialize_kv_cache
-    joined, coded = weakref.WeakKeyDictionary[Any, set[int]](), weakref.WeakSet[Any]()
+    joined, has_codes = weakref.WeakKeyDictionary[Any, set[int]](), weakref.WeakKeyDictionary[Any, bool]()
 
     @functools.wraps(initialize)
     def initialize_kv_cache(runner: Any, *args: Any, **keywords: Any) -> Any:
-        if runner not in coded and Engine(runner.vllm_config).has_codes:
-            coded.add(runner)
-            _feed_made_up_tokens(runner)
+        if runner not in has_codes:
+            has_codes[runner] = (engine := Engine(runner.vllm_config)).has_codes
+            if any(getattr(layer.impl, "has_sketch", False) for layer in engine.layers):
+                _feed_made_up_tokens(runner)
         return initialize(runner, *args, **keywords)
 
     @functools.wraps(gather)
     def gather_batch_req_state(runner: Any, *args: Any, **keywords: Any) -> Any:
         """On codes, a prompt's lone last token is prefill too, which no decode graph holds."""
         state, uniform_count = gather(runner, *args, **keywords)
-        if runner in coded and state is not None and state.has_prefill:
+        if has_codes.get(runner) and state is not None and state.has_prefill:
             return state._replace(decode_graph_eligible=False), None
         return state, uniform_count
 

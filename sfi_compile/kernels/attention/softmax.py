@@ -38,6 +38,11 @@ def query_of(attention: Attention) -> Query:
     return Query._make((query, *query.stride(), *terms, *constants))
 
 
+def lines_for(attention: Attention) -> int:
+    """The lines of a tile of one token's queries. Over codes they are not padded, since each must be rotated."""
+    return tile_side(attention.group) if attention.view.codes is None else triton.next_power_of_2(attention.group)
+
+
 def tile_positions(attention: Attention) -> int:
     """The positions in a tile. Wider heads and larger groups get fewer."""
     widest = tile_side(max(attention.query.shape[3], attention.view.values.shape[3])) * attention.query.element_size()

@@ -15,7 +15,8 @@ class Sketch:
     codes: Tensor  # [blocks, H, P, bytes a key], int8
     scales: Tensor  # [blocks, H, P, 1], int16: the upper halves of float32 values
     centres: Tensor  # [blocks, H, P, elements a position], in the dtype that K is read in
-    addresses: Tensor | None = None  # of those three, and then of any `Codes`' two, as in `KVView`
+    balance: Tensor  # [1, H, D], float32. With `hashes` it is [B, H, D], and each row's is found with its first block.
+    addresses: Tensor | None = None  # of the first three, and then of any `Codes`' two, as in `KVView`
     hashes: Tensor | None = None  # [blocks, H, P, 1], int16: of each key as it was sketched, if others may edit K
 
     @property
@@ -29,7 +30,6 @@ class Codes:
 
     lines: Tensor  # [blocks, H, P, bytes], int8
     scales: Tensor  # [blocks, H, P, 1], int32: the key's bfloat16 scale in the lower half, and the value's in the upper
-    balance: Tensor  # [H, D], float32
     key_bits: int
 
 

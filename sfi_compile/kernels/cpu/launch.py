@@ -38,7 +38,7 @@ def make_scan_query(attention: Attention, step: SampledStep) -> None:
     arguments = _arguments(attention, step)
     library.store_kv(*arguments[:2])
     if library.unsketched(*arguments):
-        extend_sketch(attention.view, step)
+        extend_sketch(attention, step)
     library.make_scan_query(*arguments)
 
 
@@ -121,5 +121,5 @@ def _arguments(attention: Attention, step: SampledStep) -> tuple[bytes, bytes, b
     sampling = step.selects, step.offsets, step.sketched, budget.sink, budget.recent, budget.selected
     rotation = rotation_for(step.shape.head_size, step.shape.device)
     tensors = own.query, own.terms, own.offsets, own.weights, own.drawn, own.log_weights, rotation, own.reads
-    scratch = _packed(*_stored(*sketch.tensors, sketch.hashes), *tensors, own.width, own.blocks)
+    scratch = _packed(*_stored(*sketch.tensors, sketch.hashes), *tensors, sketch.balance, own.width, own.blocks)
     return _step(attention, step.batch, *sampling), _layer(attention), scratch

@@ -12,6 +12,7 @@ typedef struct {
     float *log_weights;
     _Float16 *rotation;
     int64_t *reads;
+    float *balance;
     int64_t width, blocks;
 } Scratch;
 
@@ -63,11 +64,13 @@ static void probe(const Step *step, const Layer *layer, const Head *head, float 
 static void prepare_head(const Step *step, const Layer *layer, const Scratch *scratch, const Head *head) {
     float queries[G][D], spreads[G], (*terms)[G] = (void *)(scratch->terms + head->index * TERMS * G);
     load_queries(layer, head, queries);
+    const float *balance = scratch->balance + (scratch->hashes.data ? head->index : head->head) * D;
     EACH(member, G) {
-        float rotated[SIZE] = {0}, sum = 0, root = sqrtf(product(queries[member], queries[member], D) / SIZE);
-        spreads[member] = MAX(SPREAD_FLOOR, root);
+        float balanced[D], rotated[SIZE] = {0}, sum = 0;
+        EACH(element, D) balanced[element] = queries[member][element] * balance[element];
+        spreads[member] = MAX(SPREAD_FLOOR, sqrtf(product(balanced, balanced, D) / SIZE));
         EACH(element, D) {
-            float own = (_Float16)(queries[member][element] / spreads[member]);
+            float own = (_Float16)(balanced[element] / spreads[member]);
             const uint16_t *signs = (uint16_t *)scratch->rotation + element * SIZE;
             EACH(column, SIZE) rotated[column] += signs[column] >> 15 ? -own : own;
         }

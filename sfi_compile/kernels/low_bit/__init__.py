@@ -38,7 +38,7 @@ def coded_bytes(head_size: int, value_size: int, key_bits: int, dtype: torch.dty
 
 def coded_view(parts: Sequence[Tensor], edges: Sequence[Tensor], balance: Tensor, key_bits: int) -> KVView:
     """A view with no page table yet, of tensors as in `code_parts`."""
-    sketch, codes = Sketch(parts[0], parts[1], parts[2]), Codes(parts[3], parts[4], balance, key_bits)
+    sketch, codes = Sketch(parts[0], parts[1], parts[2], balance[None]), Codes(parts[3], parts[4], key_bits)
     return KVView(edges[0], edges[1], sketch=sketch, codes=codes)
 
 

@@ -76,7 +76,7 @@ def coded_of(view: KVView) -> Coded:
     is_narrow = keys.itemsize == 2 and ptx.has_bfloat16_ptx(keys.device)
     form = 0 if view.pages is None else page, keys.shape[2] - low_bit.SINK, codes.key_bits, *sizes, *widths
     constants = map(tl.constexpr, (*form, torch.finfo(keys.dtype).max, is_narrow))
-    return Coded._make((*stored, *paging, codes.balance, low_bit.signs_for(keys.device), *constants))
+    return Coded._make((*stored, *paging, view.sketch.balance, low_bit.signs_for(keys.device), *constants))
 
 
 def padded_cache(view: KVView | None) -> Cache:
@@ -94,7 +94,7 @@ def edges_of(view: KVView) -> Cache:
 
 def tile_of(coded: Coded, elements: int) -> int:
     """The positions in a tile of about so many 16-bit elements. It divides a block."""
-    return min(max(elements // max(coded.SIZE_D.value, coded.SIZE_E.value) // (1 if coded.PTX.value else 2), 16), 64)
+    return min(max(elements // max(coded.SIZE_D.value, coded.SIZE_E.value) // (1 if coded.PTX.value else 2), 16), BLOCK)
 
 
 @triton.jit

@@ -18,7 +18,9 @@ def decoded(view: KVView, row: int, positions: Tensor) -> tuple[Tensor, Tensor]:
     widths = [2 * key_width, 2 * value_width, value_width, key_width * (view.codes.key_bits == 8)]
     key_middle, value_middle, value_top, key_last = gather(view.codes.lines, where).split(widths, 2)
     scales, largest = gather(view.codes.scales, where).view(torch.bfloat16).float(), torch.finfo(view.keys.dtype).max
-    keys = _turned_back(key_middle, gather(view.sketch.codes, where), key_last, key_size) * view.codes.balance[:, None]
+    keys = (
+        _turned_back(key_middle, gather(view.sketch.codes, where), key_last, key_size) * view.sketch.balance[0, :, None]
+    )
     centres = centres_of(view, row, range(round_up(int(positions.max()) + 1, BLOCK) // BLOCK))
     keys = keys * scales[..., :1] + centres[where[1], positions // BLOCK]
     values = _turned_back(value_middle, value_top, key_last[..., :0], value_size) * scales[..., 1:]

@@ -33,7 +33,7 @@ from sfi_compile.kernels.low_bit.softmax import absorb_run, rotated_queries
 
 _LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
 # As timed on an H100 for heads of 128.
-_TILE_ELEMENTS, _MOST_LINES, _PROGRAMS_PER_SM, _STAGES = 8192, 32, 4, 3
+_TILE_ELEMENTS, _MOST_LINES, _PROGRAMS_PER_SM, _STAGES, _WARPS = 8192, 32, 4, 2, 4
 
 
 @triton.jit(do_not_specialize=["head_count", "width"])
@@ -62,14 +62,13 @@ def _attend_coded(
     if program >= share.all_splits:
         return
 
-    LINES: tl.constexpr = max(BLOCK_W * BLOCK_G, 16)
-    row, distinct, lines = share.index // edges.H, tl.arange(0, BLOCK_W * BLOCK_G), tl.arange(0, LINES)
+    row, lines = share.index // edges.H, tl.arange(0, BLOCK_W * BLOCK_G)
     head, length = open_codes(coded, row, share.index % edges.H), tl.load(batch.lengths + row)
-    own, members = tl.program_id(0) * BLOCK_W + distinct // BLOCK_G, distinct % BLOCK_G
-    plain = load_query(query, edges, share.index, members, own, (own < width) & (members < query.G))
-    q, tokens = rotated_queries(query, coded, head, plain, LINES), tl.program_id(0) * BLOCK_W + lines // BLOCK_G
+    tokens, members = tl.program_id(0) * BLOCK_W + lines // BLOCK_G, lines % BLOCK_G
+    is_query = (tokens < width) & (members < query.G)
+    q = rotated_queries(query, coded, head, load_query(query, edges, share.index, members, tokens, is_query))
 
-    softmax, end = empty_softmax(LINES, coded.SIZE_E), length - NEWEST
+    softmax, end = empty_softmax(BLOCK_W * BLOCK_G, coded.SIZE_E), length - NEWEST
     for first in range(share.first_tile * BLOCK_N, tl.minimum(share.end_tile * BLOCK_N, end), BLOCK_N):
         positions, hidden = first + tl.arange(0, BLOCK_N), 0.0
         if batch.queries is not None:
@@ -77,9 +76,7 @@ def _attend_coded(
             hidden = tl.where(positions[None, :] <= newest[:, None], 0.0, _LOWEST_LOGIT)
         softmax = absorb_run(softmax, query, coded, head, q, first, (positions >= SINK) & (positions < end), hidden)
 
-    is_query = (lines < BLOCK_W * BLOCK_G) & (tokens < width) & (lines % BLOCK_G < query.G)
-    targets = (program * width + tokens) * query.G + lines % BLOCK_G
-    store_partial(partials, share, targets, is_query, softmax, coded.SIZE_E)
+    store_partial(partials, share, (program * width + tokens) * query.G + members, is_query, softmax, coded.SIZE_E)
     if upcoming.weight is not None:
         prefetch(upcoming, share.all_splits, program)
 
@@ -97,6 +94,6 @@ def attend_coded(attention: Attention, batch: Batch) -> Tensor:
         query_of(attention), edges_of(view), coded, batch, partials, upcoming_of(attention.upcoming), head_count, width,
         BLOCK_W=block_w, BLOCK_G=block_g, BLOCK_N=tile_of(coded, _TILE_ELEMENTS),
         BLOCK_HEADS=max(32, triton.next_power_of_2(head_count)),
-        num_warps=4, num_stages=_STAGES, **overlap_arguments(query.device),
+        num_warps=_WARPS, num_stages=_STAGES, **overlap_arguments(query.device),
     )  # fmt: skip
     return merge_with_edges(attention, batch, partials)

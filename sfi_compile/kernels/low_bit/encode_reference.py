@@ -29,7 +29,7 @@ def encode(view: KVView, new: KVView, batch: Batch, width: int, offsets: Tensor 
             edges[int(batch.slots[row]), :, edge_places(view, positions[is_edge])] = own[:, is_edge].to(edges.dtype)
         blocks = range(span.start // BLOCK, (span.stop - 1) // BLOCK + 1)
         halved = keys.float() / 2 - centres_of(view, row, blocks)[:, positions // BLOCK - blocks.start] / 2
-        key_codes, key_scales, top_scales = _quantised(halved, 1 / view.codes.balance[:, None], view.codes.key_bits)
+        key_codes, key_scales, top_scales = _quantised(halved, 1 / view.sketch.balance[0, :, None], view.codes.key_bits)
         value_codes, value_scales, _ = _quantised(values.float(), 1.0, low_bit.VALUE_BITS)
         key_middle, key_top, key_last = _planes(key_codes, view.codes.key_bits)
         where = address(view, row, positions)

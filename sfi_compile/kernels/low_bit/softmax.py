@@ -25,25 +25,17 @@ _LOWEST_LOGIT, _LEAST = tl.constexpr(LOWEST_LOGIT), tl.constexpr(2.0**-126)
 class Rotated(NamedTuple):
     """A head's queries."""
 
-    plain: tl.tensor  # [distinct lines, SIZE_D], in float32, with the logits' scale
-    lines: tl.tensor  # [lines, SIZE_D]: those, again and again, since a product needs 16
+    plain: tl.tensor  # [lines, SIZE_D], in float32, with the logits' scale
+    lines: tl.tensor  # those, balanced and rotated, over their units
     units: tl.tensor  # [lines, 1]
 
 
 @triton.jit
-def repeated(values: tl.tensor, LINES: tl.constexpr) -> tl.tensor:
-    """The lines of `values`, again and again."""
-    copies = tl.broadcast_to(values[None, :, :], LINES // values.shape[0], values.shape[0], values.shape[1])
-    return tl.reshape(copies, LINES, values.shape[1])
-
-
-@triton.jit
-def rotated_queries(query: Query, coded: Coded, head: Head, q: tl.tensor, LINES: tl.constexpr) -> Rotated:
+def rotated_queries(query: Query, coded: Coded, head: Head, q: tl.tensor) -> Rotated:
     plain = q.to(tl.float32) * query.scale
     lines = hadamard(plain * key_factors(coded, head))
-    units = tl.maximum(tl.max(tl.abs(lines), 1), _LEAST)
-    lines = (lines / units[:, None]).to(tl.float16 if coded.PTX else tl.float32)
-    return Rotated(plain, repeated(lines, LINES), repeated(units[:, None], LINES))
+    units = tl.maximum(tl.max(tl.abs(lines), 1), _LEAST)[:, None]
+    return Rotated(plain, (lines / units).to(tl.float16 if coded.PTX else tl.float32), units)
 
 
 @triton.jit
@@ -86,6 +78,6 @@ def absorb_run(
     """The softmax after a tile of adjacent positions, which lie in one block that has been begun."""
     page, place = locate_codes(coded, head, first)
     centre = tl.load(locate_centre(coded, head, (page, place)) + tl.arange(0, coded.SIZE_D)).to(tl.float32)
-    centres = repeated(tl.sum(q.plain * centre[None, :], 1)[:, None], q.lines.shape[0])
+    centres = tl.sum(q.plain * centre[None, :], 1)[:, None]
     where = page, place + tl.arange(0, live.shape[0])
     return absorb_codes(softmax, query, coded, head, q, where, live, (centres, added))

@@ -4,7 +4,7 @@ Keys are sketched a block of `BLOCK` logical positions at a time, less a *centre
 first block's own. So a block's sketch depends on no later block, and rows that share a prefix agree on it. Each
 position stores its share of the centre. That has the keys' dtype, and a scale has float32's range, so any K fits.
 
-A key is padded to `padded_size` and rotated. Byte i of its codes holds elements i, i + W, ..., from the low bits up.
+A key is balanced, padded and rotated. Byte i of its codes holds elements i, i + W, ..., from the low bits up.
 Their levels count from 0, but for the highest, which is signed. So a mask alone gives any of them, times a power of 2.
 """
 
@@ -123,7 +123,8 @@ def empty_sketch(keys: Tensor, positions: int, is_checked: bool = False) -> Sket
     """A sketch for those keys' rows. Steps compare one that `is_checked` with K, for a cache that others may edit."""
     layout, parts = (*keys.shape[:2], round_up(positions, 16)), sketch_parts(keys.shape[3], keys.dtype)
     codes, scales, centres = (keys.new_empty(*layout, count, dtype=dtype) for count, dtype in parts)
-    return Sketch(codes, scales, centres, hashes=torch.empty_like(scales) if is_checked else None)
+    balance = keys.new_ones(len(keys) if is_checked else 1, keys.shape[1], keys.shape[3], dtype=torch.float32)
+    return Sketch(codes, scales, centres, balance, hashes=torch.empty_like(scales) if is_checked else None)
 
 
 def position_bytes(shape: Shape) -> tuple[int, int]:

@@ -3,6 +3,7 @@
 A slow head has no strata, and all its programs share its whole row.
 """
 
+import math
 from typing import NamedTuple
 
 import triton
@@ -16,6 +17,7 @@ from sfi_compile.kernels.attention.softmax import (
     Query,
     absorb,
     empty_softmax,
+    lines_for,
     load_query,
     query_of,
     tile_logits,
@@ -29,7 +31,6 @@ from sfi_compile.kernels.common.addressing import (
     open_head,
     positions_of,
     read_codes,
-    tile_side,
     units_of,
 )
 from sfi_compile.kernels.common.overlap import overlap_arguments, register_limit, release_next
@@ -38,7 +39,7 @@ from sfi_compile.kernels.common.step import BLOCK, Batch, WorkItems
 from sfi_compile.kernels.common.work_queue import item_at, my_turns
 from sfi_compile.kernels.low_bit.addressing import NEWEST, SINK, Coded, coded_of, locate_codes, open_codes, tile_of
 from sfi_compile.kernels.low_bit.merge import merge_with_edges
-from sfi_compile.kernels.low_bit.softmax import absorb_codes, absorb_run, repeated, rotated_queries
+from sfi_compile.kernels.low_bit.softmax import absorb_codes, absorb_run, rotated_queries
 from sfi_compile.kernels.sampled import SampledStep, Scratch, exact_items
 from sfi_compile.kernels.sampled.constants import (
     GRANULE,
@@ -51,13 +52,15 @@ from sfi_compile.kernels.sampled.constants import (
 )
 from sfi_compile.kernels.sampled.draw import Stratum, draw_stratum, positions_in, stratum_of
 
-_BLOCK = tl.constexpr(BLOCK)
+_BLOCK, _GRANULE = tl.constexpr(BLOCK), tl.constexpr(GRANULE)
 # As timed on an H100 and an H200.
 _TILE, _REGISTERS = 32, 128
 _QUEUED_REGISTERS = 96  # as many as the usual heads take without the loop over work items
 _PLAIN_REGISTERS = 80  # for those heads with no page table, so that more programs fit beside the scan
-_STAGES = tl.constexpr(3)
-_CODED_TILE_ELEMENTS, _CODED_REGISTERS, _CODED_STAGES = 4096, 128, tl.constexpr(3)
+_STAGES = 3
+# Over codes, by the most heads of a step: warps, a tile's elements, stages and registers. Fewer warps repeat less of a
+# tile's work, and more of them finish it sooner.
+_CODED = {16: (8, 16384, 1, 128), 64: (4, 4096, 2, 96), math.inf: (1, 2048, 1, 168)}
 
 
 class _Plan(NamedTuple):
@@ -69,11 +72,12 @@ class _Plan(NamedTuple):
     most_factor: float
     exact_programs: int
     BLOCK_G: tl.constexpr
-    MEMBERS: tl.constexpr  # the group, rounded up to a power of two
     BLOCK_N: tl.constexpr
     WIDTH: tl.constexpr  # of a partial result
     PTX: tl.constexpr
+    STAGES: tl.constexpr
     ENTRIES: tl.constexpr  # the most positions of a stratum
+    HALVINGS: tl.constexpr  # of that, for which the draw has cheaper code
 
 
 class _Turn(NamedTuple):
@@ -87,6 +91,16 @@ class _Turn(NamedTuple):
 
 
 @triton.jit
+def _draw_among(
+    sources: tl.tensor, stop: tl.tensor, scratch: Scratch, plan: _Plan, stratum: Stratum, ENTRIES: tl.constexpr
+) -> tl.tensor:
+    firsts, entries = positions_in(stratum, ENTRIES)
+    halves = tl.load(sources + entries, firsts < stop, 0, cache_modifier=".cg")
+    weights = (halves.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    return draw_stratum(stratum, weights, plan.most_factor, scratch, plan.PTX)
+
+
+@triton.jit
 def _draw(
     cache: Cache, scratch: Scratch, plan: _Plan, turn: _Turn, stratum: Stratum, OVERLAP: tl.constexpr
 ) -> tl.tensor:
@@ -95,11 +109,12 @@ def _draw(
     if OVERLAP:
         while tl.atomic_add(scratch.scanned + index, 0, sem="acquire") < tl.minimum(stop, scratch.capacity):
             pass
-    firsts, entries = positions_in(stratum, plan.ENTRIES)
-    sources = scratch.weights + (index % cache.H * scratch.blocks + turn.offset) * _BLOCK + entries
-    halves = tl.load(sources, firsts < stop, 0, cache_modifier=".cg")
-    weights = (halves.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-    count = draw_stratum(stratum, weights, plan.most_factor, scratch, plan.PTX)
+    sources = scratch.weights + (index % cache.H * scratch.blocks + turn.offset) * _BLOCK
+    entries, count = tl.cdiv(stop, stratum.count * _GRANULE) * _GRANULE, stratum.draws
+    for halving in tl.static_range(plan.HALVINGS + 1):
+        fits = True if halving == 0 else entries <= plan.ENTRIES >> halving
+        if fits and (True if halving == plan.HALVINGS else entries > plan.ENTRIES >> halving + 1):
+            count = _draw_among(sources, stop, scratch, plan, stratum, plan.ENTRIES >> halving)
     tl.atomic_add(scratch.reads, (count - stratum.draws).to(tl.int64), count < stratum.draws, sem="relaxed")
     tl.debug_barrier()
     return count
@@ -127,7 +142,7 @@ def _attend_plain(
 
     release_next(OVERLAP)
     top, total, weighted = empty_softmax(plan.BLOCK_G, cache.BLOCK_E)
-    for start in tl.range(begin, count, stride, num_stages=_STAGES):
+    for start in tl.range(begin, count, stride, num_stages=plan.STAGES):
         # Places past the end repeat the last, which costs less than masking the loads.
         places = tl.minimum(start + tl.arange(0, plan.BLOCK_N), count - 1)
         logical = tl.load(
@@ -157,31 +172,29 @@ def _attend_codes(
     OVERLAP: tl.constexpr,
 ) -> tl.tuple:
     """The same over codes, without the edges. The scan query has left the logits of the drawn positions' centres."""
-    index, members, tile = turn.item.index, tl.arange(0, plan.MEMBERS), tl.arange(0, plan.BLOCK_N)
+    index, members, tile = turn.item.index, tl.arange(0, plan.BLOCK_G), tl.arange(0, plan.BLOCK_N)
     head, softmax = open_codes(coded, index // cache.H, index % cache.H), empty_softmax(plan.BLOCK_G, cache.BLOCK_E)
-    q = rotated_queries(
-        query, coded, head, load_query(query, cache, index, members, 0, members < query.G), plan.BLOCK_G
-    )
+    q = rotated_queries(query, coded, head, load_query(query, cache, index, members, 0, members < query.G))
     if turn.item.number >= turn.exact:
         count = _draw(cache, scratch, plan, turn, stratum, OVERLAP)
-        release_next(OVERLAP)
         offsets = scratch.offsets + (head.number * scratch.blocks + turn.offset) * query.G
         offsets += tl.minimum(members, query.G - 1)[:, None]
-        for start in tl.range(0, count, plan.BLOCK_N, num_stages=_CODED_STAGES):
+        for start in tl.range(0, count, plan.BLOCK_N, num_stages=plan.STAGES):
             places = stratum.first + tl.minimum(start + tile, count - 1)
             drawn, log_weights = tl.load(scratch.drawn + places), tl.load(scratch.log_weights + places)
             terms = (
-                repeated(tl.load(offsets + (drawn // _BLOCK * query.G)[None, :]), plan.BLOCK_G),
+                tl.load(offsets + (drawn // _BLOCK * query.G)[None, :]),
                 log_weights[None, :],
             )
             where, live = locate_codes(coded, head, drawn), (start + tile < count) & (drawn >= SINK)
             softmax = absorb_codes(softmax, query, coded, head, q, where, live, terms)
     else:
-        release_next(OVERLAP)
         end, stop = turn.length - NEWEST, tl.where(turn.is_fast, turn.length - plan.recent, 0)
         sink_tiles = tl.where(turn.is_fast & (plan.sink > SINK), tl.cdiv(plan.sink, plan.BLOCK_N), 0)
         skipped = tl.maximum(stop // plan.BLOCK_N - sink_tiles, 0)
-        for number in tl.range(turn.item.number, tl.cdiv(end, plan.BLOCK_N) - skipped, turn.exact, num_stages=_STAGES):
+        for number in tl.range(
+            turn.item.number, tl.cdiv(end, plan.BLOCK_N) - skipped, turn.exact, num_stages=plan.STAGES
+        ):
             first = (number + tl.where(number < sink_tiles, 0, skipped)) * plan.BLOCK_N
             run = first + tile
             is_read = (run >= SINK) & (run < end) & ((run < plan.sink) | (run >= stop))
@@ -202,6 +215,8 @@ def _attend_sampled(
     OVERLAP: tl.constexpr,
 ) -> None:
     """The draw and attention. All but the scan's weights is ready when it starts."""
+    if coded.lines is not None:  # whose merge has work of its own to do meanwhile
+        release_next(OVERLAP)
     turns = my_turns(items, cache.H)
     for number in tl.range(turns[0], turns[1], turns[2], num_stages=1, disable_licm=True):
         item, members = item_at(items, number, cache.H), tl.arange(0, plan.BLOCK_G)
@@ -224,32 +239,48 @@ def _attend_sampled(
             store_partial(partials, share, lines, members < query.G, softmax, plan.WIDTH)
 
 
-def attend_sampled(attention: Attention, step: SampledStep) -> Tensor:
-    budget, device, head_count = step.budget, step.shape.device, step.head_count
-    exact, fewest_strata = exact_items(budget), triton.cdiv(budget.selected, MOST_DRAWS)
-    capacity = step.shape.capacity
-    grid = exact + max(strata_for(stop, budget.selected) for stop in (capacity, min(capacity, SHORT_ROW))), head_count
-    view, coded = attention.view, coded_of(attention.view)
-    width = view.values.shape[3] if view.codes is None else coded.SIZE_E.value
-    if step.queue is None:
-        partials, items = allocate_partials(attention, grid[0] * grid[1], width), absent(WorkItems)
-    else:
-        partials = Partials(step.queue.outputs, step.queue.log_sums, step.reads.new_empty(head_count, 2))
-        grid, items = (min(PROGRAMS, grid[0] * grid[1]), 1), step.queue.attend
-    is_narrow = triton.cdiv(capacity, GRANULE * max(fewest_strata, 1)) * GRANULE <= STRATUM // 2
-    tile = min(tile_positions(attention), _TILE)
+class _Launch(NamedTuple):
+    warps: int
+    tile: int
+    stages: int
+    registers: int
+    programs: int  # the most, with a work queue
+
+
+def _launch_of(attention: Attention, step: SampledStep, coded: Coded) -> _Launch:
+    view = attention.view
+    if view.codes is not None:
+        # Wider heads, larger groups and float32 need more registers than one warp has.
+        is_usual = coded.PTX.value and lines_for(attention) * max(coded.SIZE_D.value, coded.SIZE_E.value) <= 1024
+        is_usual &= max(coded.SIZE_D.value, coded.SIZE_E.value) <= 128
+        warps, elements, stages, registers = next(own for most, own in _CODED.items() if step.head_count <= most)
+        warps, elements, stages, registers = (warps, elements, stages, registers) if is_usual else (4, 4096, 2, 168)
+        return _Launch(warps, tile_of(coded, elements), stages, registers, PROGRAMS * max(3 // warps, 1))
     is_usual = tile_positions(attention) == TILE_POSITIONS
     registers = _QUEUED_REGISTERS if step.queue is not None and is_usual else _REGISTERS
     if is_usual and view.pages is None and view.scales is None:
         registers = _PLAIN_REGISTERS
-    if view.codes is not None:
-        tile, registers = tile_of(coded, _CODED_TILE_ELEMENTS), _CODED_REGISTERS
-    group = tile_side(attention.group), triton.next_power_of_2(attention.group)
-    constants = *group, tile, width, has_ptx(device), STRATUM // (1 + is_narrow)
+    return _Launch(4, min(tile_positions(attention), _TILE), _STAGES, registers, PROGRAMS)
+
+
+def attend_sampled(attention: Attention, step: SampledStep) -> Tensor:
+    budget, device, head_count = step.budget, step.shape.device, step.head_count
+    exact, fewest_strata = exact_items(budget), triton.cdiv(budget.selected, MOST_DRAWS)
+    view, coded, capacity = attention.view, coded_of(attention.view), step.shape.capacity
+    grid = exact + max(strata_for(stop, budget.selected) for stop in (capacity, min(capacity, SHORT_ROW))), head_count
+    launch, width = _launch_of(attention, step, coded), coded.SIZE_E.value if view.codes else view.values.shape[3]
+    if step.queue is None:
+        partials, items = allocate_partials(attention, grid[0] * grid[1], width), absent(WorkItems)
+    else:
+        partials = Partials(step.queue.outputs, step.queue.log_sums, step.reads.new_empty(head_count, 2))
+        grid, items = (min(launch.programs, grid[0] * grid[1]), 1), step.queue.attend
+    is_narrow = triton.cdiv(capacity, GRANULE * max(fewest_strata, 1)) * GRANULE <= STRATUM // 2
+    sizes = STRATUM // (1 + is_narrow), max(2 // launch.warps - is_narrow, 0)
+    constants = lines_for(attention), launch.tile, width, has_ptx(device), launch.stages, *sizes
     limits = budget.sink, budget.recent, budget.selected, most_factor(budget.tolerance), exact
     plan = _Plan._make((step.selects, step.offsets, *limits, *map(tl.constexpr, constants)))
     _attend_sampled[grid](
         query_of(attention), cache_of(view), coded, step.batch, step.scratch, plan, partials, items,
-        num_warps=4, **register_limit(device, registers), **overlap_arguments(device),
+        num_warps=launch.warps, **register_limit(device, launch.registers), **overlap_arguments(device),
     )  # fmt: skip
     return merge(attention, partials) if view.codes is None else merge_with_edges(attention, step.batch, partials)

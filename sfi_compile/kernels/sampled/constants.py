@@ -9,6 +9,11 @@ LEAST_RUN = 16  # blocks that one program sketches and weighs
 CHECK_STRIDE = 79
 HASH_MIXER = 0x2C1B3C6D
 
+# A row's own balance. It comes from so many pairs of keys, so far apart.
+BALANCE_PAIRS, BALANCE_GAP = 64, 64
+BALANCE_RANGE = 10  # bits below the largest channel, at which smaller ones count in the mean
+BALANCE_LEEWAY = 2  # bits that an outlier keeps, which bounds the harm if later queries are large there
+
 # The scan.
 QUERY_LEVELS = 32  # a root mean square, so that int8 holds all but 4 of them
 # Exact logits that estimate a softmax's denominator, in parts of one size: anchors, then evenly spread candidates.

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from sfi_compile.kernels import absent
 from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
-from sfi_compile.kernels.attention.softmax import Query, capped, load_query, query_of, tile_logits
+from sfi_compile.kernels.attention.softmax import Query, capped, lines_for, load_query, query_of, tile_logits
 from sfi_compile.kernels.attention.split_kv import resident_programs
-from sfi_compile.kernels.common.addressing import Cache, cache_of, open_head, tile_side
+from sfi_compile.kernels.common.addressing import Cache, cache_of, open_head
 from sfi_compile.kernels.common.overlap import await_inputs, overlap_arguments, register_limit, release_next
 from sfi_compile.kernels.common.step import BLOCK, Batch, WorkItems
 from sfi_compile.kernels.common.store import store_head
@@ -24,7 +24,17 @@ from sfi_compile.kernels.low_bit.addressing import Coded, coded_of, locate_centr
 from sfi_compile.kernels.low_bit.softmax import coded_logits, rotated_queries
 from sfi_compile.kernels.sampled import SampledStep, Scratch, constants, longest_run, sketch
 from sfi_compile.kernels.sampled.addressing import Stored, locate, open_stored, sketch_of
-from sfi_compile.kernels.sampled.sketch import Rotation, hashed, in_spreads, keys_at, locate_centres, rotate, sketch_run
+from sfi_compile.kernels.sampled.sketch import (
+    Rotation,
+    find_balance,
+    hashed,
+    in_spreads,
+    keys_at,
+    locate_balance,
+    locate_centres,
+    rotate,
+    sketch_run,
+)
 
 _BLOCK = tl.constexpr(BLOCK)
 _BITS, _QUERY_LEVELS = map(tl.constexpr, (constants.BITS, constants.QUERY_LEVELS))
@@ -33,6 +43,7 @@ _SINK_PROBES, _CHECK_STRIDE = map(tl.constexpr, (constants.MOST_SINK_PROBES, con
 _LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
 _PROGRAMS_PER_SM = 3
 _REGISTERS = 168  # the most with which so many fit; the loop over work items or the check of hashes would take more
+_CODED_PROGRAMS, _CODED_REGISTERS = 2112, 96  # where nothing is sketched
 
 
 class _Plan(NamedTuple):
@@ -46,7 +57,6 @@ class _Plan(NamedTuple):
     recent: int
     RUN: tl.constexpr  # blocks
     BLOCK_G: tl.constexpr
-    MEMBERS: tl.constexpr  # the group, rounded up to a power of two
 
 
 @triton.jit
@@ -81,19 +91,12 @@ def _rotate_queries(
 
 
 @triton.jit
-def _probe_codes(
-    query: Query, cache: Cache, coded: Coded, plan: _Plan, origin: tl.tuple, q: tl.tensor, positions: tl.tensor
-) -> tl.tensor:
-    head, members, dims = (
-        open_codes(coded, origin[2], origin[3]),
-        tl.arange(0, plan.MEMBERS),
-        tl.arange(0, cache.BLOCK_D),
-    )
-    plain = load_query(query, cache, origin[2] * cache.H + origin[3], members, 0, members < query.G)
+def _probe_codes(query: Query, coded: Coded, origin: tl.tuple, q: tl.tensor, positions: tl.tensor) -> tl.tensor:
+    head = open_codes(coded, origin[2], origin[3])
     where = locate_codes(coded, head, positions)
-    centres = tl.load(locate_centre(coded, head, where)[:, None] + dims[None, :]).to(q.dtype)
-    rotated = rotated_queries(query, coded, head, plain, plan.BLOCK_G)
-    logits = coded_logits(coded, head, rotated, where, scales_at(coded, head, where, positions >= 0)[0])
+    centres = tl.load(locate_centre(coded, head, where)[:, None] + tl.arange(0, coded.SIZE_D)[None, :]).to(q.dtype)
+    scales = scales_at(coded, head, where, positions >= 0)[0]
+    logits = coded_logits(coded, head, rotated_queries(query, coded, head, q), where, scales)
     return capped(query, logits + tl.dot(q, tl.trans(centres), input_precision="ieee") * query.scale)
 
 
@@ -128,7 +131,7 @@ def _probe(
             keys, where = keys_at(cache, batch, origin, logical)
             logits = tile_logits(query, q, keys, 1.0, origin, where, places >= 0)
         else:
-            logits = _probe_codes(query, cache, coded, plan, origin, q, logical)
+            logits = _probe_codes(query, coded, origin, q, logical)
         new_top = tl.maximum(top, tl.max(logits, 1))
         top, total = new_top, total * tl.exp(top - new_top) + tl.sum(tl.exp(logits - new_top[:, None]), 1)
     targets = scratch.terms + ((row * cache.H + head) * (2 + _PARTS) + 2 + part) * query.G + members
@@ -169,14 +172,16 @@ def _make_scan_query(
         if tl.load(plan.selects + row) != 0:
             span = plan.RUN if items.table is None else tl.cdiv(needed, item.count - _PARTS - 1)
             first, stop = run * span, tl.minimum(run * span + span, needed)
+            sources, exists = locate_balance(cache, hashes, rotation, origin)
+            balance = tl.load(sources, exists, 1.0)
+            if hashes.data is not None:  # noqa: SIM102
+                if (sketched == 0) & (run >= -1):  # each program finds the same, and one keeps it
+                    balance = find_balance(cache, batch, rotation, origin, q.to(tl.float32), length)
+                    tl.store(sources, balance, exists & (run == -1))
             if run < -1:
                 _probe(query, cache, coded, batch, scratch, plan, origin, q, length, item.number, rotation.TILE)
             elif run == -1:
-                balanced = q.to(tl.float32)
-                if coded.lines is not None:
-                    dims = tl.arange(0, cache.BLOCK_D)[None, :]
-                    balanced *= tl.load(coded.balance + head * cache.D + dims, dims < cache.D, 0.0)
-                _rotate_queries(query, scratch, plan, rotation, index, balanced)
+                _rotate_queries(query, scratch, plan, rotation, index, q.to(tl.float32) * balance[None, :])
             elif first < stop:
                 begin = tl.maximum(first, sketched)
                 if hashes.data is not None:
@@ -186,7 +191,9 @@ def _make_scan_query(
                     begin = tl.where(_has_changed(cache, hashes, batch, origin, checked), first, begin)
                 if coded.lines is None:  # noqa: SIM102
                     if begin < stop:
-                        sketch_run(cache, codes, scales, centres, hashes, batch, rotation, origin, (begin, stop))
+                        sketch_run(
+                            cache, codes, scales, centres, hashes, batch, rotation, origin, (begin, stop), balance
+                        )
                 blocks = first + tl.arange(0, plan.RUN)[:, None]
                 stored = tl.load(locate_centres(centres, cache, origin, blocks, blocks < stop), blocks < stop, 0.0)
                 targets = scratch.offsets + (head * scratch.blocks + offset + blocks) * query.G + members[None, :]
@@ -203,12 +210,14 @@ def make_scan_query(attention: Attention, step: SampledStep) -> None:
         run *= 2
     grid, items = (triton.cdiv(blocks, run) + fixed, step.head_count), absent(WorkItems)
     if step.queue is not None:
-        grid, items, run = (min(constants.QUERY_PROGRAMS, grid[0] * grid[1]), 1), step.queue.scan_query, longest
+        programs = constants.QUERY_PROGRAMS if view.codes is None else _CODED_PROGRAMS
+        grid, items, run = (min(programs, grid[0] * grid[1]), 1), step.queue.scan_query, longest
     terms = sinks, *((0, 0) if sinks is None else sinks.stride()), step.budget.sink, step.budget.recent
-    sizes = map(tl.constexpr, (run, tile_side(attention.group), triton.next_power_of_2(attention.group)))
+    sizes = map(tl.constexpr, (run, lines_for(attention)))
     plan = _Plan._make((step.selects, step.offsets, step.sketched, *terms, *sizes))
     codes, scales, centres, hashes = sketch_of(view)
     limit = {} if step.queue is None and hashes.data is None else register_limit(device, _REGISTERS)
+    limit = limit if view.codes is None else register_limit(device, _CODED_REGISTERS)
     _make_scan_query[grid](
         query_of(attention), cache_of(view), cache_of(attention.new), codes, scales, centres, step.batch, step.scratch,
         plan=plan, rotation=sketch.rotation_of(view), hashes=hashes, coded=coded_of(view), items=items,

@@ -17,6 +17,7 @@ from sfi_compile.kernels.common.addressing import (
     read,
     tile_side,
 )
+from sfi_compile.kernels.common.balance import TINY
 from sfi_compile.kernels.common.step import BLOCK, Batch
 from sfi_compile.kernels.common.view import KVView
 from sfi_compile.kernels.sampled import constants, rotation_for
@@ -26,20 +27,25 @@ _BLOCK = tl.constexpr(BLOCK)
 _BITS, _LEVEL_WIDTH = map(tl.constexpr, (constants.BITS, constants.LEVEL_WIDTH))
 _HASH_MIXER = tl.constexpr(constants.HASH_MIXER)
 _SPREAD_FLOOR = tl.constexpr(constants.SPREAD_FLOOR)
+_PAIRS, _GAP = map(tl.constexpr, (constants.BALANCE_PAIRS, constants.BALANCE_GAP))
+_RANGE, _LEEWAY, _TINY = map(tl.constexpr, (constants.BALANCE_RANGE, constants.BALANCE_LEEWAY, TINY))
 _TILE_ELEMENTS = 8192
 _RUN = tl.constexpr(4)  # blocks a program
 
 
 class Rotation(NamedTuple):
     matrix: Tensor  # [SIZE, SIZE], of ±1
+    balance: Tensor
     SIZE: tl.constexpr  # of a padded key
     ROOT: tl.constexpr  # of that
     TILE: tl.constexpr  # keys, or columns of the matrix
 
 
 def rotation_of(view: KVView) -> Rotation:
+    assert view.sketch is not None
     size = len(matrix := rotation_for(view.keys.shape[3], view.keys.device))
-    return Rotation._make((matrix, *map(tl.constexpr, (size, size**0.5, min(64, tile_side(_TILE_ELEMENTS // size))))))
+    sizes = size, size**0.5, min(64, tile_side(_TILE_ELEMENTS // size))
+    return Rotation._make((matrix, view.sketch.balance, *map(tl.constexpr, sizes)))
 
 
 @triton.jit
@@ -70,6 +76,37 @@ def keys_at(cache: Cache, batch: Batch, origin: tl.tuple, logical: tl.tensor) ->
 
 
 @triton.jit
+def locate_balance(cache: Cache, hashes: Stored, rotation: Rotation, origin: tl.tuple) -> tl.tuple:
+    """Pointers to a head's balance, and their mask."""
+    index, dims = origin[3] if hashes.data is None else origin[2] * cache.H + origin[3], tl.arange(0, cache.BLOCK_D)
+    return rotation.balance + index * cache.D + dims, dims < cache.D
+
+
+@triton.jit
+def _excess(squares: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    exists = tl.arange(0, squares.shape[0]) < COUNT
+    sizes = tl.log2(tl.minimum(tl.where(squares > _TINY, squares, _TINY), 1 / _TINY)) / 2
+    sizes = tl.maximum(sizes, tl.max(sizes) - _RANGE)
+    return sizes - tl.sum(tl.where(exists, sizes, 0.0)) / COUNT
+
+
+@triton.jit
+def find_balance(
+    cache: Cache, batch: Batch, rotation: Rotation, origin: tl.tuple, q: tl.tensor, length: tl.tensor
+) -> tl.tensor:
+    """A row's own balance, from some of its keys and one step's queries."""
+    squares = tl.zeros([cache.BLOCK_D], tl.float32)
+    for first in range(0, _PAIRS, rotation.TILE):
+        logical = (first + 1 + tl.arange(0, rotation.TILE)) * ((length - _GAP - 2) // _PAIRS)
+        later = keys_at(cache, batch, origin, logical + _GAP)[0].to(tl.float32)
+        differences = later - keys_at(cache, batch, origin, logical)[0].to(tl.float32)
+        squares += tl.sum(differences * differences, 0)
+    keys = _excess(squares, cache.D)
+    exponents = tl.floor(tl.minimum((keys - _excess(tl.sum(q * q, 0), cache.D)) / 2, keys - _LEEWAY) + 0.5)
+    return (1 << tl.maximum(exponents, 0.0).to(tl.int32)).to(tl.float32)
+
+
+@triton.jit
 def locate_centres(centres: Stored, cache: Cache, origin: tl.tuple, blocks: tl.tensor, live: tl.tensor) -> tl.tensor:
     dims, start = tl.arange(0, cache.BLOCK_D)[None, :], open_stored(centres, cache, origin[2], origin[3])
     if cache.PAGE % _BLOCK == 0 and centres.POSITION == centres.WIDTH:  # in one item, which makes the loads wide
@@ -91,6 +128,7 @@ def sketch_run(
     rotation: Rotation,
     origin: tl.tuple,
     blocks: tl.tuple,
+    balance: tl.tensor,
 ) -> None:
     row, head, places = origin[2], origin[3], tl.arange(0, rotation.TILE)
     code_start, scale_start = open_stored(codes, cache, row, head), open_stored(scales, cache, row, head)
@@ -109,7 +147,9 @@ def sketch_run(
             if hashes.data is not None:
                 hash_start = open_stored(hashes, cache, row, head)
                 tl.store(locate(hashes, hash_start, cache, row, logical, logical >= 0), hashed(keys))
-            centred, spread = in_spreads(keys.to(tl.float32) - centre.to(tl.float32), rotation)
+            centred, spread = in_spreads(
+                (keys.to(tl.float32) - centre.to(tl.float32)) * (1 / balance)[None, :], rotation
+            )
             products = tl.zeros([rotation.TILE, COLUMNS], tl.float32)
             for first in range(0, codes.WIDTH, COLUMNS):
                 columns, packed = first + tl.arange(0, COLUMNS), tl.zeros([rotation.TILE, COLUMNS], tl.int32)
@@ -140,7 +180,11 @@ def _sketch_spans(
     row, head = tl.program_id(1) // cache.H, tl.program_id(1) % cache.H
     begin = tl.load(spans + 2 * row) + tl.program_id(0) * _RUN
     stop = tl.minimum(begin + _RUN, tl.load(spans + 2 * row + 1))
-    sketch_run(cache, codes, scales, centres, hashes, batch, rotation, open_head(cache, row, head), (begin, stop))
+    origin = open_head(cache, row, head)
+    sources, exists = locate_balance(cache, hashes, rotation, origin)
+    sketch_run(
+        cache, codes, scales, centres, hashes, batch, rotation, origin, (begin, stop), tl.load(sources, exists, 1.0)
+    )
 
 
 def sketch_blocks(view: KVView, spans: list[range]) -> None:

@@ -5,7 +5,7 @@ from torch import Tensor
 from sfi_compile.kernels.common.addressing_reference import KEYS, address, read, scatter
 from sfi_compile.kernels.common.step import BLOCK, Batch
 from sfi_compile.kernels.common.view import KVView
-from sfi_compile.kernels.sampled import rotation_for
+from sfi_compile.kernels.sampled import padded_size, rotation_for
 from sfi_compile.kernels.sampled.constants import BITS, HASH_MIXER, LEVEL_WIDTH, SPREAD_FLOOR
 
 _AT_A_TIME = 64  # blocks, which bounds the memory that this takes
@@ -29,7 +29,7 @@ def sketch_row(view: KVView, batch: Batch | None, row: int, span: range) -> None
         keys = read(view, KEYS, address(view, row, batch.positions_of(row, logical) if batch else logical)).float()
         blocks = F.pad(keys, (0, size - keys.shape[2])).unflatten(1, (-1, BLOCK))
         centres = blocks[:, :-1].mean(2).to(view.sketch.centres.dtype)
-        centred, spread = in_spreads((blocks[:, 1:] - centres[:, :, None]).flatten(1, 2))
+        centred, spread = in_spreads((blocks[:, 1:] - centres[:, :, None]).flatten(1, 2) / balance_in(view, row))
         rotated = centred @ rotation / size**0.5
         levels = ((rotated / LEVEL_WIDTH).floor() + middle).nan_to_num().clamp(0, 2 * middle - 1)
         scales = spread * size / ((levels - middle + 0.5) * rotated).sum(2, keepdim=True).clamp(min=1)
@@ -41,6 +41,13 @@ def sketch_row(view: KVView, batch: Batch | None, row: int, span: range) -> None
         scatter(view.sketch.centres, where, F.pad(centres, (0, max(BLOCK - size, 0))).view(*codes.shape[:2], -1))
         if view.sketch.hashes is not None:
             scatter(view.sketch.hashes, where, hashed(keys[:, BLOCK:]))
+
+
+def balance_in(view: KVView, row: int) -> Tensor:
+    """The row's balance [H, 1, padded size]."""
+    assert view.sketch is not None
+    balance = view.sketch.balance[0 if view.sketch.hashes is None else row, :, None]
+    return F.pad(balance, (0, padded_size(balance.shape[2]) - balance.shape[2]), value=1)
 
 
 def hashed(keys: Tensor) -> Tensor:
