@@ -26,7 +26,6 @@ class Pass(NamedTuple):
     attend: Callable[..., Tensor]
     cache_layers: list[Any]
     length: int | Tensor | None = None  # for a model that needs one
-    is_made_up: bool = False  # its positions jump, which a model may take for packed sequences, and its mask is unused
 
 
 class Decoder:
@@ -114,7 +113,6 @@ class Decoder:
 
     def _feed(self, model: Any, fed: Tensor, given: Pass, keep: int | Tensor) -> tuple[Tensor, Mapping[Any, Any]]:
         feed = self._new_feed(self.spec, given.attend, given.cache_layers, given.length, fed.shape[1])
-        feed.checks_masks = not given.is_made_up
         reader = Reader(feed, self._follows_products)
         logits = run_under(reader, lambda: self._call(model, fed, given.positions, feed, keep))
         feed.check_finished()

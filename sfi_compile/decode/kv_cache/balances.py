@@ -40,8 +40,8 @@ def _feed_made_up_tokens(decoder: Decoder) -> dict[int, Tensor]:
     ids, positions = made_up_tokens(decoder.vocabulary, decoder.position_limit)
     states = [torch.zeros(1, *shape, dtype=dtype, device=decoder.device) for shape, dtype in state_forms(decoder)]
     layers = layers_holding(states, spec.cache_layers, has_history=False)
-    given = Pass(positions[None].to(decoder.device), attend, layers, 0 if spec.needs_length else None, is_made_up=True)
+    given = Pass(positions[None].to(decoder.device), attend, layers, 0 if spec.needs_length else None)
     longest, decoder.rotary.longest = decoder.rotary.longest, int(positions.max()) + 1
-    decoder.logits(ids[None].to(decoder.device), given, 1, without_hooks(decoder.runner))
+    decoder.logits(ids[None].to(decoder.device), given, given.positions[0, :1], without_hooks(decoder.runner))
     decoder.rotary.longest = longest
     return balances

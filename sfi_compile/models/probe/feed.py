@@ -57,8 +57,6 @@ class BareCache(Cache):
 class Feed(BareCache):
     """One forward pass's cache. `attend` gets a site's number, its query, the tokens' own K and V, and the terms."""
 
-    checks_masks = True
-
     def __init__(
         self,
         spec: ModelSpec,
@@ -101,7 +99,7 @@ class Feed(BareCache):
             raise Unsupported(OTHER_ATTENTION)
         store, self._attended = sites[number].store, number + 1
         keys, values = self._new[store]
-        if self.checks_masks and not reading.is_spelled_out and not torch.compiler.is_compiling():
+        if not reading.is_spelled_out and not torch.compiler.is_compiling():
             self._check_mask(reading, self._spec.stores[store])
         if number == self._spec.last_readers[store]:
             self._new[store] = None

@@ -1,4 +1,4 @@
-"""A long prompt's ways, on every type of model that the screen runs: compiled regions, and a sample of everything."""
+"""A long prompt's ways, on every type of model that the screen runs: compiled regions, a sample, and codes."""
 
 import json
 
@@ -11,18 +11,21 @@ from screen import RESULTS, RUNS
 from shrinking import TEXT_IDS, tiny
 
 import sfi_compile
+from sfi_compile.decode.kv_cache.balances import balances_of
+from sfi_compile.decode.kv_cache.forms import codable_stores
+from sfi_compile.models.decoder import Decoder
 
 TYPES = [name for name, (outcome, _) in json.loads(RESULTS.read_text())["types"].items() if outcome == RUNS]
 TYPES.remove("blenderbot")  # which has too few positions
+EVERY_TYPE = [
+    each if each in ("big_bird", "gemma3_text") else pytest.param(each, marks=pytest.mark.by_hand) for each in TYPES
+]
 ONE_TOKEN = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True, "do_sample": False}
 EVERYTHING = {"prefill": "sampled", "prefill_limit": 0}
+pytestmark = pytest.mark.filterwarnings("ignore::sfi_compile.SFIWarning")
 
 
-@pytest.mark.filterwarnings("ignore::sfi_compile.SFIWarning")
-@pytest.mark.parametrize(
-    "name",
-    [each if each in ("big_bird", "gemma3_text") else pytest.param(each, marks=pytest.mark.by_hand) for each in TYPES],
-)
+@pytest.mark.parametrize("name", EVERY_TYPE)
 def test_the_logits_are_those_of_a_plain_prefill(name, monkeypatch):
     shrink_prefill(monkeypatch)
     shrink_fusion(monkeypatch)
@@ -41,3 +44,17 @@ def test_the_logits_are_those_of_a_plain_prefill(name, monkeypatch):
     assert_alike(fused, ours(compiler="eager", prefill="dense"))
     one_liner = compile_sfi(model, **EVERYTHING).generate(**inputs, **ONE_TOKEN).logits[0]
     assert_alike(one_liner, model.generate(**inputs, **ONE_TOKEN).logits[0])
+
+
+@pytest.mark.parametrize("name", EVERY_TYPE)
+def test_the_balance_is_found_and_a_low_bit_cache_stays_near_a_plain_one(name):
+    model, ids = tiny(name), torch.randint(TEXT_IDS.start, TEXT_IDS.stop, (1, 100)).to(DEVICE)
+    stores, balances = (decoder := Decoder(model)).spec.stores, balances_of(decoder)
+    assert all(balances[number].shape == store[:2] for number, store in enumerate(stores) if not store.is_latent)
+    if codable_stores(decoder):
+        settings = {"options": {"compiler": "eager"}, "prefill_chunk_size": 50, **ONE_TOKEN}
+        coded, plain = (
+            sfi_compile.generate(model, ids, torch.ones_like(ids), cache_dtype=each, **settings).logits[0]
+            for each in ("k6v6", "model")
+        )
+        assert (coded - plain).norm() < 0.2 * plain.norm()
