@@ -60,7 +60,7 @@ _PLAIN_REGISTERS = 80  # for those heads with no page table, so that more progra
 _STAGES = 3
 # Over codes, by the most heads of a step: warps, a tile's elements, stages and registers. Fewer warps repeat less of a
 # tile's work, and more of them finish it sooner.
-_CODED = {16: (8, 16384, 1, 128), 64: (4, 4096, 2, 96), math.inf: (1, 2048, 1, 168)}
+_CODED = {16: (8, 16384, 1, 128), 64: (4, 4096, 3, 96), 256: (2, 2048, 2, 128), math.inf: (1, 2048, 1, 168)}
 
 
 class _Plan(NamedTuple):
@@ -255,7 +255,7 @@ def _launch_of(attention: Attention, step: SampledStep, coded: Coded) -> _Launch
         is_usual &= max(coded.SIZE_D.value, coded.SIZE_E.value) <= 128
         warps, elements, stages, registers = next(own for most, own in _CODED.items() if step.head_count <= most)
         warps, elements, stages, registers = (warps, elements, stages, registers) if is_usual else (4, 4096, 2, 168)
-        return _Launch(warps, tile_of(coded, elements), stages, registers, PROGRAMS * max(3 // warps, 1))
+        return _Launch(warps, tile_of(coded, elements), stages, registers, PROGRAMS * max(4 // warps, 1) ** 2)
     is_usual = tile_positions(attention) == TILE_POSITIONS
     registers = _QUEUED_REGISTERS if step.queue is not None and is_usual else _REGISTERS
     if is_usual and view.pages is None and view.scales is None:

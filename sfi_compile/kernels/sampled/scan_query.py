@@ -43,7 +43,7 @@ _SINK_PROBES, _CHECK_STRIDE = map(tl.constexpr, (constants.MOST_SINK_PROBES, con
 _LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
 _PROGRAMS_PER_SM = 3
 _REGISTERS = 168  # the most with which so many fit; the loop over work items or the check of hashes would take more
-_CODED_PROGRAMS, _CODED_REGISTERS = 2112, 96  # where nothing is sketched
+_CODED_PROGRAMS, _CODED_REGISTERS = 2112, 128  # where nothing is sketched
 
 
 class _Plan(NamedTuple):
