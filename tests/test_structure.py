@@ -84,11 +84,13 @@ def test_no_folder_has_more_than_15_files():
     assert max(counts.values()) <= 15
 
 
-def test_one_file_takes_names_from_vllm():
+def test_one_folder_takes_names_from_vllm():
     users = {
-        path.name for path in PACKAGE.rglob("*.py") if re.search(r"^\s*(from|import) vllm", path.read_text(), re.M)
+        path.parent.name
+        for path in PACKAGE.rglob("*.py")
+        if re.search(r"^\s*(from|import) vllm", path.read_text(), re.M)
     }
-    assert users == {"private.py"}
+    assert users == {"private"}
 
 
 def test_no_launch_has_more_than_eight_positional_arguments():

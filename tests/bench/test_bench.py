@@ -33,6 +33,25 @@ def test_exact_mode_on_shapes_is_timed_beside_tuned_dense(tmp_path, capsys):
     assert "says nothing of a real model's" in capsys.readouterr().out
 
 
+def test_a_low_bit_cache_is_timed_and_scored_beside_dense_in_the_models_dtype(checkpoint, tmp_path, capsys):
+    arguments = ["--sizes", "1x600", "--steps", "4", "--tasks", "prose", "--policies", "default,paper"]
+    for model in ("tiny", checkpoint):
+        plain, coded = (
+            bench(tmp_path, model, *arguments, "--cache-dtype", each)["presets"]["rows"][0]["policies"]
+            for each in ("model", "k8v6")
+        )
+        assert [each["cache_dtype"] for each in coded.values()] == [
+            "k8v6",
+            "model",
+        ] and "k8v6, 48%" in capsys.readouterr().out
+        assert coded["default"]["stored_share"] == 122 / 256 and coded["default"]["milliseconds"] > 0
+    assert coded["paper"]["tasks"] == plain["paper"]["tasks"] and coded["default"]["tasks"] != plain["default"]["tasks"]
+    policies = bench(tmp_path, "tiny", "--only", "prefill", "--sizes", "1x50", "--cache-dtype", "k6v6")["prefill"][
+        "rows"
+    ][0]["policies"]
+    assert [each["cache_dtype"] for each in policies.values()] == ["model", "k6v6", "k6v6"]
+
+
 def test_the_presets_speed_and_fidelity_come_from_one_run(checkpoint, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(scoring, "WINDOW", 4)
     arguments = ["--sizes", "2x600", "--steps", "6", "--tasks", "prose,quote,table"]

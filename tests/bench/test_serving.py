@@ -58,6 +58,25 @@ def test_each_server_gets_the_named_options_and_is_compared_with_dense(started, 
     assert "2.00×" in printed and "1 of 1" in printed and "Nothing was skipped" not in printed
 
 
+@pytest.mark.parametrize(("named", "passed"), [("k8v6", "k8v6"), ("model", "float32")])
+def test_a_cache_dtype_goes_to_sfis_server_alone(started, named, passed):
+    flags = [
+        "--only",
+        "serving",
+        "--servers",
+        "dense-turboquant,sfi",
+        "--sizes",
+        "1x1",
+        "--steps",
+        "2",
+        "--dtype",
+        "float32",
+    ]
+    assert main(["bench", "smollm2-135m", *flags, "--cache-dtype", named]) == 0
+    dtypes = [each[each.index("--kv-cache-dtype") + 1] if "--kv-cache-dtype" in each else None for each in started]
+    assert dtypes == [None, "turboquant_4bit_nc", passed]
+
+
 def test_the_smallest_run_has_room_for_its_warm_up(started):
     assert (
         main(["bench", "smollm2-135m", "--only", "serving", "--servers", "none", "--sizes", "1x1", "--steps", "2"]) == 0

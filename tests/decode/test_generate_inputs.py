@@ -154,6 +154,17 @@ def llava_with_two_images():
     return model, ids, torch.randn(2, 3, 32, 32).to(DEVICE)
 
 
+def test_padded_rows_with_images_go_on_in_a_low_bit_cache_that_exact_mode_leaves_whole():
+    model, ids, images = qwen_with_images("qwen3_vl")
+    mask, longer = left_padding(ids, 0, 9), torch.cat([ids, ids[:, -5:]], 1)
+    coded, plain = (generate(model, ids, mask, 0, cache_dtype=each, **images).cache for each in ("k6v6", "model"))
+    with pytest.raises(ValueError, match=r"The cache is a low-bit one.*Pass the images"):
+        generate(model, longer, left_padding(longer, 0, 9), 1, cache=coded, exact=True)
+    ours, theirs = (generate(model, longer, left_padding(longer, 0, 9), 1, cache=each) for each in (coded, plain))
+    assert ours.reused_tokens == (PROMPT, PROMPT - 9)
+    assert 1e-4 < (ours.logits[0] - theirs.logits[0]).norm() / theirs.logits[0].norm() < 0.1
+
+
 def test_rows_with_images_go_on_in_any_order():
     model, ids, pixels = llava_with_two_images()
     first = generate(model, ids, new=5, pixel_values=pixels, suppress_tokens=[model.config.image_token_id])

@@ -22,6 +22,18 @@ def evaluate(tmp_path, *arguments):
     return json.loads((tmp_path / "out.json").read_text())
 
 
+def test_low_bit_caches_are_yardsticks_or_a_policys_own_and_its_memory_is_timed(checkpoint, tmp_path, capsys):
+    flags = [each for each in QUICK if each != "--no-timing"]
+    results = evaluate(tmp_path, checkpoint, *flags, *PROSE, "--cache-dtype", "k6v6", "--baselines", "k6v6,k8v6,window")
+    trials = {each["policy"]: each for each in results["trials"]}
+    dtypes = [trials[name]["cache_dtype"] for name in ("dense", "k6v6 cache", "k8v6 cache", "default", "window")]
+    assert dtypes == ["model", "k6v6", "k8v6", "k6v6", "model"]
+    assert 1e-6 < trials["k8v6 cache"]["kl"] < trials["k6v6 cache"]["kl"] < trials["default"]["kl"]
+    assert trials["k6v6 cache"]["bytes_read_share"] == 106 / 256 > trials["default"]["bytes_read_share"]
+    dense, ours = (each["cache_bytes"] for each in results["timing"]["policies"])
+    assert ours < 0.6 * dense and "default, on a k6v6 cache:" in capsys.readouterr().out
+
+
 @pytest.mark.slow
 def test_every_task_and_policy_is_reported(tmp_path, capsys):
     model = save_checkpoint(tmp_path / "model", positions=4096)

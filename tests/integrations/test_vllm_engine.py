@@ -24,8 +24,7 @@ METHODS = pytest.mark.parametrize(("options", "length"), [(SAMPLED, 161), (PAPER
     ],
     ids=["default, outgrowing its budget", "fast, with slow steps", "paper", "paper with the tokenizer's boundaries"],
 )
-def test_a_preset_gives_the_logprobs_and_the_shares_of_generate(folder, options, length, logged, monkeypatch):
-    monkeypatch.setattr(sfi_compile.Config, "cache_dtype_on", lambda *_: "model")  # vLLM has no name for float32
+def test_a_preset_gives_the_logprobs_and_the_shares_of_generate(folder, options, length, logged):
     prompt = prompt_of(length)
     with engine(folder, options) as served, sfi_compile.report() as report:
         answer = served.answer(prompt, 10)
@@ -178,7 +177,7 @@ def test_drafts_are_verified_densely_and_the_log_says_so(folder, logged):
 
 def test_rows_that_decode_are_found_between_drafts_and_prefills_and_made_up_rows_touch_no_slot():
     prepare_environment()
-    from sfi_compile.integrations.vllm.private import Scheduled
+    from sfi_compile.integrations.vllm.private.runner import Scheduled
     from sfi_compile.integrations.vllm.rows import Rows
 
     def take(slots, counts, is_prefilling):

@@ -118,15 +118,23 @@ def test_windows_keep_the_models_dtype_in_pages_that_pad_no_codes(tmp_path, logg
     assert any("SFI keeps 1 layers' cache as k6v6" in line for line in logged)
 
 
-def test_fast_has_it_on_a_gpu_unless_another_dtype_is_named(planted, logged, monkeypatch):
+def test_fast_has_it_on_a_gpu_unless_another_dtype_or_smaller_pages_are_named(planted, logged, monkeypatch):
     choose = sfi_compile.Config.cache_dtype_on
     monkeypatch.setattr(sfi_compile.Config, "cache_dtype_on", lambda config, device_type: choose(config, "cuda"))
-    for cache_dtype in ("auto", "float16"):
+    for cache_dtype, block_size in (("auto", 128), ("float16", 128), ("auto", 16)):
         logged.clear()
-        settings = K6 | {"kv_cache_dtype": cache_dtype, "dtype": "float16"}
+        settings = K6 | {"kv_cache_dtype": cache_dtype, "dtype": "float16", "block_size": block_size}
         with engine(planted, WHOLE | {"preset": "fast"}, **settings) as served:
             assert error_from_dense(planted, prompt_of(60), served.answer(prompt_of(60), 3)) < 0.05
-        assert any("k6v6" in line for line in logged) == (cache_dtype == "auto")
+        assert any("k6v6" in line for line in logged) == ((cache_dtype, block_size) == ("auto", 128))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs a CPU or two GPUs")
+def test_two_workers_each_keep_their_own_heads_codes(planted):
+    with engine(planted, WHOLE, **K6, tensor_parallel_size=2) as served:
+        answers = [served.answer(prompt_of(140), 3, salt="same") for _ in range(2)]
+        assert served.core.vllm_config.cache_config.num_gpu_blocks == 2**22 // (2 * 128 * 108)
+    assert all(1e-3 < error_from_dense(planted, prompt_of(140), each) < 0.05 for each in answers) and answers[1].cached
 
 
 @pytest.mark.parametrize(

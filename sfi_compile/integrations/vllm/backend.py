@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from sfi_compile.config import LOW_BIT_DTYPES
-from sfi_compile.integrations.vllm import NAME, config_of, dense_dtype, pages, private
+from sfi_compile.integrations.vllm import NAME, config_of, dense_dtype, private
 from sfi_compile.integrations.vllm.layers import Call, Layers
 from sfi_compile.integrations.vllm.low_bit import Group, key_bits_of
 from sfi_compile.integrations.vllm.prefill import Prefills, SampledRow
-from sfi_compile.integrations.vllm.private import Engine
+from sfi_compile.integrations.vllm.private import Engine, runner
 from sfi_compile.integrations.vllm.rows import Taken
-from sfi_compile.kernels.common.step import BLOCK
+from sfi_compile.integrations.vllm.specs import shape_pages
 from sfi_compile.kernels.common.view import KVView
 from sfi_compile.runtime.state import needs_sketch
 
@@ -45,11 +45,10 @@ class _Impl:
         self.named_cache_dtype = args[_CACHE_DTYPE]
         self._engine = Engine.loading()
         self._config = config_of(self._engine.options)
+        dense_args = [*args[:_CACHE_DTYPE], dense_dtype(args[_CACHE_DTYPE]), *args[_CACHE_DTYPE + 1 :]]
+        super().__init__(*dense_args, **keywords)
         self._dense: Any = super()  # vLLM's class, which `_extended` puts after this one
-        self._dense.__init__(
-            *args[:_CACHE_DTYPE], dense_dtype(args[_CACHE_DTYPE]), *args[_CACHE_DTYPE + 1 :], **keywords
-        )
-        private.watch_steps()
+        runner.watch_steps()
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         """Prepares the layer, at the first moment at which it exists and the last before it is compiled."""
@@ -59,20 +58,12 @@ class _Impl:
         self._layer = next(layer for layer in self._engine.layers if layer.impl is self)
         self._round_query = self._layer.take_query_rounding()
         own = [layer for layer in self._engine.layers if isinstance(layer.impl, _Impl)]
-        coded, size = key_bits_of(self._engine, self._config, own), self.head_size
+        coded = key_bits_of(self._engine, self._config, own)
         self.key_bits = coded.get(self._layer.name)
         self.has_sketch = bool(self.key_bits) or needs_sketch(self._config, self._engine.longest)
         if self.key_bits or self.named_cache_dtype in LOW_BIT_DTYPES:
             self._layer.set_cache_dtype(f"k{self.key_bits}v6" if self.key_bits else "auto")
-        if self.key_bits:
-            self._layer.shape_pages(functools.partial(_subclass, _Codes, key_bits=self.key_bits, dtype=act_dtype))
-        elif coded and self._layer.slides:
-            other = next(layer.impl for layer in own if layer.name in coded)
-            room = other.num_kv_heads * pages.low_bit_bytes(other.head_size, min(coded.values()), act_dtype)
-            self._layer.shape_pages(functools.partial(_subclass, _BesideCodes, position_bytes=room))
-        elif self.has_sketch:  # dense layers too, which vLLM would pad anyway
-            shown = functools.partial(pages.without_sketch, head_size=size)
-            self._layer.shape_pages(functools.partial(_subclass, _Sketched, dtype=act_dtype), shown)
+        shape_pages(self._layer, own, coded)
 
     def fused_output_quant_supported(self, quant_key: Any) -> bool:
         return False
@@ -108,11 +99,11 @@ class _Impl:
     ) -> Tensor:
         is_first_call = self.layers.note_call(self._layer)
         layers, own = self.layers, self._layer
-        prefills = layers.prefills if own.name in layers.places and layers.prefills and own in layers.prefills else None
+        prefills = layers.prefills if layers.prefills and own in layers.prefills else None
         if prefills and attn_metadata is None:
             prefills.reserve(query.device)
         call = Call(query, key, value, output)
-        if count := private.made_up_count():
+        if count := runner.made_up_count():
             layers.find_balance(own, call, count)
         if self.key_bits and key is None:
             raise ValueError("This model writes its own cache, which cannot be a low-bit one. Name its dtype instead.")
@@ -230,60 +221,6 @@ def _extended(dense: Any) -> Any:
     builder = type(f"SFI{dense.get_builder_cls().__name__}", (_Builder, dense.get_builder_cls()), {})
     parts = {"get_impl_cls": staticmethod(lambda: impl), "get_builder_cls": staticmethod(lambda: builder)}
     return type(f"SFI{dense.__name__}", (_Backend, dense), {"__module__": __name__, **parts})
-
-
-class _Sketched:
-    """Pages with a sketch after K and V."""
-
-    dtype: torch.dtype
-
-    @classmethod
-    def get_preferred_block_size(cls, default_block_size: int) -> int:
-        """The default page size. The scan is faster if a block of the sketch is in one page."""
-        dense: Any = super()
-        return dense.get_preferred_block_size(BLOCK)
-
-    @classmethod
-    def customize_spec(cls, spec: Any) -> Any:
-        return private.with_position_bytes(spec, pages.sketch_bytes(spec.head_size, cls.dtype), keeps_own=True)
-
-
-class _Codes(_Sketched):
-    """Pages of codes. Each holds whole blocks with their centres, since rows can share it but not the page before."""
-
-    key_bits: int
-
-    @classmethod
-    def get_supported_kernel_block_sizes(cls, *args: Any, **keywords: Any) -> list[Any]:
-        return [private.WHOLE_BLOCKS]
-
-    @classmethod
-    def supports_block_size(cls, block_size: int | None) -> bool:
-        return (block_size or 0) % BLOCK == 0
-
-    @classmethod
-    def customize_spec(cls, spec: Any) -> Any:
-        if spec.block_size % BLOCK and spec.block_size > 1:  # with 1, vLLM only asks for a position's bytes
-            advice = "To keep 16 bits, name the model's dtype with --kv-cache-dtype."
-            raise ValueError(
-                f"A low-bit cache needs a --block-size that is a multiple of {BLOCK}, not {spec.block_size}. {advice}"
-            )
-        return private.with_position_bytes(spec, pages.low_bit_bytes(spec.head_size, cls.key_bits, cls.dtype))
-
-
-class _BesideCodes:
-    """A window's pages, which must be no larger than those of codes."""
-
-    position_bytes: int
-
-    @classmethod
-    def customize_spec(cls, spec: Any) -> Any:
-        return private.with_pages_within(spec, cls.position_bytes)
-
-
-@functools.cache
-def _subclass(pages: type, backend: Any, **attributes: Any) -> Any:
-    return type(backend.__name__, (pages, backend), {"__module__": backend.__module__, **attributes})
 
 
 _BACKENDS = {dense: _extended(dense) for dense in private.DENSE_BACKENDS}

@@ -17,7 +17,8 @@ from sfi_compile.config import Config, check_dense_layers
 from sfi_compile.integrations.vllm import config_of, log, monitor, pages, private
 from sfi_compile.integrations.vllm.low_bit import CodedLayers
 from sfi_compile.integrations.vllm.prefill import Prefills, SampledRow
-from sfi_compile.integrations.vllm.private import Engine, Layer, Scheduled
+from sfi_compile.integrations.vllm.private import Engine, Layer, runner
+from sfi_compile.integrations.vllm.private.runner import Scheduled
 from sfi_compile.integrations.vllm.rows import Rows, Taken
 from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.common.balance import balance_of
@@ -93,6 +94,7 @@ class Layers:
         self._budget, self._has_sketch = budget_of(config), needs_sketch(config, engine.longest)
         self._keeps_selection = METHODS[config.method].keeps_selection
         self._pass, self._called = None, set[str]()
+        self.prefills: Prefills | None = None
         self._balances = {
             each.name: torch.ones(*each.heads_and_size, dtype=torch.float32, device=each.device)
             for each in engine.layers
@@ -135,7 +137,7 @@ class Layers:
 
     def take(self, rows: int, most_tokens: int) -> Taken | None:
         """Opens the step that is being prepared, which has so many rows with up to so many tokens each."""
-        if (step := private.scheduled()) is None:
+        if (step := runner.scheduled()) is None:
             return self._open(self._rows.take_made_up(rows)) if most_tokens == 1 else None
         if step is not self._newest[0]:  # each of vLLM's groups of layers asks
             self._newest = step, (taken := self._rows.take(step, rows))
@@ -169,7 +171,7 @@ class Layers:
 
     def note_call(self, layer: Layer) -> bool:
         """Notes a call, and says whether it is the layer's first in this pass. The first pass comes at vLLM's start."""
-        if (current := private.forward_pass()) is not self._pass:
+        if (current := runner.forward_pass()) is not self._pass:
             self._pass, self._called = current, set()
         is_first = layer.name not in self._called
         if not is_first and layer.name in self.places and self._keeps_selection:

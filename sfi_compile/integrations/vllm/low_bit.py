@@ -14,7 +14,8 @@ from sfi_compile import kernels
 from sfi_compile.config import Config
 from sfi_compile.integrations.vllm import private
 from sfi_compile.integrations.vllm.prefill import SampledRow
-from sfi_compile.integrations.vllm.private import Engine, Layer, Scheduled
+from sfi_compile.integrations.vllm.private import Engine, Layer, runner
+from sfi_compile.integrations.vllm.private.runner import Scheduled
 from sfi_compile.kernels import low_bit
 from sfi_compile.kernels.common.step import BLOCK, Batch
 from sfi_compile.kernels.common.view import KVView
@@ -25,11 +26,13 @@ _LEAST_SCRATCH = 4  # times the tokens of a step, so that short prompts go toget
 def key_bits_of(engine: Engine, config: Config, layers: Sequence[Layer]) -> dict[str, int]:
     """The layers that get codes, by name. Each says which `kv_cache_dtype` it was built with."""
     shared = {name for layer in layers if layer.shares_cache_of for name in (layer.name, layer.shares_cache_of)}
-    chosen = {}
+    chosen, has_whole_blocks = {}, (engine.named_block_size or 0) % BLOCK == 0
     for layer in layers:
         named, size = layer.impl.named_cache_dtype, layer.impl.head_size
-        dtype = config.cache_dtype_on(layer.device.type) if named == engine.cache_dtype == "auto" else named
-        is_plain = not (layer.oddity or layer.slides or layer.name in shared or engine.has_bidirectional_parts)
+        is_left_to_us = named == engine.cache_dtype == "auto" and has_whole_blocks
+        dtype = config.cache_dtype_on(layer.device.type) if is_left_to_us else named
+        is_own = layer.name not in shared and not layer.writes_own_cache
+        is_plain = is_own and not (layer.oddity or layer.slides or engine.has_bidirectional_parts)
         is_fit = size == layer.value_size <= low_bit.WIDEST_HEAD and not kernels.why_unfit(
             layer.dtypes[0], size, layer.device
         )
@@ -73,7 +76,7 @@ class CodedLayers:
 
     def groups(self, decoding: slice, sampled: Sequence[SampledRow]) -> list[Group]:
         """All other rows of the step that is being prepared."""
-        if (step := private.scheduled()) is None:
+        if (step := runner.scheduled()) is None:
             return []
         if step is not self._newest[0]:  # each of vLLM's groups of layers asks
             by_row = {each.row: each for each in sampled}
@@ -135,4 +138,4 @@ class CodedLayers:
 
 
 def _form_of(layer: Layer) -> tuple[int, int, torch.dtype]:
-    return layer.impl.num_kv_heads, layer.impl.head_size, layer.dtypes[0]
+    return *layer.heads_and_size, layer.dtypes[0]

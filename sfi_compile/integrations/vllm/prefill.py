@@ -13,7 +13,8 @@ from torch import Tensor
 from sfi_compile.config import Config
 from sfi_compile.integrations.vllm import log, private
 from sfi_compile.integrations.vllm.monitor import Monitor, tell_of_prefill
-from sfi_compile.integrations.vllm.private import Engine, Layer, Scheduled
+from sfi_compile.integrations.vllm.private import Engine, Layer, runner
+from sfi_compile.integrations.vllm.private.runner import Scheduled
 from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.common.view import KVView
 from sfi_compile.kernels.prefill import constants
@@ -61,7 +62,7 @@ class Prefills:
 
     def take(self) -> list[SampledRow]:
         """The rows to sample, in the step that is being prepared."""
-        if (step := private.scheduled()) is None or self._reason:
+        if (step := runner.scheduled()) is None or self._reason:
             return []
         if step is not self._newest[0]:  # each of vLLM's groups of layers asks
             self._newest = step, [each for row in np.flatnonzero(step.is_prefilling) if (each := self._take(step, row))]

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from sfi_compile.integrations.vllm.private import Scheduled, upload
+from sfi_compile.integrations.vllm.private import upload
+from sfi_compile.integrations.vllm.private.runner import Scheduled
 from sfi_compile.kernels.common.step import BLOCK, Batch, round_up
 
 
