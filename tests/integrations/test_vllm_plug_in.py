@@ -128,8 +128,22 @@ def test_each_byte_of_a_page_has_at_most_one_use_and_no_other_page_is_touched(he
     width = 2 * head_size * stored.itemsize + pages.sketch_bytes(head_size, read)
     memory = torch.zeros(3, 2, 3, 16, width, dtype=torch.uint8)  # blocks hold two layers' pages
     allocated = memory[:, 1].view(torch.uint8 if stored.itemsize == 1 else stored)
-    view = pages.view_of(pages.without_sketch(allocated, head_size), read, stored, True)
-    for part in (parts := [view.keys, view.values, *view.sketch.tensors]):
+    view = pages.view_of(pages.without_sketch(allocated, head_size), read, stored, torch.ones(3, head_size))
+    assert_apart_in_their_page(memory, [view.keys, view.values, *view.sketch.tensors])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("key_bits", [6, 8])
+@pytest.mark.parametrize("head_size", [32, 80, 128, 256])
+def test_the_parts_of_a_page_of_codes_do_not_overlap_or_touch_another_page(head_size, key_bits, dtype):
+    memory = torch.zeros(3, 2, 3, 128, pages.low_bit_bytes(head_size, key_bits, dtype), dtype=torch.uint8)
+    edges = torch.zeros(2, 1, 3, 20, head_size, dtype=dtype)
+    view = pages.low_bit_view(memory[:, 1].view(dtype), edges, torch.ones(3, head_size), key_bits)
+    assert_apart_in_their_page(memory, [*view.sketch.tensors, view.codes.lines, view.codes.scales])
+
+
+def assert_apart_in_their_page(memory, parts):
+    for part in parts:
         part[1].view(torch.uint8).add_(1)
         assert part[1].data_ptr() % 16 == 0
     assert memory.max() == 1 and memory.sum() == memory[1, 1].sum() == sum(part[1].nbytes for part in parts)
