@@ -81,8 +81,8 @@ class OwnLoop:
     def __init__(self, model: Any, compiler: str, cache_dtype: str = MODEL_DTYPE, chunk: int | None = None) -> None:
         self.decoder = Decoder(model)
         self.dense = Config(preset="dense", compiler=compiler)
-        self._cache = Cache(self.decoder, coding_for(self.decoder, cache_dtype))
         self._chunk = chunk
+        self.empty_cache(cache_dtype)
 
     @property
     def cache_dtype(self) -> str:
@@ -92,15 +92,12 @@ class OwnLoop:
     def stored_share(self) -> float:
         """The bytes that a position takes in the layers with no window, over those in the model's dtype."""
         pooled = sum(each.shape[1] * each.shape[3] * each.itemsize for each in self._cache.pools)
-        return (
-            pooled / plain
-            if (plain := sum(each.position_bytes for each in self._cache.stores if not each.window))
-            else 1
-        )
+        plain = sum(each.position_bytes for each in self._cache.stores if not each.window)
+        return pooled / plain if plain else 1
 
-    def cache_dtype_for(self, config: Config, named: str | None = None) -> str:
-        """The dtype that `generate` would give a new cache."""
-        return cache_dtype_for(self.decoder, config, named)
+    def cache_dtype_for(self, config: Config, named: str | None) -> str:
+        """The dtype that `generate` would give a new cache. One that is `named` holds for all that can read it."""
+        return cache_dtype_for(self.decoder, config, None if config.why_no_codes else named)
 
     def empty_cache(self, cache_dtype: str) -> None:
         self._cache = Cache(self.decoder, coding_for(self.decoder, cache_dtype))

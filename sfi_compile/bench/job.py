@@ -73,10 +73,6 @@ class Job:
             self.ids = self.options["tokenizer"](text, verbose=False).input_ids
         self.config = Config(**self.options)
 
-    def cache_dtype(self, config: Config) -> str | None:
-        """The one that the flags name, for the policies that can read it."""
-        return None if config.why_no_codes else self.flags.cache_dtype
-
     def sizes(self, on_gpu: str, on_cpu: str) -> list[Size]:
         """The sizes that the flags ask for, or else these."""
         flags = self.flags

@@ -65,9 +65,8 @@ def _row(job: Job, model: Any, prompt: list[int], configs: dict[str, Config]) ->
     is_sampled = any(sampled_prefill(each, model, len(prompt)) for each in configs.values())
     ids, policies = torch.tensor([prompt], device=job.device), {}
     loop, requests = OwnLoop(model, job.config.compiler), {}
-    dtypes = {name: loop.cache_dtype_for(each, job.cache_dtype(each)) for name, each in configs.items()} | {
-        DENSE: MODEL_DTYPE
-    }
+    dtypes = {name: loop.cache_dtype_for(each, job.flags.cache_dtype) for name, each in configs.items()}
+    dtypes[DENSE] = MODEL_DTYPE
     for name, config in configs.items():
         requests[name] = partial(generate, model, ids, torch.ones_like(ids), 1, config, cache_dtype=dtypes[name])
     for name, config in configs.items():

@@ -88,7 +88,7 @@ class _Presets:
         model = with_8_bit_weights(model, variant.removesuffix("-weights")) if variant else model
         loop = OwnLoop(model, self._job.config.compiler)
         self._dtypes = {
-            name: loop.cache_dtype_for(each, self._job.cache_dtype(each)) for name, each in self._configs.items()
+            name: loop.cache_dtype_for(each, self._job.flags.cache_dtype) for name, each in self._configs.items()
         }
         timings: dict[str, list[timing.Timing]] = defaultdict(list)  # by policy, then by batch
         trials: dict[str, list[dict[str, Any]]] = defaultdict(list)
@@ -103,10 +103,8 @@ class _Presets:
             row["prefill_seconds"] = statistics.median(self._run_cases(loop, size, scorers, timings, trials))
 
         dense = averaged(timings[DENSE])
-        row["tuned_dense_milliseconds"], row["dense_floor_milliseconds"] = (
-            dense["milliseconds"],
-            dense["floor_milliseconds"],
-        )
+        row["tuned_dense_milliseconds"] = dense["milliseconds"]
+        row["dense_floor_milliseconds"] = dense["floor_milliseconds"]
         policies: dict[str, dict[str, Any]] = defaultdict(dict)
         for name, config in self._configs.items():
             policies[name] = {
@@ -141,10 +139,9 @@ class _Presets:
             if self._job.flags.eight_bit:
                 scorers[start] = scorer
             model, longest = loop.decoder.inner, max(map(len, prompts))
+            # These need a prefill of their own.
             own = {name: each for name, each in plain.items() if sampled_prefill(each, model, longest)}
-            own |= {
-                name: each for name, each in self._configs.items() if name not in plain
-            }  # all need a prefill of their own
+            own |= {name: each for name, each in self._configs.items() if name not in plain}
             policies: dict[str, Decoding] = {DENSE: None}
             policies |= {name: each for name, each in self._configs.items() if name not in own}
             if "fp8" in self._job.flags.policies and not is_variant:  # after those, since it spoils the cache
@@ -153,7 +150,8 @@ class _Presets:
                 if name in own:
                     loop.empty_cache(self._dtypes[name])
                     loop.prefill(prompts, room, own[name])
-                    self._time(loop, text, {} if name in plain else {name: own[name]}, timings, has_dense=False)
+                    if name not in plain:
+                        self._time(loop, text, {name: own[name]}, timings, has_dense=False)
                 with loop.steps(policy) as step:
                     records = zip(cases[start:], scorer.score(step, loop.logits), strict=False)
                 if is_variant or name != DENSE:

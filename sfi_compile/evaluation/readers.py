@@ -129,9 +129,9 @@ class Readers:
         return self._loop.row_bytes(length, shared) if self._loop else 0
 
     def cache_dtype_for(self, config: Config, named: str | None) -> str:
-        """The dtype of a policy's cache. One that is `named` holds for all that can read it."""
+        """The dtype of a policy's cache."""
         if self._loop is not None:
-            return self._loop.cache_dtype_for(config, None if config.why_no_codes else named)
+            return self._loop.cache_dtype_for(config, named)
         if named not in (None, MODEL_DTYPE):
             raise ValueError(
                 f"A {named} cache needs sfi_compile.generate, which cannot run this model: {self.refusal}."
