@@ -1,5 +1,7 @@
 """A low-bit cache in vLLM's pages, beside `sfi_compile.generate` on one, and beside dense attention."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -7,12 +9,14 @@ from coding import error_of, plant_outliers
 from decoding import character_tokenizer, save_checkpoint, tiny_model
 from kernel_rig import DEVICE
 from prefilling import shrink_prefill
+from safetensors.torch import load_file
 from serving import PAPER, SAMPLED, assert_same, engine, generated, prompt_of
 
 import sfi_compile
 
 pytestmark = [pytest.mark.vllm, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
-K6 = {"kv_cache_dtype": "k6v6", "block_size": 128, "max_num_batched_tokens": 256}
+PLAIN = {"max_num_batched_tokens": 256}
+K6 = PLAIN | {"kv_cache_dtype": "k6v6", "block_size": 128}
 WHOLE = {"selected": 100, "recent": 128}  # which reads all of up to 432 positions
 SOFT = {"head_dim": 64, "initializer_range": 0.06}
 
@@ -50,10 +54,39 @@ def test_it_gives_what_generate_does_on_one_and_vllm_counts_its_bytes(planted, l
 
 
 def test_the_sketch_of_a_plain_cache_has_the_same_balance(planted):
-    with engine(planted, SAMPLED, max_num_batched_tokens=256) as served, sfi_compile.report() as report:
+    with engine(planted, SAMPLED, **PLAIN) as served, sfi_compile.report() as report:
         answer = served.answer(prompt := prompt_of(252), 8)
     assert_same(answer, generated(planted, prompt, 8, SAMPLED)[0], 5e-3)
     assert report.kv_read_share < 0.6
+
+
+@pytest.mark.parametrize("settings", [PLAIN, K6], ids=["plain", "k6v6"])
+def test_real_weights_over_dummy_ones_bring_their_balance(planted, settings):
+    with engine(planted, SAMPLED, **settings) as served:
+        expected = served.answer(prompt := prompt_of(252), 4)
+    weights = load_file(f"{planted}/model.safetensors").items()
+    with engine(planted, SAMPLED, **settings, load_format="dummy") as served, sfi_compile.report() as report:
+        served.answer(prompt[:5], 2)
+        served.core.apply_model(lambda model: model.load_weights(weights))  # as trainers do
+        assert_same(served.answer(prompt, 4), expected, 0)
+    assert report.kv_read_share < 0.7
+
+
+@pytest.mark.parametrize(("settings", "bound"), [(PLAIN, 1e-4), (K6, 0.03)], ids=["plain", "k6v6"])
+def test_a_running_request_and_the_prefix_cache_outlast_a_change_of_balance(tmp_path, monkeypatch, settings, bound):
+    """The window's pages lie in the same memory as the codes."""
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 64}
+    folder, prompt, runs = save_checkpoint(tmp_path, 512, "gemma2", **layers, **SOFT), prompt_of(200), []
+    forced = {"salt": "same", "trace_decode_token_ids": prompt_of(8)}
+    last = 2.0 ** (torch.arange(2 * 64, device=DEVICE).view(2, 64) % 3 == 0)
+    for first in (last, 1 / last):
+        monkeypatch.setattr("sfi_compile.integrations.vllm.layers.balance_of", mock.Mock(side_effect=[first, last]))
+        with engine(folder, {"selected": 16, "recent": 128}, **settings, enable_trace_replay=True) as served:
+            served.step_until(name := served.add(prompt, 8, **forced), 2)
+            served.core.collective_rpc("reload_weights")
+            answers = [*served.finish(name), served.answer(prompt, 8, **forced)]
+        runs.append([each.logprobs[4:] - each.logprobs[4:].mean(1, keepdim=True) for each in answers])
+    assert answers[1].cached and all(error_of(*pair) < bound for pair in zip(*runs, strict=True))
 
 
 def test_chunks_crowds_and_prefix_hits_stay_near_dense_in_slots_that_others_have_had(planted):

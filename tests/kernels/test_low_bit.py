@@ -10,10 +10,12 @@ from paging import integers, run_step, state_of
 
 from sfi_compile.kernels import load_kernels, low_bit
 from sfi_compile.kernels.attention import Attention
+from sfi_compile.kernels.common.addressing_reference import address, gather
 from sfi_compile.kernels.common.balance import balance_of
 from sfi_compile.kernels.common.step import Shape
 from sfi_compile.kernels.common.view import KVView
 from sfi_compile.kernels.low_bit.addressing_reference import decoded, read_coded
+from sfi_compile.kernels.low_bit.rebalance import rebalance
 from sfi_compile.kernels.sampled.scan_reference import estimates
 
 pytest.importorskip("triton")
@@ -50,6 +52,26 @@ def test_codes_err_as_little_as_their_bits_allow_whatever_the_bias(flavour, bits
     ours = decoded(view, 0, up_to(200))
     assert bound / 1.3 < (ours[0] - keys[0]).square().mean().sqrt() < bound
     assert 0.02 < error_of(ours[1], values[0]) < 0.025
+
+
+@pytest.mark.parametrize(("bits", "key_size", "value_size", "page", "dtype"), FORMS)
+def test_rebalanced_keys_are_rounded_once_more_and_all_else_stays(bits, key_size, value_size, page, dtype):
+    keys, values = pair(1, 200, key_size, value_size, dtype)
+    old, new = some_balance(key_size), some_balance(key_size)
+    new[0] = old[0]
+    view, direct = (
+        stored(REFERENCE, empty_view(keys, values, bits, page, each.clone()), keys, values, [200])
+        for each in (old, new)
+    )
+    before = decoded(view, 0, up_to(200))
+    rebalance(view, up_to(len(view.codes.lines)), new)
+    view.sketch.balance[0] = new
+    after, spread = decoded(view, 0, up_to(200)), (decoded(direct, 0, up_to(200))[0] - keys[0])[1].std()
+    assert torch.equal(after[1], before[1]) and torch.equal(after[0][0], before[0][0])
+    assert 0.8 * spread < (after[0] - before[0])[1].std() < 1.2 * spread
+    where = address(view, 0, up_to(200))
+    scales = [gather(each.sketch.scales, where).view(torch.bfloat16).float() for each in (view, direct)]
+    assert error_of(*scales) < 0.05
 
 
 @pytest.mark.parametrize(("bits", "key_size", "value_size", "page", "dtype"), FORMS)

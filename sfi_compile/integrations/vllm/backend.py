@@ -12,7 +12,7 @@ from sfi_compile.integrations.vllm import NAME, config_of, dense_dtype, private
 from sfi_compile.integrations.vllm.layers import Call, Layers
 from sfi_compile.integrations.vllm.low_bit import Group, key_bits_of
 from sfi_compile.integrations.vllm.prefill import Prefills, SampledRow
-from sfi_compile.integrations.vllm.private import Engine, runner
+from sfi_compile.integrations.vllm.private import Engine, balance, runner
 from sfi_compile.integrations.vllm.rows import Taken
 from sfi_compile.integrations.vllm.specs import shape_pages
 from sfi_compile.kernels.common.view import KVView
@@ -49,6 +49,7 @@ class _Impl:
         super().__init__(*dense_args, **keywords)
         self._dense: Any = super()  # vLLM's class, which `_extended` puts after this one
         runner.watch_steps()
+        balance.watch_weights()
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         """Prepares the layer, at the first moment at which it exists and the last before it is compiled."""
@@ -103,8 +104,8 @@ class _Impl:
         if prefills and attn_metadata is None:
             prefills.reserve(query.device)
         call = Call(query, key, value, output)
-        if count := runner.made_up_count():
-            layers.find_balance(own, call, count)
+        if (made_up := balance.made_up()) and is_first_call:
+            layers.find_balance(own, call, kv_cache, made_up)
         if self.key_bits and key is None:
             raise ValueError("This model writes its own cache, which cannot be a low-bit one. Name its dtype instead.")
         if self.key_bits and attn_metadata is None:

@@ -18,12 +18,14 @@ from sfi_compile.integrations.vllm import config_of, log, monitor, pages, privat
 from sfi_compile.integrations.vllm.low_bit import CodedLayers
 from sfi_compile.integrations.vllm.prefill import Prefills, SampledRow
 from sfi_compile.integrations.vllm.private import Engine, Layer, runner
+from sfi_compile.integrations.vllm.private.balance import MadeUp
 from sfi_compile.integrations.vllm.private.runner import Scheduled
 from sfi_compile.integrations.vllm.rows import Rows, Taken
 from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.common.balance import balance_of
 from sfi_compile.kernels.common.step import BLOCK, Shape, capacity_for, round_up
 from sfi_compile.kernels.common.view import KVView
+from sfi_compile.kernels.low_bit.rebalance import rebalance
 from sfi_compile.models.boundaries import table_for
 from sfi_compile.runtime import counters
 from sfi_compile.runtime.methods import Method
@@ -163,11 +165,15 @@ class Layers:
         if self._monitor is not None:
             self._monitor.refresh()
 
-    def find_balance(self, layer: Layer, call: Call, count: int) -> None:
-        """Notes the layer's balance, in the pass over so many made-up tokens."""
-        if layer.name in self.places and call.keys is not None and not layer.shares_cache_of:
-            query, keys = (each[:count].transpose(0, 1) for each in (call.query, call.keys))
-            self._balances[layer.name].copy_(balance_of(query, keys))
+    def find_balance(self, layer: Layer, call: Call, cache: Tensor, made_up: MadeUp) -> None:
+        """Sets the layer's balance. What its pages hold from earlier weights stays readable."""
+        if layer.name not in self.places or call.keys is None or layer.shares_cache_of:
+            return
+        balance = balance_of(*(each[: made_up.count].transpose(0, 1) for each in (call.query, call.keys)))
+        if len(written := made_up.pages_of(layer.name)) and layer.impl.key_bits:
+            rebalance(self.view(layer, cache, None), torch.as_tensor(written, device=layer.device), balance)
+        self._balances[layer.name].copy_(balance)
+        self._rows.renew()
 
     def note_call(self, layer: Layer) -> bool:
         """Notes a call, and says whether it is the layer's first in this pass. The first pass comes at vLLM's start."""
@@ -193,7 +199,7 @@ class Layers:
                 scales.refresh()
         return rows
 
-    def view(self, layer: Layer, cache: Tensor, table: Tensor) -> KVView:
+    def view(self, layer: Layer, cache: Tensor, table: Tensor | None) -> KVView:
         if cache not in self._views:
             balance = self._balances[layer.shares_cache_of or layer.name]
             if key_bits := layer.impl.key_bits:

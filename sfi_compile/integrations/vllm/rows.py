@@ -54,6 +54,10 @@ class Rows:
             return Taken(self._batch(padded), slice(0, padded), slice(0, padded), True, *sizes)
         return Taken(self._batch(count), rows, tokens, False, *sizes)
 
+    def renew(self) -> None:
+        """Has every row sketch its pages afresh."""
+        self._is_new[:] = True
+
     def take_made_up(self, count: int) -> Taken:
         """All rows of a made-up step. They name slots that may be in use, and with no length leave those alone."""
         self._columns.zero_()

@@ -14,17 +14,22 @@ def decoded(view: KVView, row: int, positions: Tensor) -> tuple[Tensor, Tensor]:
     """K and V [H, T, size] in float32, as the codes give them."""
     assert view.codes is not None and view.sketch is not None
     where, (key_size, value_size) = address(view, row, positions), (view.keys.shape[3], view.values.shape[3])
-    key_width, value_width = padded_size(key_size) // 4, padded_size(value_size) // 4
-    widths = [2 * key_width, 2 * value_width, value_width, key_width * (view.codes.key_bits == 8)]
-    key_middle, value_middle, value_top, key_last = gather(view.codes.lines, where).split(widths, 2)
+    key_middle, value_middle, value_top, key_last = line_parts(view, gather(view.codes.lines, where))
     scales, largest = gather(view.codes.scales, where).view(torch.bfloat16).float(), torch.finfo(view.keys.dtype).max
     keys = (
-        _turned_back(key_middle, gather(view.sketch.codes, where), key_last, key_size) * view.sketch.balance[0, :, None]
+        turned_back(key_middle, gather(view.sketch.codes, where), key_last, key_size) * view.sketch.balance[0, :, None]
     )
     centres = centres_of(view, row, range(round_up(int(positions.max()) + 1, BLOCK) // BLOCK))
     keys = keys * scales[..., :1] + centres[where[1], positions // BLOCK]
-    values = _turned_back(value_middle, value_top, key_last[..., :0], value_size) * scales[..., 1:]
+    values = turned_back(value_middle, value_top, key_last[..., :0], value_size) * scales[..., 1:]
     return keys.clamp_(-largest, largest), values.clamp_(-largest, largest)
+
+
+def line_parts(view: KVView, lines: Tensor) -> tuple[Tensor, ...]:
+    """The key's and the value's four-bit planes, the value's top bits, and the key's last."""
+    assert view.codes is not None
+    key_width, value_width = (padded_size(each.shape[3]) // 4 for each in (view.keys, view.values))
+    return lines.split([2 * key_width, 2 * value_width, value_width, key_width * (view.codes.key_bits == 8)], 2)
 
 
 def read_coded(view: KVView, batch: Batch, row: int, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -53,7 +58,7 @@ def levels_of(codes: Tensor, bits: int) -> Tensor:
     return u * (1 + u * u)
 
 
-def _turned_back(middle: Tensor, top: Tensor, last: Tensor, size: int) -> Tensor:
+def turned_back(middle: Tensor, top: Tensor, last: Tensor, size: int) -> Tensor:
     front, back = middle.view(torch.uint8).chunk(2, 2)
     codes = _pairs(top.view(torch.uint8) ^ 128) << 4 | torch.cat([front & 15, front >> 4, back & 15, back >> 4], 2)
     levels = levels_of(codes << 2 | _pairs(last.view(torch.uint8)), 8) if last.shape[2] else levels_of(codes, 6)

@@ -29,14 +29,14 @@ def encode(view: KVView, new: KVView, batch: Batch, width: int, offsets: Tensor 
             edges[int(batch.slots[row]), :, edge_places(view, positions[is_edge])] = own[:, is_edge].to(edges.dtype)
         blocks = range(span.start // BLOCK, (span.stop - 1) // BLOCK + 1)
         halved = keys.float() / 2 - centres_of(view, row, blocks)[:, positions // BLOCK - blocks.start] / 2
-        key_codes, key_scales, top_scales = _quantised(halved, 1 / view.sketch.balance[0, :, None], view.codes.key_bits)
-        value_codes, value_scales, _ = _quantised(values.float(), 1.0, low_bit.VALUE_BITS)
-        key_middle, key_top, key_last = _planes(key_codes, view.codes.key_bits)
+        key_codes, key_scales, top_scales = quantised(halved, 1 / view.sketch.balance[0, :, None], view.codes.key_bits)
+        value_codes, value_scales, _ = quantised(values.float(), 1.0, low_bit.VALUE_BITS)
+        key_middle, key_top, key_last = planes_of(key_codes, view.codes.key_bits)
         where = address(view, row, positions)
-        scatter(view.codes.lines, where, torch.cat([key_middle, *_planes(value_codes, 6), key_last], 2))
-        scatter(view.codes.scales, where, _rounded(torch.cat([2 * key_scales, value_scales], 2)).view(torch.int32))
+        scatter(view.codes.lines, where, torch.cat([key_middle, *planes_of(value_codes, 6), key_last], 2))
+        scatter(view.codes.scales, where, rounded(torch.cat([2 * key_scales, value_scales], 2)).view(torch.int32))
         scatter(view.sketch.codes, where, key_top)
-        scatter(view.sketch.scales, where, _rounded(2 * top_scales).view(torch.int16))
+        scatter(view.sketch.scales, where, rounded(2 * top_scales).view(torch.int16))
 
 
 def new_positions(new: KVView, batch: Batch, row: int, offsets: Tensor | None) -> tuple[range, tuple[Tensor, Tensor]]:
@@ -63,7 +63,7 @@ def _store_centres(view: KVView, batch: Batch, row: int, span: range, keys: Tens
         scatter(view.sketch.centres, where, shares.view(len(shares), BLOCK, -1))
 
 
-def _quantised(lines: Tensor, factors: Tensor | float, bits: int) -> tuple[Tensor, Tensor, Tensor]:
+def quantised(lines: Tensor, factors: Tensor | float, bits: int) -> tuple[Tensor, Tensor, Tensor]:
     """The codes of the lines times those factors, their scale, and the scale of their top bits alone."""
     rotation = rotation_for(lines.shape[2], lines.device).float()
     unit = lines.abs().amax(2, keepdim=True).clamp(min=_LEAST)
@@ -82,7 +82,7 @@ def _quantised(lines: Tensor, factors: Tensor | float, bits: int) -> tuple[Tenso
     return codes, scale * unit, top_scale / len(rotation) ** 0.5 * unit
 
 
-def _planes(codes: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
+def planes_of(codes: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
     """The middle, top and last bits."""
     quarters, shifts = codes.unflatten(2, (4, -1)), torch.arange(0, 8, 2, device=codes.device)[:, None]
     middle = quarters >> bits - 6 & 15
@@ -90,5 +90,5 @@ def _planes(codes: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
     return (middle[:, :, ::2] | middle[:, :, 1::2] << 4).flatten(2), top, last if bits == 8 else last[..., :0]
 
 
-def _rounded(scales: Tensor) -> Tensor:
+def rounded(scales: Tensor) -> Tensor:
     return scales.clamp(max=_LARGEST).bfloat16()

@@ -5,15 +5,12 @@ import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
-import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
 
 from sfi_compile.integrations.vllm.private import Engine
-from sfi_compile.kernels.common.balance import made_up_tokens
 
 
 class Scheduled(NamedTuple):
@@ -39,11 +36,6 @@ def scheduled() -> Scheduled | None:
     return getattr(_running, "step", None)
 
 
-def made_up_count() -> int:
-    """How many made-up tokens the running pass feeds, if it is the one that finds the balance."""
-    return getattr(_running, "made_up", 0)
-
-
 def forward_pass() -> Any:
     """An object that stands for the running forward pass. Each pass has another."""
     return get_forward_context()
@@ -55,22 +47,16 @@ def watch_steps() -> None:
 
     prepare, execute = GPUModelRunner.prepare_inputs, GPUModelRunner.execute_model
     add, scoring = GPUModelRunner.add_requests, weakref.WeakKeyDictionary[Any, dict[int, bool]]()
-    gather, initialize = GPUModelRunner.gather_batch_req_state, GPUModelRunner.initialize_kv_cache
+    gather = GPUModelRunner.gather_batch_req_state
     joined, has_codes = weakref.WeakKeyDictionary[Any, set[int]](), weakref.WeakKeyDictionary[Any, bool]()
-
-    @functools.wraps(initialize)
-    def initialize_kv_cache(runner: Any, *args: Any, **keywords: Any) -> Any:
-        if runner not in has_codes:
-            has_codes[runner] = (engine := Engine(runner.vllm_config)).has_codes
-            if any(getattr(layer.impl, "has_sketch", False) for layer in engine.layers):
-                _feed_made_up_tokens(runner)
-        return initialize(runner, *args, **keywords)
 
     @functools.wraps(gather)
     def gather_batch_req_state(runner: Any, *args: Any, **keywords: Any) -> Any:
         """On codes, a prompt's lone last token is prefill too, which no decode graph holds."""
         state, uniform_count = gather(runner, *args, **keywords)
-        if has_codes.get(runner) and state is not None and state.has_prefill:
+        if runner not in has_codes:
+            has_codes[runner] = Engine(runner.vllm_config).has_codes
+        if has_codes[runner] and state is not None and state.has_prefill:
             return state._replace(decode_graph_eligible=False), None
         return state, uniform_count
 
@@ -107,29 +93,4 @@ def watch_steps() -> None:
             _running.step = None
 
     GPUModelRunner.prepare_inputs, GPUModelRunner.execute_model = prepare_inputs, execute_model
-    GPUModelRunner.add_requests, GPUModelRunner.initialize_kv_cache = add_requests, initialize_kv_cache
-    GPUModelRunner.gather_batch_req_state = gather_batch_req_state
-
-
-def _feed_made_up_tokens(runner: Any) -> None:
-    """Runs the pass in which vLLM measures memory, whose attention gives zeros, on the tokens that find the balance."""
-    prepare, longest = runner.model_state.prepare_inputs, runner.max_model_len
-
-    def prepare_inputs(batch: Any, *args: Any) -> Any:
-        inputs, (ids, positions) = prepare(batch, *args), made_up_tokens(runner.vocab_size, longest, batch.num_tokens)
-        _running.made_up = len(ids)
-        batch.input_ids[: len(ids)] = ids
-        inputs.get("positions", batch.positions)[..., : len(ids)] = positions
-        if not runner.is_first_pp_rank:  # which is sent nothing in such a pass
-            for each in runner.intermediate_tensors.tensors.values():
-                each.copy_(torch.randn(each.shape, generator=torch.Generator().manual_seed(0), device="cpu"))
-        elif runner.uses_inputs_embeds:
-            runner.model_state.dummy_inputs_embeds(len(ids), batch.input_ids)
-        return inputs
-
-    try:
-        with mock.patch.object(runner.model_state, "prepare_inputs", prepare_inputs):
-            count = len(made_up_tokens(runner.vocab_size, longest, runner.max_num_tokens)[0])
-            runner._dummy_run(count, skip_attn=True, is_profile=True)
-    finally:
-        _running.made_up = 0
+    GPUModelRunner.add_requests, GPUModelRunner.gather_batch_req_state = add_requests, gather_batch_req_state
