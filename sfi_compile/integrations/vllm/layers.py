@@ -169,7 +169,7 @@ class Layers:
         """Sets the layer's balance. What its pages hold from earlier weights stays readable."""
         if layer.name not in self.places or call.keys is None or layer.shares_cache_of:
             return
-        balance = balance_of(*(each[: made_up.count].transpose(0, 1) for each in (call.query, call.keys)))
+        balance = balance_of(*(each[: made_up.tokens].transpose(0, 1) for each in (call.query, call.keys)))
         if len(written := made_up.pages_of(layer.name)) and layer.impl.key_bits:
             rebalance(self.view(layer, cache, None), torch.as_tensor(written, device=layer.device), balance)
         self._balances[layer.name].copy_(balance)

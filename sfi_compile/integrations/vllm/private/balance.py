@@ -18,7 +18,7 @@ from sfi_compile.kernels.common.balance import made_up_tokens
 class MadeUp(NamedTuple):
     """The pass that finds the balance."""
 
-    count: int  # of tokens
+    tokens: int
     pages_of: Callable[[str], np.ndarray]  # those that a layer may have written
 
 
