@@ -58,9 +58,10 @@ _TILE, _REGISTERS = 32, 128
 _QUEUED_REGISTERS = 96  # as many as the usual heads take without the loop over work items
 _PLAIN_REGISTERS = 80  # for those heads with no page table, so that more programs fit beside the scan
 _STAGES = 3
-# Over codes, by the most heads of a step: warps, a tile's elements, stages and registers. Fewer warps repeat less of a
-# tile's work, and more of them finish it sooner.
-_CODED = {16: (8, 16384, 1, 128), 64: (4, 4096, 3, 96), 256: (2, 2048, 2, 128), math.inf: (1, 2048, 1, 168)}
+# Over codes, by the most work items of a step: warps, a tile's elements, stages and registers. Fewer warps repeat less
+# of a tile's work, and more of them finish it sooner.
+_CODED = {288: (8, 16384, 1, 128), 1152: (4, 4096, 3, 96), 4608: (2, 2048, 2, 128), math.inf: (1, 2048, 1, 168)}
+_QUEUED_ITEMS = 18  # a head's, as a guess, since one graph serves all lengths
 
 
 class _Plan(NamedTuple):
@@ -247,13 +248,14 @@ class _Launch(NamedTuple):
     programs: int  # the most, with a work queue
 
 
-def _launch_of(attention: Attention, step: SampledStep, coded: Coded) -> _Launch:
+def _launch_of(attention: Attention, step: SampledStep, coded: Coded, items: int) -> _Launch:
     view = attention.view
     if view.codes is not None:
         # Wider heads, larger groups and float32 need more registers than one warp has.
         is_usual = coded.PTX.value and lines_for(attention) * max(coded.SIZE_D.value, coded.SIZE_E.value) <= 1024
         is_usual &= max(coded.SIZE_D.value, coded.SIZE_E.value) <= 128
-        warps, elements, stages, registers = next(own for most, own in _CODED.items() if step.head_count <= most)
+        items = step.head_count * (items if step.queue is None else _QUEUED_ITEMS)
+        warps, elements, stages, registers = next(own for most, own in _CODED.items() if items <= most)
         warps, elements, stages, registers = (warps, elements, stages, registers) if is_usual else (4, 4096, 2, 168)
         return _Launch(warps, tile_of(coded, elements), stages, registers, PROGRAMS * max(4 // warps, 1) ** 2)
     is_usual = tile_positions(attention) == TILE_POSITIONS
@@ -268,7 +270,8 @@ def attend_sampled(attention: Attention, step: SampledStep) -> Tensor:
     exact, fewest_strata = exact_items(budget), triton.cdiv(budget.selected, MOST_DRAWS)
     view, coded, capacity = attention.view, coded_of(attention.view), step.shape.capacity
     grid = exact + max(strata_for(stop, budget.selected) for stop in (capacity, min(capacity, SHORT_ROW))), head_count
-    launch, width = _launch_of(attention, step, coded), coded.SIZE_E.value if view.codes else view.values.shape[3]
+    launch = _launch_of(attention, step, coded, grid[0])
+    width = coded.SIZE_E.value if view.codes else view.values.shape[3]
     if step.queue is None:
         partials, items = allocate_partials(attention, grid[0] * grid[1], width), absent(WorkItems)
     else:

@@ -15,7 +15,7 @@ from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
 from sfi_compile.kernels.attention.softmax import Query, query_of, with_terms
 from sfi_compile.kernels.attention.split_kv import resident_programs
 from sfi_compile.kernels.common.addressing import Cache, cache_of, first_position, positions_of
-from sfi_compile.kernels.common.overlap import await_inputs, overlap_arguments, release_next
+from sfi_compile.kernels.common.overlap import await_inputs, overlap_arguments, register_limit, release_next
 from sfi_compile.kernels.common.ptx import LN_2, LOG2_E, has_ptx, log2, masked_bytes
 from sfi_compile.kernels.common.step import BLOCK, Batch, WorkItems, round_up
 from sfi_compile.kernels.common.work_queue import item_at, my_turns
@@ -33,6 +33,7 @@ _COLUMNS = tl.constexpr(16)
 _STAGE_BYTES = 32 * 1024
 _LOOK_UP_STAGES = 2
 _PROGRAMS_PER_SM = 8
+_REGISTERS = 128
 _LEAST_CHUNK, _MOST_CHUNK = 512, tl.constexpr(STRATUM)
 
 
@@ -213,5 +214,5 @@ def scan(attention: Attention, step: SampledStep) -> None:
         grid, items = (min(PROGRAMS, grid[0] * grid[1]), 1), step.queue.scan
     _scan[grid](
         query_of(attention), cache_of(attention.view), codes, scales, step.batch, step.scratch, plan,
-        items=items, num_warps=4, **overlap_arguments(device),
+        items=items, num_warps=4, **register_limit(device, _REGISTERS), **overlap_arguments(device),
     )  # fmt: skip
