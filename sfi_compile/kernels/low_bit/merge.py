@@ -31,7 +31,7 @@ from sfi_compile.kernels.low_bit.encode import encode_block, open_write
 
 _BLOCK, _LOWEST_LOGIT = tl.constexpr(BLOCK), tl.constexpr(LOWEST_LOGIT)
 # As timed on an H100. From so many programs on, each has one warp.
-_MANY_PROGRAMS, _TILE_PER_WARP = 1024, 1024
+_MANY_PROGRAMS, _TILE_PER_WARP = 128, 1024
 
 
 @triton.jit

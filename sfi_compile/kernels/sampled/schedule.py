@@ -13,7 +13,7 @@ from sfi_compile.kernels.sampled.draw import draws_count, strata_count
 
 _BLOCK = tl.constexpr(BLOCK)
 _FIXED_ITEMS, _LEAST_RUN = tl.constexpr(constants.PROBE_PARTS + 1), tl.constexpr(constants.LEAST_RUN)
-_LEAST_SCANNED, _MOST_SCANNED = tl.constexpr(4), tl.constexpr(constants.STRATUM // BLOCK)  # blocks an item
+_LEAST_SCANNED, _MOST_SCANNED = tl.constexpr(4), tl.constexpr(constants.MOST_SCANNED // BLOCK)  # blocks an item
 _LEAST_READ = tl.constexpr(64)  # positions an item
 
 
