@@ -258,9 +258,8 @@ def test_a_step_stores_its_own_keys_and_values_and_nothing_for_a_row_that_waits(
 
 def test_a_ragged_batch_in_a_work_queue_gives_what_the_grid_does(monkeypatch):
     """Rows are long, short, waiting, told to be slow, and past the scratch. Each program has many turns."""
-    for module in ("attend.PROGRAMS", "constants.QUERY_PROGRAMS"):
+    for module in ("scan.PROGRAMS", "attend.PROGRAMS", "constants.QUERY_PROGRAMS"):
         monkeypatch.setattr(f"sfi_compile.kernels.sampled.{module}", 5)
-    monkeypatch.setattr("sfi_compile.kernels.sampled.scan.resident_programs", lambda device, count: 5)
     monkeypatch.setattr("sfi_compile.kernels.sampled.constants.WHOLE_ITEMS", 12)
     keys, values = (random(6, HEADS, 1300, SIZE) for _ in "kv")
     shape = replace(shape_of(6), capacity=2048, scratch=3200)

@@ -60,7 +60,13 @@ _PLAIN_REGISTERS = 80  # for those heads with no page table, so that more progra
 _STAGES = 3
 # Over codes, by the most work items of a step: warps, a tile's elements, stages and registers. Fewer warps repeat less
 # of a tile's work, and more of them finish it sooner.
-_CODED = {288: (8, 16384, 1, 128), 660: (4, 4096, 3, 96), 1152: (2, 2048, 2, 128), math.inf: (2, 2048, 1, 128)}
+_CODED = {
+    288: (8, 16384, 1, 128),
+    660: (4, 4096, 3, 96),
+    1152: (2, 2048, 2, 128),
+    12288: (2, 2048, 1, 128),
+    math.inf: (1, 2048, 1, 168),
+}
 _QUEUED_ITEMS = 18  # a head's, as a guess, since one graph serves all lengths
 
 

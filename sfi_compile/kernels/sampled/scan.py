@@ -21,33 +21,21 @@ from sfi_compile.kernels.common.step import BLOCK, Batch, WorkItems, round_up
 from sfi_compile.kernels.common.work_queue import item_at, my_turns
 from sfi_compile.kernels.sampled import SampledStep, Scratch
 from sfi_compile.kernels.sampled.addressing import Stored, locate_in_tile, look_up_blocks, open_stored, sketch_of
-from sfi_compile.kernels.sampled.constants import BITS, LOG2_WEIGHTS, MOST_SCANNED, PROBE_PARTS, TEMPERING
+from sfi_compile.kernels.sampled.constants import BITS, LOG2_WEIGHTS, MOST_SCANNED, PROBE_PARTS, PROGRAMS, TEMPERING
 
 _BLOCK = tl.constexpr(BLOCK)
 _BITS, _PARTS = map(tl.constexpr, (BITS, PROBE_PARTS))
 _TEMPERING = tl.constexpr(TEMPERING)
 _LEAST, _MOST = map(tl.constexpr, LOG2_WEIGHTS)
 _LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
+_COLUMNS = tl.constexpr(16)
+# As timed on an H100.
 _STAGE_BYTES = 32 * 1024
 _LOOK_UP_STAGES = 2
+_PROGRAMS_PER_SM = 8
+_REGISTERS = 128  # for the usual heads, so that four programs fit
+_CODED_PROGRAMS_PER_SM = 3  # with a work queue, which leaves room for attention to the heads that are done
 _LEAST_CHUNK, _MOST_CHUNK = 512, tl.constexpr(MOST_SCANNED)
-
-
-class _Launch(NamedTuple):
-    warps: int
-    columns: int  # of a product
-    logits: int  # of a tile
-    stages: int
-    registers: int
-    programs: int  # for each multiprocessor
-
-
-# As timed on an H100. Over a full card of codes, fewer programs run than fit, which leaves room for attention to the
-# heads that are done.
-_GRID = _Launch(4, 16, 1024, 3, 128, 8)
-_QUEUED = _Launch(4, 16, 1024, 3, 128, 16)
-_USUAL = _Launch(4, 16, 1024, 3, 128, 8)
-_QUEUED_CODES = _Launch(4, 16, 1024, 3, 128, 3)
 
 
 class _Plan(NamedTuple):
@@ -57,7 +45,6 @@ class _Plan(NamedTuple):
     recent: int
     chunk: int
     MEMBERS: tl.constexpr  # query heads a pass
-    COLUMNS: tl.constexpr
     TILE: tl.constexpr  # positions
     STAGES: tl.constexpr
     PTX: tl.constexpr
@@ -78,8 +65,8 @@ class _Chunk(NamedTuple):
 @triton.jit
 def _query_planes(codes: Stored, plan: _Plan, queries: tl.tensor, count: tl.tensor) -> tl.tuple:
     """For each field of a byte, the `count` queries that `queries` points to, as a product takes them."""
-    POSITIONS: tl.constexpr = plan.COLUMNS // plan.MEMBERS  # of a line
-    cells, columns = tl.arange(0, POSITIONS * codes.WIDTH)[None, :], tl.arange(0, plan.COLUMNS)[:, None]
+    POSITIONS: tl.constexpr = _COLUMNS // plan.MEMBERS  # of a line
+    cells, columns = tl.arange(0, POSITIONS * codes.WIDTH)[None, :], tl.arange(0, _COLUMNS)[:, None]
     # In this order, a thread's columns are those of one position.
     members = columns % 2 + columns // (2 * POSITIONS) * 2
     sources = queries + members * (codes.WIDTH * 8 // _BITS) + cells % codes.WIDTH
@@ -93,11 +80,11 @@ def _query_planes(codes: Stored, plan: _Plan, queries: tl.tensor, count: tl.tens
 @triton.jit
 def _products(lines: tl.tensor, planes: tl.tuple, plan: _Plan) -> tl.tensor:
     """The products [TILE, MEMBERS], times 2^(8 - BITS)."""
-    product = tl.zeros([lines.shape[0], plan.COLUMNS], tl.int32)
+    product = tl.zeros([lines.shape[0], _COLUMNS], tl.int32)
     for plane in tl.static_range(8 // _BITS):
         levels = masked_bytes(lines, (2**_BITS - 1) << (plane * _BITS), plan.PTX)
         product = tl.dot(levels, planes[plane], product * 2**_BITS, out_dtype=tl.int32)
-    product = tl.reshape(product, lines.shape[0], plan.MEMBERS // 2, plan.COLUMNS // plan.MEMBERS, 2)
+    product = tl.reshape(product, lines.shape[0], plan.MEMBERS // 2, _COLUMNS // plan.MEMBERS, 2)
     return tl.reshape(tl.permute(product, 0, 2, 1, 3), plan.TILE, plan.MEMBERS).to(tl.float32)
 
 
@@ -125,7 +112,7 @@ def _scan_chunk(
     plan: _Plan,
     chunk: _Chunk,
 ) -> None:
-    POSITIONS: tl.constexpr = plan.COLUMNS // plan.MEMBERS
+    POSITIONS: tl.constexpr = _COLUMNS // plan.MEMBERS
     BLOCKS: tl.constexpr = plan.TILE // _BLOCK
     index, begin, end, stop, first, offset, code_start, scale_start, paged = chunk
     row, head = index // cache.H, index % cache.H
@@ -215,21 +202,21 @@ def _scan(
 def scan(attention: Attention, step: SampledStep) -> None:
     (codes, scales, *_), budget, device = sketch_of(attention.view), step.budget, step.shape.device
     members = 4 if attention.group <= 4 else 8
-    launch = _GRID if step.queue is None else _QUEUED
-    if members == 4 and codes.WIDTH.value <= 32:
-        launch = _USUAL if step.queue is None else launch if attention.view.codes is None else _QUEUED_CODES
-    tile, head_count, programs = launch.logits // members, step.head_count, resident_programs(device, launch.programs)
-    share = triton.cdiv(head_count * step.shape.capacity, programs)
+    tile, head_count, is_usual = 1024 // members, step.head_count, members == 4 and codes.WIDTH.value <= 32
+    share = triton.cdiv(head_count * step.shape.capacity, resident_programs(device, _PROGRAMS_PER_SM))
     chunk = min(max(round_up(share, tile), _LEAST_CHUNK), _MOST_CHUNK.value)
-    stages = min(max(_STAGE_BYTES // (tile * codes.WIDTH.value), 1), launch.stages)
+    stages = min(max(_STAGE_BYTES // (tile * codes.WIDTH.value), 1), 3)
     if attention.view.pages is not None and attention.view.page % BLOCK:
         stages += _LOOK_UP_STAGES
-    constants = map(tl.constexpr, (members, launch.columns, tile, stages, has_ptx(device)))
+    constants = map(tl.constexpr, (members, tile, stages, has_ptx(device)))
     plan = _Plan._make((step.selects, step.offsets, budget.sink, budget.recent, chunk, *constants))
     grid, items = (triton.cdiv(step.shape.capacity, chunk), head_count), absent(WorkItems)
     if step.queue is not None:
+        leaves_room = is_usual and attention.view.codes is not None
+        programs = resident_programs(device, _CODED_PROGRAMS_PER_SM) if leaves_room else PROGRAMS
         grid, items = (min(programs, triton.cdiv(step.shape.capacity, _LEAST_CHUNK) * head_count), 1), step.queue.scan
+    limit = register_limit(device, _REGISTERS) if is_usual else {}
     _scan[grid](
         query_of(attention), cache_of(attention.view), codes, scales, step.batch, step.scratch, plan,
-        items=items, num_warps=launch.warps, **register_limit(device, launch.registers), **overlap_arguments(device),
+        items=items, num_warps=4, **limit, **overlap_arguments(device),
     )  # fmt: skip
