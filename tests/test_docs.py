@@ -100,9 +100,9 @@ def test_the_readme_leads_with_one_runs_times_memory_and_kl():
         assert has_line(*figures) and has_line(*figures, kl, page="README.md")
 
 
-@pytest.mark.parametrize("server", ["dense", "dense-fp8", "sfi"])
-def test_the_table_of_a_full_card_has_each_servers_capacity_and_speeds(server):
-    own = measured(f"full-card-{server}")["serving"]["servers"][server]
+@pytest.mark.parametrize("results", named("full-card-*"))
+def test_the_table_of_a_full_card_has_each_servers_capacity_and_speeds(results):
+    (own,) = measured(results)["serving"]["servers"].values()
     assert has_line("cache, in tokens", f"| {own['capacity']:,} |")
     for row in own["rows"]:
         assert has_line("from end to end", f"| {row['whole']['tokens_per_second']:,.0f} ({row['requests']}) |")

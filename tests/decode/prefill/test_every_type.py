@@ -9,6 +9,7 @@ from kernel_rig import DEVICE
 from prefilling import shrink_fusion, shrink_prefill
 from screen import RESULTS, RUNS
 from shrinking import TEXT_IDS, tiny
+from transformers.models.big_bird import modeling_big_bird
 
 import sfi_compile
 from sfi_compile.decode.kv_cache.balances import balances_of
@@ -17,9 +18,9 @@ from sfi_compile.models.decoder import Decoder
 
 TYPES = [name for name, (outcome, _) in json.loads(RESULTS.read_text())["types"].items() if outcome == RUNS]
 TYPES.remove("blenderbot")  # which has too few positions
-EVERY_TYPE = [
-    each if each in ("big_bird", "gemma3_text") else pytest.param(each, marks=pytest.mark.by_hand) for each in TYPES
-]
+IS_CAUSAL = hasattr(modeling_big_bird, "create_causal_mask")
+MARKS = {"big_bird": pytest.mark.skipif(not IS_CAUSAL, reason="it looks ahead in this transformers"), "gemma3_text": ()}
+EVERY_TYPE = [pytest.param(each, marks=MARKS.get(each, pytest.mark.by_hand)) for each in TYPES]
 ONE_TOKEN = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True, "do_sample": False}
 EVERYTHING = {"prefill": "sampled", "prefill_limit": 0}
 pytestmark = pytest.mark.filterwarnings("ignore::sfi_compile.SFIWarning")
