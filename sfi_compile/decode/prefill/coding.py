@@ -28,9 +28,10 @@ def cache_for(decoder: Decoder, given: object, config: Config, named: str | None
     cache_dtype = cache_dtype_for(decoder, config, named, exact)
     if given is None:
         return Cache(decoder, coding_for(decoder, cache_dtype))
-    if named not in (None, (cache := own_cache(given)).dtype) and not why_no_codes(config, exact):
+    cache = own_cache(given)
+    if named not in (None, cache.dtype) and not why_no_codes(config, exact):
         raise ValueError(f"The cache was begun with cache_dtype={cache.dtype!r}, and keeps that. Begin a new one.")
-    return own_cache(given)
+    return cache
 
 
 def coding_for(decoder: Decoder, cache_dtype: str) -> Coding | None:

@@ -170,7 +170,7 @@ class Layers:
         if layer.name not in self.places or call.keys is None or layer.shares_cache_of:
             return
         balance = balance_of(*(each[: made_up.tokens].transpose(0, 1) for each in (call.query, call.keys)))
-        if len(written := made_up.pages_of(layer.name)) and layer.impl.key_bits:
+        if layer.impl.key_bits and len(written := made_up.pages_of(layer.name)):
             rebalance(self.view(layer, cache, None), torch.as_tensor(written, device=layer.device), balance)
         self._balances[layer.name].copy_(balance)
         self._rows.renew()

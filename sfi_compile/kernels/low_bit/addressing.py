@@ -49,6 +49,11 @@ class Coded(NamedTuple):
     LARGEST: tl.constexpr  # finite value of K and V
     PTX: tl.constexpr  # products are in 16 bits, and not in float32
 
+    @property
+    def widest(self) -> int:
+        """The larger padded size, for launches."""
+        return max(self.SIZE_D.value, self.SIZE_E.value)
+
 
 class Head(NamedTuple):
     """Where one head's tensors start."""
@@ -94,7 +99,7 @@ def edges_of(view: KVView) -> Cache:
 
 def tile_of(coded: Coded, elements: int) -> int:
     """The positions in a tile of about so many 16-bit elements. It divides a block."""
-    return min(max(elements // max(coded.SIZE_D.value, coded.SIZE_E.value) // (1 if coded.PTX.value else 2), 16), BLOCK)
+    return min(max(elements // coded.widest // (1 if coded.PTX.value else 2), 16), BLOCK)
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
-from sfi_compile.kernels.attention.softmax import Query, empty_softmax, load_query, query_of
+from sfi_compile.kernels.attention.softmax import Query, empty_softmax, lines_for, load_query, query_of
 from sfi_compile.kernels.attention.split_kv import (
     Partials,
     allocate_partials,
@@ -82,7 +82,7 @@ def _attend_coded(
 
 
 def attend_coded(attention: Attention, batch: Batch) -> Tensor:
-    view, query, block_g = attention.view, attention.query, triton.next_power_of_2(attention.group)
+    view, query, block_g = attention.view, attention.query, lines_for(attention)
     coded, head_count, width = coded_of(view), len(query) * view.keys.shape[1], query.shape[2]
     if attention.new is not None and batch.queries is not None:  # or else the merge stores them
         encode(view, attention.new, batch, width)

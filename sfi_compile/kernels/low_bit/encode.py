@@ -158,5 +158,5 @@ def encode(view: KVView, new: KVView, batch: Batch, width: int, offsets: Tensor 
     coded = coded_of(view)
     _encode[(len(batch.lengths) * view.keys.shape[1], triton.cdiv(width - 1, BLOCK) + 1)](
         coded, edges_of(view), padded_cache(new), batch, offsets,
-        TILE=_TILE_ELEMENTS // max(coded.SIZE_D.value, coded.SIZE_E.value), num_warps=4,
+        TILE=_TILE_ELEMENTS // coded.widest, num_warps=4,
     )  # fmt: skip

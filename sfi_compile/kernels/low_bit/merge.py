@@ -105,7 +105,7 @@ def merge_with_edges(attention: Attention, batch: Batch, partials: Partials) -> 
     _merge_with_edges[grid](
         query_of(attention), edges_of(attention.view), padded_cache(attention.new), coded, batch, partials, output,
         sinks=sinks, sink_strides=(0, 0) if sinks is None else sinks.stride(),
-        TILE=min(_TILE_PER_WARP * warps // max(coded.SIZE_D.value, coded.SIZE_E.value), 32), num_warps=warps,
+        TILE=min(_TILE_PER_WARP * warps // coded.widest, 32), num_warps=warps,
         **overlap_arguments(output.device),
     )  # fmt: skip
     return output

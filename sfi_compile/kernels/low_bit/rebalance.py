@@ -15,7 +15,7 @@ def rebalance(view: KVView, blocks: Tensor, balance: Tensor) -> None:
     assert view.codes is not None and view.sketch is not None
     old, bits = view.sketch.balance[0], view.codes.key_bits
     for head in (old != balance).any(1).nonzero()[:, 0].tolist():
-        for own in blocks.split(max(_POSITIONS // view.page, 1)) if len(blocks) else ():
+        for own in blocks.split(max(_POSITIONS // view.page, 1)):
             lines, scales = view.codes.lines[own, head], view.codes.scales[own, head].view(torch.bfloat16)
             middle, _, _, last = line_parts(view, lines)
             levels = turned_back(middle, view.sketch.codes[own, head], last, view.keys.shape[3])

@@ -61,7 +61,7 @@ def _restore_edges(coded: Coded, edges: Cache, batch: Batch, FIRST: tl.constexpr
 
 def widen(view: KVView, new: KVView, wide: KVView, batch: Batch, longest: int, offsets: Tensor | None = None) -> None:
     coded = coded_of(view)
-    tile = _TILE_ELEMENTS // max(coded.SIZE_D.value, coded.SIZE_E.value)
+    tile = _TILE_ELEMENTS // coded.widest
     _widen[(triton.cdiv(longest, tile), len(batch.lengths) * view.keys.shape[1])](
         coded, edges_of(view), padded_cache(new), padded_cache(wide), batch, offsets, TILE=tile, num_warps=4
     )

@@ -258,8 +258,7 @@ def _launch_of(attention: Attention, step: SampledStep, coded: Coded, items: int
     view = attention.view
     if view.codes is not None:
         # Wider heads, larger groups and float32 need more registers than one warp has.
-        is_usual = coded.PTX.value and lines_for(attention) * max(coded.SIZE_D.value, coded.SIZE_E.value) <= 1024
-        is_usual &= max(coded.SIZE_D.value, coded.SIZE_E.value) <= 128
+        is_usual = coded.PTX.value and lines_for(attention) * coded.widest <= 1024 and coded.widest <= 128
         items = step.head_count * (items if step.queue is None else _QUEUED_ITEMS)
         warps, elements, stages, registers = next(own for most, own in _CODED.items() if items <= most)
         warps, elements, stages, registers = (warps, elements, stages, registers) if is_usual else (4, 4096, 2, 168)
