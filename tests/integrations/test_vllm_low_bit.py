@@ -49,6 +49,8 @@ def test_it_gives_what_generate_does_on_one_and_vllm_counts_its_bytes(planted, l
     assert (answer.logprobs - expected.logprobs).abs().median() < 0.1 * (
         answer.logprobs - plain.logprobs
     ).abs().median()
+    whole = generated(planted, prompt, 8, WHOLE, cache_dtype=cache_dtype)[0]
+    assert (answer.logprobs - whole.logprobs).abs().median() > 1e-3  # the shares alone count what was scheduled
     assert report.bytes_read_share == own.bytes_read_share and report.kv_read_share < 0.6
     assert any(f"SFI keeps 2 layers' cache as {cache_dtype}" in line for line in logged)
 
