@@ -22,7 +22,7 @@ from sfi_compile.decode.prefill.prefix_sharing import Sharing
 from sfi_compile.decode.prompts import prompts_of
 from sfi_compile.decode.request import Request
 from sfi_compile.decode.settings import Settings
-from sfi_compile.integrations.vllm import PRIVATE_ENVIRONMENT, choosing_flags, serve_command
+from sfi_compile.integrations.vllm import PRIVATE_ENVIRONMENT, choosing_flags, exact_flags, serve_command
 from sfi_compile.integrations.vllm import check_version as check_vllm
 from sfi_compile.kernels import kernels_for
 from sfi_compile.kernels.attention import Attention
@@ -40,7 +40,7 @@ from sfi_compile.runtime.room import check_memory
 
 __all__ = [
     "Hooks", "Settings", "empty_sketch", "Batch", "Attention", "KVView", "kernels_for", "check_memory", "is_boundary",
-    "check_vllm", "choosing_flags", "serve_command", "PRIVATE_ENVIRONMENT", "CHUNK",
+    "check_vllm", "choosing_flags", "exact_flags", "serve_command", "PRIVATE_ENVIRONMENT", "CHUNK",
 ]  # fmt: skip
 # From a token for each row, to the next ones' logits [B, V]. None ends a row, whose logits are then meaningless.
 TakeStep = Callable[[Sequence[int | None]], Tensor]

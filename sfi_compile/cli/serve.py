@@ -9,7 +9,7 @@ from typing import Any
 
 from sfi_compile.checks import first_line
 from sfi_compile.cli import flags
-from sfi_compile.instruments import PRIVATE_ENVIRONMENT, check_vllm, choosing_flags, serve_command
+from sfi_compile.instruments import PRIVATE_ENVIRONMENT, check_vllm, choosing_flags, exact_flags, serve_command
 
 
 def add_command(commands: Any) -> None:
@@ -25,6 +25,7 @@ def add_command(commands: Any) -> None:
     parser.add_argument("--additional-config", "--additional_config", type=_json_object, help=argparse.SUPPRESS)
     parser.add_argument("--attention-backend", "--attention_backend", help=argparse.SUPPRESS)
     parser.add_argument("--host", help="the address to listen on; default: 127.0.0.1")
+    parser.add_argument("--exact", action="store_true", help="give the dense model's answers, by drafting with SFI")
     flags.add_option_flags(parser)
 
 
@@ -44,6 +45,13 @@ def _serve(arguments: argparse.Namespace) -> None:
     if arguments.attention_backend not in (None, "SFI"):
         raise ValueError("sfi serve chooses the attention backend. For another, run vllm serve.")
     own = choosing_flags(flags.options_of(arguments), arguments.additional_config)
+    if arguments.exact:
+        if any(
+            flag.replace("_", "-").startswith(("--speculative-config", "--spec-", "-sc"))
+            for flag in arguments.passed_on
+        ):
+            raise ValueError("--exact chooses the speculative method. Leave out one or the other.")
+        own += exact_flags()
     if (host := arguments.host) is None and not _file_names_host(arguments.passed_on):
         host = "127.0.0.1"
     shows_progress = sys.stderr.isatty() or "--use-tqdm-on-load" in arguments.passed_on

@@ -47,6 +47,8 @@ OWN_CASES = [
     (torch.bfloat16, 4, 128, 1, DENSE, torch.float8_e5m2),
     (torch.bfloat16, 4, 128, 16, DENSE),
     (torch.float32, 1, 256, 2, DENSE),
+    (torch.bfloat16, 4, 128, 5, SMALL, torch.bfloat16, 128),
+    (torch.bfloat16, 8, 64, 16, SMALL),
 ]
 
 
@@ -100,9 +102,8 @@ def run_own_step(dtype, group, head_size, width, options, stored=None, page=16):
         view = KVView(
             pages, pages, torch.zeros(2, 256, dtype=torch.int32), None if stored == dtype else torch.ones(2, 2)
         )
-    shape = Shape(
-        2, 2, 2, group, head_size, head_size, 4096, 8192, dtype, ones.device, stored, None, stored is not None
-    )
+    form = dtype, ones.device, stored, None, stored is not None, width
+    shape = Shape(2, 2, 2, group, head_size, head_size, 4096, 8192, *form)
     state = new_state(Config(**options), shape, torch.zeros(6, dtype=torch.int64), None, load_kernels("triton"))
     if needs_sketch(state.config, 4096):
         view = replace(view, sketch=empty_sketch(view.keys, view.keys.shape[2]))
@@ -127,7 +128,7 @@ def run_prefill(dtype, group, head_size, stored=None, is_varied=False):
 
 
 def run_low_bit(dtype, group, head_size, key_bits, is_served):
-    """A prefill, then a sampled step, a dense one and a verification."""
+    """A prefill, then a sampled step, a dense one, and a verification of each kind."""
     kernels, ones = load_kernels("triton"), torch.ones(2, dtype=torch.int32)
     layout = (64, 2, 128) if is_served else (2, 2, 4096)
     parts = [torch.zeros(*layout, size, dtype=each) for size, each in code_parts(head_size, head_size, key_bits, dtype)]
@@ -138,8 +139,8 @@ def run_low_bit(dtype, group, head_size, key_bits, is_served):
     kernels.encode(view, new, batch, 20)
     kernels.widen(view, new, new, batch, 20)
     kernels.restore_edges(view, batch, has_sink=not is_served)
-    shape = Shape(2, 2, 2, group, head_size, head_size, 4096, 8192, dtype, ones.device, None, key_bits, is_served)
-    for options, width in ((SMALL, 1), (DENSE, 1), (DENSE, 5))[: 2 + is_served]:
+    shape = Shape(2, 2, 2, group, head_size, head_size, 4096, 8192, dtype, ones.device, None, key_bits, is_served, 5)
+    for options, width in ((SMALL, 1), (DENSE, 1), (DENSE, 5), (SMALL, 5))[: 2 + 2 * is_served]:
         state = new_state(Config(**options), shape, torch.zeros(6, dtype=torch.int64), None, kernels)
         state.open(Batch(ones, ones, queries=ones if width > 1 else None))
         query = torch.zeros(2, 2 * group, width, head_size, dtype=dtype)

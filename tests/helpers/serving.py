@@ -17,6 +17,7 @@ import sfi_compile
 
 # Rows of up to 4 + 128 + 3 · 8 positions are read whole.
 SAMPLED, WHOLE = {"selected": 8, "recent": 128}, 156
+DENSE = {"extra_args": {"sfi": "dense"}}  # of a request
 PAPER = {"preset": "paper", "sink": 2, "recent": 6, "selected": 12, "max_interval": 8, "min_interval": 2}
 ENGINE = {
     "dtype": "float32",
@@ -47,6 +48,7 @@ class Answer(NamedTuple):
     tokens: list[int]
     logprobs: torch.Tensor  # [tokens, vocabulary]
     cached: int = 0
+    offer: dict | None = None  # of its pages, to a decode server
 
 
 class Engine:
@@ -55,14 +57,18 @@ class Engine:
     def __init__(self, llm):
         self.core, self.answers, self._count = llm.llm_engine, {}, 0
 
-    def add(self, prompt, tokens, salt=None, **sampling):
+    @property
+    def worker(self):
+        return self.core.engine_core.engine_core.model_executor.driver_worker
+
+    def add(self, prompt, tokens, salt=None, lora=None, **sampling):
         """Only requests with the same `salt` share a prefix."""
         from vllm import SamplingParams
 
         self._count += 1
         name, sampling = str(self._count), {"temperature": 0, "logprobs": VOCABULARY, "detokenize": False} | sampling
         request = {"prompt_token_ids": prompt, "cache_salt": salt or name}
-        self.core.add_request(name, request, SamplingParams(max_tokens=tokens, **sampling))
+        self.core.add_request(name, request, SamplingParams(max_tokens=tokens, **sampling), lora_request=lora)
         return name
 
     def step(self):
@@ -70,7 +76,7 @@ class Engine:
             steps = output.outputs[0].logprobs
             logprobs = torch.tensor([[step[token].logprob for token in range(VOCABULARY)] for step in steps])
             self.answers[output.request_id] = Answer(
-                list(output.outputs[0].token_ids), logprobs, output.num_cached_tokens
+                list(output.outputs[0].token_ids), logprobs, output.num_cached_tokens, output.kv_transfer_params
             )
 
     def step_until(self, name, tokens):
@@ -125,6 +131,16 @@ def generated(folder, prompt, tokens, options, cache_dtype="model"):
 @functools.cache
 def _loaded(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder).to(DEVICE)
+
+
+def forced(folder, prompt, answer):
+    """What transformers' own attention gives for the same tokens."""
+    logits = _loaded(folder)(torch.tensor([prompt + answer.tokens[:-1]], device=DEVICE)).logits
+    return Answer(answer.tokens, logits[0, len(prompt) - 1 :].log_softmax(-1).detach().cpu())
+
+
+def gap(one, other):
+    return (one.logprobs - other.logprobs).abs().max()
 
 
 def assert_same(actual, expected, tolerance=5e-4):

@@ -1,6 +1,5 @@
 """`vllm.LLM` with SFI gives what `sfi_compile.generate` gives, whatever vLLM's scheduler does."""
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -167,34 +166,6 @@ def test_other_layers_stay_vllms_and_the_log_says_why(tmp_path, logged, family, 
     assert all(reason in line for reason, line in zip(reasons, logged[1:], strict=False)) and logged[len(reasons)]
 
 
-def test_drafts_are_verified_densely_and_the_log_says_so(folder, logged):
-    drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1, "prompt_lookup_max": 1}
-    with engine(folder, PAPER, speculative_config=drafts) as served:
-        answer = served.answer(prompt := prompt_of(60), 8)
-    assert_same(answer, generated(folder, prompt, 8, {"max_interval": 1})[0])
-    assert "verify drafts are dense" in logged[1]
-
-
-def test_rows_that_decode_are_found_between_drafts_and_prefills_and_made_up_rows_touch_no_slot():
-    prepare_environment()
-    from sfi_compile.integrations.vllm.private.runner import Scheduled
-    from sfi_compile.integrations.vllm.rows import Rows
-
-    def take(slots, counts, is_prefilling):
-        lengths, starts = np.array(slots) + 50, np.cumsum([0, *counts])
-        tensors = torch.tensor(lengths, device=DEVICE), torch.arange(100, 120, device=DEVICE)
-        by_row = np.array(slots), np.array(counts), starts, np.array(is_prefilling), None, lengths, lengths, []
-        return rows.take(Scheduled(*by_row, *tensors, []), 4)
-
-    rows = Rows(4, DEVICE, wants_tokens=True, has_codes=False)
-    assert take([0, 1], [2, 2], [True, True]) is None
-    assert take([1], [1], [False]).batch.is_new.tolist() == [1, 0, 0, 0]
-    assert not rows.take_made_up(4).batch.lengths.any()
-    taken = take([2, 1, 0, 3], [3, 1, 1, 5], [False, False, False, True])
-    assert (taken.rows, taken.tokens, taken.is_all, taken.longest) == (slice(1, 3), slice(3, 5), False, 51)
-    assert [each.tolist() for each in taken.batch[:4]] == [[1, 0], [51, 50], [103, 104], [0, 1]]
-
-
 def test_requests_past_the_scratch_read_everything_with_one_warning(folder, logged, monkeypatch):
     prepare_environment()
     monkeypatch.setattr("sfi_compile.integrations.vllm.layers.total_memory", lambda device: 0)
@@ -218,7 +189,11 @@ def test_a_limit_that_is_read_whole_is_named_and_costs_no_cache(folder, logged):
     [
         ({"selectd": 3}, {}, "selectd.*selected"),
         ({}, {"kv_cache_dtype": "int8_per_token_head"}, "kv_cache_dtype not supported"),
-        ({}, {"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}}, "KV connector"),
+        (
+            {},
+            {"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}},
+            "KV connector ExampleConnector",
+        ),
         ({}, {"kv_sharing_fast_prefill": True}, "kv-sharing-fast-prefill"),
     ],
     ids=["option", "cache", "connector", "feature"],

@@ -1,10 +1,7 @@
 """Models that vLLM runs in ways of their own: with new weights, edited metadata, or layers out of order."""
 
 import json
-import sys
 from pathlib import Path
-from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
@@ -51,37 +48,37 @@ def test_new_weights_bring_new_fp8_scales(tmp_path, monkeypatch):
     assert report.kv_read_share < 0.96
 
 
-def test_dense_attention_sees_what_gemma_4_clears_from_the_metadata(folder, monkeypatch):
-    """Its own method runs here, on an image that spans the whole prompt."""
+def test_dense_attention_sees_a_rows_image_and_what_the_model_clears_from_the_metadata(folder, monkeypatch):
+    """Gemma 4 does that in vLLM 0.35. Here an image spans the whole of each prompt of 30 tokens."""
     prepare_environment()
-    for part in ("image", "video"):  # they need torchvision
-        monkeypatch.setitem(sys.modules, f"transformers.models.gemma4.{part}_processing_gemma4", mock.MagicMock())
-    from vllm.model_executor.models.gemma4_mm import Gemma4ForConditionalGeneration as Gemma
+    from vllm.forward_context import get_forward_context
     from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
-    from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionMetadataBuilder
+    from vllm.v1.worker.gpu import attn_utils
 
-    build, forward, full = TritonAttentionMetadataBuilder.build, Qwen3ForCausalLM.forward, SimpleNamespace()
+    forward, is_cleared = Qwen3ForCausalLM.forward, [True]
 
-    def with_image(builder, prefix, common, *others):
-        common.mm_req_doc_ranges = {row: [(1, 29)] for row in range(common.num_reqs)}
-        return build(builder, prefix, common, *others)
+    def with_images(make=attn_utils.CommonAttentionMetadata, **fields):
+        images = {row: [(1, 29)] * (length == 30) for row, length in enumerate(fields["seq_lens"].tolist())}
+        return make(**fields | {"mm_req_doc_ranges": images})
 
     def clearing(*args, **keywords):
-        Gemma._clear_mm_prefix_for_full_attn_layers(full)
+        for metadata in (get_forward_context().attn_metadata or {}).values() if is_cleared else ():
+            metadata.mm_prefix_range = metadata.mm_prefix_range_tensor = None
         return forward(*args, **keywords)
 
-    monkeypatch.setattr("sfi_compile.integrations.vllm.private.dense_backend", lambda: TritonAttentionBackend)
-    monkeypatch.setattr(TritonAttentionMetadataBuilder, "build", with_image)
+    monkeypatch.setattr(attn_utils, "CommonAttentionMetadata", with_images)
     monkeypatch.setattr(Qwen3ForCausalLM, "forward", clearing)
-    full._full_attn_layer_idxs, causal = {0, 1}, generated(folder, prompt_of(30), 2, SAMPLED)[0]
+    causal, pairs = generated(folder, prompt_of(30), 1, SAMPLED)[0], []
     with engine(folder, SAMPLED, enforce_eager=True) as served:
-        alone = served.answer(prompt_of(30), 2)
         served.step_until(served.add(prompt_of(170), 9), 2)
-        beside = served.answer(prompt_of(30), 2)
-        full._full_attn_layer_idxs = set()
-        assert (served.answer(prompt_of(30), 1).logprobs - causal.logprobs[0]).abs().max() > 0.05
-    assert_same(alone, causal)
-    assert_same(beside, causal)
+        for _ in range(2):
+            pairs.append(served.finish(served.add(prompt_of(30), 1), served.add(prompt_of(7), 1))[0])
+            is_cleared.clear()
+            alone = served.answer(prompt_of(30), 1)
+            served.step_until(served.add(prompt_of(170), 9), 2)
+    assert_same(pairs[0], causal)
+    assert_same(pairs[1], alone)
+    assert (alone.logprobs - causal.logprobs).abs().max() > 0.05
 
 
 def test_layers_may_run_in_another_order_than_they_were_built(tmp_path, monkeypatch):

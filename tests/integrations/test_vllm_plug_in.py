@@ -20,7 +20,7 @@ load_general_plugins()
 member = AttentionBackendEnum["SFI"]
 assert "sfi_compile" not in sys.modules and pickle.loads(pickle.dumps(member)) is member
 import importlib.metadata
-importlib.metadata.version = lambda name, real=importlib.metadata.version: "0.36.1" if name == "vllm" else real(name)
+importlib.metadata.version = lambda name, real=importlib.metadata.version: "0.37.1" if name == "vllm" else real(name)
 member.get_class()
 """
 
@@ -46,7 +46,9 @@ def installed(monkeypatch):
 def test_vllm_finds_the_name_without_importing_the_package_and_another_version_is_refused():
     environment = os.environ | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
     result = subprocess.run([sys.executable, "-c", UNCHOSEN], env=environment, capture_output=True, text=True)
-    assert "ValueError: Serving needs vLLM 0.35, but 0.36.1 is installed" in result.stderr, result.stderr[-2000:]
+    assert "ValueError: Serving needs vLLM 0.35 or 0.36, but 0.37.1 is installed" in result.stderr, result.stderr[
+        -2000:
+    ]
 
 
 @pytest.mark.parametrize("command", [["serve", "m"], ["bench", "--only", "serving"]], ids=["serve", "bench"])
@@ -102,6 +104,7 @@ def test_serve_keeps_progress_bars_out_of_a_log_unless_asked(installed, monkeypa
         (["m", "--compiler", "eager"], "compiles the model itself"),
         (["m", "--preset", "paper", "--selector", "os:getcwd"], "must be 'paper'"),
         (["m", "--attention-backend", "FLASH_ATTN"], "run vllm serve"),
+        (["m", "--exact", "--speculative-config.method=ngram"], "one or the other"),
         (["m", "--additional-config", '{"sfi": "fast"}'], "must be a dict"),
     ],
 )
@@ -123,12 +126,15 @@ def test_the_paper_preset_is_packed_only_if_asked():
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32, torch.float8_e4m3fn], ids=str)
 @pytest.mark.parametrize("head_size", [32, 80, 128, 256, 512])
-def test_each_byte_of_a_page_has_at_most_one_use_and_no_other_page_is_touched(head_size, stored):
+@pytest.mark.parametrize("has_heads_first", [False, True])
+def test_each_byte_of_a_page_has_at_most_one_use_and_no_other_page_is_touched(head_size, stored, has_heads_first):
     read = torch.bfloat16 if stored.itemsize == 1 else stored
     width = 2 * head_size * stored.itemsize + pages.sketch_bytes(head_size, read)
     memory = torch.zeros(3, 2, 3, 16, width, dtype=torch.uint8)  # blocks hold two layers' pages
-    allocated = memory[:, 1].view(torch.uint8 if stored.itemsize == 1 else stored)
+    allocated = memory[:, 1] if has_heads_first else memory[:, 1].view(3, 16, 3, width).transpose(1, 2)
+    allocated = allocated.view(torch.uint8 if stored.itemsize == 1 else stored)
     view = pages.view_of(pages.without_sketch(allocated, head_size), read, stored, torch.ones(3, head_size))
+    assert (view.keys.stride(1) > view.keys.stride(2)) == has_heads_first
     assert_apart_in_their_page(memory, [view.keys, view.values, *view.sketch.tensors])
 
 

@@ -48,7 +48,7 @@ def test_every_kernel_compiles(capability):
     assert all(shared <= (HOPPER_SHARED_MEMORY if name in larger else smallest) for name, shared, _ in compiled)
 
 
-@pytest.mark.parametrize("case", [0, 6], ids=["own loop", "backend"])
+@pytest.mark.parametrize("case", [0, 8], ids=["own loop", "backend"])
 def test_top_k_fits_beside_attention_of_small_groups_on_hopper(case):
     from sfi_compile.kernels.attention.decode import PROGRAMS_PER_SM
 

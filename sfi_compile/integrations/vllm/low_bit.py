@@ -14,7 +14,7 @@ from sfi_compile import kernels
 from sfi_compile.config import Config
 from sfi_compile.integrations.vllm import private
 from sfi_compile.integrations.vllm.prefill import SampledRow
-from sfi_compile.integrations.vllm.private import Engine, Layer, runner
+from sfi_compile.integrations.vllm.private import Engine, Layer
 from sfi_compile.integrations.vllm.private.runner import Scheduled
 from sfi_compile.kernels import low_bit
 from sfi_compile.kernels.common.step import BLOCK, Batch
@@ -29,7 +29,7 @@ def key_bits_of(engine: Engine, config: Config, layers: Sequence[Layer]) -> dict
     chosen, has_whole_blocks = {}, (engine.named_block_size or 0) % BLOCK == 0
     for layer in layers:
         named, size = layer.impl.named_cache_dtype, layer.impl.head_size
-        is_left_to_us = named == engine.cache_dtype == "auto" and has_whole_blocks
+        is_left_to_us = named == engine.cache_dtype == "auto" and has_whole_blocks and not engine.is_exact
         dtype = config.cache_dtype_on(layer.device.type) if is_left_to_us else named
         is_own = layer.name not in shared and not layer.writes_own_cache
         is_plain = is_own and not (layer.oddity or layer.slides or engine.has_bidirectional_parts)
@@ -38,9 +38,13 @@ def key_bits_of(engine: Engine, config: Config, layers: Sequence[Layer]) -> dict
         )
         if dtype in low_bit.KEY_BITS and is_plain and is_fit:
             chosen[layer.name] = low_bit.KEY_BITS[dtype]
-    if engine.cache_dtype in low_bit.KEY_BITS and (config.why_no_codes or not chosen):
-        reason = config.why_no_codes or "no layer has plain causal attention to a cache of its own"
+    reason = "exact mode needs the model's own K and V" if engine.is_exact else config.why_no_codes
+    if engine.cache_dtype in low_bit.KEY_BITS and (reason or not chosen):
+        reason = reason or "no layer has plain causal attention to a cache of its own"
         raise ValueError(f"Cannot use --kv-cache-dtype {engine.cache_dtype}: {reason}.")
+    if chosen and engine.connectors and engine.has_dummy_weights:
+        problem = "With a KV connector, a low-bit cache keeps the balance of its first weights"
+        raise ValueError(f"{problem}. Leave out --load-format dummy, or name the model's dtype in --kv-cache-dtype.")
     return chosen
 
 
@@ -54,6 +58,7 @@ class Group(NamedTuple):
     pages: Tensor  # in the scratch
     longest: int
     width: int  # the most tokens of a row
+    is_turn: bool  # its only row is stored, but not widened
     lost: Batch | None  # the rows that begin with a prefix hit, and so have no edges
     sampled: SampledRow | None  # its only row, if that is sampled
 
@@ -67,36 +72,36 @@ class CodedLayers:
         self._scratch: dict[tuple[Any, ...], Tensor] = {}
         self.edges: dict[str, Tensor] = {}
         places = low_bit.SINK + low_bit.NEWEST + engine.most_drafts  # a rejected draft must not push any out
+        if readers := [each.name for each in engine.layers if each.shares_cache_of in {own.name for own in layers}]:
+            raise ValueError(f"{readers[0]} cannot read a low-bit cache. Name the model's dtype in --kv-cache-dtype.")
         for layer in layers:
             heads, size, dtype = form = _form_of(layer)
             self.edges[layer.name] = torch.zeros(2, engine.slots, heads, places, size, dtype=dtype, device=self._device)
             if form not in self._scratch:
                 self._scratch[form] = self.edges[layer.name].new_zeros(self._blocks, BLOCK, heads, 2 * size)
-        self._newest: tuple[Scheduled | None, list[Group]] = None, []
+        self._is_cold = True
 
-    def groups(self, decoding: slice, sampled: Sequence[SampledRow]) -> list[Group]:
-        """All other rows of the step that is being prepared."""
-        if (step := runner.scheduled()) is None:
-            return []
-        if step is not self._newest[0]:  # each of vLLM's groups of layers asks
-            by_row = {each.row: each for each in sampled}
-            runs = self._runs(step, range(len(step.slots))[decoding], by_row)
-            self._newest = step, [self._group(step, rows, by_row.get(rows.start)) for rows in runs]
-        return self._newest[1]
+    def groups(self, step: Scheduled, is_left: np.ndarray, turns: np.ndarray, sampled: list[SampledRow]) -> list[Group]:
+        """The rows that are left by decoding. Each of the `turns` and of the `sampled` has a group of its own."""
+        by_row = {each.row: each for each in sampled}
+        runs = self._runs(step, is_left, {*by_row, *turns.tolist()})
+        groups = [self._group(step, rows, rows.start in turns, by_row.get(rows.start)) for rows in runs]
+        self._is_cold &= not groups
+        return groups
 
-    def _runs(self, step: Scheduled, decoding: range, sampled: dict[int, SampledRow]) -> Iterator[slice]:
+    def _runs(self, step: Scheduled, is_left: np.ndarray, lone: set[int]) -> Iterator[slice]:
         first, used = 0, 0
-        for row, length in enumerate(step.most_lengths[: len(step.slots)].tolist()):
+        for row, length in enumerate(step.most_lengths.tolist()):
             blocks = -(-length // BLOCK)
-            if used and (row in decoding or row in sampled or first in sampled or used + blocks > self._blocks):
+            if used and (not is_left[row] or row in lone or first in lone or used + blocks > self._blocks):
                 yield slice(first, row)
                 used = 0
-            if row not in decoding:
+            if is_left[row]:
                 first, used = first if used else row, used + blocks
         if used:
             yield slice(first, len(step.slots))
 
-    def _group(self, step: Scheduled, rows: slice, sampled: SampledRow | None) -> Group:
+    def _group(self, step: Scheduled, rows: slice, is_turn: bool, sampled: SampledRow | None) -> Group:
         counts, lengths, starts = step.counts[rows], step.most_lengths[rows], step.starts[rows.start : rows.stop + 1]
         has_hit, blocks = step.has_joined[rows] & (lengths > counts), -(-lengths // BLOCK)
         pages = np.minimum(
@@ -108,14 +113,14 @@ class CodedLayers:
         )
         batch = Batch(slots, step.lengths[rows].clone(), is_new=is_new, queries=queries)
         # The first step compiles that kernel too, or all requests would wait for the first hit.
-        lost = batch._replace(lengths=batch.lengths * is_new) if has_hit.any() or self._newest[0] is None else None
+        lost = batch._replace(lengths=batch.lengths * is_new) if has_hit.any() or self._is_cold else None
         tokens = slice(int(starts[0]), int(starts[-1]))
-        return Group(rows, tokens, batch, offsets, table, int(lengths.max()), int(counts.max()), lost, sampled)
+        return Group(rows, tokens, batch, offsets, table, int(lengths.max()), int(counts.max()), is_turn, lost, sampled)
 
     def widened(
         self, layer: Layer, groups: Sequence[Group], keys: Tensor, values: Tensor, view: Callable[[slice], KVView]
     ) -> Iterator[tuple[Group, Tensor]]:
-        """Stores the groups' K and V, and yields each group with the scratch that holds it, in vLLM's layout."""
+        """Stores the groups' K and V, and yields each but the turns with the scratch that holds it."""
         scratch, work = self._scratch[_form_of(layer)].transpose(1, 2), []
         # All are stored first, since a row can hit pages that another fills in the same step.
         for group in groups:
@@ -125,6 +130,8 @@ class CodedLayers:
         for group, own, new in work:
             if group.lost is not None:
                 self._kernels.restore_edges(own, group.lost, has_sink=False)
+            if group.is_turn:
+                continue
             wide_keys, wide_values = scratch.chunk(2, 3)
             self._kernels.widen(
                 own, new, KVView(wide_keys, wide_values, group.pages), group.batch, group.longest, group.offsets

@@ -19,7 +19,7 @@ _SHOWN = {
 }
 
 
-def announce(config: Config, layers: int, skipped: Skipped, drafts: bool) -> None:
+def announce(config: Config, layers: int, skipped: Skipped) -> None:
     options = ", ".join(f"{name}={getattr(config, name)}" for name in ("method", "preset", *_SHOWN[config.method]))
     if layers:
         whole = (
@@ -29,10 +29,18 @@ def announce(config: Config, layers: int, skipped: Skipped, drafts: bool) -> Non
         )
         text = "SFI is on in %d of %d attention layers, with %s. It reads %s whole."
         log.info(text, layers, layers + len(skipped), options, whole)
-    if layers and drafts:
-        log.warning("SFI will seldom run with speculative decoding, since steps that verify drafts are dense.")
     for dense, reason in by_reason(skipped):
         log.info("SFI leaves %s dense: %s.", dense, reason)
+
+
+def announce_drafts(is_exact: bool, width: int, widest: int) -> None:
+    if is_exact:
+        log.info("SFI is in exact mode: it drafts up to %d tokens a request, and dense attention verifies.", width - 1)
+    elif width <= widest:
+        log.info("SFI verifies drafts of up to %d tokens with sampled attention.", width - 1)
+    else:
+        text = "SFI will seldom run: drafts of over %d tokens are verified densely with this model and preset."
+        log.warning(text, widest - 1)
 
 
 def announce_codes(key_bits: int, layers: int, slots: int, edges: Iterable[Tensor]) -> None:
@@ -51,6 +59,10 @@ class Monitor:
         arguments = self._copies, interval, stop, tell
         threading.Thread(target=_watch, args=arguments, name="sfi-monitor", daemon=True).start()
         weakref.finalize(self, stop.set)
+
+    @property
+    def latest(self) -> Tensor:
+        return torch.stack(self._copies)
 
     def refresh(self) -> None:
         for copy, counters in zip(self._copies, self._counters, strict=True):

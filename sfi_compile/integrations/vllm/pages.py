@@ -21,8 +21,9 @@ def sketch_bytes(head_size: int, dtype: torch.dtype) -> int:
 
 def without_sketch(pages: Tensor, head_size: int) -> Tensor:
     """The pages [blocks, H, P, 2 · D], as dense attention takes them, from the wider tensor that vLLM allocated."""
-    heads, width = pages.shape[1], 2 * head_size
-    return pages.as_strided((*pages.shape[:3], width), (pages.stride(0), width, heads * width, 1))
+    (blocks, heads, page, _), width = pages.shape, 2 * head_size
+    strides = (page * width, width) if pages.stride(1) > pages.stride(2) else (width, heads * width)
+    return pages.as_strided((blocks, heads, page, width), (pages.stride(0), *strides, 1))
 
 
 def view_of(cache: Tensor, read: torch.dtype, stored: torch.dtype, balance: Tensor | None) -> KVView:

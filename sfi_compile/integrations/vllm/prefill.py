@@ -13,13 +13,19 @@ from torch import Tensor
 from sfi_compile.config import Config
 from sfi_compile.integrations.vllm import log, private
 from sfi_compile.integrations.vllm.monitor import Monitor, tell_of_prefill
-from sfi_compile.integrations.vllm.private import Engine, Layer, runner
+from sfi_compile.integrations.vllm.private import Engine, Layer
 from sfi_compile.integrations.vllm.private.runner import Scheduled
+from sfi_compile.integrations.vllm.requests import PREFILL, Reason
 from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.common.view import KVView
 from sfi_compile.kernels.prefill import constants
 from sfi_compile.runtime import prefill
 from sfi_compile.runtime.prefill import Sampler, Span, tally
+
+_TEXTS = {
+    Reason.PROMPT_LOGPROBS: prefill.WANTS_EVERY_POSITION,
+    Reason.REQUESTED: "the request asks for dense attention",
+}
 
 
 class SampledRow(NamedTuple):
@@ -42,17 +48,16 @@ class Prefills:
     def __init__(self, engine: Engine, config: Config, layers: list[Layer]) -> None:
         self._sampler, self._heads = Sampler.of(config), {each.name: each.impl.num_kv_heads for each in layers}
         self._numbers = {each.name: int([*re.findall(r"\d+", each.name), 0][0]) for each in layers}
-        self._reason = why_dense(engine, config, layers[0])
+        self.reason = why_dense(engine, config, layers[0])
         self._scratch_bytes = prefill.scratch_bytes(max(self._heads.values()), engine.longest)
-        self._newest: tuple[Scheduled | None, list[SampledRow]] = None, []
-        self._cold = {each.name for each in layers if each.device.type == "cuda" and not self._reason}
+        self._cold = {each.name for each in layers if each.device.type == "cuda" and not self.reason}
         self._tokens = self._products = 0  # the latter for one head
         self._counts = torch.zeros(3, dtype=torch.int64, device=layers[0].device)
         self._counts[2] = tally.spared_on(layers[0].device)
-        tell, is_logged = partial(tell_of_prefill, sum(self._heads.values())), engine.is_speaker and not self._reason
-        self._monitor = Monitor([self._counts], private.log_interval(), tell) if is_logged else None
-        if engine.is_speaker and self._reason:
-            log.info("SFI leaves prefill dense: %s.", self._reason)
+        tell, is_logged = partial(tell_of_prefill, sum(self._heads.values())), engine.is_speaker and not self.reason
+        self.monitor = Monitor([self._counts], private.log_interval(), tell) if is_logged else None
+        if engine.is_speaker and self.reason:
+            log.info("SFI leaves prefill dense: %s.", self.reason)
         elif engine.is_speaker:
             text = "SFI samples the prefill of prompts from %d tokens on, with prefill_limit=%g."
             log.info(text, prefill.LEAST_PROMPT, config.prefill_limit)
@@ -60,15 +65,19 @@ class Prefills:
     def __contains__(self, layer: Layer) -> bool:
         return layer.name in self._heads
 
-    def take(self) -> list[SampledRow]:
-        """The rows to sample, in the step that is being prepared."""
-        if (step := runner.scheduled()) is None or self._reason:
+    def take(self, step: Scheduled, is_left: np.ndarray) -> list[SampledRow]:
+        """The rows to sample, among the step's that are left."""
+        if self.reason or not len(rows := np.flatnonzero(step.is_prefilling & is_left)):
             return []
-        if step is not self._newest[0]:  # each of vLLM's groups of layers asks
-            self._newest = step, [each for row in np.flatnonzero(step.is_prefilling) if (each := self._take(step, row))]
-            if self._monitor is not None and step.is_prefilling.any():
-                step.afterwards.extend([self._note_counts, self._monitor.refresh])
-        return self._newest[1]
+        if self.monitor is not None:
+            step.afterwards.extend([self._note_counts, self.monitor.refresh])
+        return [each for row in rows if (each := self._take(step, row))]
+
+    @property
+    def reads(self) -> tuple[int, int]:
+        """The products so far, and those of dense attention."""
+        _, products, spared = self.monitor.latest[0].tolist() if self.monitor else (0, 0, 0)
+        return (dense := products * sum(self._heads.values())) - spared, dense
 
     def _note_counts(self) -> None:
         """The host's counts go through the device, so that they arrive together with what the draws have spared."""
@@ -80,15 +89,20 @@ class Prefills:
     def _take(self, step: Scheduled, row: int) -> SampledRow | None:
         stop, count, first = int(step.most_lengths[row]), int(step.counts[row]), int(step.starts[row])
         span = Span(stop - count, stop, int(step.prompt_lengths[row]))
-        reason = prefill.WANTS_EVERY_POSITION if step.scores_prompt[row] else None
-        products = span.products * sum(self._heads.values())
-        tally.count("model", reason or (prefill.TOO_SHORT if span.prompt < prefill.LEAST_PROMPT else None), products)
+        slot, is_short = step.slots[row], span.prompt < prefill.LEAST_PROMPT
+        refusal = step.requests.refusals[PREFILL, slot]
+        tally.count(
+            "model",
+            _TEXTS.get(refusal, prefill.TOO_SHORT if is_short else None),
+            span.products * sum(self._heads.values()),
+        )
         self._tokens, self._products = self._tokens + count, self._products + span.products
-        return SampledRow(int(row), slice(first, first + count), span) if span.sampled and not reason else None
+        step.requests.note(PREFILL, slot, refusal or (Reason.SAMPLED if span.sampled else Reason.SHORT))
+        return SampledRow(int(row), slice(first, first + count), span) if span.sampled and not refusal else None
 
     def reserve(self, device: torch.device) -> None:
         """Shows the scratch to vLLM, in the pass in which it measures the memory left for the cache."""
-        if not self._reason and device.type == "cuda":
+        if not self.reason and device.type == "cuda":
             torch.empty(self._scratch_bytes, dtype=torch.uint8, device=device)
 
     def attend(
@@ -111,8 +125,8 @@ class Prefills:
         spared.copy_(before)
 
     def _attend(self, layer: Layer, row: SampledRow, query: Tensor, view: KVView, output: Tensor) -> None:
-        impl = layer.impl
-        sinks, cap = None if impl.sinks is None else impl.sinks[None], impl.logits_soft_cap or None
+        given = layer.impl.given
+        sinks = None if given.sinks is None else given.sinks[None]
         query, output = (each[row.tokens].transpose(0, 1)[None] for each in (query, output))
-        attention = Attention(query, view, impl.scale, cap=cap, sink_logits=sinks, output=output)
+        attention = Attention(query, view, given.scale, cap=given.cap, sink_logits=sinks, output=output)
         self._sampler.attend(attention, row.row, row.span, self._numbers[layer.name])

@@ -15,14 +15,14 @@ def shape_pages(layer: Layer, layers: Sequence[Layer], key_bits: dict[str, int])
     """Gives the layer its kind of pages. `key_bits` names those among the `layers` that hold codes."""
     dtype, coded = layer.dtypes[0], [each for each in layers if each.name in key_bits]
     if layer in coded:
-        layer.shape_pages(functools.partial(_subclass, _Codes, key_bits=key_bits[layer.name], dtype=dtype))
+        layer.extend_backend(functools.partial(_subclass, _Codes, key_bits=key_bits[layer.name], dtype=dtype))
     elif coded and layer.slides:
         heads, size = coded[0].heads_and_size
         room = heads * pages.low_bit_bytes(size, key_bits[coded[0].name], dtype)
-        layer.shape_pages(functools.partial(_subclass, _BesideCodes, position_bytes=room))
+        layer.extend_backend(functools.partial(_subclass, _BesideCodes, position_bytes=room))
     elif layer.impl.has_sketch:  # dense layers too, which vLLM would pad anyway
-        shown = functools.partial(pages.without_sketch, head_size=layer.impl.head_size)
-        layer.shape_pages(functools.partial(_subclass, _Sketched, dtype=dtype), shown)
+        layer.extend_backend(functools.partial(_subclass, _Sketched, dtype=dtype))
+        layer.show_pages(functools.partial(pages.without_sketch, head_size=layer.impl.head_size))
 
 
 class _Sketched:

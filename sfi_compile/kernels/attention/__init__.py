@@ -29,6 +29,10 @@ class Attention:
     def group(self) -> int:
         return self.query.shape[1] // self.view.keys.shape[1]
 
+    @property
+    def lines(self) -> int:
+        return self.query.shape[2] * self.group
+
 
 class Subset(NamedTuple):
     """What rows read in place of everything, and where those that select leave their logits for the Selector."""

@@ -1,4 +1,4 @@
-"""Attention for one token a row. A row's logits are [H, G, T], at positions [T] or [H, T]."""
+"""Attention for one token a row, and parts that serve several. Logits are [H, lines, T], at positions [T] or [H, T]."""
 
 import torch
 import torch.nn.functional as F
@@ -54,7 +54,7 @@ def by_group(attention: Attention, by_query_head: Tensor) -> Tensor:
 
 
 def queries_of(attention: Attention, row: int) -> Tensor:
-    return by_group(attention, attention.query)[row, :, :, 0]
+    return by_group(attention, attention.query)[row].transpose(1, 2).flatten(1, 2)
 
 
 def logits_of(attention: Attention, row: int, keys: Tensor, positions: Tensor) -> Tensor:
@@ -78,7 +78,8 @@ def with_terms(attention: Attention, row: int, logits: Tensor, positions: Tensor
 def with_sink_logits(attention: Attention, row: int, logits: Tensor) -> Tensor:
     if attention.sink_logits is None:
         return logits
-    return torch.cat([logits, by_group(attention, attention.sink_logits)[row, :, :, None].float()], -1)
+    sinks = by_group(attention, attention.sink_logits)[row].repeat(1, attention.query.shape[2])
+    return torch.cat([logits, sinks[..., None].float()], -1)
 
 
 def softmax(attention: Attention, row: int, logits: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from sfi_compile.kernels.attention import Attention, empty_output
+from sfi_compile.kernels.attention import Attention, output_of
 from sfi_compile.kernels.attention.decode_reference import by_group, capped
 from sfi_compile.kernels.common.addressing_reference import read_whole
 from sfi_compile.kernels.common.step import Batch
@@ -9,7 +9,7 @@ from sfi_compile.kernels.common.step import Batch
 
 def attend_multi_query(attention: Attention, batch: Batch) -> Tensor:
     """Causal attention with no bias. What a token past a row's `queries` gets is finite, and means nothing."""
-    output = empty_output(attention.query, attention.view.values.shape[3]).zero_()
+    output = output_of(attention).zero_()
     assert batch.queries is not None
     for row, (length, count) in enumerate(zip(batch.lengths.tolist(), batch.queries.tolist(), strict=True)):
         if not length:

@@ -28,25 +28,26 @@ class Query(NamedTuple):
     scale: float
     cap: float | None
     G: tl.constexpr
+    LINES: tl.constexpr  # of a head, for the kernels that are compiled for each width
     BIAS_PER_HEAD: tl.constexpr
 
 
-def query_of(attention: Attention) -> Query:
+def query_of(attention: Attention, lines: int | None = None) -> Query:
     query, bias, cap = attention.query, attention.bias, attention.cap
     terms = (bias, *((0, 0, 0) if bias is None else bias.stride()), float(attention.scale), cap and float(cap))
-    constants = map(tl.constexpr, (attention.group, bias is not None and bias.shape[1] > 1))
+    constants = map(tl.constexpr, (attention.group, lines, bias is not None and bias.shape[1] > 1))
     return Query._make((query, *query.stride(), *terms, *constants))
 
 
 def lines_for(attention: Attention) -> int:
-    """The lines of a tile of one token's queries. Over codes they are not padded, since each must be rotated."""
-    return tile_side(attention.group) if attention.view.codes is None else triton.next_power_of_2(attention.group)
+    """The lines of a tile of a head's queries. Over codes they are not padded, since each must be rotated."""
+    return tile_side(attention.lines) if attention.view.codes is None else triton.next_power_of_2(attention.lines)
 
 
 def tile_positions(attention: Attention) -> int:
     """The positions in a tile. Wider heads and larger groups get fewer."""
     widest = tile_side(max(attention.query.shape[3], attention.view.values.shape[3])) * attention.query.element_size()
-    return max(16, TILE_POSITIONS // max(1, widest // 256) // max(1, tile_side(attention.group) // 32))
+    return max(16, TILE_POSITIONS // max(1, widest // 256) // max(1, tile_side(attention.lines) // 32))
 
 
 @triton.jit
@@ -57,6 +58,12 @@ def load_query(
     lines = index // cache.H * query.row + (index % cache.H * query.G + members) * query.head + tokens * query.token
     dims = tl.arange(0, cache.BLOCK_D)[None, :]
     return tl.load(query.data + lines[:, None] + dims * query.element, live[:, None] & (dims < cache.D), 0.0)
+
+
+@triton.jit
+def load_lines(query: Query, cache: Cache, index: tl.tensor, lines: tl.tensor) -> tl.tensor:
+    tokens = lines // query.G if query.LINES > query.G else 0
+    return load_query(query, cache, index, lines - tokens * query.G, tokens, lines < query.LINES)
 
 
 @triton.jit

@@ -3,6 +3,8 @@
 Shapes: L layers, B rows, S slots, H KV heads, G query heads a KV head, W tokens a row, D and E the sizes of a key and a
 value, and N positions of scratch, which all rows share.
 
+A head's *lines* are its queries, token by token: W · G of them.
+
 A *logical position* counts a row's valid positions from 0, so it skips padding. Kernels work in these, and turn one
 into a position only to reach K and V. That way they never read a masked or unwritten position, and need no mask.
 """
@@ -54,6 +56,12 @@ class Shape:
     stored: torch.dtype | None = None  # of K and V in the cache, if it is another
     key_bits: int | None = None  # if the cache holds codes
     is_ragged: bool = False  # a step may have many rows that are far shorter than the capacity
+    width: int = 1  # the most tokens of a row that share a sample
+    most_rows: int | None = None  # of a step, if fewer than the slots
+
+    @property
+    def rows(self) -> int:
+        return self.most_rows or self.slots
 
     def empty(self, *size: int) -> Tensor:
         return torch.empty(size, dtype=torch.float32, device=self.device)

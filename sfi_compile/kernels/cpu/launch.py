@@ -33,7 +33,7 @@ def attend(attention: Attention, batch: Batch, subset: Subset | None = None, pac
 
 
 def make_scan_query(attention: Attention, step: SampledStep) -> None:
-    if (library := _library(attention, step.batch)) is None:
+    if (library := _library(attention, step.fed)) is None:
         return _references.make_scan_query(attention, step)
     arguments = _arguments(attention, step)
     library.store_kv(*arguments[:2])
@@ -43,13 +43,13 @@ def make_scan_query(attention: Attention, step: SampledStep) -> None:
 
 
 def scan(attention: Attention, step: SampledStep) -> None:
-    if (library := _library(attention, step.batch)) is None:
+    if (library := _library(attention, step.fed)) is None:
         return _references.scan(attention, step)
     library.scan(*_arguments(attention, step))
 
 
 def attend_sampled(attention: Attention, step: SampledStep) -> Tensor:
-    if (library := _library(attention, step.batch)) is None:
+    if (library := _library(attention, step.fed)) is None:
         return _references.attend_sampled(attention, step)
     packed, _, scratch = _arguments(attention, step)
     library.draw(packed, scratch, c_double(most_factor(step.budget.tolerance)))

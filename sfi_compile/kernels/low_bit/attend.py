@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
-from sfi_compile.kernels.attention.softmax import Query, empty_softmax, lines_for, load_query, query_of
+from sfi_compile.kernels.attention.softmax import Query, empty_softmax, load_query, query_of
 from sfi_compile.kernels.attention.split_kv import (
     Partials,
     allocate_partials,
@@ -82,10 +82,10 @@ def _attend_coded(
 
 
 def attend_coded(attention: Attention, batch: Batch) -> Tensor:
-    view, query, block_g = attention.view, attention.query, lines_for(attention)
+    view, query, block_g = attention.view, attention.query, triton.next_power_of_2(attention.group)
     coded, head_count, width = coded_of(view), len(query) * view.keys.shape[1], query.shape[2]
     if attention.new is not None and batch.queries is not None:  # or else the merge stores them
-        encode(view, attention.new, batch, width)
+        encode(view, attention.new, batch._replace(is_new=None), width)
         attention = replace(attention, new=None)
     block_w = min(triton.next_power_of_2(width), max(_MOST_LINES // block_g, 1))
     blocks, resident = triton.cdiv(width, block_w), resident_programs(query.device, _PROGRAMS_PER_SM)

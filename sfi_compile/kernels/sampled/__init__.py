@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sfi_compile.kernels.common.step import BLOCK, Budget, Shape, Step, WorkItems, next_power_of_2, round_up
+from sfi_compile.kernels.common.step import BLOCK, Batch, Budget, Shape, Step, WorkItems, next_power_of_2, round_up
 from sfi_compile.kernels.common.view import Sketch
 from sfi_compile.kernels.sampled import constants
 from sfi_compile.kernels.sampled.constants import BITS, PROBE_PARTS
@@ -24,9 +24,9 @@ from sfi_compile.kernels.sampled.constants import BITS, PROBE_PARTS
 class Scratch(NamedTuple):
     """What one layer's kernels hand on. An estimated logit is scale · (unit · codes·query + shift) + offset."""
 
-    query: Tensor  # [B, H, G, padded size], int8, rotated
-    terms: Tensor  # [B, H, 2 + PROBE_PARTS, G]: unit, shift, and each part's log-sum
-    offsets: Tensor  # [H, N / BLOCK, G]: the logit of each block's centre
+    query: Tensor  # [B, H, lines, padded size], int8, rotated
+    terms: Tensor  # [B, H, 2 + PROBE_PARTS, lines]: unit, shift, and each part's log-sum
+    offsets: Tensor  # [H, N / BLOCK, lines]: the logit of each block's centre
     weights: Tensor  # [H, N]: what the scan leaves for the draw, as the upper halves of float32 values
     scanned: Tensor  # [B, H]: how many of those are ready, where launches overlap
     drawn: Tensor  # [B, H, width]: logical positions; 0 where no draw filled the place
@@ -38,12 +38,12 @@ class Scratch(NamedTuple):
 
     @classmethod
     def allocate(cls, shape: Shape, budget: Budget, reads: Tensor) -> "Scratch":
-        blocks, by_head = shape.scratch // BLOCK, (shape.slots, shape.heads)
+        blocks, by_head, lines = shape.scratch // BLOCK, (shape.rows, shape.heads), shape.width * shape.group
         width = round_up(max(constants.draws_for(shape.capacity, budget.selected), 1), 16)
         return cls(
-            query=shape.zeros(*by_head, shape.group, padded_size(shape.head_size), dtype=torch.int8),
-            terms=shape.empty(*by_head, 2 + PROBE_PARTS, shape.group),
-            offsets=shape.empty(shape.heads, blocks, shape.group),
+            query=shape.zeros(*by_head, lines, padded_size(shape.head_size), dtype=torch.int8),
+            terms=shape.empty(*by_head, 2 + PROBE_PARTS, lines),
+            offsets=shape.empty(shape.heads, blocks, lines),
             weights=shape.zeros(shape.heads, shape.scratch, dtype=torch.int16),
             scanned=shape.zeros(*by_head),
             drawn=shape.zeros(*by_head, width),
@@ -54,6 +54,10 @@ class Scratch(NamedTuple):
             capacity=shape.capacity,
         )
 
+    def for_lines(self, lines: int) -> "Scratch":
+        query, terms, offsets = _cut(self.query, 2, lines), _cut(self.terms, 3, lines), _cut(self.offsets, 2, lines)
+        return self._replace(query=query, terms=terms, offsets=offsets)
+
 
 class WorkQueue(NamedTuple):
     """A ragged batch's work items, for each of a layer's three kernels."""
@@ -62,20 +66,29 @@ class WorkQueue(NamedTuple):
     scan: WorkItems
     attend: WorkItems
     # Attention's split-KV partials. They are too large to leave out of the memory that a server measures at its start.
-    outputs: Tensor  # [items * H, G, E]
-    log_sums: Tensor  # [items * H, G]
+    outputs: Tensor  # [items * H, lines, E]
+    log_sums: Tensor  # [items * H, lines]
 
     @classmethod
     def allocate(cls, shape: Shape, budget: Budget) -> "WorkQueue":
-        scanning = min(shape.slots, shape.scratch // budget.most_read_whole)
+        scanning = min(shape.rows, shape.scratch // budget.most_read_whole)
         each = 2 + max(PROBE_PARTS, exact_items(budget) + budget.selected // constants.SHORT_DRAWS)
         spread = max(constants.SCAN_ITEMS, constants.WHOLE_ITEMS) // shape.heads
         strata = max(-(-constants.draw_rate(budget.selected) // constants.MOST_DRAWS), 1)  # for each `STRATUM`
-        most = scanning * each + strata * (shape.scratch // constants.STRATUM + shape.slots) + spread
+        most = scanning * each + strata * (shape.scratch // constants.STRATUM + shape.rows) + spread
         lists = [WorkItems(shape.zeros(most, 4), shape.zeros(1)) for _ in range(3)]
-        lines = most * shape.heads, shape.group
+        lines = most * shape.heads, shape.width * shape.group
         size = padded_size(shape.value_size) if shape.key_bits else shape.value_size
         return cls._make((*lists, shape.empty(*lines, size), shape.empty(*lines)))
+
+    def for_lines(self, lines: int) -> "WorkQueue":
+        return self._replace(outputs=_cut(self.outputs, 1, lines), log_sums=_cut(self.log_sums, 1, lines))
+
+
+def _cut(tensor: Tensor, axis: int, size: int) -> Tensor:
+    """A contiguous tensor in the same memory, which is shorter along that axis."""
+    sizes = torch.Size([*tensor.shape[:axis], size, *tensor.shape[axis + 1 :]])
+    return tensor.view(-1)[: sizes.numel()].view(sizes)
 
 
 class Slots(NamedTuple):
@@ -87,8 +100,12 @@ class Slots(NamedTuple):
 
 @dataclass(frozen=True)
 class SampledStep(Step):
-    """A step in which the rows that select are the fast ones."""
+    """A step in which the rows that select are the fast ones.
 
+    A row's tokens share one scan and one draw. Its `batch` ends at the first, so no later one is sketched or drawn.
+    """
+
+    fed: Batch  # with all of them
     sketched: Tensor  # [B]: as in `Slots`, before this step
     scratch: Scratch
     queue: WorkQueue | None  # of a ragged batch
@@ -102,6 +119,11 @@ def reads_for(budget: Budget, length: int) -> int:
 def exact_items(budget: Budget) -> int:
     """The work items that read a fast head's sink and recent positions."""
     return min(-(-(budget.sink + budget.recent) // constants.EXACT_POSITIONS), constants.MOST_EXACT_ITEMS)
+
+
+def widest_step(group: int, head_size: int, dtype: torch.dtype) -> int:
+    """The most tokens of a row that can share a sample."""
+    return max(min(constants.MOST_LINE_BYTES // (padded_size(head_size) * dtype.itemsize), BLOCK) // group, 1)
 
 
 def padded_size(head_size: int) -> int:

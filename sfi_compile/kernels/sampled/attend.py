@@ -11,14 +11,14 @@ import triton.language as tl
 from torch import Tensor
 
 from sfi_compile.kernels import absent
-from sfi_compile.kernels.attention import Attention
+from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
 from sfi_compile.kernels.attention.softmax import (
     TILE_POSITIONS,
     Query,
     absorb,
     empty_softmax,
     lines_for,
-    load_query,
+    load_lines,
     query_of,
     tile_logits,
     tile_positions,
@@ -52,7 +52,7 @@ from sfi_compile.kernels.sampled.constants import (
 )
 from sfi_compile.kernels.sampled.draw import Stratum, draw_stratum, positions_in, stratum_of
 
-_BLOCK, _GRANULE = tl.constexpr(BLOCK), tl.constexpr(GRANULE)
+_BLOCK, _GRANULE, _LOWEST_LOGIT = map(tl.constexpr, (BLOCK, GRANULE, LOWEST_LOGIT))
 # As timed on an H100 and an H200.
 _TILE, _REGISTERS = 32, 128
 _QUEUED_REGISTERS = 96  # as many as the usual heads take without the loop over work items
@@ -67,6 +67,7 @@ _CODED = {
     12288: (2, 2048, 1, 128),
     math.inf: (1, 2048, 1, 168),
 }
+_WIDE = {32: (4, 32, 3, 168), 64: (4, 32, 3, 255), 128: (8, 32, 2, 255)}  # the same by lines, with a tile's positions
 _QUEUED_ITEMS = 18  # a head's, as a guess, since one graph serves all lengths
 
 
@@ -91,7 +92,8 @@ class _Turn(NamedTuple):
     """What one program reads: a stratum's draws, or its tiles of the positions that are not sampled."""
 
     item: tl.tuple
-    length: tl.tensor
+    length: tl.tensor  # up to its row's first token
+    end: tl.tensor  # up to the last
     is_fast: tl.tensor
     exact: tl.tensor  # how many of its head's programs have no stratum
     offset: tl.tensor  # as in `Step`
@@ -128,6 +130,16 @@ def _draw(
 
 
 @triton.jit
+def _causal(query: Query, plan: _Plan, turn: _Turn, logical: tl.tensor) -> tl.tensor:
+    """What is added to the logits. It is not -inf, since a line may see nothing of a program's tiles."""
+    if query.LINES > query.G:
+        ends = turn.length + tl.arange(0, plan.BLOCK_G) // query.G
+        return tl.where(logical[None, :] < ends[:, None], 0.0, _LOWEST_LOGIT)
+    else:
+        return 0.0
+
+
+@triton.jit
 def _attend_plain(
     query: Query,
     cache: Cache,
@@ -138,11 +150,12 @@ def _attend_plain(
     stratum: Stratum,
     OVERLAP: tl.constexpr,
 ) -> tl.tuple:
-    index, length, members = turn.item.index, turn.length, tl.arange(0, plan.BLOCK_G)
+    index, length, members = turn.item.index, turn.end, tl.arange(0, plan.BLOCK_G)
     origin, first = open_head(cache, index // cache.H, index % cache.H), first_position(batch, index // cache.H)
-    q = load_query(query, cache, index, members, 0, members < query.G)
+    q = load_lines(query, cache, index, members)
     key_unit, value_unit = units_of(cache, origin)
-    count, is_stratum = tl.where(turn.is_fast, plan.sink + plan.recent, length), turn.item.number >= turn.exact
+    count = tl.where(turn.is_fast, plan.sink + plan.recent + (length - turn.length), length)
+    is_stratum = turn.item.number >= turn.exact
     begin, stride = turn.item.number * plan.BLOCK_N, turn.exact * plan.BLOCK_N
     if is_stratum:
         begin, stride, count = 0, plan.BLOCK_N, _draw(cache, scratch, plan, turn, stratum, OVERLAP)
@@ -163,6 +176,8 @@ def _attend_plain(
         k, v = read_codes(cache, origin, where, every, q.dtype, ONCE=True)
         live = start + tl.arange(0, plan.BLOCK_N) < count
         logits = tile_logits(query, q, k, key_unit, origin, where, live) + log_weights[None, :]
+        if query.LINES > query.G:
+            logits += _causal(query, plan, turn, logical)
         top, total, weighted = absorb(top, total, weighted, logits, v)
     return top, total, weighted * value_unit
 
@@ -181,22 +196,22 @@ def _attend_codes(
     """The same over codes, without the edges. The scan query has left the logits of the drawn positions' centres."""
     index, members, tile = turn.item.index, tl.arange(0, plan.BLOCK_G), tl.arange(0, plan.BLOCK_N)
     head, softmax = open_codes(coded, index // cache.H, index % cache.H), empty_softmax(plan.BLOCK_G, cache.BLOCK_E)
-    q = rotated_queries(query, coded, head, load_query(query, cache, index, members, 0, members < query.G))
+    q = rotated_queries(query, coded, head, load_lines(query, cache, index, members))
     if turn.item.number >= turn.exact:
         count = _draw(cache, scratch, plan, turn, stratum, OVERLAP)
-        offsets = scratch.offsets + (head.number * scratch.blocks + turn.offset) * query.G
-        offsets += tl.minimum(members, query.G - 1)[:, None]
+        offsets = scratch.offsets + (head.number * scratch.blocks + turn.offset) * query.LINES
+        offsets += tl.minimum(members, query.LINES - 1)[:, None]
         for start in tl.range(0, count, plan.BLOCK_N, num_stages=plan.STAGES):
             places = stratum.first + tl.minimum(start + tile, count - 1)
             drawn, log_weights = tl.load(scratch.drawn + places), tl.load(scratch.log_weights + places)
             terms = (
-                tl.load(offsets + (drawn // _BLOCK * query.G)[None, :]),
+                tl.load(offsets + (drawn // _BLOCK * query.LINES)[None, :]),
                 log_weights[None, :],
             )
             where, live = locate_codes(coded, head, drawn), (start + tile < count) & (drawn >= SINK)
             softmax = absorb_codes(softmax, query, coded, head, q, where, live, terms)
     else:
-        end, stop = turn.length - NEWEST, tl.where(turn.is_fast, turn.length - plan.recent, 0)
+        end, stop = turn.end - NEWEST, tl.where(turn.is_fast, turn.length - plan.recent, 0)
         sink_tiles = tl.where(turn.is_fast & (plan.sink > SINK), tl.cdiv(plan.sink, plan.BLOCK_N), 0)
         skipped = tl.maximum(stop // plan.BLOCK_N - sink_tiles, 0)
         for number in tl.range(
@@ -205,7 +220,7 @@ def _attend_codes(
             first = (number + tl.where(number < sink_tiles, 0, skipped)) * plan.BLOCK_N
             run = first + tile
             is_read = (run >= SINK) & (run < end) & ((run < plan.sink) | (run >= stop))
-            softmax = absorb_run(softmax, query, coded, head, q, first, is_read, 0.0)
+            softmax = absorb_run(softmax, query, coded, head, q, first, is_read, _causal(query, plan, turn, run))
     return softmax
 
 
@@ -228,13 +243,14 @@ def _attend_sampled(
     for number in tl.range(turns[0], turns[1], turns[2], num_stages=1, disable_licm=True):
         item, members = item_at(items, number, cache.H), tl.arange(0, plan.BLOCK_G)
         index, program, row = item.index, item.number, item.index // cache.H
-        length, is_fast = tl.load(batch.lengths + row), tl.load(plan.selects + row) != 0
+        end, is_fast = tl.load(batch.lengths + row), tl.load(plan.selects + row) != 0
+        length = end if batch.queries is None else end - tl.load(batch.queries + row) + 1
         stop = tl.maximum(length - plan.recent, 0)
         stratum = stratum_of(program - plan.exact_programs, index * scratch.width, stop, plan.selected, length)
         exact = tl.where(is_fast, plan.exact_programs, item.count)
         used, turn = (
             tl.where(is_fast, exact + stratum.count, exact),
-            _Turn(item, length, is_fast, exact, tl.load(plan.offsets + row)),
+            _Turn(item, length, end, is_fast, exact, tl.load(plan.offsets + row)),
         )
         if program < used:
             if coded.lines is None:
@@ -242,8 +258,8 @@ def _attend_sampled(
             else:
                 softmax = _attend_codes(query, cache, coded, scratch, plan, turn, stratum, OVERLAP)
             share = Share(index, is_fast, program, program, item.first, item.first + used, used)
-            lines = (item.first + program) * query.G + members
-            store_partial(partials, share, lines, members < query.G, softmax, plan.WIDTH)
+            lines = (item.first + program) * query.LINES + members
+            store_partial(partials, share, lines, members < query.LINES, softmax, plan.WIDTH)
 
 
 class _Launch(NamedTuple):
@@ -255,10 +271,13 @@ class _Launch(NamedTuple):
 
 
 def _launch_of(attention: Attention, step: SampledStep, coded: Coded, items: int) -> _Launch:
-    view = attention.view
+    view, lines = attention.view, lines_for(attention)
+    if attention.query.shape[2] > 1 and lines > (16 if view.codes is None else 8):
+        warps, tile, stages, registers = next(own for most, own in _WIDE.items() if lines <= most)
+        return _Launch(warps, min(tile, tile_positions(attention) * 2), stages, registers, PROGRAMS)
     if view.codes is not None:
         # Wider heads, larger groups and float32 need more registers than one warp has.
-        is_usual = coded.PTX.value and lines_for(attention) * coded.widest <= 1024 and coded.widest <= 128
+        is_usual = coded.PTX.value and lines * coded.widest <= 1024 and coded.widest <= 128
         items = step.head_count * (items if step.queue is None else _QUEUED_ITEMS)
         warps, elements, stages, registers = next(own for most, own in _CODED.items() if items <= most)
         warps, elements, stages, registers = (warps, elements, stages, registers) if is_usual else (4, 4096, 2, 168)
@@ -288,7 +307,7 @@ def attend_sampled(attention: Attention, step: SampledStep) -> Tensor:
     limits = budget.sink, budget.recent, budget.selected, most_factor(budget.tolerance), exact
     plan = _Plan._make((step.selects, step.offsets, *limits, *map(tl.constexpr, constants)))
     _attend_sampled[grid](
-        query_of(attention), cache_of(view), coded, step.batch, step.scratch, plan, partials, items,
+        query_of(attention, attention.lines), cache_of(view), coded, step.fed, step.scratch, plan, partials, items,
         num_warps=launch.warps, **register_limit(device, launch.registers), **overlap_arguments(device),
     )  # fmt: skip
-    return merge(attention, partials) if view.codes is None else merge_with_edges(attention, step.batch, partials)
+    return merge(attention, partials) if view.codes is None else merge_with_edges(attention, step.fed, partials)

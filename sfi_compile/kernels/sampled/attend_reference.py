@@ -6,6 +6,7 @@ from torch import Tensor
 
 from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.attention.decode_reference import attend, logits_of, softmax
+from sfi_compile.kernels.attention.multi_query_reference import attend_multi_query
 from sfi_compile.kernels.common.addressing_reference import KEYS, VALUES, address, read
 from sfi_compile.kernels.low_bit.addressing_reference import read_coded
 from sfi_compile.kernels.low_bit.attend_reference import attend_coded
@@ -17,23 +18,26 @@ from sfi_compile.kernels.sampled.draw_reference import draw
 def attend_sampled(attention: Attention, step: SampledStep) -> Tensor:
     """Attention over sink, a new sample and recent for the fast rows, and over everything for the others.
 
-    On a low-bit cache, it also stores the step's K and V.
+    On a low-bit cache, it also stores any new K and V, of one token a row.
     """
-    view, batch = attention.view, step.batch
+    view, batch, width = attention.view, step.fed, attention.query.shape[2]
     slow = batch._replace(lengths=batch.lengths * (step.selects == 0))
     if view.codes is not None and attention.new is not None:
         encode(view, attention.new, batch._replace(is_new=None), 1)
-    output = (attend if view.codes is None else attend_coded)(replace(attention, new=None), slow)
+    densely = attend_coded if view.codes is not None else attend if batch.queries is None else attend_multi_query
+    output = densely(replace(attention, new=None), slow)
     for row in step.selecting_rows():
         drawn, log_weights = draw(step, row)
         everything, candidates = torch.arange(int(batch.lengths[row]), device=drawn.device), step.candidates(row)
         exact = torch.cat([everything[: candidates.start], everything[candidates.stop :]])
-        positions = batch.positions_of(row, torch.cat([drawn, exact.expand(len(drawn), -1)], 1))
+        logical = torch.cat([drawn, exact.expand(len(drawn), -1)], 1)
+        positions = batch.positions_of(row, logical)
         if view.codes is None:
             keys, values = (read(view, which, address(view, row, positions)) for which in (KEYS, VALUES))
         else:
             keys, values = read_coded(view, batch, row, positions)
-        logits = logits_of(attention, row, keys, positions)
-        weights = softmax(attention, row, logits + F.pad(log_weights, (0, len(exact)))[:, None])
-        output[row, :, 0] = (weights @ values).flatten(0, 1)
+        logits = logits_of(attention, row, keys, positions) + F.pad(log_weights, (0, len(exact)))[:, None]
+        ends = step.batch.lengths[row] + torch.arange(attention.lines, device=drawn.device) // attention.group
+        weights = softmax(attention, row, logits.masked_fill_(logical[:, None] >= ends[:, None], -torch.inf))
+        output[row] = (weights @ values).unflatten(1, (width, -1)).transpose(1, 2).flatten(0, 1)
     return output

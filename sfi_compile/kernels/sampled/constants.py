@@ -19,6 +19,7 @@ QUERY_LEVELS = 32  # a root mean square, so that int8 holds all but 4 of them
 # Exact logits that estimate a softmax's denominator, in parts of one size: anchors, then evenly spread candidates.
 PROBE_PARTS, PROBES_A_PART, MOST_SINK_PROBES = 4, 64, 4
 TEMPERING = 0.8  # the power of a candidate's estimated attention that its weight is; below 1 because estimates err
+MOST_LINE_BYTES = 2**15  # of a head's queries, which one program holds
 LOG2_WEIGHTS = (-100, 8)  # the least and the most
 
 # The draw. Positions go to strata in groups of `GRANULE`, and each stratum draws its own share, in one program.

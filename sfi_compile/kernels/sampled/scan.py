@@ -1,7 +1,7 @@
 """Estimates every candidate's logits, and leaves them as weights for the draw. A program streams a chunk.
 
-A product has 16 columns, which is more than most groups need. So a line of its input holds several positions, and the
-queries are laid out block by block, to give each position its own columns.
+A product has at least 16 columns, which is more than most groups need. So a line of its input holds several
+positions, and the queries are laid out block by block, to give each position its own columns.
 """
 
 from typing import NamedTuple
@@ -28,9 +28,10 @@ _BITS, _PARTS = map(tl.constexpr, (BITS, PROBE_PARTS))
 _TEMPERING = tl.constexpr(TEMPERING)
 _LEAST, _MOST = map(tl.constexpr, LOG2_WEIGHTS)
 _LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
-_COLUMNS = tl.constexpr(16)
+_LEAST_COLUMNS, _LEAST_DEPTH = 16, 32  # of a product
 # As timed on an H100.
 _STAGE_BYTES = 32 * 1024
+_TILES, _MOST_MEMBERS = {4: 256, 8: 128, 16: 128, 32: 128}, 32  # positions, by the queries of a pass
 _LOOK_UP_STAGES = 2
 _PROGRAMS_PER_SM = 8
 _REGISTERS = 128  # for the usual heads, so that four programs fit
@@ -44,7 +45,8 @@ class _Plan(NamedTuple):
     sink: int
     recent: int
     chunk: int
-    MEMBERS: tl.constexpr  # query heads a pass
+    MEMBERS: tl.constexpr  # queries a pass
+    COLUMNS: tl.constexpr
     TILE: tl.constexpr  # positions
     STAGES: tl.constexpr
     PTX: tl.constexpr
@@ -65,8 +67,8 @@ class _Chunk(NamedTuple):
 @triton.jit
 def _query_planes(codes: Stored, plan: _Plan, queries: tl.tensor, count: tl.tensor) -> tl.tuple:
     """For each field of a byte, the `count` queries that `queries` points to, as a product takes them."""
-    POSITIONS: tl.constexpr = _COLUMNS // plan.MEMBERS  # of a line
-    cells, columns = tl.arange(0, POSITIONS * codes.WIDTH)[None, :], tl.arange(0, _COLUMNS)[:, None]
+    POSITIONS: tl.constexpr = plan.COLUMNS // plan.MEMBERS  # of a line
+    cells, columns = tl.arange(0, POSITIONS * codes.WIDTH)[None, :], tl.arange(0, plan.COLUMNS)[:, None]
     # In this order, a thread's columns are those of one position.
     members = columns % 2 + columns // (2 * POSITIONS) * 2
     sources = queries + members * (codes.WIDTH * 8 // _BITS) + cells % codes.WIDTH
@@ -80,11 +82,11 @@ def _query_planes(codes: Stored, plan: _Plan, queries: tl.tensor, count: tl.tens
 @triton.jit
 def _products(lines: tl.tensor, planes: tl.tuple, plan: _Plan) -> tl.tensor:
     """The products [TILE, MEMBERS], times 2^(8 - BITS)."""
-    product = tl.zeros([lines.shape[0], _COLUMNS], tl.int32)
+    product = tl.zeros([lines.shape[0], plan.COLUMNS], tl.int32)
     for plane in tl.static_range(8 // _BITS):
         levels = masked_bytes(lines, (2**_BITS - 1) << (plane * _BITS), plan.PTX)
         product = tl.dot(levels, planes[plane], product * 2**_BITS, out_dtype=tl.int32)
-    product = tl.reshape(product, lines.shape[0], plan.MEMBERS // 2, _COLUMNS // plan.MEMBERS, 2)
+    product = tl.reshape(product, lines.shape[0], plan.MEMBERS // 2, plan.COLUMNS // plan.MEMBERS, 2)
     return tl.reshape(tl.permute(product, 0, 2, 1, 3), plan.TILE, plan.MEMBERS).to(tl.float32)
 
 
@@ -112,18 +114,18 @@ def _scan_chunk(
     plan: _Plan,
     chunk: _Chunk,
 ) -> None:
-    POSITIONS: tl.constexpr = _COLUMNS // plan.MEMBERS
+    POSITIONS: tl.constexpr = plan.COLUMNS // plan.MEMBERS
     BLOCKS: tl.constexpr = plan.TILE // _BLOCK
     index, begin, end, stop, first, offset, code_start, scale_start, paged = chunk
     row, head = index // cache.H, index % cache.H
     cells = tl.arange(0, POSITIONS * codes.WIDTH)[None, :]
-    for member in tl.range(0, query.G, plan.MEMBERS, num_stages=1):
+    for member in tl.range(0, query.LINES, plan.MEMBERS, num_stages=1):
         members = member + tl.arange(0, plan.MEMBERS)
-        exists, terms = members < query.G, scratch.terms + index * (2 + _PARTS) * query.G + members
-        unit, shift = tl.load(terms, exists, 0.0) * 0.5 ** (8 - _BITS), tl.load(terms + query.G, exists, 0.0)
-        queries = scratch.query + (index * query.G + member) * (codes.WIDTH * 8 // _BITS)
-        planes = _query_planes(codes, plan, queries, query.G - member)
-        log_sums = _log_sums(terms + 2 * query.G, query.G, exists, plan.PTX)
+        exists, terms = members < query.LINES, scratch.terms + index * (2 + _PARTS) * query.LINES + members
+        unit, shift = tl.load(terms, exists, 0.0) * 0.5 ** (8 - _BITS), tl.load(terms + query.LINES, exists, 0.0)
+        queries = scratch.query + (index * query.LINES + member) * (codes.WIDTH * 8 // _BITS)
+        planes = _query_planes(codes, plan, queries, query.LINES - member)
+        log_sums = _log_sums(terms + 2 * query.LINES, query.LINES, exists, plan.PTX)
 
         for start in tl.range(begin, end, plan.TILE, num_stages=plan.STAGES):
             start = tl.multiple_of(start, plan.TILE)
@@ -139,7 +141,7 @@ def _scan_chunk(
             )
             sources = locate_in_tile(scales, scale_start, cache, row, paged, start, places, is_sketched, plan.TILE)
             scale = (tl.load(sources, is_sketched).to(tl.int32) << 16).to(tl.float32, bitcast=True)
-            centres = scratch.offsets + (head * scratch.blocks + offset + blocks) * query.G + members[None, :]
+            centres = scratch.offsets + (head * scratch.blocks + offset + blocks) * query.LINES + members[None, :]
             centre = tl.load(centres, (blocks * _BLOCK < stop) & exists[None, :], 0.0)
 
             logits = (_products(lines, planes, plan) * unit[None, :] + shift[None, :]) * scale[:, None]
@@ -153,10 +155,10 @@ def _scan_chunk(
             weights = tl.exp2(tl.where(log2_weights > _LEAST, tl.minimum(log2_weights, _MOST), _LEAST))  # NaN too
             halves = tl.where(live, weights.to(tl.int32, bitcast=True) >> 16, 0).to(tl.int16)
             targets = scratch.weights + (head * scratch.blocks + offset) * _BLOCK + logical
-            if query.G > plan.MEMBERS:
+            if query.LINES > plan.MEMBERS:
                 halves = tl.maximum(halves, tl.load(targets, is_sketched & (member > 0), 0))
             tl.store(targets, halves, is_sketched)
-        if query.G > plan.MEMBERS:
+        if query.LINES > plan.MEMBERS:
             tl.debug_barrier()
 
 
@@ -201,14 +203,16 @@ def _scan(
 
 def scan(attention: Attention, step: SampledStep) -> None:
     (codes, scales, *_), budget, device = sketch_of(attention.view), step.budget, step.shape.device
-    members = 4 if attention.group <= 4 else 8
-    tile, head_count, is_usual = 1024 // members, step.head_count, members == 4 and codes.WIDTH.value <= 32
+    most = _MOST_MEMBERS if attention.query.shape[2] > 1 else 8
+    members = min(max(triton.next_power_of_2(attention.lines), 4), most)
+    columns = max(_LEAST_COLUMNS, members * max(_LEAST_DEPTH // codes.WIDTH.value, 1))
+    tile, head_count, is_usual = _TILES[members], step.head_count, members == 4 and codes.WIDTH.value <= 32
     share = triton.cdiv(head_count * step.shape.capacity, resident_programs(device, _PROGRAMS_PER_SM))
     chunk = min(max(round_up(share, tile), _LEAST_CHUNK), _MOST_CHUNK.value)
     stages = min(max(_STAGE_BYTES // (tile * codes.WIDTH.value), 1), 3)
     if attention.view.pages is not None and attention.view.page % BLOCK:
         stages += _LOOK_UP_STAGES
-    constants = map(tl.constexpr, (members, tile, stages, has_ptx(device)))
+    constants = map(tl.constexpr, (members, columns, tile, stages, has_ptx(device)))
     plan = _Plan._make((step.selects, step.offsets, budget.sink, budget.recent, chunk, *constants))
     grid, items = (triton.cdiv(step.shape.capacity, chunk), head_count), absent(WorkItems)
     if step.queue is not None:
@@ -217,6 +221,6 @@ def scan(attention: Attention, step: SampledStep) -> None:
         grid, items = (min(programs, triton.cdiv(step.shape.capacity, _LEAST_CHUNK) * head_count), 1), step.queue.scan
     limit = register_limit(device, _REGISTERS) if is_usual else {}
     _scan[grid](
-        query_of(attention), cache_of(attention.view), codes, scales, step.batch, step.scratch, plan,
-        items=items, num_warps=4, **limit, **overlap_arguments(device),
+        query_of(attention, attention.lines), cache_of(attention.view), codes, scales, step.batch, step.scratch,
+        plan, items=items, num_warps=4, **limit, **overlap_arguments(device),
     )  # fmt: skip

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sfi_compile.kernels import absent
 from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
-from sfi_compile.kernels.attention.softmax import Query, capped, lines_for, load_query, query_of, tile_logits
+from sfi_compile.kernels.attention.softmax import Query, capped, lines_for, load_lines, query_of, tile_logits
 from sfi_compile.kernels.attention.split_kv import resident_programs
 from sfi_compile.kernels.common.addressing import Cache, cache_of, open_head
 from sfi_compile.kernels.common.overlap import await_inputs, overlap_arguments, register_limit, release_next
@@ -75,19 +75,19 @@ def _rotate_queries(
 ) -> None:
     members = tl.arange(0, plan.BLOCK_G)
     lines, spread = in_spreads(q, rotation)
-    exists, sums = members < query.G, tl.zeros([plan.BLOCK_G, rotation.TILE], tl.float32)
+    exists, sums = members < query.LINES, tl.zeros([plan.BLOCK_G, rotation.TILE], tl.float32)
     for first in tl.range(0, rotation.SIZE, rotation.TILE, loop_unroll_factor=2):
         columns = first + tl.arange(0, rotation.TILE)
         levels = tl.floor(rotate(lines, rotation, columns) * (_QUERY_LEVELS / rotation.ROOT) + 0.5)
         levels = tl.minimum(tl.maximum(levels, -127.0), 127.0)
-        targets = scratch.query + (index * query.G + members[:, None]) * rotation.SIZE + columns[None, :]
+        targets = scratch.query + (index * query.LINES + members[:, None]) * rotation.SIZE + columns[None, :]
         tl.store(targets, levels.to(tl.int8), exists[:, None])
         is_unsigned = columns < rotation.SIZE - rotation.SIZE * _BITS // 8
         sums += levels * tl.where(is_unsigned, 0.5 - 2 ** (_BITS - 1), 0.5)[None, :]
-    unit, terms = spread * query.scale / _QUERY_LEVELS, scratch.terms + index * (2 + _PARTS) * query.G + members
+    unit, terms = spread * query.scale / _QUERY_LEVELS, scratch.terms + index * (2 + _PARTS) * query.LINES + members
     tl.store(terms, unit, exists)
     tl.store(scratch.scanned + index, 0)
-    tl.store(terms + query.G, unit * tl.sum(sums, 1), exists)
+    tl.store(terms + query.LINES, unit * tl.sum(sums, 1), exists)
 
 
 @triton.jit
@@ -119,8 +119,8 @@ def _probe(
     count, total = length - plan.recent - plan.sink, tl.full([plan.BLOCK_G], 1.0, tl.float32)
     top = tl.full([plan.BLOCK_G], _LOWEST_LOGIT, tl.float32)
     if plan.sink_logits is not None:
-        sources = plan.sink_logits + row * plan.sink_row + (head * query.G + members) * plan.sink_head
-        top = tl.maximum(top, tl.load(sources, (members < query.G) & (part == 0), float("-inf")).to(tl.float32))
+        sources = plan.sink_logits + row * plan.sink_row + (head * query.G + members % query.G) * plan.sink_head
+        top = tl.maximum(top, tl.load(sources, (members < query.LINES) & (part == 0), float("-inf")).to(tl.float32))
     for start in range(0, _PROBES, TILE):
         places = start + tl.arange(0, TILE)
         anchors = tl.where(places < tl.minimum(plan.sink, _SINK_PROBES), places, places + length - 1 - _PROBES)
@@ -134,9 +134,9 @@ def _probe(
             logits = _probe_codes(query, coded, origin, q, logical)
         new_top = tl.maximum(top, tl.max(logits, 1))
         top, total = new_top, total * tl.exp(top - new_top) + tl.sum(tl.exp(logits - new_top[:, None]), 1)
-    targets = scratch.terms + ((row * cache.H + head) * (2 + _PARTS) + 2 + part) * query.G + members
+    targets = scratch.terms + ((row * cache.H + head) * (2 + _PARTS) + 2 + part) * query.LINES + members
     total = 1 + tl.maximum(total - 1, 0.0) * tl.where(part == 0, 1.0, count / SPREAD)
-    tl.store(targets, top + tl.log(total), members < query.G)
+    tl.store(targets, top + tl.log(total), members < query.LINES)
 
 
 @triton.jit
@@ -165,7 +165,7 @@ def _make_scan_query(
         length, offset = tl.load(batch.lengths + row), tl.load(plan.offsets + row)
         sketched = tl.load(plan.sketched + row)
         origin, needed = open_head(cache, row, head), tl.cdiv(length - plan.recent, _BLOCK)
-        q = load_query(query, cache, index, members, 0, members < query.G)
+        q = load_lines(query, cache, index, members)
         if new.k is not None:  # noqa: SIM102
             if run == -1:
                 store_head(cache, new, batch, origin, 1)
@@ -196,9 +196,9 @@ def _make_scan_query(
                         )
                 blocks = first + tl.arange(0, plan.RUN)[:, None]
                 stored = tl.load(locate_centres(centres, cache, origin, blocks, blocks < stop), blocks < stop, 0.0)
-                targets = scratch.offsets + (head * scratch.blocks + offset + blocks) * query.G + members[None, :]
+                targets = scratch.offsets + (head * scratch.blocks + offset + blocks) * query.LINES + members[None, :]
                 logits = tl.dot(stored.to(q.dtype), tl.trans(q), input_precision="ieee") * query.scale
-                tl.store(targets, logits, (blocks < stop) & (members[None, :] < query.G))
+                tl.store(targets, logits, (blocks < stop) & (members[None, :] < query.LINES))
 
 
 def make_scan_query(attention: Attention, step: SampledStep) -> None:
@@ -218,8 +218,11 @@ def make_scan_query(attention: Attention, step: SampledStep) -> None:
     codes, scales, centres, hashes = sketch_of(view)
     limit = {} if step.queue is None and hashes.data is None else register_limit(device, _REGISTERS)
     limit = limit if view.codes is None else register_limit(device, _CODED_REGISTERS)
+    query, warps = query_of(attention, attention.lines), 4
+    if attention.query.shape[2] > 1 and attention.lines > 16:
+        limit, warps = {}, 4 if attention.lines <= 32 else 8
     _make_scan_query[grid](
-        query_of(attention), cache_of(view), cache_of(attention.new), codes, scales, centres, step.batch, step.scratch,
+        query, cache_of(view), cache_of(attention.new), codes, scales, centres, step.batch, step.scratch,
         plan=plan, rotation=sketch.rotation_of(view), hashes=hashes, coded=coded_of(view), items=items,
-        num_warps=4, num_stages=1, **limit, **overlap_arguments(device),
+        num_warps=warps, num_stages=1, **limit, **overlap_arguments(device),
     )  # fmt: skip

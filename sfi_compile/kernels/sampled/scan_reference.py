@@ -23,7 +23,7 @@ def scan(attention: Attention, step: SampledStep) -> None:
 
 
 def estimates(attention: Attention, step: SampledStep, row: int) -> Tensor:
-    """The logits [H, G, candidates] that the sketch gives."""
+    """The logits [H, lines, candidates] that the sketch gives."""
     sketch, scratch, candidates = attention.view.sketch, step.scratch, step.candidates(row)
     assert sketch is not None
     logical = torch.arange(round_up(candidates.stop, BLOCK), device=scratch.terms.device)

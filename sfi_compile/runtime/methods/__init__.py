@@ -36,7 +36,7 @@ class Method(ABC):
         self.scratch: list[Tensor] = []
         self._counters = counters
         self._boundaries = boundaries
-        slow, selects, offsets, reads = (shape.zeros(shape.slots) for _ in range(4))
+        slow, selects, offsets, reads = (shape.zeros(shape.rows) for _ in range(4))
         self._by_row = slow.fill_(1), selects, offsets, reads
         if shape.key_bits:
             signs_for(shape.device)  # which could not be made during a capture
@@ -85,8 +85,8 @@ class Method(ABC):
     def _allocate(self) -> None:  # noqa: B027
         pass
 
-    def _attend_densely(self, attention: Attention) -> Tensor:
-        kernels, batch = self.kernels, self.step.batch
+    def _attend_densely(self, attention: Attention, batch: Batch) -> Tensor:
+        kernels = self.kernels
         if attention.view.codes is not None:
             return kernels.attend_coded(attention, batch)
         kernels.store_kv(attention, batch)

@@ -16,4 +16,4 @@ class Dense(Method):
         self.step.reads.copy_(batch.lengths)
 
     def attend(self, layer: int, attention: Attention, is_counted: bool = True) -> Tensor:
-        return self._attend_densely(attention)
+        return self._attend_densely(attention, self.step.batch)

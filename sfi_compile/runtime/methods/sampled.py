@@ -17,7 +17,10 @@ _SPARED_EACH, _SPARED_IN_ALL = 2, 4096
 
 
 class Sampled(Method):
-    """The sampled method. No sample outlives its step, so nothing goes stale but a sketch whose keys were edited."""
+    """The sampled method. No sample outlives its step, so nothing goes stale but a sketch whose keys were edited.
+
+    A row may have up to `shape.width` tokens. Those past its `queries` should repeat one, since all steer the draw.
+    """
 
     step: SampledStep
 
@@ -38,12 +41,17 @@ class Sampled(Method):
     def _allocate(self) -> None:
         shape, self._can_scan = self.shape, self.needs_sketch(self.config, self.shape.capacity)
         self._slots = Slots(shape.zeros(shape.slots), shape.zeros(shape.slots))
-        self._sketched = shape.zeros(shape.slots)
+        self._sketched, self._first_lengths = shape.zeros(shape.rows), shape.zeros(shape.rows)
         budget = self.budget if self._can_scan else replace(self.budget, selected=0)
         self._scratch = Scratch.allocate(shape, budget, self._counters[3:4])
         self._queue = WorkQueue.allocate(shape, budget) if shape.is_ragged and self._can_scan else None
         self.lasting, self.scratch = list(self._slots), tensors_in(self._scratch, self._queue or ())
         rotation_for(shape.head_size, shape.device)  # which could not be uploaded during a capture
+
+    def share_slots(self, other: "Sampled") -> None:
+        """Takes turns with another state on the same layers, so that neither sketches a block again."""
+        self._slots = other._slots
+        self.lasting = []
 
     def resume(self, sketched: Tensor) -> None:
         self._slots.age.zero_()
@@ -53,19 +61,29 @@ class Sampled(Method):
         self._slots.sketched.zero_()
 
     def open(self, batch: Batch) -> None:
-        sketched = self._sketched[: len(batch.lengths)]
-        self.step = SampledStep(*self._step_fields(batch), sketched, self._scratch, self._queue)
+        rows, fed = len(batch.lengths), batch._replace(tokens=None)
+        if batch.queries is not None:
+            lengths = torch.sub(batch.lengths, batch.queries - 1, out=self._first_lengths[:rows])
+            batch = batch._replace(lengths=lengths, queries=None)
+        self.step = SampledStep(*self._step_fields(batch), fed, self._sketched[:rows], self._scratch, self._queue)
         self.kernels.open_sampled(self.step, self._slots)
 
     def attend(self, layer: int, attention: Attention, is_counted: bool = True) -> Tensor:
         kernels, step = self.kernels, self.step
         if self.fits_budget or not self._can_scan:
-            return self._attend_densely(attention)
+            return self._attend_densely(attention, step.fed)
         # The last launch stores codes. The first stores plain K and V, but does not visit a ragged batch's slow rows.
-        is_coded = attention.view.codes is not None
-        if step.queue is not None and not is_coded:
-            kernels.store_kv(attention, step.batch)
+        # Neither stores several tokens.
+        is_coded, width = attention.view.codes is not None, attention.query.shape[2]
+        if attention.new is not None and is_coded and width > 1:
+            kernels.encode(attention.view, attention.new, step.fed._replace(is_new=None), width)
             attention = replace(attention, new=None)
+        elif not is_coded and (step.queue is not None or width > 1):
+            kernels.store_kv(attention, step.fed)
+            attention = replace(attention, new=None)
+        if width < self.shape.width:
+            queue = step.queue and step.queue.for_lines(attention.lines)
+            step = replace(step, scratch=step.scratch.for_lines(attention.lines), queue=queue)
         if not is_counted:
             step = replace(step, scratch=step.scratch._replace(reads=torch.empty_like(step.scratch.reads)))
         kernels.make_scan_query(replace(attention, new=None) if is_coded else attention, step)

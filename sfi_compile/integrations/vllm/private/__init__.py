@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sfi_compile.integrations.vllm import OPTIONS_KEY, check_version, dense_dtype
+from sfi_compile.integrations.vllm import EXACT, OPTIONS_KEY, check_version
 from sfi_compile.kernels.common.step import BLOCK
 from sfi_compile.runtime.prefill import WANTS_EVERY_POSITION
 
@@ -22,34 +22,26 @@ check_version()
 
 # ruff: noqa: E402
 from vllm import envs
-from vllm.config import get_current_vllm_config, get_current_vllm_config_or_none
+from vllm.config import get_current_vllm_config
+from vllm.device_allocator import get_mem_allocator_instance
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.platforms import current_platform
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.utils import torch_utils
-from vllm.v1.attention.backend import AttentionCGSupport, MultipleOf
-from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend
-from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
+from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, AttentionImpl, MultipleOf
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-DENSE_BACKENDS = FlashAttentionBackend, TritonAttentionBackend
-LAYOUTS = KVCacheLayout.LBNHC, KVCacheLayout.BLNHC  # a page is in one piece, with positions before heads
+BackendBase: Any = AttentionBackend
+# These keep no plan in their builder, so they can attend several times in a step.
+PLANLESS_BACKENDS = AttentionBackendEnum.FLASH_ATTN, AttentionBackendEnum.TRITON_ATTN
+LAYOUTS = KVCacheLayout.LBNHC, KVCacheLayout.BLNHC, KVCacheLayout.LBHNC, KVCacheLayout.BLHNC  # a page is in one piece
+PASSES_BOTH_QUERIES = hasattr(AttentionImpl, "requires_unquantized_query")  # with an FP8 cache; since 0.36
 UNIFORM_GRAPHS, SINGLE_TOKEN_GRAPHS = AttentionCGSupport.UNIFORM_BATCH, AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
-WHOLE_BLOCKS = MultipleOf(BLOCK)
-
-
-def dense_backend() -> Any:
-    """The dense backend to extend: FlashAttention where it can run the model that is being loaded."""
-    if (config := get_current_vllm_config_or_none()) is None or not current_platform.is_cuda():
-        return TritonAttentionBackend
-    model, capability = config.model_config, current_platform.get_device_capability()
-    fallback_reasons = FlashAttentionBackend.validate_configuration(
-        head_size=model.get_head_size(), dtype=model.dtype, kv_cache_dtype=dense_dtype(config.cache_config.cache_dtype),
-        block_size=None, use_mla=False, has_sink=False, use_sparse=False, use_mm_prefix=model.is_mm_prefix_lm,
-        use_per_head_quant_scales=False, device_capability=capability, attn_type="decoder",
-    )  # fmt: skip
-    return TritonAttentionBackend if fallback_reasons else FlashAttentionBackend
+WHOLE_BLOCKS, SKETCH_PAGES = MultipleOf(BLOCK), MultipleOf(16)
+# These move whole pages, which they find by vLLM's hashes, or by what the prefill server's answer says.
+_CONNECTORS = "OffloadingConnector", "NixlConnector", "NixlPullConnector"
 
 
 class Engine:
@@ -62,7 +54,7 @@ class Engine:
         self.slots: int = config.scheduler_config.max_num_seqs
         scheduler = config.scheduler_config
         self.most_tokens: int = min(scheduler.max_num_batched_tokens, scheduler.long_prefill_token_threshold or 2**31)
-        self.drafts = config.speculative_config is not None
+        self.is_exact = getattr(config.speculative_config, "custom_method", None) == EXACT["method"]
         self.most_drafts: int = config.num_speculative_tokens
         self.cache_dtype: str = config.cache_config.cache_dtype
         # The other workers of a tensor-parallel group would only repeat what this one logs.
@@ -75,7 +67,43 @@ class Engine:
             raise ValueError("SFI cannot run with microbatches. Leave out --enable-dbo and --ubatch-size.")
         if config.cache_config.kv_sharing_fast_prefill:
             raise ValueError("SFI cannot run with --kv-sharing-fast-prefill. Leave it out.")
+        if unknown := [name for name in cls(config).connectors if name not in _CONNECTORS]:
+            problem = (
+                f"SFI cannot run with the KV connector {unknown[0]}, which could take one kind of page for another"
+            )
+            raise ValueError(f"{problem}. Use {' or '.join(_CONNECTORS[:2])}.")
         return cls(config)
+
+    @property
+    def connectors(self) -> list[str]:
+        """The KV connectors' names, with those that a MultiConnector holds in place of its own."""
+        transfer = self.config.kv_transfer_config
+        if transfer is None or not transfer.is_kv_transfer_instance:
+            return []
+        if transfer.kv_connector != "MultiConnector":
+            return [transfer.kv_connector]
+        return [each.get("kv_connector") for each in transfer.kv_connector_extra_config.get("connectors", ())]
+
+    @property
+    def has_dummy_weights(self) -> bool:
+        return self.config.load_config.load_format == "dummy"
+
+    @property
+    def step_widths(self) -> list[int]:
+        """The tokens a row in the steps that have CUDA graphs."""
+        return sorted(self.config.get_decode_cudagraph_query_lens(1 + self.config.num_spec_tokens_for_verification))
+
+    @property
+    def page_layout(self) -> tuple[Any, ...]:
+        cache, parallel = self.config.cache_config, self.config.parallel_config
+        sizes = cache.block_size, parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+        return *sizes, cache.get_resolved_kv_cache_layout().name
+
+    def sleeping_pool(self) -> contextlib.AbstractContextManager[None]:
+        """What is allocated in this moves to the host while vLLM sleeps, and returns to the same addresses."""
+        if not self.config.model_config.enable_cumem_allocator:
+            return contextlib.nullcontext()
+        return get_mem_allocator_instance().use_memory_pool(tag="runtime")
 
     @property
     def longest(self) -> int:
@@ -110,6 +138,8 @@ class Engine:
         model, drafts = self.config.model_config, self.config.speculative_config
         if model.runner_type == "pooling" or (drafts is not None and drafts.method == "extract_hidden_states"):
             return WANTS_EVERY_POSITION
+        if self.is_exact:
+            return "exact mode gives the dense model's answer"
         return "parts of this model's prompts attend in both directions" if self.has_bidirectional_parts else None
 
     def tokenizer(self) -> Any:
@@ -170,7 +200,7 @@ class Layer:
             return "it belongs to the draft model"
         if type(self.module) is not Attention or self.module.attn_type != "decoder":
             return f"it is not plain causal attention, but vLLM's {type(self.module).__name__}"
-        return None if self.impl.alibi_slopes is None else "it adds ALiBi's biases"
+        return None if self.impl.given.alibi_slopes is None else "it adds ALiBi's biases"
 
     @property
     def scales(self) -> tuple[Tensor, ...]:
@@ -186,11 +216,12 @@ class Layer:
         """Names its cache's dtype, for models that write to it themselves. vLLM is to allocate it as the model's."""
         self.module.kv_cache_dtype, self.module.kv_cache_torch_dtype = name, self.module.act_dtype
 
-    def shape_pages(
-        self, subclass: Callable[[Any], Any], shown: Callable[[Tensor], Tensor] = lambda pages: pages
-    ) -> None:
-        """Gives it a `subclass` of its backend that asks for other pages. All that reads its cache sees `shown`."""
-        self.module.attn_backend, bind = subclass(self.module.attn_backend), self.module.bind_kv_cache
+    def extend_backend(self, subclass: Callable[[Any], Any]) -> None:
+        self.module.attn_backend = subclass(self.module.attn_backend)
+
+    def show_pages(self, shown: Callable[[Tensor], Tensor]) -> None:
+        """Has all that reads its cache see `shown` of it, but for connectors."""
+        bind = self.module.bind_kv_cache
         self.module.bind_kv_cache = lambda pages: bind(shown(pages))
 
 
@@ -208,18 +239,20 @@ def with_pages_within(spec: Any, position_bytes: int) -> Any:
     return replace(spec, block_size=size, page_size_padded=None)
 
 
-def for_rows(
-    metadata: Any, rows: slice, offsets: Tensor, lengths: Tensor, pages: Tensor, sizes: tuple[int, ...]
-) -> Any:
-    """A dense backend's metadata for those rows. `sizes` are their tokens, and the most tokens and length of one."""
-    own = dict(zip(("num_actual_tokens", "max_query_len", "max_seq_len"), sizes, strict=True))
-    causal = metadata.causal[rows] if isinstance(metadata.causal, Tensor) else metadata.causal
-    return replace(with_lengths(metadata, lengths), query_start_loc=offsets, block_table=pages, causal=causal, **own)
-
-
-def with_lengths(metadata: Any, lengths: Tensor) -> Any:
-    """A dense backend's metadata. Its schedule was made for the old lengths."""
-    return replace(metadata, seq_lens=lengths, scheduler_metadata=None)
+def for_rows(step: Any, rows: np.ndarray, picked: Tensor | slice, tokens: Tensor | slice, **others: Any) -> Any:
+    """What a dense backend's builder takes, for some of a step's rows. `picked` is their index on the device."""
+    counts, lengths = np.diff(step.query_start_loc_cpu.numpy())[rows], step.seq_lens_cpu_upper_bound[rows]
+    starts, images = np.concatenate([[0], counts.cumsum()], dtype=np.int32), step.mm_req_doc_ranges
+    own = {
+        "query_start_loc": uploaded(starts, step.seq_lens.device), "query_start_loc_cpu": torch.from_numpy(starts),
+        "num_reqs": len(rows), "num_actual_tokens": int(starts[-1]), "max_query_len": int(counts.max()),
+        "seq_lens": step.seq_lens[picked], "seq_lens_cpu_upper_bound": lengths, "max_seq_len": int(lengths.max()),
+        "block_table_tensor": step.block_table_tensor[picked], "slot_mapping": step.slot_mapping[tokens],
+        "causal": step.causal[picked] if isinstance(step.causal, Tensor) else step.causal,
+        "positions": step.positions[tokens], "is_prefilling": step.is_prefilling[rows], "req_idx": step.req_idx[rows],
+        "mm_req_doc_ranges": images and {new: images.get(old, []) for new, old in enumerate(rows.tolist())},
+    }  # fmt: skip
+    return type(step)(**own | others)
 
 
 def uploaded(array: np.ndarray, device: torch.device) -> Tensor:

@@ -83,7 +83,7 @@ def watch_weights() -> None:
             watches[runner] = _Watch(runner.get_model())
         find_if_due(runner)
         result = initialize(runner, *args, **keywords)
-        if engine.has_codes:
+        if engine.has_codes and not engine.connectors:
             watches[runner].follow_pages(runner.kv_cache_config, runner.block_tables)
         return result
 
