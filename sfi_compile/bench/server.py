@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from sfi_compile.bench.job import Size, text_rows
+from sfi_compile.bench.job import Size
 from sfi_compile.bench.timing import SAMPLING
 from sfi_compile.evaluation.inputs.trials import Case
 from sfi_compile.evaluation.results import PREFILL_SHARE
@@ -75,6 +75,16 @@ class Server:
             shares[PREFILL_SHARE] = float(np.average(percents / 100, weights=tokens * contexts))
         return shares
 
+    def rounds(self) -> np.ndarray:
+        """The drafts that it has verified so far, and their accepted tokens."""
+        text, names = self.get("/metrics"), ("drafts", "accepted_tokens")
+        found = (re.findall(rf"^vllm:spec_decode_num_{name}_total\S* (\S+)", text, re.M) for name in names)
+        return np.array([sum(map(float, each)) for each in found])
+
+    def get(self, path: str) -> str:
+        with self._opener.open(self.url + path) as response:
+            return response.read().decode()
+
     def post(self, path: str, body: dict[str, Any]) -> Any:
         headers = {"Content-Type": "application/json"}
         request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
@@ -86,7 +96,8 @@ class Server:
 
     def wait(self) -> None:
         while self.process.poll() is None:
-            with contextlib.suppress(OSError), self._opener.open(f"{self.url}/health"):
+            with contextlib.suppress(OSError):
+                self.get("/health")
                 return
             time.sleep(0.2)
         raise self.failure("did not start")
@@ -109,11 +120,11 @@ def running(flags: list[str], command: list[str] | None = None) -> Iterator[Serv
         (server := Server(process, port, Path(log.name))).wait()
         yield server
     finally:
-        _stop(process)
+        stop(process)
     Path(log.name).unlink()
 
 
-def _stop(process: psutil.Popen) -> None:
+def stop(process: psutil.Popen) -> None:
     """Stops it and its workers, which hold the GPU's memory."""
     family = [process]
     with contextlib.suppress(psutil.NoSuchProcess):
@@ -126,25 +137,25 @@ def _stop(process: psutil.Popen) -> None:
     psutil.wait_procs(family, _KILL_SECONDS)
 
 
-def time_load(server: Server, size: Size, ids: list[int], steps: int) -> dict[str, Any]:
-    """The speed under vLLM's load generator, which sends at once as many of the requests as fit in the cache."""
+def time_load(server: Server, size: Size, prompts: list[list[int]], steps: int, **sampling: Any) -> dict[str, Any]:
+    """The speed under vLLM's load generator, which sends at once as many of the prompts as fit in the cache."""
     new_tokens = size.new_tokens or steps
     if not (batch := min(size.batch, server.capacity // _PAGE // ((size.context + new_tokens) // _PAGE + 1))):
         raise ValueError(f"No request of {size} fits in a cache of {server.capacity:,} tokens.")
-    prompts = text_rows(ids, batch, size.context).tolist()
-    salt = uuid.uuid4().hex
+    prompts, body = prompts[:batch], {name: value for name, value in SAMPLING.items() if name != "do_sample"}
+    body |= sampling | {"cache_salt": uuid.uuid4().hex}
     server.shares()
-    row = {"requests": batch, "new_tokens": new_tokens, "whole": _run(server, prompts, new_tokens, salt)}
+    row = {"requests": batch, "new_tokens": new_tokens, "whole": _run(server, prompts, new_tokens, body)}
     if not size.new_tokens:
         # Now the prompts are in the prefix cache, so all requests decode together from the start.
         whole = server.shares()
-        row["decode"] = _run(server, prompts, new_tokens, salt)
+        row["decode"] = _run(server, prompts, new_tokens, body)
         return row | server.shares() | {name: whole[name] for name in whole.keys() & {PREFILL_SHARE}}
     return row | server.shares()
 
 
-def _run(server: Server, prompts: list[list[int]], new_tokens: int, salt: str) -> dict[str, float]:
-    body = {name: value for name, value in SAMPLING.items() if name != "do_sample"} | {"cache_salt": salt}
+def _run(server: Server, prompts: list[list[int]], new_tokens: int, body: dict[str, Any]) -> dict[str, float]:
+    before = server.rounds()
     result = generate_load(server.url, MODEL, prompts, new_tokens, body)
     if result["total_output_tokens"] != len(prompts) * new_tokens:
         raise server.failure(f"failed {result['failed']} of {len(prompts)} requests")
@@ -158,6 +169,8 @@ def _run(server: Server, prompts: list[list[int]], new_tokens: int, salt: str) -
         "median_token_milliseconds": median,
         "p99_token_milliseconds": slow,
     }
+    rounds, accepted = server.rounds() - before
+    figures |= {"tokens_per_round": 1 + accepted / rounds} if rounds else {}
     return {name: float(value) for name, value in figures.items()}
 
 

@@ -6,18 +6,19 @@ from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
 
-from sfi_compile.bench.job import Job, Size, short
+from sfi_compile.bench.job import Job, Size, short, text_rows
 from sfi_compile.bench.server import REPLAY_FLAGS, replay, running, time_load
 from sfi_compile.bench.timing import progress
 from sfi_compile.checks import check_choice
 from sfi_compile.config import MODEL_DTYPE
 from sfi_compile.evaluation.results import fidelity_cells, share_cells, tabulate
 from sfi_compile.evaluation.served import LogProbs, served_scores
-from sfi_compile.instruments import check_vllm, choosing_flags, most_read_whole
+from sfi_compile.instruments import check_vllm, choosing_flags, exact_flags, most_read_whole
 from sfi_compile.models.loading import save_for_random_weights
 
 # Each one's --kv-cache-dtype, if it names one.
 SERVERS = {"dense": None, "dense-fp8": "fp8", "dense-turboquant": "turboquant_4bit_nc", "sfi": None, "sfi-fp8": "fp8"}
+SERVERS |= {"sfi-exact": None}
 _SIZES = "32x64000,128x1K,16x8K+4K"
 _STEPS = 512
 _FORCED_STEPS = 256
@@ -44,11 +45,19 @@ def measure(job: Job) -> Iterator[dict[str, Any]]:
         plan = job.plan([job.config], context=sizes[0].context, steps=min(steps, _FORCED_STEPS))
         length = max(length, plan.positions_needed + 1)
         cases = plan.cases
+    if job.flags.quoting and job.is_random:
+        raise ValueError("Random weights cannot quote, so --quoting needs a checkpoint.")
     job.check_size(1, length)
+    loads = [_prompts_for(job, size, size.new_tokens or steps) for size in sizes]
+    # A sampled quote soon strays.
+    sampling = {"temperature": 0} if job.flags.quoting else {}
+    for size, prompts in zip(sizes, loads, strict=True):
+        length = max(length, max(map(len, prompts)) + (size.new_tokens or steps))
     choosing = choosing_flags({name: each for name, each in job.options.items() if name not in _NOT_PASSED_ON})
     warm_up = Size(2, min(most_read_whole(job.config) + 1, length - _WARM_UP_STEPS), _WARM_UP_STEPS)
     user_flags = shlex.split(job.flags.vllm_flags or "")
     result: dict[str, Any] = {"vllm": metadata.version("vllm"), "vllm_flags": user_flags, "servers": {}}
+    result["quoting"] = job.flags.quoting
     dense: list[LogProbs] = []
     with tempfile.TemporaryDirectory() as folder:
         shared = [job.name, *REPLAY_FLAGS * bool(cases)]
@@ -61,20 +70,26 @@ def measure(job: Job) -> Iterator[dict[str, Any]]:
         shared += ["--max-num-seqs", str(max(size.batch for size in (warm_up, *sizes)))]
         for name in (name for name in SERVERS if name in ("dense", *job.flags.servers)):
             progress(f"vLLM, {name}")
-            flags = shared + choosing * name.startswith("sfi")
+            flags = shared + choosing * name.startswith("sfi") + exact_flags() * (name == "sfi-exact")
             flags += ["--kv-cache-dtype", cache_dtype] if (cache_dtype := cache_dtypes[name]) else []
             with running(flags + user_flags) as server:
                 own = result["servers"].setdefault(name, {"capacity": server.capacity, "rows": []})
                 own["cache_dtype"] = server.low_bit_dtype or cache_dtype or dtype
-                time_load(server, warm_up, job.ids, steps)
-                for size in sizes:
-                    own["rows"].append({"context": size.context, **time_load(server, size, job.ids, steps)})
+                time_load(server, warm_up, text_rows(job.ids, *warm_up[:2]).tolist(), steps, **sampling)
+                for size, prompts in zip(sizes, loads, strict=True):
+                    own["rows"].append({"context": size.context, **time_load(server, size, prompts, steps, **sampling)})
                     yield result
                 if cases:
                     replayed = replay(server, cases, job.model_config.get_text_config().vocab_size)
                     dense = dense or replayed
                     own["fidelity"] = {"tasks": served_scores(cases, replayed, dense), **server.shares()}
                     yield result
+
+
+def _prompts_for(job: Job, size: Size, new_tokens: int) -> list[list[int]]:
+    if job.flags.quoting:
+        return job.prompts("quote", size.context, size.batch, new_tokens)
+    return text_rows(job.ids, size.batch, size.context).tolist()
 
 
 def table(result: dict[str, Any]) -> str:
@@ -88,7 +103,7 @@ def table(result: dict[str, Any]) -> str:
                 parts.append(tabulate(f"{title}, {what}", [_speed_cells(rows, name, run, rate) for name in rows]))
     if "fidelity" in servers["dense"]:
         parts.append(tabulate("Fidelity", [_fidelity_cells(name, each["fidelity"]) for name, each in servers.items()]))
-        ours = [name for name in servers if name.startswith("sfi")]
+        ours = [name for name in servers if name.startswith("sfi") and name != "sfi-exact"]
         if whole := [name for name in ours if servers[name]["fidelity"].get("bytes_read_share", 1) == 1]:
             parts[-1] += f"\nNothing was skipped by: {', '.join(whole)}. So this does not show SFI's fidelity."
     return "\n\n".join(parts)
@@ -99,7 +114,9 @@ def _speed_cells(rows: dict[str, Any], name: str, run: str, rate: str) -> dict[s
     cells = {"": name, "requests": str(rows[name]["requests"]), "tokens a second": f"{own[rate]:,.0f}"}
     cells |= {f"over {each}": f"{own[rate] / rows[each][run][rate]:.2f}×" for each in rows if each.startswith("dense")}
     cells["first token, s"] = f"{own['median_first_token_milliseconds'] / 1000:.2f}"
-    cells["ms a token"] = f"{own['median_token_milliseconds']:.2f}"
+    cells["ms a step"] = f"{own['median_token_milliseconds']:.2f}"
+    if any("tokens_per_round" in each[run] for each in rows.values()):
+        cells["tokens a round"] = f"{own.get('tokens_per_round', 1):.2f}"
     cells["99th percentile"] = f"{own['p99_token_milliseconds']:.2f}"
     return cells | share_cells(rows[name])
 

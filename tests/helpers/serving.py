@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import gc
+import json
 import os
 import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,11 +16,13 @@ from decoding import VOCABULARY
 from kernel_rig import DEVICE
 
 import sfi_compile
+from sfi_compile.bench.server import MODEL
 
 # Rows of up to 4 + 128 + 3 · 8 positions are read whole.
 SAMPLED, WHOLE = {"selected": 8, "recent": 128}, 156
 DENSE = {"extra_args": {"sfi": "dense"}}  # of a request
 PAPER = {"preset": "paper", "sink": 2, "recent": 6, "selected": 12, "max_interval": 8, "min_interval": 2}
+SFI_SERVE = [sys.executable, "-m", "sfi_compile.cli", "serve"]
 ENGINE = {
     "dtype": "float32",
     "max_num_seqs": 4,
@@ -37,6 +41,7 @@ def prepare_environment():
     """For this process and those that it starts, before vLLM is imported."""
     os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", VLLM_USE_FLASHINFER_SAMPLER="0")
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", TRITON_F32_DEFAULT="ieee")
+    os.environ.update(VLLM_NIXL_SIDE_CHANNEL_HOST="127.0.0.1", UCX_NET_DEVICES="lo")
     if DEVICE.type != "cuda":
         folders = [str(Path(__file__).parent), str(Path(__file__).parent / "cpu_platform")]
         sys.path += folders
@@ -61,13 +66,14 @@ class Engine:
     def worker(self):
         return self.core.engine_core.engine_core.model_executor.driver_worker
 
-    def add(self, prompt, tokens, salt=None, lora=None, **sampling):
+    def add(self, prompt, tokens, salt=None, lora=None, image=None, **sampling):
         """Only requests with the same `salt` share a prefix."""
         from vllm import SamplingParams
 
         self._count += 1
         name, sampling = str(self._count), {"temperature": 0, "logprobs": VOCABULARY, "detokenize": False} | sampling
         request = {"prompt_token_ids": prompt, "cache_salt": salt or name}
+        request |= {"multi_modal_data": {"image": image}} if image else {}
         self.core.add_request(name, request, SamplingParams(max_tokens=tokens, **sampling), lora_request=lora)
         return name
 
@@ -146,3 +152,35 @@ def gap(one, other):
 def assert_same(actual, expected, tolerance=5e-4):
     assert actual.tokens == expected.tokens
     torch.testing.assert_close(actual.logprobs, expected.logprobs, rtol=0, atol=tolerance)
+
+
+def flags_of(settings):
+    pairs = ((name.replace("_", "-"), value) for name, value in settings.items())
+    return [f"--{name}={json.dumps(value) if isinstance(value, dict) else value}" for name, value in pairs]
+
+
+def client_of(server):
+    import openai
+
+    http = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0, http_client=http)
+
+
+def completed(client, prompt, tokens, **extra):
+    extra["return_tokens_as_token_ids"] = True
+    request = {"model": MODEL, "prompt": prompt, "max_tokens": tokens, "temperature": 0, "logprobs": VOCABULARY}
+    reply = client.completions.create(**request, extra_body=extra)
+    logprobs, offer = reply.choices[0].logprobs, getattr(reply, "kv_transfer_params", None)
+    steps = [[step[f"token_id:{token}"] for token in range(VOCABULARY)] for step in logprobs.top_logprobs]
+    return Answer([int(token.removeprefix("token_id:")) for token in logprobs.tokens], torch.tensor(steps), offer=offer)
+
+
+def metrics_of(server):
+    """SFI's samples on /metrics, by their name, phase and any reason."""
+    from prometheus_client.parser import text_string_to_metric_families
+
+    time.sleep(2)  # for the next of vLLM's log intervals
+    samples = [each for family in text_string_to_metric_families(server.get("/metrics")) for each in family.samples]
+    own = [each for each in samples if each.name.startswith("sfi:") and not each.name.endswith("_created")]
+    assert all(each.labels["model_name"] == MODEL for each in own)
+    return {(each.name, *filter(None, map(each.labels.get, ("phase", "reason")))): each.value for each in own}

@@ -29,10 +29,7 @@ def with_cache_scales(folder, scale):
     return str(folder)
 
 
-def test_new_weights_bring_new_fp8_scales(tmp_path, monkeypatch):
-    prepare_environment()
-    write = "vllm.v1.attention.ops.triton_reshape_and_cache_flash"  # which the interpreter can run in FP8 too
-    monkeypatch.setattr(f"{write}._is_supported_kv_cache_dtype", lambda dtype: True)
+def test_new_weights_bring_new_fp8_scales(tmp_path):
     old, new = (with_cache_scales(tmp_path / str(scale), scale) for scale in (1.0, 0.25))
     settings, prompt = (
         {"kv_cache_dtype": "fp8", "dtype": "bfloat16" if DEVICE.type == "cuda" else "float16"},

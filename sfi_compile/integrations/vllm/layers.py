@@ -95,7 +95,6 @@ class Layers:
             Notices().runs_dense(*skipped[0], config.strict)
         self.places: dict[str, _Place] = {}
         self.states, self.turn_states, self.counters = list[Method](), list[Method](), list[Tensor]()
-        self.most_read_whole = budget_of(config).most_read_whole
         self._has_sketch, self._keeps_selection = (
             needs_sketch(config, engine.longest),
             METHODS[config.method].keeps_selection,
@@ -117,8 +116,12 @@ class Layers:
         widest = 1 if self._keeps_selection else min(map(_widest_step, self.served))
         self.widths = [each for each in engine.step_widths if each <= widest and not engine.is_exact] or [1]
         self.turn_width = min(_TURN_WIDTH, widest)
+        budgets = (
+            METHODS[self._config.method].budget_for(self._config, each) for each in (self.widths[-1], self.turn_width)
+        )
+        self.most_read_whole, self.most_turn_read_whole = (each.most_read_whole for each in budgets)
         if engine.is_speaker and self.rewritten and engine.step_widths[-1] > 1:
-            monitor.announce_drafts(engine.is_exact, engine.step_widths[-1], widest)
+            monitor.announce_drafts(engine.is_exact, engine.step_widths[-1], widest, self.most_read_whole)
 
     def _allocate(self, engine: Engine, skipped: counters.Skipped, coded: list[Layer]) -> None:
         config, device, members = self._config, self.device, defaultdict(list)

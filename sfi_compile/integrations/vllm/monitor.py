@@ -33,11 +33,12 @@ def announce(config: Config, layers: int, skipped: Skipped) -> None:
         log.info("SFI leaves %s dense: %s.", dense, reason)
 
 
-def announce_drafts(is_exact: bool, width: int, widest: int) -> None:
+def announce_drafts(is_exact: bool, width: int, widest: int, most_read_whole: int) -> None:
     if is_exact:
         log.info("SFI is in exact mode: it drafts up to %d tokens a request, and dense attention verifies.", width - 1)
     elif width <= widest:
-        log.info("SFI verifies drafts of up to %d tokens with sampled attention.", width - 1)
+        text = "SFI verifies drafts of up to %d tokens with sampled attention, in contexts of over %d tokens."
+        log.info(text, width - 1, most_read_whole)
     else:
         text = "SFI will seldom run: drafts of over %d tokens are verified densely with this model and preset."
         log.warning(text, widest - 1)

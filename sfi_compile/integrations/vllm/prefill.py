@@ -53,7 +53,7 @@ class Prefills:
         self._cold = {each.name for each in layers if each.device.type == "cuda" and not self.reason}
         self._tokens = self._products = 0  # the latter for one head
         self._counts = torch.zeros(3, dtype=torch.int64, device=layers[0].device)
-        self._counts[2] = tally.spared_on(layers[0].device)
+        self._spared_before = tally.spared_on(layers[0].device).clone()
         tell, is_logged = partial(tell_of_prefill, sum(self._heads.values())), engine.is_speaker and not self.reason
         self.monitor = Monitor([self._counts], private.log_interval(), tell) if is_logged else None
         if engine.is_speaker and self.reason:
@@ -84,7 +84,7 @@ class Prefills:
         tokens, products, spared = self._counts.unbind()
         tokens.fill_(self._tokens)
         products.fill_(self._products)
-        spared.copy_(tally.spared_on(spared.device))
+        torch.sub(tally.spared_on(spared.device), self._spared_before, out=spared)
 
     def _take(self, step: Scheduled, row: int) -> SampledRow | None:
         stop, count, first = int(step.most_lengths[row]), int(step.counts[row]), int(step.starts[row])

@@ -127,7 +127,7 @@ class Steps:
             step.has_joined & (lengths == step.prompt_lengths) & (step.requests.refusals[PREFILL, step.slots] == 0)
         )
         is_turn &= (step.counts > 1) & (step.counts <= layers.turn_width)
-        is_turn &= (lengths >= prefill.LEAST_PROMPT) & (lengths - step.counts >= layers.most_read_whole)
+        is_turn &= (lengths >= prefill.LEAST_PROMPT) & (lengths - step.counts >= layers.most_turn_read_whole)
         rows = np.flatnonzero(is_turn)[:MOST_TURNS]
         return rows[np.cumsum([round_up(each, BLOCK) for each in lengths[rows]]) <= layers.turn_states[0].shape.scratch]
 

@@ -30,7 +30,7 @@ class Method(ABC):
         self.config = config
         self.shape = shape
         self.kernels = kernels
-        self.budget = self.budget_for(config)
+        self.budget = self.budget_for(config, shape.width)
         self.fits_budget = False  # the caller's promise that no row is longer than `budget.most_read_whole`
         self.lasting: list[Tensor] = []  # what one step leaves for the next
         self.scratch: list[Tensor] = []
@@ -43,7 +43,8 @@ class Method(ABC):
         self._allocate()
 
     @classmethod
-    def budget_for(cls, config: Config) -> Budget:
+    def budget_for(cls, config: Config, width: int = 1) -> Budget:
+        """For steps of up to so many tokens a row."""
         counts = config.sink, config.recent, config.selected, config.max_interval or INT32_SAFE
         sink, recent, selected, max_interval = (min(count, INT32_SAFE) for count in counts)
         return Budget(sink, recent, selected, config.tolerance, max_interval, sink + recent + selected)

@@ -10,10 +10,11 @@ from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.common.step import BLOCK, Batch, Budget
 from sfi_compile.kernels.low_bit import coded_bytes
 from sfi_compile.kernels.sampled import SampledStep, Scratch, Slots, WorkQueue, position_bytes, reads_for, rotation_for
-from sfi_compile.runtime.methods import Method, tensors_in
+from sfi_compile.runtime.methods import INT32_SAFE, Method, tensors_in
 
 # A scan pays if it spares this many candidates for each selected one, or this many in all.
 _SPARED_EACH, _SPARED_IN_ALL = 2, 4096
+_GROWTH = 1 / 3  # the power of their number by which a shared sample grows, so that each token errs as a lone one does
 
 
 class Sampled(Method):
@@ -25,9 +26,10 @@ class Sampled(Method):
     step: SampledStep
 
     @classmethod
-    def budget_for(cls, config: Config) -> Budget:
+    def budget_for(cls, config: Config, width: int = 1) -> Budget:
         # Only whole blocks are sketched, so the newest one must be recent.
-        budget = super().budget_for(replace(config, recent=max(config.recent, BLOCK)))
+        selected = round(min(config.selected, INT32_SAFE) * width**_GROWTH)
+        budget = super().budget_for(replace(config, recent=max(config.recent, BLOCK), selected=selected))
         return replace(budget, most_read_whole=budget.size + min(_SPARED_EACH * budget.selected, _SPARED_IN_ALL))
 
     @classmethod
@@ -39,7 +41,7 @@ class Sampled(Method):
         return capacity > cls.budget_for(config).most_read_whole
 
     def _allocate(self) -> None:
-        shape, self._can_scan = self.shape, self.needs_sketch(self.config, self.shape.capacity)
+        shape, self._can_scan = self.shape, self.shape.capacity > self.budget.most_read_whole
         self._slots = Slots(shape.zeros(shape.slots), shape.zeros(shape.slots))
         self._sketched, self._first_lengths = shape.zeros(shape.rows), shape.zeros(shape.rows)
         budget = self.budget if self._can_scan else replace(self.budget, selected=0)

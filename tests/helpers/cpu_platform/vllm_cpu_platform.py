@@ -9,15 +9,23 @@ torch.cuda.get_device_capability = lambda device=None: (9, 0)  # the cache's wri
 
 
 class Platform(CpuPlatform):
+    def is_sleep_mode_available(self):
+        return True
+
+    is_cumem_allocator_available = is_sleep_mode_available
+
     @classmethod
     def import_kernels(cls):
         pass
 
     @classmethod
     def register_triton_kernel_overrides(cls):
+        from vllm.v1.attention.ops import triton_reshape_and_cache_flash as write
         from vllm.v1.sample.ops import topk_topp_sampler
 
         topk_topp_sampler.HAS_TRITON = False  # the interpreter cannot run that kernel
+        topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
+        write._is_supported_kv_cache_dtype = lambda dtype: True  # the interpreter can write FP8 too
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
