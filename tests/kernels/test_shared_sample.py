@@ -12,6 +12,7 @@ from sfi_compile.kernels import load_kernels
 from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.common.step import Batch, Shape
 from sfi_compile.kernels.common.view import KVView
+from sfi_compile.kernels.sampled import attend_reference
 
 HEADS, CAPACITY = 2, 512
 OPTIONS = {"recent": 128, "selected": 24}
@@ -59,17 +60,21 @@ class Case:
 @pytest.mark.parametrize(
     "shape", SHAPES + [pytest.param(shape, marks=pytest.mark.gpu) for shape in GPU_SHAPES], ids=str
 )
-def test_the_kernels_give_what_the_references_do(shape, key_bits):
+def test_the_kernels_give_what_the_references_do(shape, key_bits, monkeypatch):
     case = Case(*shape, torch.float32 if shape in SHAPES else DTYPES[-1])
     terms = {"cap": 4.0, "sink_logits": random(4, HEADS * shape[1])}
-    expected = case.run("reference", key_bits, terms=terms)
-    assert case.state.step.selects.tolist() == [1, 1, 0, 0]
+    tolerance = 2e-3 if shape in SHAPES else 5e-2
     for is_ragged in (False, True):
-        actual = case.run("triton", key_bits, terms=terms, is_ragged=is_ragged)
-        # A last bit can move a head's draw.
-        errors = (actual - expected).float().norm(dim=2) / expected.float().norm(dim=2)
-        assert errors.median() < (2e-3 if shape in SHAPES else 2e-2) and actual.isfinite().all()
-        assert errors[-shape[0] :].max() < 2e-2
+        actual, ours = case.run("triton", key_bits, terms=terms, is_ragged=is_ragged), case.state.step
+        # A last bit can move a draw, so the reference gets the kernel's.
+        drawn = ours.scratch.drawn[..., : ours.budget.selected], ours.scratch.log_weights[..., : ours.budget.selected]
+        monkeypatch.setattr(attend_reference, "draw", lambda step, row, both=drawn: [each[row] for each in both])
+        expected, theirs = case.run("reference", key_bits, terms=terms), case.state.step
+        assert ours.selects.tolist() == theirs.selects.tolist() == [1, 1, 0, 0]
+        assert ((actual - expected).float().norm(dim=2) / expected.float().norm(dim=2)).max() < tolerance
+        for row in range(2):
+            own, other = (each.part_of(each.scratch.weights, row)[:, each.candidates(row)] for each in (ours, theirs))
+            assert (own - other).abs().float().mean() < 100 * tolerance  # in 128ths of a weight
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)

@@ -67,7 +67,12 @@ _CODED = {
     12288: (2, 2048, 1, 128),
     math.inf: (1, 2048, 1, 168),
 }
-_WIDE = {32: (4, 32, 3, 168), 64: (4, 32, 3, 255), 128: (8, 32, 2, 255)}  # the same by lines, with a tile's positions
+_WIDE = {
+    16: (4, 32, 3, 128),
+    32: (4, 32, 2, 128),
+    64: (4, 32, 3, 255),
+    128: (8, 32, 2, 255),
+}  # the same by lines, with a tile's positions
 _QUEUED_ITEMS = 18  # a head's, as a guess, since one graph serves all lengths
 
 
@@ -272,7 +277,7 @@ class _Launch(NamedTuple):
 
 def _launch_of(attention: Attention, step: SampledStep, coded: Coded, items: int) -> _Launch:
     view, lines = attention.view, lines_for(attention)
-    if attention.query.shape[2] > 1 and lines > (16 if view.codes is None else 8):
+    if attention.query.shape[2] > 1 and lines > 8:
         warps, tile, stages, registers = next(own for most, own in _WIDE.items() if lines <= most)
         return _Launch(warps, min(tile, tile_positions(attention) * 2), stages, registers, PROGRAMS)
     if view.codes is not None:

@@ -103,7 +103,7 @@ def open_sampled(step: SampledStep, slots: Slots) -> None:
         _fill_queue[(rows,)](
             step.batch, queue.scan_query, queue.scan, queue.attend, plan, rows,
             QUERY_ITEMS=max(constants.QUERY_ITEMS // shape.heads, 1),
-            SCAN_ITEMS=max(constants.SCAN_ITEMS // shape.heads, 1),
+            SCAN_ITEMS=max((constants.WIDE_SCAN_ITEMS if shape.width > 1 else constants.SCAN_ITEMS) // shape.heads, 1),
             WHOLE_ITEMS=max(constants.WHOLE_ITEMS // shape.heads, 1),
             EXACT_ITEMS=exact_items(budget), LONGEST_RUN=longest_run(shape.head_size),
         )  # fmt: skip
