@@ -19,7 +19,7 @@ OPTIONS = {"recent": 128, "selected": 24}
 FLAVOURS = ["reference", "triton"]
 # Tokens a row, query heads a KV head, and a head's size. The last two take several passes of the scan.
 SHAPES = [(2, 2, 24), (5, 3, 128), (20, 2, 32)]
-GPU_SHAPES = [(4, 4, 128), (8, 4, 128), (16, 4, 128), (16, 8, 128), (16, 8, 64), (8, 2, 256)]
+GPU_SHAPES = [(4, 4, 128), (8, 4, 128), (16, 4, 128), (16, 8, 128), (16, 8, 64), (8, 2, 256), (16, 4, 256), (16, 4, 64)]
 
 
 class Case:

@@ -38,7 +38,7 @@ MIXERS = (0x2C1B3C6D, 0x297A2D39)  # odd multipliers of the hash
 
 # The work queue, as timed on an H100: the items of all heads that each kernel aims at, and its most programs.
 QUERY_ITEMS, SCAN_ITEMS, WHOLE_ITEMS = 396, 1056, 1056
-WIDE_SCAN_ITEMS = 1056  # with several tokens a row
+WIDE_SCAN_ITEMS = 528  # with several tokens a row
 QUERY_PROGRAMS, PROGRAMS = 396, 2112
 MOST_SCANNED = 4096  # positions an item
 EXACT_POSITIONS, MOST_EXACT_ITEMS = 160, 32  # of sink and recent an item, and of such items a head

@@ -31,7 +31,7 @@ _LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
 _LEAST_COLUMNS, _LEAST_DEPTH = 16, 32  # of a product
 # As timed on an H100.
 _STAGE_BYTES = 32 * 1024
-_TILES, _MOST_MEMBERS = {4: 256, 8: 128, 16: 128, 32: 128}, 32  # positions, by the queries of a pass
+_TILES, _MOST_MEMBERS = {4: 256, 8: 128, 16: 256, 32: 128}, 32  # positions, by the queries of a pass
 _LOOK_UP_STAGES = 2
 _PROGRAMS_PER_SM = 8
 _REGISTERS = 128  # for the usual heads, so that four programs fit

@@ -218,11 +218,11 @@ def make_scan_query(attention: Attention, step: SampledStep) -> None:
     codes, scales, centres, hashes = sketch_of(view)
     limit = {} if step.queue is None and hashes.data is None else register_limit(device, _REGISTERS)
     limit = limit if view.codes is None else register_limit(device, _CODED_REGISTERS)
-    query, warps = query_of(attention, attention.lines), 4
-    if attention.query.shape[2] > 1 and attention.lines > 16:
-        limit, warps = {}, 4 if attention.lines <= 32 else 8
+    query = query_of(attention, attention.lines)
+    limit = {} if attention.query.shape[2] > 1 and attention.lines > 16 else limit
+    # Many lines would suit 8 warps, but with those Triton 3.6 sketches heads of 64 wrongly.
     _make_scan_query[grid](
         query, cache_of(view), cache_of(attention.new), codes, scales, centres, step.batch, step.scratch,
         plan=plan, rotation=sketch.rotation_of(view), hashes=hashes, coded=coded_of(view), items=items,
-        num_warps=warps, num_stages=1, **limit, **overlap_arguments(device),
+        num_warps=4, num_stages=1, **limit, **overlap_arguments(device),
     )  # fmt: skip
