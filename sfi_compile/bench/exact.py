@@ -18,6 +18,7 @@ from sfi_compile.instruments import Hooks, OwnLoop, Settings
 _TASKS = ("prose", "code", "quote")
 _LEAST_TOKENS = 16
 _GPU_CALLS = 3
+_OPENING = 48  # tokens of the reply that the prompt gives away, or a small model would not go on quoting
 
 
 def measure(job: Job) -> Iterator[dict[str, Any]]:
@@ -50,14 +51,16 @@ def measure(job: Job) -> Iterator[dict[str, Any]]:
 
 
 def _batches(job: Job, size: Size, new_tokens: int) -> Iterator[tuple[str | None, list[list[int]]]]:
-    """Each batch's task and prompts."""
+    """Each batch's task and prompts. They are those of `sfi eval`, but the model writes the reply itself."""
     job.check_size(size.batch, size.context + new_tokens)
     if job.is_random:
         yield None, []
         return
     for task in _TASKS if job.flags.tasks == "forced" else job.flags.tasks.split(","):
         check_choice("task", task, _TASKS)
-        prompts = job.prompts(task, size.context, job.flags.samples * size.batch, new_tokens)
+        samples = job.flags.samples * size.batch
+        plan = job.plan([job.config], tasks=task, context=size.context, steps=_OPENING + new_tokens, samples=samples)
+        prompts = [document.tokens + trial.question + trial.reply[:_OPENING] for document, trial in plan.cases]
         yield from ((task, prompts[start : start + size.batch]) for start in range(0, len(prompts), size.batch))
 
 

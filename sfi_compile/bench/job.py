@@ -16,7 +16,6 @@ from sfi_compile.instruments import budget_of, check_memory
 from sfi_compile.models.config import attention_shape, layer_count, position_limit, will_slide
 from sfi_compile.models.loading import load_config, load_model, random_model, tokenizer_for
 
-_OPENING = 48  # tokens of the reply that a prompt gives away, or a small model would not go on quoting
 _SIZE = re.compile(r"([1-9]\d*)X([1-9]\d*K?)(?:\+([1-9]\d*K?))?")
 
 
@@ -95,11 +94,6 @@ class Job:
         layers = layers or sum(not will_slide(config, layer) for layer in range(layer_count(config)))
         size = layers * batch * length * width * self.dtype.itemsize
         check_memory(f"A cache of {batch:,} × {length:,} positions", size, self.device)
-
-    def prompts(self, task: str, context: int, count: int, new_tokens: int) -> list[list[int]]:
-        """Those of a task of `sfi eval`, for the model to write the reply itself."""
-        plan = self.plan([self.config], tasks=task, context=context, steps=_OPENING + new_tokens, samples=count)
-        return [document.tokens + trial.question + trial.reply[:_OPENING] for document, trial in plan.cases]
 
     def plan(self, configs: list[Config], **changes: Any) -> Plan:
         """A checkpoint's trials of `sfi eval`, with those `changes` to the flags."""

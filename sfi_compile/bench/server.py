@@ -1,4 +1,4 @@
-"""A vLLM server in a process of its own, on loopback, and the requests that time it and teacher-force it."""
+"""A vLLM server in a process of its own, on loopback."""
 
 import contextlib
 import json
@@ -9,28 +9,18 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
-import uuid
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
 
-from sfi_compile.bench.job import Size
-from sfi_compile.bench.timing import SAMPLING
-from sfi_compile.evaluation.inputs.trials import Case
 from sfi_compile.evaluation.results import PREFILL_SHARE
-from sfi_compile.evaluation.served import LogProbs
-from sfi_compile.instruments import PRIVATE_ENVIRONMENT, generate_load, serve_command
+from sfi_compile.instruments import PRIVATE_ENVIRONMENT, serve_command
 
 HOST = "127.0.0.1"
 MODEL = "served"
-_LIKELIEST = 128  # tokens of each step that a server tells
-REPLAY_FLAGS = ["--enable-scale-out", "--enable-trace-replay", "--max-logprobs", str(_LIKELIEST)]
-_AT_ONCE = 16  # replayed requests
-_PAGE = 128  # tokens, in whole numbers of which a request may take the cache
 _LOG_SECONDS = 0.5
 _STOP_SECONDS = 20
 _KILL_SECONDS = 3
@@ -86,11 +76,11 @@ class Server:
             return response.read().decode()
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
+        """The open response."""
         headers = {"Content-Type": "application/json"}
         request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
         try:
-            with self._opener.open(request) as response:
-                return json.load(response)
+            return self._opener.open(request)
         except urllib.error.HTTPError as error:
             raise self.failure(f"refused a request: {error.read().decode(errors='replace')}") from None
 
@@ -135,55 +125,3 @@ def stop(process: psutil.Popen) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
             each.kill()
     psutil.wait_procs(family, _KILL_SECONDS)
-
-
-def time_load(server: Server, size: Size, prompts: list[list[int]], steps: int, **sampling: Any) -> dict[str, Any]:
-    """The speed under vLLM's load generator, which sends at once as many of the prompts as fit in the cache."""
-    new_tokens = size.new_tokens or steps
-    if not (batch := min(size.batch, server.capacity // _PAGE // ((size.context + new_tokens) // _PAGE + 1))):
-        raise ValueError(f"No request of {size} fits in a cache of {server.capacity:,} tokens.")
-    prompts, body = prompts[:batch], {name: value for name, value in SAMPLING.items() if name != "do_sample"}
-    body |= sampling | {"cache_salt": uuid.uuid4().hex}
-    server.shares()
-    row = {"requests": batch, "new_tokens": new_tokens, "whole": _run(server, prompts, new_tokens, body)}
-    if not size.new_tokens:
-        # Now the prompts are in the prefix cache, so all requests decode together from the start.
-        whole = server.shares()
-        row["decode"] = _run(server, prompts, new_tokens, body)
-        return row | server.shares() | {name: whole[name] for name in whole.keys() & {PREFILL_SHARE}}
-    return row | server.shares()
-
-
-def _run(server: Server, prompts: list[list[int]], new_tokens: int, body: dict[str, Any]) -> dict[str, float]:
-    before = server.rounds()
-    result = generate_load(server.url, MODEL, prompts, new_tokens, body)
-    if result["total_output_tokens"] != len(prompts) * new_tokens:
-        raise server.failure(f"failed {result['failed']} of {len(prompts)} requests")
-    decoding = np.subtract(result["latencies"], result["ttfts"]) / (new_tokens - 1)
-    median, slow = np.percentile(np.concatenate(result["itls"]), [50, 99]) * 1000
-    figures = {
-        "seconds": result["duration"],
-        "tokens_per_second": result["output_throughput"],
-        "decode_tokens_per_second": len(prompts) / np.median(decoding),
-        "median_first_token_milliseconds": np.median(result["ttfts"]) * 1000,
-        "median_token_milliseconds": median,
-        "p99_token_milliseconds": slow,
-    }
-    rounds, accepted = server.rounds() - before
-    figures |= {"tokens_per_round": 1 + accepted / rounds} if rounds else {}
-    return {name: float(value) for name, value in figures.items()}
-
-
-def replay(server: Server, cases: list[Case], vocabulary: int) -> list[LogProbs]:
-    def one(case: Case) -> LogProbs:
-        document, trial = case
-        forced = {"trace_decode_token_ids": trial.reply, "max_tokens": len(trial.reply), "ignore_eos": True}
-        sampling = forced | {"logprobs": min(_LIKELIEST, vocabulary), "detokenize": False}
-        body = {"token_ids": document.tokens + trial.question, "sampling_params": sampling}
-        steps = server.post("/inference/v1/generate", body)["choices"][0]["logprobs"]["content"]
-        if [step["token_id"] for step in steps] != trial.reply:
-            raise server.failure("did not follow the given reply")
-        return [{each["token_id"]: each["logprob"] for each in step["top_logprobs"]} for step in steps]
-
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        return list(pool.map(one, cases))

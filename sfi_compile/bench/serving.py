@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
 
-from sfi_compile.bench.job import Job, Size, short, text_rows
-from sfi_compile.bench.server import REPLAY_FLAGS, replay, running, time_load
+from sfi_compile.bench.job import Job, Size, short
+from sfi_compile.bench.loads import REPLAY_FLAGS, replay, time_load, time_replies
+from sfi_compile.bench.server import running
 from sfi_compile.bench.timing import progress
 from sfi_compile.checks import check_choice
 from sfi_compile.config import MODEL_DTYPE
+from sfi_compile.evaluation.inputs.plan import Plan
 from sfi_compile.evaluation.results import fidelity_cells, share_cells, tabulate
 from sfi_compile.evaluation.served import LogProbs, served_scores
 from sfi_compile.instruments import check_vllm, choosing_flags, exact_flags, most_read_whole
@@ -46,13 +48,10 @@ def measure(job: Job) -> Iterator[dict[str, Any]]:
         length = max(length, plan.positions_needed + 1)
         cases = plan.cases
     if job.flags.quoting and job.is_random:
-        raise ValueError("Random weights cannot quote, so --quoting needs a checkpoint.")
+        raise ValueError("--quoting needs a checkpoint, for its tokenizer.")
+    quotes = [_quotes_for(job, size, size.new_tokens or steps) for size in sizes if job.flags.quoting]
+    length = max([length, *(each.positions_needed + 1 for each in quotes)])
     job.check_size(1, length)
-    loads = [_prompts_for(job, size, size.new_tokens or steps) for size in sizes]
-    # A sampled quote soon strays.
-    sampling = {"temperature": 0} if job.flags.quoting else {}
-    for size, prompts in zip(sizes, loads, strict=True):
-        length = max(length, max(map(len, prompts)) + (size.new_tokens or steps))
     choosing = choosing_flags({name: each for name, each in job.options.items() if name not in _NOT_PASSED_ON})
     warm_up = Size(2, min(most_read_whole(job.config) + 1, length - _WARM_UP_STEPS), _WARM_UP_STEPS)
     user_flags = shlex.split(job.flags.vllm_flags or "")
@@ -60,7 +59,7 @@ def measure(job: Job) -> Iterator[dict[str, Any]]:
     result["quoting"] = job.flags.quoting
     dense: list[LogProbs] = []
     with tempfile.TemporaryDirectory() as folder:
-        shared = [job.name, *REPLAY_FLAGS * bool(cases)]
+        shared = [job.name, *REPLAY_FLAGS * bool(cases or quotes)]
         if job.is_random:
             save_for_random_weights(job.model_config, length, folder)
             shared = [folder, "--load-format", "dummy", "--skip-tokenizer-init"]
@@ -75,9 +74,14 @@ def measure(job: Job) -> Iterator[dict[str, Any]]:
             with running(flags + user_flags) as server:
                 own = result["servers"].setdefault(name, {"capacity": server.capacity, "rows": []})
                 own["cache_dtype"] = server.low_bit_dtype or cache_dtype or dtype
-                time_load(server, warm_up, text_rows(job.ids, *warm_up[:2]).tolist(), steps, **sampling)
-                for size, prompts in zip(sizes, loads, strict=True):
-                    own["rows"].append({"context": size.context, **time_load(server, size, prompts, steps, **sampling)})
+                time_load(server, warm_up, job.ids, steps)
+                for at, size in enumerate(sizes):
+                    row = (
+                        time_replies(server, size, quotes[at].cases)
+                        if quotes
+                        else time_load(server, size, job.ids, steps)
+                    )
+                    own["rows"].append({"context": size.context, **row})
                     yield result
                 if cases:
                     replayed = replay(server, cases, job.model_config.get_text_config().vocab_size)
@@ -86,10 +90,8 @@ def measure(job: Job) -> Iterator[dict[str, Any]]:
                     yield result
 
 
-def _prompts_for(job: Job, size: Size, new_tokens: int) -> list[list[int]]:
-    if job.flags.quoting:
-        return job.prompts("quote", size.context, size.batch, new_tokens)
-    return text_rows(job.ids, size.batch, size.context).tolist()
+def _quotes_for(job: Job, size: Size, new_tokens: int) -> Plan:
+    return job.plan([job.config], tasks="quote", context=size.context, steps=new_tokens, samples=size.batch)
 
 
 def table(result: dict[str, Any]) -> str:

@@ -71,7 +71,7 @@ def add_command(commands: Any) -> None:
     add("--draft-weights", choices=["int8"], help="exact: also time the loop with these weights for its drafts")
     servers = f"serving: any of {','.join(list(serving.SERVERS)[1:])} (default: %(default)s)"
     add("--servers", type=flags.names, default="dense-fp8,sfi,sfi-fp8", help=servers)
-    add("--quoting", action="store_true", help="serving: time requests that quote their prompt, which drafts suit")
+    add("--quoting", action="store_true", help="serving: force each reply to quote its prompt, which suits drafts")
     add("--vllm-flags", metavar="FLAGS", help="serving: more flags for each server, as --vllm-flags='--block-size 32'")
     add("--json", metavar="FILE", type=Path, help="also write the results here")
     flags.add_shared_flags(parser)

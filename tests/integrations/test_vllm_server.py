@@ -29,7 +29,8 @@ from serving import (
 )
 
 from sfi_compile.bench.job import Size
-from sfi_compile.bench.server import MODEL, REPLAY_FLAGS, Server, replay, running, stop, time_load
+from sfi_compile.bench.loads import REPLAY_FLAGS, replay, time_load
+from sfi_compile.bench.server import MODEL, Server, running, stop
 from sfi_compile.cli import main
 from sfi_compile.evaluation.inputs.tasks import Document, Trial
 
@@ -50,7 +51,7 @@ def test_a_server_answers_the_openai_client_and_the_benchmark(folder):
         stream = client.chat.completions.create(model=MODEL, messages=turn, max_tokens=6, temperature=0, stream=True)
         pieces = [chunk.choices[0].delta.content for chunk in stream]
         cases = [(Document(0, long, []), Trial("prose", [], sparse.tokens))]
-        (forced,), row = replay(server, cases, VOCABULARY), time_load(server, Size(2, 16), [long[:16], long[16:32]], 3)
+        (forced,), row = replay(server, cases, VOCABULARY), time_load(server, Size(2, 16), long, 3)
         assert "SFI is on in 2 of 2 attention layers" in server.log and "selected=8" in server.log
         assert ("Worker_TP1" in server.log) == (DEVICE.type != "cuda")
 
@@ -77,6 +78,32 @@ def test_the_benchmark_compares_servers(folder, tmp_path, capsys):
     assert ours["capacity"] < dense["capacity"] and ours["rows"][0]["bytes_read_share"] < 0.95
     assert dense["fidelity"]["tasks"]["table"]["kl"] == 0 < ours["fidelity"]["tasks"]["table"]["kl"]
     assert "over dense" in capsys.readouterr().out
+
+
+@pytest.mark.by_hand
+def test_the_benchmark_gives_both_servers_the_same_quotes_and_so_the_same_rounds(folder, tmp_path):
+    prepare_environment()
+    settings = {name: ENGINE[name] for name in ("kv_cache_memory_bytes", "gpu_memory_utilization", "block_size")}
+    flags = " ".join([*flags_of(settings), "--enforce-eager", "-sc.method=ngram", "-sc.num_speculative_tokens=3"])
+    command = [
+        "bench",
+        folder,
+        "--only",
+        "serving",
+        "--servers",
+        "sfi",
+        "--sizes",
+        "2x250",
+        "--steps",
+        "13",
+        "--quoting",
+    ]
+    command += ["--dtype", "float32", "--tasks", "none", *flags_of(SAMPLED), f"--vllm-flags={flags}"]
+    assert main([*command, "--json", str(tmp_path / "results.json")]) == 0
+    servers = json.loads((tmp_path / "results.json").read_text())["serving"]["servers"].values()
+    dense, ours = (each["rows"][0] for each in servers)
+    assert ours["decode"]["tokens_per_round"] == dense["decode"]["tokens_per_round"] > 2.5
+    assert ours["bytes_read_share"] < 0.8
 
 
 @pytest.mark.gpu
@@ -126,17 +153,18 @@ def test_a_soak_with_cancellations_has_no_error_and_flat_memory(tmp_path):
                 sizes.append(memory())
         time.sleep(1)
         shares, after, log = server.shares(), completed(client, prompt_of(9000), 8), server.log[start_up:]
-        loaded = re.search(r"vllm:external_prefix_cache_hits_total\S* (\S+)", server.get("/metrics"))[1]
+        loaded = re.search(r"^vllm:external_prefix_cache_hits_total\S* (\S+)", server.get("/metrics"), re.M)[1]
         metrics, is_coded = metrics_of(server), server.low_bit_dtype == "k6v6"
     errors = [line for line in log.splitlines() if " ERROR " in line]
     print("MiB on the host and the device:", sizes, shares, metrics, loaded)
     (host, device), (last_host, last_device) = sizes[1], sizes[-1]
-    assert 0 < last_device <= device + 16 and last_host <= 1.02 * host
     assert not errors, "\n".join(errors[:60])
     assert shares["bytes_read_share"] < 0.8 and "Preemptions:" in log
     assert shares["prefill_read_share"] < 0.95 and is_coded and float(loaded) > 0
     assert metrics["sfi:dense_requests_total", "prefill", "requested"] > 250
     assert_same(after, before, 1e-6)
+    # A rare mix of rows can raise the allocator's peak once, but a leak would raise it again and again.
+    assert 0 < last_device <= device + 64 and len({each for _, each in sizes[1:]}) <= 2 and last_host <= 1.02 * host
 
 
 @pytest.mark.gpu
@@ -153,6 +181,7 @@ def test_the_manuals_command_with_no_other_flag(tmp_path):
     )
     try:
         (server := Server(process, 8000, log)).wait()
+        server.shares()  # of vLLM's warm-up
         with client_of(server) as client:
             request = {"model": model, "prompt": prompt, "max_tokens": 8, "temperature": 0}
             replies = [client.completions.create(**request).choices[0].text for _ in range(2)]
