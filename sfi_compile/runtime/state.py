@@ -25,8 +25,8 @@ def new_state(
     return METHODS[config.method](config, shape, kernels or kernels_for(shape.device), counters, boundaries)
 
 
-def budget_of(config: Config) -> Budget:
-    return METHODS[config.method].budget_for(config)
+def budget_of(config: Config, width: int = 1) -> Budget:
+    return METHODS[config.method].budget_for(config, width)
 
 
 def fast_reads(config: Config, length: int) -> int:

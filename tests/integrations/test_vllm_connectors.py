@@ -24,6 +24,7 @@ from serving import (
 
 import sfi_compile
 from sfi_compile.bench.server import running
+from sfi_compile.integrations.vllm import EXACT
 from sfi_compile.integrations.vllm.requests import Requests
 
 pytestmark = [pytest.mark.vllm, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -73,8 +74,15 @@ def test_offloaded_pages_give_what_resident_ones_do_and_a_dense_request_gets_non
     assert report.kv_read_share < 0.8 and gap(loaded, forced(soft, PROMPT, loaded)) > 0.05
 
 
-def test_under_a_covering_budget_offloaded_pages_give_denses_logprobs(soft):
-    with engine(soft, COVERING, **offloading()) as served:
+@pytest.mark.parametrize("is_exact", [False, True], ids=["covering, in a MultiConnector", "exact"])
+def test_under_a_covering_budget_or_in_exact_mode_offloaded_pages_give_denses_logprobs(soft, is_exact):
+    settings = offloading()
+    several = {
+        "kv_connector": "MultiConnector",
+        "kv_connector_extra_config": {"connectors": [settings["kv_transfer_config"]]},
+    }
+    settings |= {"speculative_config": EXACT} if is_exact else {"kv_transfer_config": several | {"kv_role": "kv_both"}}
+    with engine(soft, SAMPLED if is_exact else COVERING, **settings) as served:
         served.answer(PROMPT, 1, salt="same")
         evict(served)
         loaded = served.answer(PROMPT, 3, salt="same")

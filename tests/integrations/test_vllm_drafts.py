@@ -2,10 +2,11 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
-from decoding import save_checkpoint
+from decoding import character_tokenizer, save_checkpoint
 from prefilling import shrink_prefill
 from safetensors.torch import load_file, save_file
 from serving import DENSE, PAPER, SAMPLED, assert_same, engine, forced, gap, prepare_environment, prompt_of
@@ -18,6 +19,7 @@ pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 1}
 SOFT = {"head_dim": 64, "initializer_range": 0.06}
 K6 = {"kv_cache_dtype": "k6v6", "block_size": 128}
+CHEAP = Costs(weights=1, sampled=1, sketch=0, dense=0)
 ROOMY = {"max_num_batched_tokens": 384}
 
 
@@ -38,11 +40,27 @@ def eagle_for(folder, own):
     return str(own)
 
 
+def with_mtp(folder):
+    """MiMo, which is Qwen2 with one more layer that drafts."""
+    save_checkpoint(folder, 512, "qwen2", hidden_size=128, initializer_range=0.04)
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"architectures": ["MiMoForCausalLM"], "num_nextn_predict_layers": 1}
+    (folder / "config.json").write_text(json.dumps(config))
+    weights = load_file(folder / "model.safetensors")
+    own = {name.partition("layers.0.")[2]: each.clone() for name, each in weights.items() if ".layers.0." in name}
+    own |= {f"{name}_layernorm.weight": torch.ones(128) for name in ("token", "hidden", "final")}
+    own["input_proj.weight"] = torch.eye(128).repeat(1, 2)
+    weights |= {f"model.mtp_layers.0.{name}": each for name, each in own.items()}
+    save_file(weights, folder / "model.safetensors")
+    return str(folder)
+
+
 @pytest.mark.vllm
-@pytest.mark.parametrize("method", ["ngram", "draft_model", "eagle"])
+@pytest.mark.parametrize("method", ["ngram", "draft_model", "eagle", "mtp"])
 def test_drafts_are_verified_through_sfi(soft, tmp_path, logged, method):
     model = {"draft_model": soft, "eagle": eagle_for(soft, tmp_path)}.get(method)
-    drafts = {"method": method, "model": model, "num_speculative_tokens": 3} if model else NGRAM
+    drafts = NGRAM if method == "ngram" else {"method": method, "model": model, "num_speculative_tokens": 3}
+    soft = with_mtp(tmp_path / "mtp") if method == "mtp" else soft
     short, long = prompt_of(60), prompt_of(200)
     with engine(soft, SAMPLED, speculative_config=drafts, **ROOMY) as served, sfi_compile.report() as report:
         covered, sparse, asked = served.finish(served.add(short, 7), served.add(long, 7), served.add(long, 7, **DENSE))
@@ -66,6 +84,28 @@ def test_a_verified_row_is_the_same_beside_prefills_and_drafts_of_other_lengths(
     assert gap(alone, forced(soft, prompt, alone)) > 0.02
     for other, answer, bound in zip(others, rest, (1, 5e-4, 5e-4), strict=True):
         assert gap(answer, forced(soft, other, answer)) < bound
+
+
+@pytest.mark.vllm
+def test_drafts_may_shorten_as_the_batch_grows(soft):
+    drafts = NGRAM | {"num_speculative_tokens_per_batch_size": [[1, 1, 3], [2, 2, 1], [3, 4, 0]]}
+    prompts = [prompt_of(length) for length in (200, 30, 40)]
+    with engine(soft, SAMPLED, speculative_config=drafts, **ROOMY) as served:
+        answers = served.finish(*(served.add(*each) for each in zip(prompts, (12, 8, 4), strict=True)))
+    long, *short = (gap(answer, forced(soft, prompt, answer)) for prompt, answer in zip(prompts, answers, strict=True))
+    assert max(short) < 5e-4 and 0.005 < long < 1
+
+
+@pytest.mark.vllm
+def test_a_model_that_writes_blocks_which_are_not_causal_stays_dense(soft, logged, monkeypatch):
+    prepare_environment()
+    from sfi_compile.integrations.vllm.private import Engine
+
+    diffusion = mock.Mock(**{"config.model_config.is_diffusion": True})
+    monkeypatch.setattr(Engine, "oddity", Engine.oddity.fget(diffusion))
+    with pytest.warns(sfi_compile.SFIWarning, match="not causal"), engine(soft, SAMPLED, **ROOMY) as served:
+        answer = served.answer(prompt := prompt_of(170), 2)
+    assert_same(answer, forced(soft, prompt, answer))
 
 
 @pytest.mark.vllm
@@ -100,7 +140,7 @@ def test_a_short_turn_on_a_long_cached_prefix_is_sampled(soft, monkeypatch, sett
 def plans(monkeypatch):
     """Has drafts pay on a tiny model, and collects each step's lengths."""
     prepare_environment()
-    monkeypatch.setattr("sfi_compile.integrations.vllm.engine_core._costs", lambda worker: Costs(1, 1, 0, 0))
+    monkeypatch.setattr("sfi_compile.integrations.vllm.engine_core._costs", lambda worker: CHEAP)
     monkeypatch.setattr("sfi_compile.integrations.vllm.drafts._SAMPLED_SLOWNESS", 0.4)
     made, plan = [], Planner.plan
     monkeypatch.setattr(Planner, "plan", lambda *given: (made.append(own := plan(*given)), own)[1])
@@ -135,6 +175,40 @@ def test_exact_mode_takes_fewer_rounds_than_tokens_beside_a_window(tmp_path, pla
     assert_same(answer, forced(folder, prompt, answer), 2e-3)
     assert_same(later, forced(folder, longer, later), 2e-3)
     assert rounds < 14 and later.cached >= 192 and any("exact mode" in line for line in logged)
+
+
+@pytest.mark.vllm
+def test_exact_mode_outlasts_a_preemption_and_keeps_to_a_grammar(soft, plans):
+    from vllm.sampling_params import StructuredOutputsParams
+
+    prompts, letters = [prompt_of(185, seed) for seed in (1, 2)], StructuredOutputsParams(regex="[a-z]{40}")
+    settings = {"num_gpu_blocks_override": 27, "max_model_len": 256, **ROOMY}
+    with engine(soft, SAMPLED, speculative_config=EXACT | {"num_speculative_tokens": 4}, **settings) as served:
+        names = [served.add(prompt, 28) for prompt in prompts]
+        served.step()
+        requests = list(served.core.engine_core.engine_core.scheduler.requests.values())
+        answers = served.finish(*names)
+        plans.clear()
+        bound = served.answer(prompts[0], 8, structured_outputs=letters, detokenize=True)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert_same(answer, forced(soft, prompt, answer))
+        assert answer.tokens == answer.logprobs.argmax(1).tolist()
+    assert sum(each.num_preemptions for each in requests) and any(places for places, _ in plans)
+    assert character_tokenizer().decode(bound.tokens).isalpha() and len(bound.tokens) == 8
+
+
+@pytest.mark.vllm
+@pytest.mark.by_hand
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs a CPU or two GPUs")
+def test_two_workers_draft_in_step(soft, monkeypatch):
+    make = Planner.__init__
+    monkeypatch.setattr(Planner, "__init__", lambda own, config, _, lengths: make(own, config, CHEAP, lengths))
+    monkeypatch.setattr("sfi_compile.integrations.vllm.drafts._SAMPLED_SLOWNESS", 0.4)
+    with engine(soft, SAMPLED, speculative_config=EXACT, tensor_parallel_size=2) as served:
+        answer = served.answer(prompt := prompt_of(200), 10)
+        growth = served.core.engine_core.engine_core.sfi_growth()
+    assert_same(answer, forced(soft, prompt, answer))
+    assert 0 < growth["reads decode"] < growth["dense_reads decode"]
 
 
 @pytest.mark.vllm

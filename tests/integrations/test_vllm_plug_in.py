@@ -69,6 +69,12 @@ def test_serve_passes_vllms_flags_on_and_merges_its_options_into_the_users_confi
     ]
 
 
+def test_exact_names_our_speculative_method(installed):
+    commands = installed("0.36.0")
+    assert main(["serve", "m", "--exact"]) == 0
+    assert commands[0][-2:] == ["--speculative-config", '{"method": "sfi", "num_speculative_tokens": 8}']
+
+
 def test_serve_keeps_to_this_machine_unless_told_otherwise(installed, tmp_path):
     commands, settings = installed("0.35.0"), tmp_path / "settings.yaml"
 

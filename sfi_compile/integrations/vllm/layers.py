@@ -84,7 +84,7 @@ class Layers:
         self._config = config = config_of(engine.options)
         check_dense_layers(config, engine.last_layer)
         reasons = dict.fromkeys((layer.name for layer in engine.layers), "it has another attention backend")
-        reasons |= {layer.name: why_dense(layer, config, engine.longest) or "" for layer in layers}
+        reasons |= {layer.name: engine.oddity or why_dense(layer, config, engine.longest) or "" for layer in layers}
         skipped = tuple((name, reason) for name, reason in reasons.items() if reason)
         self.rewritten = rewritten = [layer for layer in layers if not reasons[layer.name]]
         coded = [layer for layer in layers if layer.impl.key_bits]
@@ -94,11 +94,9 @@ class Layers:
         if not rewritten:
             Notices().runs_dense(*skipped[0], config.strict)
         self.places: dict[str, _Place] = {}
-        self.states, self.turn_states, self.counters = list[Method](), list[Method](), list[Tensor]()
-        self._has_sketch, self._keeps_selection = (
-            needs_sketch(config, engine.longest),
-            METHODS[config.method].keeps_selection,
-        )
+        self.states, self.turn_states, self.coverages = list[Method](), list[Method](), list[counters.Coverage]()
+        self._has_sketch = needs_sketch(config, engine.longest)
+        self._keeps_selection = METHODS[config.method].keeps_selection
         self.can_be_plain = not (coded or self._keeps_selection)  # a step may leave all its rows to vLLM
         self.prefills: Prefills | None = None
         self.coded: CodedLayers | None = None
@@ -116,15 +114,13 @@ class Layers:
         widest = 1 if self._keeps_selection else min(map(_widest_step, self.served))
         self.widths = [each for each in engine.step_widths if each <= widest and not engine.is_exact] or [1]
         self.turn_width = min(_TURN_WIDTH, widest)
-        budgets = (
-            METHODS[self._config.method].budget_for(self._config, each) for each in (self.widths[-1], self.turn_width)
-        )
-        self.most_read_whole, self.most_turn_read_whole = (each.most_read_whole for each in budgets)
+        self.most_read_whole = budget_of(self._config, self.widths[-1]).most_read_whole
+        self.most_turn_read_whole = budget_of(self._config, self.turn_width).most_read_whole
         if engine.is_speaker and self.rewritten and engine.step_widths[-1] > 1:
             monitor.announce_drafts(engine.is_exact, engine.step_widths[-1], widest, self.most_read_whole)
 
     def _allocate(self, engine: Engine, skipped: counters.Skipped, coded: list[Layer]) -> None:
-        config, device, members = self._config, self.device, defaultdict(list)
+        config, device, members, tallies = self._config, self.device, defaultdict(list), []
         table = table_for(checked_config(options=config), device, engine.tokenizer, Notices())
         self.wants_tokens, self.room = table is not None, self._room_for(engine)
         capacity = capacity_for(engine.longest)
@@ -136,14 +132,15 @@ class Layers:
         # What the whole process shares must not sleep.
         for (shape, is_rewritten), own in members.items():
             coverage = counters.Coverage(config.method, tuple(layer.name for layer in own) * is_rewritten, skipped)
-            self.counters.append(counters.counters_for(device, coverage))
+            self.coverages.append(coverage)
+            tallies.append(counters.counters_for(device, coverage))
             rotation_for(shape.head_size, device), signs_for(device)
         has_turns = config.method == "sampled" and self.prefills and not self.prefills.reason and self.turn_width > 1
         with engine.sleeping_pool():
             self.coded = CodedLayers(engine, coded) if coded else None
             for each in engine.layers:
                 self.balances[each.name] = torch.ones(*each.heads_and_size, dtype=torch.float32, device=device)
-            for ((shape, is_rewritten), own), counts in zip(members.items(), self.counters, strict=True):
+            for ((shape, is_rewritten), own), counts in zip(members.items(), tallies, strict=True):
                 shape, chosen = replace(shape, layers=len(own)), config if is_rewritten else Config(preset="dense")
                 self._add(own, state := new_state(chosen, shape, counts, table))
                 if has_turns:
@@ -167,10 +164,8 @@ class Layers:
 
     def _room_for(self, engine: Engine) -> int:
         sharing = _LEAST_SHARING if self._keeps_selection else max(_SHARING // self.widths[-1], _LEAST_SHARING)
-        capacity, held = (
-            capacity_for(engine.longest),
-            total_memory(self.device) // sum(map(position_bytes, self.served)),
-        )
+        capacity = capacity_for(engine.longest)
+        held = total_memory(self.device) // sum(map(position_bytes, self.served))
         return min(engine.slots * capacity, max(round_up(sharing * held, BLOCK), capacity))
 
     def refresh_scales(self) -> None:

@@ -32,7 +32,7 @@ def key_bits_of(engine: Engine, config: Config, layers: Sequence[Layer]) -> dict
         is_left_to_us = named == engine.cache_dtype == "auto" and has_whole_blocks and not engine.is_exact
         dtype = config.cache_dtype_on(layer.device.type) if is_left_to_us else named
         is_own = layer.name not in shared and not layer.writes_own_cache
-        is_plain = is_own and not (layer.oddity or layer.slides or engine.has_bidirectional_parts)
+        is_plain = is_own and not (engine.oddity or layer.oddity or layer.slides or engine.has_bidirectional_parts)
         is_fit = size == layer.value_size <= low_bit.WIDEST_HEAD and not kernels.why_unfit(
             layer.dtypes[0], size, layer.device
         )

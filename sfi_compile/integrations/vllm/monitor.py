@@ -77,8 +77,9 @@ def _watch(counters: list[Tensor], interval: float, stop: threading.Event, tell:
             before = now
 
 
-def tell_of_steps(growth: Tensor) -> bool:
-    steps, counts = int(growth[:, 0].max()), Counts(*growth.sum(0).tolist())
+def tell_of_steps(states: int, growth: Tensor) -> bool:
+    counts = Counts(*growth.sum(0).tolist())
+    steps = counts.steps // states
     if has_news := bool(steps and counts.head_steps and counts.dense_positions):
         slow, read = counts.slow_head_steps / counts.head_steps, counts.positions_read + counts.sketch_read
         text = "SFI: %d decode steps, slow share: %.1f%%, bytes read share: %.1f%%"

@@ -65,9 +65,9 @@ class Prefills:
     def __contains__(self, layer: Layer) -> bool:
         return layer.name in self._heads
 
-    def take(self, step: Scheduled, is_left: np.ndarray) -> list[SampledRow]:
-        """The rows to sample, among the step's that are left."""
-        if self.reason or not len(rows := np.flatnonzero(step.is_prefilling & is_left)):
+    def take(self, step: Scheduled, turns: np.ndarray) -> list[SampledRow]:
+        """The step's rows to sample, but for the `turns`."""
+        if self.reason or not (rows := [row for row in np.flatnonzero(step.is_prefilling) if row not in turns]):
             return []
         if self.monitor is not None:
             step.afterwards.extend([self._note_counts, self.monitor.refresh])

@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from sfi_compile.integrations.vllm import log, monitor, private
 from sfi_compile.integrations.vllm.layers import MOST_TURNS, Layers
@@ -18,9 +19,11 @@ from sfi_compile.integrations.vllm.private.runner import Scheduled
 from sfi_compile.integrations.vllm.requests import DECODE, PREFILL, Reason
 from sfi_compile.integrations.vllm.rows import Part, Rows, Taken
 from sfi_compile.kernels.common.step import BLOCK, round_up
-from sfi_compile.runtime import prefill
+from sfi_compile.runtime import counters, prefill
 from sfi_compile.runtime.counters import Counts
 from sfi_compile.runtime.methods import Method
+
+_HOST = torch.device("cpu")
 
 
 class Share(NamedTuple):
@@ -42,8 +45,9 @@ class Steps:
         self._is_new = np.ones(engine.slots, dtype=bool)  # the slot's row is to sketch its pages afresh
         self._newest: tuple[Scheduled | None, Share] = None, Share()
         self._has_overflowed = False
-        watch = partial(monitor.Monitor, layers.counters, private.log_interval(), monitor.tell_of_steps)
-        self.monitor = watch() if engine.is_speaker else None
+        devices, tell = {layers.device, _HOST}, partial(monitor.tell_of_steps, len(layers.states))
+        tallies = [counters.counters_for(device, each) for device in devices for each in layers.coverages]
+        self.monitor = monitor.Monitor(tallies, private.log_interval(), tell) if engine.is_speaker else None
 
     def share(self, rows: int, tokens: int, width: int, is_causal: bool) -> Share:
         """Opens the step that is being prepared. With its padding, it has so many rows of up to `width` tokens."""
@@ -72,46 +76,50 @@ class Steps:
     def _share(self, step: Scheduled, padded: int, is_causal: bool) -> Share:
         layers, is_left = self._layers, np.ones(len(step.slots), dtype=bool)
         self._is_new[step.slots[step.is_prefilling]] = True
-        decoding = self._decode(step, padded, is_left)
+        decoding = self._decode(step, padded, layers.widths[-1] if is_causal else 1, is_left)
         step.is_plain = decoding is None
         # A model may let some requests attend in both directions.
-        prefills = layers.prefills if is_causal else None
+        prefills = layers.prefills if is_causal and step.is_prefilling.any() else None
         turn_rows = self._turn_rows(step) if prefills and layers.turn_states else np.empty(0, dtype=int)
-        groups_are_for, turns = is_left.copy(), self._take_turns(step, turn_rows) if len(turn_rows) else None
-        is_left[turn_rows] = False
-        # A lone last token counts, though it may be among the rows that decode.
-        prefilling = prefills.take(step, ~np.isin(np.arange(len(is_left)), turn_rows)) if prefills else []
-        is_left[[each.row for each in prefilling]] = False
-        widened = layers.coded.groups(step, groups_are_for, turn_rows, prefilling) if layers.coded else ()
+        turns = self._take_turns(step, turn_rows) if len(turn_rows) else None
+        prefilling = prefills.take(step, turn_rows) if prefills else []
+        widened = layers.coded.groups(step, is_left, turn_rows, prefilling) if layers.coded else ()
         if decoding or turns or prefilling:
             layers.refresh_scales()
+        is_left[[*turn_rows, *(each.row for each in prefilling)]] = False
         rows = np.flatnonzero(is_left)
         dense = (rows, Part.of(step, rows)) if 0 < len(rows) < len(is_left) else None
         return Share(decoding, turns, prefilling, widened, bool(len(rows)), dense)
 
-    def _decode(self, step: Scheduled, padded: int, is_left: np.ndarray) -> Taken | None:
-        """Opens the rows that feed one token and its draft. Those that SFI is to attend to are no longer left."""
+    def _decode(self, step: Scheduled, padded: int, widest: int, is_left: np.ndarray) -> Taken | None:
+        """Opens the rows that feed one token and its draft, unless vLLM can have them all. Those are no longer left."""
         layers, is_short = self._layers, step.most_lengths <= self._layers.most_read_whole
         is_decoding = ~step.is_prefilling
         step.requests.note(DECODE, step.slots[is_decoding & is_short], Reason.SHORT)
         # A prompt's last token may come alone, as after a prefix hit, and vLLM then replays a decode graph. Its row is
         # slow, and new in the next step. On codes it is left to prefill, which gives a row its edges.
         is_lone = step.counts - step.drafts == 1
-        rows = np.flatnonzero((is_decoding | is_lone & (not layers.coded)) & (step.counts <= layers.widths[-1]))
+        rows = np.flatnonzero((is_decoding | is_lone & (not layers.coded)) & (step.counts <= widest))
         if not len(rows) or (self._is_exact and not step.is_draft):
             return None
         slots, is_all = step.slots[rows], len(rows) == len(is_left)
         is_slow = step.is_prefilling[rows] | (step.requests.refusals[DECODE, slots] > 0)
+        if not (is_fast := ~is_slow & ~is_short[rows]).any() and layers.can_be_plain:
+            self._count_plain(step.most_lengths[rows])
+            return None
         width = next(each for each in layers.widths if each >= step.counts[rows].max())
         taken = self._rows.take(step, rows, width, padded * is_all, self._is_new[slots], is_slow)
-        self._is_new[slots] = step.is_prefilling[rows]
-        is_fast = ~is_slow & ~is_short[rows]
+        self._is_new[slots], is_left[rows] = step.is_prefilling[rows], False
         self._note_room(step, rows, is_fast)
         self._open(layers.states, taken, step, fits_budget=bool(is_short[rows].all()))
-        if is_fast.any() or not layers.can_be_plain:
-            is_left[rows] = False
-            return taken
-        return None
+        return taken
+
+    def _count_plain(self, lengths: np.ndarray) -> None:
+        """On the host, so that such a step launches nothing of ours."""
+        for state, coverage in zip(self._layers.states, self._layers.coverages, strict=True):
+            heads = state.shape.layers * state.shape.heads
+            steps, positions = heads * len(lengths), heads * int(lengths.sum())
+            counters.add(counters.counters_for(_HOST, coverage), list(Counts(1, steps, steps, positions, positions)))
 
     def _note_room(self, step: Scheduled, rows: np.ndarray, is_fast: np.ndarray) -> None:
         room = self._layers.room
@@ -123,9 +131,8 @@ class Steps:
 
     def _turn_rows(self, step: Scheduled) -> np.ndarray:
         layers, lengths = self._layers, step.most_lengths
-        is_turn = (
-            step.has_joined & (lengths == step.prompt_lengths) & (step.requests.refusals[PREFILL, step.slots] == 0)
-        )
+        is_turn = step.has_joined & (lengths == step.prompt_lengths)
+        is_turn &= step.requests.refusals[PREFILL, step.slots] == Reason.NONE
         is_turn &= (step.counts > 1) & (step.counts <= layers.turn_width)
         is_turn &= (lengths >= prefill.LEAST_PROMPT) & (lengths - step.counts >= layers.most_turn_read_whole)
         rows = np.flatnonzero(is_turn)[:MOST_TURNS]
@@ -146,6 +153,5 @@ class Steps:
             state.fits_budget = fits_budget
             state.open(taken.batch)
         if step is not None:
-            step.afterwards.extend(
-                [*(state.close for state in states), *([self.monitor.refresh] if self.monitor else [])]
-            )
+            step.afterwards += [state.close for state in states]
+            step.afterwards += [self.monitor.refresh] if self.monitor else []

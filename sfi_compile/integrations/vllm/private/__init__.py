@@ -133,6 +133,13 @@ class Engine:
         return self.config.model_config.is_mm_prefix_lm
 
     @property
+    def oddity(self) -> str | None:
+        """Why no layer can run SFI."""
+        method = getattr(self.config.speculative_config, "method", None)
+        is_diffusion = self.config.model_config.is_diffusion or method in ("single_forward", "double_forward")
+        return "the model writes blocks of tokens that are not causal" if is_diffusion else None
+
+    @property
     def prefill_oddity(self) -> str | None:
         """Why no request's prefill can be sampled."""
         model, drafts = self.config.model_config, self.config.speculative_config
