@@ -120,3 +120,15 @@ def test_the_other_tables_of_the_low_bit_cache_have_the_measured_figures():
     for name in named("edges-*"):
         rows = (row for row in measured(name)["summary"] if row["policy"] == "custom")
         assert has_line(f"{name}.json", " | ".join(f"{row['kl']['mean']:.4f}" for row in rows))
+
+
+def test_the_tables_of_served_drafts_and_short_requests_have_the_measured_figures():
+    for name in ("served-exact", "served-drafts"):
+        for server in measured(name)["serving"]["servers"].values():
+            run, kls = server["rows"][0]["decode"], [each["kl"] for each in server["fidelity"]["tasks"].values()]
+            figures = f"| {run['median_token_milliseconds']:.2f} ", f"| {run['decode_tokens_per_second']:,.0f} "
+            assert has_line(*figures, " | ".join(f"{kl:.4f}" for kl in kls if kl))
+    servers = measured("served-short")["serving"]["servers"]
+    for pair in (("dense", "sfi"), ("dense-fp8", "sfi-fp8")):
+        plain, ours = (servers[name]["rows"][0]["decode"]["median_token_milliseconds"] for name in pair)
+        assert has_line(f"| {plain:.2f} | {ours:.2f} | {ours / plain:.3f}× |")
