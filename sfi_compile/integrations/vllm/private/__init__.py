@@ -91,7 +91,7 @@ class Engine:
     @property
     def step_widths(self) -> list[int]:
         """The tokens a row in the steps that have CUDA graphs."""
-        return sorted(self.config.get_decode_cudagraph_query_lens(1 + self.config.num_spec_tokens_for_verification))
+        return sorted(self.config.get_decode_cudagraph_query_lens(self.config.uniform_decode_query_len))
 
     @property
     def page_layout(self) -> tuple[Any, ...]:
