@@ -159,6 +159,6 @@ def test_transferred_pages_give_what_resident_ones_do_and_others_are_computed_ag
     assert starts == [0, 256, 256, 256, 0]
     assert_same(refused, dense, 0.1)
     assert_same(sent, resident, 1e-6)
-    noise = 5e-4 if form == "plain" else 0.1
+    noise = {"plain": 5e-4, "fp8": 0.3}.get(form, 0.1)  # of rounding: `forced` keeps the cache in full
     assert gap(dense, forced(soft, PROMPT, dense)) < noise < gap(sent, forced(soft, PROMPT, sent))
     assert sum("another format or other options" in line for line in logged) == 1
