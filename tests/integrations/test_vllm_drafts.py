@@ -118,7 +118,7 @@ def test_the_papers_method_verifies_densely_and_the_log_says_so(soft, logged):
 
 @pytest.mark.vllm
 @pytest.mark.parametrize("settings", [{}, K6], ids=["plain", "k6v6"])
-@pytest.mark.parametrize("selected", [4, 16], ids=["small", "large"])
+@pytest.mark.parametrize("selected", [2, 6], ids=["small", "large"])
 def test_a_short_turn_on_a_long_cached_prefix_is_sampled(soft, monkeypatch, settings, selected):
     shrink_prefill(monkeypatch)
     options = {"selected": selected, "recent": 128, "prefill": "sampled", "prefill_limit": 0}
@@ -131,9 +131,9 @@ def test_a_short_turn_on_a_long_cached_prefix_is_sampled(soft, monkeypatch, sett
         alone = served.answer(prompts[0], 3, salt="same")
     gaps = [gap(answer, forced(soft, prompt, answer)) for prompt, answer in zip(prompts, answers, strict=True)]
     assert [each.cached for each in answers] == [256] * 3 and report.steps == 1 and report.kv_read_share < 0.7
-    assert gaps[2] < noise < min(gaps[:2]) and max(gaps) < 4 / selected**0.5, gaps
+    assert gaps[2] < noise < min(gaps[:2]) and max(gaps) < 2.6 / selected**0.5, gaps
     torch.testing.assert_close(alone.logprobs[:1], answers[0].logprobs, rtol=0, atol=5e-4)
-    assert gap(alone, forced(soft, prompts[0], alone)) < 4 / selected**0.5
+    assert gap(alone, forced(soft, prompts[0], alone)) < 4 / selected**0.5  # its later tokens are lone ones
 
 
 @pytest.fixture

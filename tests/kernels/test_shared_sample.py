@@ -15,7 +15,7 @@ from sfi_compile.kernels.common.view import KVView
 from sfi_compile.kernels.sampled import attend_reference
 
 HEADS, CAPACITY = 2, 512
-OPTIONS = {"recent": 128, "selected": 24}
+OPTIONS = {"recent": 128, "selected": 9}
 FLAVOURS = ["reference", "triton"]
 # Tokens a row, query heads a KV head, and a head's size. The last two take several passes of the scan.
 SHAPES = [(2, 2, 24), (5, 3, 128), (20, 2, 32)]
@@ -80,8 +80,8 @@ def test_the_kernels_give_what_the_references_do(shape, key_bits, monkeypatch):
 @pytest.mark.parametrize("flavour", FLAVOURS)
 def test_a_step_may_be_narrower_than_its_state(flavour):
     case = Case(3, 2, 24)
-    narrower = case.run(flavour, options=OPTIONS | {"selected": 12}, width=24, is_ragged=True)  # the same sample
-    torch.testing.assert_close(narrower, case.run(flavour, is_ragged=True))
+    narrower = case.run(flavour, options=OPTIONS | {"selected": 3}, width=24, is_ragged=True)  # the same sample
+    torch.testing.assert_close(narrower, case.run(flavour, options=OPTIONS | {"selected": 12}, is_ragged=True))
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)
@@ -94,7 +94,7 @@ def test_each_token_finds_its_own_needle_and_none_sees_a_later_one(flavour, key_
         case.keys[row, :, 9 + 5 * token] = 2 * own
         case.keys[row, :, case.newest[row, token] + 1] = 3 * own
     assert error_of(case.run(flavour, key_bits), case.dense()) < 0.1
-    assert case.state.step.reads.tolist()[:2] == [4 + 63 + 128] * 2
+    assert case.state.step.reads.tolist()[:2] == [4 + 62 + 128] * 2
 
 
 def test_each_tokens_sums_are_unbiased(monkeypatch):
@@ -108,3 +108,23 @@ def test_each_tokens_sums_are_unbiased(monkeypatch):
     runs, exact = (each.double() * 1e13 for each in (runs, exact))
     scores = (runs.mean(0) - exact) / runs.std(0) * len(runs) ** 0.5
     assert error_of(runs[0], exact) > 0.05 and scores.abs().max() < 4.5 and 0.6 < scores.std() < 1.4
+
+
+@pytest.mark.parametrize("width", [4, 8])
+def test_the_sample_grows_enough_to_bound_the_error_of_unrelated_tokens(width):
+    """They are the worst case. Were the sample to grow by the cube root, the ratios would be 5 and 10."""
+    torch.manual_seed(0)
+    heads, length = 8, 8192
+    query, (keys, values) = 3.5 * random(1, heads, width, 64), (random(1, heads, length, 64) for _ in range(2))
+    view = with_sketch(KVView(keys, values))
+
+    def squared_error(own):
+        count = own.shape[2]
+        shape = Shape(1, 1, heads, 1, 64, 64, length, length, own.dtype, DEVICE, width=count)
+        batch = Batch(integers([0]), integers([length]), queries=integers([count]) if count > 1 else None)
+        result = run_step(state_of("reference", shape, recent=128, selected=96), batch, Attention(own, view, 1 / 8))
+        visible = torch.ones(count, length, dtype=torch.bool, device=DEVICE).tril(length - count)
+        return (result - dense_float64(own, keys, values, visible[None, None])).square().mean()
+
+    alone = torch.stack([squared_error(each) for each in query.split(1, 2)]).mean()
+    assert 1 < squared_error(query) / alone < 4

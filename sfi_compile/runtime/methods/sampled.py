@@ -14,7 +14,7 @@ from sfi_compile.runtime.methods import INT32_SAFE, Method, tensors_in
 
 # A scan pays if it spares this many candidates for each selected one, or this many in all.
 _SPARED_EACH, _SPARED_IN_ALL = 2, 4096
-_GROWTH = 1 / 3  # the power of their number by which a shared sample grows, so that each token errs as a lone one does
+_GROWTH = 2 / 3  # the power of their number by which a shared sample grows, so that real tokens err as lone ones do
 
 
 class Sampled(Method):
