@@ -1,14 +1,16 @@
 """The serving benchmark, with stand-ins for vLLM."""
 
 import contextlib
+import io
 import json
 import math
 from importlib import metadata
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
-from sfi_compile.bench import server, serving
+from sfi_compile.bench import loads, serving
 from sfi_compile.cli import main
 from sfi_compile.evaluation.inputs.tasks import Blank, Document, Trial
 from sfi_compile.evaluation.served import served_scores
@@ -26,14 +28,13 @@ def started(monkeypatch):
         steps = [
             {"token_id": each, "top_logprobs": [{"token_id": each, "logprob": math.log(chance)}]} for each in reply
         ]
-        return {"choices": [{"logprobs": {"content": steps}}]}
+        return io.StringIO(json.dumps({"choices": [{"logprobs": {"content": steps}}]}))
 
     def running(flags):
         servers.append(flags)
         shares = {"slow_share": 0.0, "bytes_read_share": 0.5} if "SFI" in flags else {}
-        return contextlib.nullcontext(
-            SimpleNamespace(url="", capacity=1000, low_bit_dtype=None, shares=lambda: shares, post=post)
-        )
+        calls = {"shares": lambda: shares, "rounds": lambda: np.zeros(2), "post": post}
+        return contextlib.nullcontext(SimpleNamespace(url="", capacity=1000, low_bit_dtype=None, **calls))
 
     def generate_load(url, model, prompts, new_tokens, body):
         step = 0.01 if "SFI" in servers[-1] else 0.02
@@ -42,7 +43,7 @@ def started(monkeypatch):
 
     monkeypatch.setattr(metadata, "version", lambda name: "0.35.0" if name == "vllm" else real_version(name))
     monkeypatch.setattr(serving, "running", running)
-    monkeypatch.setattr(server, "generate_load", generate_load)
+    monkeypatch.setattr(loads, "generate_load", generate_load)
     return servers
 
 
