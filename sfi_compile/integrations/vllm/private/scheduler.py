@@ -2,18 +2,13 @@
 
 import functools
 import weakref
-from typing import Any, Protocol
+from typing import Any
 
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from sfi_compile.integrations.vllm import OPTIONS_KEY, log, wants_dense
 from sfi_compile.integrations.vllm.drafts import Planner
-
-
-class Origins(Protocol):
-    def of(self, is_dense: bool) -> str: ...
-
-    def salted(self, salt: str | None, is_dense: bool) -> str | None: ...
+from sfi_compile.integrations.vllm.origins import Origins
 
 
 def keep_apart(core: Any, origins: Origins) -> None:
