@@ -92,3 +92,26 @@ def test_beyond_64k_positions_the_draws_grow_with_the_context(flavour, is_ragged
     torch.testing.assert_close(
         output[0, :, 0].double(), logits.softmax(1) @ values[0, 0, read].double(), rtol=0, atol=5e-5
     )
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_several_tokens_fill_larger_strata_even_if_most_draws_are_certain(is_ragged):
+    torch.manual_seed(0)
+    length, draws, peaks = 11_000, 1476, torch.arange(16, 10_800, 11, device=DEVICE)
+    keys, query = random(1, 1, length, 32), random(1, 1, 1, 32).expand(1, 1, 2, 32)
+    keys[0, 0, peaks] = 50 * query[0, 0, 0] / query[0, 0, 0].square().sum()
+    shape = Shape(1, 1, 1, 1, 32, 32, 11_264, 11_264, keys.dtype, DEVICE, is_ragged=is_ragged, width=2)
+    samples = []
+    for flavour in ("triton", "reference"):
+        state = state_of(flavour, shape, selected=930, recent=RECENT, tolerance=0)
+        attention = Attention(query, with_sketch(KVView(keys, keys)), 32**-0.5)
+        run_step(state, batch_of([0], [length], [True], queries=[2]), attention)
+        logical, log_weights = state.step.scratch.drawn[0, 0, :draws], state.step.scratch.log_weights[0, 0, :draws]
+        strata = logical.view(6, -1) // 16 % 6
+        assert (strata.eq(torch.arange(6, device=DEVICE)[:, None]) | (logical.view(6, -1) == 0)).all()
+        assert 0.97 * draws < len(logical[logical > 0].unique()) == (logical > 0).sum()
+        assert torch.isin(peaks, logical[log_weights.abs() < 1e-5]).all()
+        assert log_weights.exp().sum().item() == pytest.approx(length, rel=0.1)
+        samples.append(log_weights[logical > 0].mean())
+    torch.testing.assert_close(*samples, rtol=0.05, atol=0)

@@ -36,6 +36,7 @@ from sfi_compile.runtime.state import METHODS, budget_of, needs_sketch, new_stat
 # the device could hold: fewer for a Selector or for drafts, whose scratch is large.
 _SHARING, _LEAST_SHARING = 8, 2
 _TURN_WIDTH, MOST_TURNS = 16, 4  # the most tokens of a turn that is sampled, and the most such turns of a step
+_TURN_SAMPLES = 3  # in a shorter prefix than so many, dense attention is faster on an H100
 
 
 class Call(NamedTuple):
@@ -115,7 +116,8 @@ class Layers:
         self.widths = [each for each in engine.step_widths if each <= widest and not engine.is_exact] or [1]
         self.turn_width = min(_TURN_WIDTH, widest)
         self.most_read_whole = budget_of(self._config, self.widths[-1]).most_read_whole
-        self.most_turn_read_whole = budget_of(self._config, self.turn_width).most_read_whole
+        turns = budget_of(self._config, self.turn_width)
+        self.most_turn_read_whole = max(turns.most_read_whole, _TURN_SAMPLES * turns.selected)
         if engine.is_speaker and self.rewritten and engine.step_widths[-1] > 1:
             monitor.announce_drafts(engine.is_exact, engine.step_widths[-1], widest, self.most_read_whole)
 

@@ -47,6 +47,8 @@ def library_for(dtype: torch.dtype, group: int, head_size: int, value_size: int)
 def _constants() -> list[str]:
     """The method's constants, under their own names."""
     named: dict[str, Any] = {"BLOCK": BLOCK, "LOWEST_LOGIT": LOWEST_LOGIT}
+    bound = constants.draw_bound(constants.MOST_DRAWS)
+    named |= {"DRAW_BOUND": bound, "LEVELLING_UNITS": constants.LEVELLING_RANGE // bound**2}
     named |= {name: value for name, value in vars(constants).items() if name.isupper()}
     pairs = ((name, value) for name, value in named.items() if isinstance(value, tuple))
     named |= {f"{name}_{place}": each for name, pair in pairs for place, each in enumerate(pair)}

@@ -110,6 +110,11 @@ class SampledStep(Step):
     scratch: Scratch
     queue: WorkQueue | None  # of a ragged batch
 
+    @property
+    def most_draws(self) -> int:
+        """Of one stratum."""
+        return constants.MOST_DRAWS if self.fed.queries is None else constants.MOST_SHARED_DRAWS
+
 
 def reads_for(budget: Budget, length: int) -> int:
     """The most positions that a fast head of that length reads."""

@@ -43,10 +43,10 @@ from sfi_compile.kernels.low_bit.softmax import absorb_codes, absorb_run, rotate
 from sfi_compile.kernels.sampled import SampledStep, Scratch, exact_items
 from sfi_compile.kernels.sampled.constants import (
     GRANULE,
-    MOST_DRAWS,
     PROGRAMS,
     SHORT_ROW,
     STRATUM,
+    draw_bound,
     most_factor,
     strata_for,
 )
@@ -91,6 +91,8 @@ class _Plan(NamedTuple):
     STAGES: tl.constexpr
     ENTRIES: tl.constexpr  # the most positions of a stratum
     HALVINGS: tl.constexpr  # of that, for which the draw has cheaper code
+    MOST_DRAWS: tl.constexpr  # of a stratum
+    DRAW_BOUND: tl.constexpr
 
 
 class _Turn(NamedTuple):
@@ -111,7 +113,7 @@ def _draw_among(
     firsts, entries = positions_in(stratum, ENTRIES)
     halves = tl.load(sources + entries, firsts < stop, 0, cache_modifier=".cg")
     weights = (halves.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-    return draw_stratum(stratum, weights, plan.most_factor, scratch, plan.PTX)
+    return draw_stratum(stratum, weights, plan.most_factor, scratch, plan.DRAW_BOUND, plan.PTX)
 
 
 @triton.jit
@@ -251,7 +253,9 @@ def _attend_sampled(
         end, is_fast = tl.load(batch.lengths + row), tl.load(plan.selects + row) != 0
         length = end if batch.queries is None else end - tl.load(batch.queries + row) + 1
         stop = tl.maximum(length - plan.recent, 0)
-        stratum = stratum_of(program - plan.exact_programs, index * scratch.width, stop, plan.selected, length)
+        stratum = stratum_of(
+            program - plan.exact_programs, index * scratch.width, stop, plan.selected, length, plan.MOST_DRAWS
+        )
         exact = tl.where(is_fast, plan.exact_programs, item.count)
         used, turn = (
             tl.where(is_fast, exact + stratum.count, exact),
@@ -296,9 +300,10 @@ def _launch_of(attention: Attention, step: SampledStep, coded: Coded, items: int
 
 def attend_sampled(attention: Attention, step: SampledStep) -> Tensor:
     budget, device, head_count = step.budget, step.shape.device, step.head_count
-    exact, fewest_strata = exact_items(budget), triton.cdiv(budget.selected, MOST_DRAWS)
+    exact, fewest_strata = exact_items(budget), triton.cdiv(budget.selected, step.most_draws)
     view, coded, capacity = attention.view, coded_of(attention.view), step.shape.capacity
-    grid = exact + max(strata_for(stop, budget.selected) for stop in (capacity, min(capacity, SHORT_ROW))), head_count
+    strata = max(strata_for(stop, budget.selected, step.most_draws) for stop in (capacity, min(capacity, SHORT_ROW)))
+    grid = exact + strata, head_count
     launch = _launch_of(attention, step, coded, grid[0])
     width = coded.SIZE_E.value if view.codes else view.values.shape[3]
     if step.queue is None:
@@ -307,7 +312,12 @@ def attend_sampled(attention: Attention, step: SampledStep) -> Tensor:
         partials = Partials(step.queue.outputs, step.queue.log_sums, step.reads.new_empty(head_count, 2))
         grid, items = (min(launch.programs, grid[0] * grid[1]), 1), step.queue.attend
     is_narrow = triton.cdiv(capacity, GRANULE * max(fewest_strata, 1)) * GRANULE <= STRATUM // 2
-    sizes = STRATUM // (1 + is_narrow), max(2 // launch.warps - is_narrow, 0)
+    sizes = (
+        STRATUM // (1 + is_narrow),
+        max(2 // launch.warps - is_narrow, 0),
+        step.most_draws,
+        draw_bound(step.most_draws),
+    )
     constants = lines_for(attention), launch.tile, width, has_ptx(device), launch.stages, *sizes
     limits = budget.sink, budget.recent, budget.selected, most_factor(budget.tolerance), exact
     plan = _Plan._make((step.selects, step.offsets, *limits, *map(tl.constexpr, constants)))

@@ -25,12 +25,12 @@ LOG2_WEIGHTS = (-100, 8)  # the least and the most
 # The draw. Positions go to strata in groups of `GRANULE`, and each stratum draws its own share, in one program.
 GRANULE = 16
 STRATUM, MOST_DRAWS = 2048, 96  # the most positions and draws of one
+MOST_SHARED_DRAWS = 248  # for several tokens, since each stratum leaves a partial result for each
 STEADY_STRATA = 32  # over which `selected` is spread at most; a longer row draws more
 SHORT_ROW, SHORT_DRAWS = 10240, 64  # up to that length, a step waits for one program's latency, so each draws fewer
-DRAW_BOUND = 128  # a power of two above both
 PER_THREAD = 8  # positions whose weights one thread loads and sums
 LEVELLING_ROUNDS = 2
-LEVELLING_UNITS = 2**16  # of a draw, in which a round sums the uncertain chances
+LEVELLING_RANGE = 2**30  # a round sums the uncertain chances in units of a draw: this over the squared `draw_bound`
 WEIGHT_FLOOR = 2.0**-100
 CERTAIN = 2**19  # chances are whole numbers over this, so that their running sum is exact
 SLACK = 1 / 64  # draws that a stratum leaves for the rounding of its chances
@@ -38,7 +38,7 @@ MIXERS = (0x2C1B3C6D, 0x297A2D39)  # odd multipliers of the hash
 
 # The work queue, as timed on an H100: the items of all heads that each kernel aims at, and its most programs.
 QUERY_ITEMS, SCAN_ITEMS, WHOLE_ITEMS = 396, 1056, 1056
-WIDE_SCAN_ITEMS = 528  # with several tokens a row
+WIDE_SCAN_ITEMS = 396  # with several tokens a row
 QUERY_PROGRAMS, PROGRAMS = 396, 2112
 MOST_SCANNED = 4096  # positions an item
 EXACT_POSITIONS, MOST_EXACT_ITEMS = 160, 32  # of sink and recent an item, and of such items a head
@@ -54,8 +54,13 @@ def draws_for(stop: int, selected: int) -> int:
     return max(selected, draw_rate(selected) * -(-stop // STRATUM))
 
 
-def strata_for(stop: int, selected: int) -> int:
-    draws = SHORT_DRAWS if stop <= SHORT_ROW else MOST_DRAWS
+def draw_bound(most_draws: int) -> int:
+    """A power of two above a stratum's draws."""
+    return 1 << most_draws.bit_length()
+
+
+def strata_for(stop: int, selected: int, most_draws: int) -> int:
+    draws = SHORT_DRAWS if stop <= SHORT_ROW else most_draws
     return max(-(-stop // STRATUM), -(-min(draws_for(stop, selected), stop) // draws))
 
 

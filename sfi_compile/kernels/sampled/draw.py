@@ -12,13 +12,11 @@ from sfi_compile.kernels.sampled import Scratch, constants
 
 _STRATUM = tl.constexpr(constants.STRATUM)
 _STEADY_STRATA = tl.constexpr(constants.STEADY_STRATA)
-_MOST_DRAWS = tl.constexpr(constants.MOST_DRAWS)
 _SHORT_ROW, _SHORT_DRAWS = map(tl.constexpr, (constants.SHORT_ROW, constants.SHORT_DRAWS))
-_BOUND = tl.constexpr(constants.DRAW_BOUND)
 _GRANULE = tl.constexpr(constants.GRANULE)
 _PER_THREAD = tl.constexpr(constants.PER_THREAD)
 _ROUNDS = tl.constexpr(constants.LEVELLING_ROUNDS)
-_UNITS = tl.constexpr(constants.LEVELLING_UNITS)
+_RANGE = tl.constexpr(constants.LEVELLING_RANGE)
 _LN_CERTAIN = tl.constexpr(math.log(constants.CERTAIN))
 _FLOOR = tl.constexpr(constants.WEIGHT_FLOOR)
 _CERTAIN = tl.constexpr(constants.CERTAIN)
@@ -49,16 +47,23 @@ def draws_count(stop: tl.tensor, selected: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def strata_count(stop: tl.tensor, selected: tl.tensor) -> tl.tensor:
+def strata_count(stop: tl.tensor, selected: tl.tensor, MOST_DRAWS: tl.constexpr) -> tl.tensor:
     draws = draws_count(stop, selected)
-    for_draws = tl.where(stop <= _SHORT_ROW, tl.cdiv(draws, _SHORT_DRAWS), tl.cdiv(draws, _MOST_DRAWS))
+    for_draws = tl.where(stop <= _SHORT_ROW, tl.cdiv(draws, _SHORT_DRAWS), tl.cdiv(draws, MOST_DRAWS))
     return tl.maximum(tl.maximum(tl.cdiv(stop, _STRATUM), for_draws), 1)
 
 
 @triton.jit
-def stratum_of(number: tl.tensor, first: tl.tensor, stop: tl.tensor, selected: tl.tensor, length: tl.tensor) -> Stratum:
+def stratum_of(
+    number: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
+    selected: tl.tensor,
+    length: tl.tensor,
+    MOST_DRAWS: tl.constexpr,
+) -> Stratum:
     """That stratum of a head whose draws start at place `first`."""
-    count, draws = strata_count(stop, selected), draws_count(stop, selected)
+    count, draws = strata_count(stop, selected, MOST_DRAWS), draws_count(stop, selected)
     share = draws // count
     extra = draws - share * count
     start = (_mixed(_mixed(tl.zeros([], tl.uint32), length), number) % _CERTAIN).to(tl.int32)
@@ -81,17 +86,23 @@ def positions_in(stratum: Stratum, ENTRIES: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def draw_stratum(
-    stratum: Stratum, weights: tl.tensor, most_factor: tl.tensor, scratch: Scratch, PTX: tl.constexpr
+    stratum: Stratum,
+    weights: tl.tensor,
+    most_factor: tl.tensor,
+    scratch: Scratch,
+    BOUND: tl.constexpr,
+    PTX: tl.constexpr,
 ) -> tl.tensor:
     """Fills its places in the scratch, and returns how many to read. `weights` are those of `positions_in`."""
+    UNITS: tl.constexpr = _RANGE // (BOUND * BOUND)
     budget = tl.maximum(stratum.draws - _SLACK, 0.0)
     factor = budget / tl.maximum(tl.sum(tl.sum(weights, 1), 0), _FLOOR)
     for _ in tl.range(_ROUNDS):
         # A certain one counts for more than all others together, so one sum gives both their number and the rest.
         chances = weights * factor
-        both = tl.sum(ceiling(tl.sum(tl.where(chances >= 1, 2.0 * _BOUND, chances), 1) * _UNITS, PTX), 0).to(tl.uint32)
-        certain, rest = both // (2 * _BOUND * _UNITS), both % (2 * _BOUND * _UNITS)
-        factor = tl.minimum(factor * (tl.maximum(budget - certain, 0.0) * _UNITS / tl.maximum(rest, 1)), 1 / _FLOOR)
+        both = tl.sum(ceiling(tl.sum(tl.where(chances >= 1, 2.0 * BOUND, chances), 1) * UNITS, PTX), 0).to(tl.uint32)
+        certain, rest = both // (2 * BOUND * UNITS), both % (2 * BOUND * UNITS)
+        factor = tl.minimum(factor * (tl.maximum(budget - certain, 0.0) * UNITS / tl.maximum(rest, 1)), 1 / _FLOOR)
     shares = ceiling(tl.minimum(weights * (tl.minimum(factor, most_factor) * _CERTAIN), _CERTAIN), PTX)
     by_thread = tl.sum(shares, 1)
     ends = tl.cumsum(shares, 1) + (tl.cumsum(by_thread, 0) - by_thread + stratum.start)[:, None]
@@ -104,7 +115,7 @@ def draw_stratum(
     _, logical = positions_in(stratum, weights.shape[0] * _PER_THREAD)
     scatter(kept + places, logical, is_drawn, PTX)
     scatter(log_weights + places, log2(shares.to(tl.float32), PTX) * -LN_2 + _LN_CERTAIN, is_drawn, PTX)
-    spare = tl.arange(0, _BOUND) + 1
+    spare = tl.arange(0, BOUND) + 1
     drawn = (tl.sum(by_thread, 0) + stratum.start) // _CERTAIN
     is_spare = (spare > drawn) & (spare <= stratum.draws)
     tl.store(kept + spare, 0, is_spare)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from sfi_compile.kernels.attention import LOWEST_LOGIT
 from sfi_compile.kernels.sampled import SampledStep, constants
-from sfi_compile.kernels.sampled.constants import CERTAIN, DRAW_BOUND, GRANULE
+from sfi_compile.kernels.sampled.constants import CERTAIN, GRANULE
 
 
 def draw(step: SampledStep, row: int) -> tuple[Tensor, Tensor]:
@@ -13,12 +13,13 @@ def draw(step: SampledStep, row: int) -> tuple[Tensor, Tensor]:
     A place that no draw fills has position 0, and no weight. Where `tolerance` leaves it so, it counts as not read.
     """
     scratch, stop, most = step.scratch, step.candidates(row).stop, constants.most_factor(step.budget.tolerance)
-    strata, count = constants.strata_for(stop, step.budget.selected), constants.draws_for(stop, step.budget.selected)
+    strata = constants.strata_for(stop, step.budget.selected, step.most_draws)
+    count = constants.draws_for(stop, step.budget.selected)
     halves = F.pad(step.part_of(scratch.weights, row)[:, :stop].int(), (0, -stop % (strata * GRANULE)))
     weights = (halves << 16).view(torch.float32).unflatten(1, (-1, strata, GRANULE)).transpose(1, 2).flatten(2)
     stratum = torch.arange(strata, device=weights.device)[:, None]
     draws = count // strata + (stratum < count % strata)
-    factors = _factors(weights, draws)
+    factors = _factors(weights, draws, constants.draw_bound(step.most_draws))
     chances = (weights * factors.clamp(max=most)).clamp_(max=1).mul_(CERTAIN).ceil_().long()
     ends = chances.cumsum(2) + stratum.new_tensor([[_start(stop + step.budget.recent, each)] for each in range(strata)])
     # Each draw is the entry at which the running sum passes another whole number.
@@ -33,18 +34,18 @@ def draw(step: SampledStep, row: int) -> tuple[Tensor, Tensor]:
     return scratch.drawn[row, :, :count], scratch.log_weights[row, :, :count]
 
 
-def _factors(weights: Tensor, draws: Tensor) -> Tensor:
+def _factors(weights: Tensor, draws: Tensor, bound: int) -> Tensor:
     """The factors, with which a chance is min(1, weight · factor). Each round hands on what certain ones leave."""
-    budget = (draws - constants.SLACK).clamp(min=0)
+    budget, units = (draws - constants.SLACK).clamp(min=0), constants.LEVELLING_RANGE // bound**2
     factor = budget / weights.sum(-1, keepdim=True).clamp(min=constants.WEIGHT_FLOOR)
     for _ in range(constants.LEVELLING_ROUNDS):
         chances = (weights * factor).unflatten(-1, (-1, constants.PER_THREAD))
-        sums = chances.masked_fill_(chances >= 1, 2 * DRAW_BOUND).sum(-1)
-        both = (sums * constants.LEVELLING_UNITS).ceil().long().sum(-1, keepdim=True)
-        unit = 2 * DRAW_BOUND * constants.LEVELLING_UNITS
+        sums = chances.masked_fill_(chances >= 1, 2 * bound).sum(-1)
+        both = (sums * units).ceil().long().sum(-1, keepdim=True)
+        unit = 2 * bound * units
         certain, rest = both // unit, both % unit
         left = (budget - certain).clamp(min=0)
-        factor = (factor * (left * constants.LEVELLING_UNITS / rest.clamp(min=1))).clamp(max=1 / constants.WEIGHT_FLOOR)
+        factor = (factor * (left * units / rest.clamp(min=1))).clamp(max=1 / constants.WEIGHT_FLOOR)
     return factor
 
 

@@ -70,6 +70,7 @@ def _fill_queue(
     WHOLE_ITEMS: tl.constexpr,
     EXACT_ITEMS: tl.constexpr,
     LONGEST_RUN: tl.constexpr,
+    MOST_DRAWS: tl.constexpr,
 ) -> None:
     """One program lists one row's items. The more work the step has, the larger they are."""
     rows = tl.arange(0, plan.BLOCK_ROWS)
@@ -90,7 +91,7 @@ def _fill_queue(
     # An empty row still gets an item, so that some program writes its result.
     read = tl.maximum(tl.cdiv(tl.sum(tl.where(scans, 0, lengths).to(tl.int64)), WHOLE_ITEMS), _LEAST_READ)
     whole = tl.maximum(tl.cdiv(lengths, read.to(tl.int32)), exists.to(tl.int32))
-    enqueue(attend, tl.where(scans, strata_count(stops, plan.selected) + EXACT_ITEMS, whole))
+    enqueue(attend, tl.where(scans, strata_count(stops, plan.selected, MOST_DRAWS) + EXACT_ITEMS, whole))
 
 
 def open_sampled(step: SampledStep, slots: Slots) -> None:
@@ -105,5 +106,5 @@ def open_sampled(step: SampledStep, slots: Slots) -> None:
             QUERY_ITEMS=max(constants.QUERY_ITEMS // shape.heads, 1),
             SCAN_ITEMS=max((constants.WIDE_SCAN_ITEMS if shape.width > 1 else constants.SCAN_ITEMS) // shape.heads, 1),
             WHOLE_ITEMS=max(constants.WHOLE_ITEMS // shape.heads, 1),
-            EXACT_ITEMS=exact_items(budget), LONGEST_RUN=longest_run(shape.head_size),
+            EXACT_ITEMS=exact_items(budget), LONGEST_RUN=longest_run(shape.head_size), MOST_DRAWS=step.most_draws,
         )  # fmt: skip
