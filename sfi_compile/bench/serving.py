@@ -20,7 +20,8 @@ from sfi_compile.models.loading import save_for_random_weights
 
 # Each one's --kv-cache-dtype, if it names one.
 SERVERS = {"dense": None, "dense-fp8": "fp8", "dense-turboquant": "turboquant_4bit_nc", "sfi": None, "sfi-fp8": "fp8"}
-SERVERS |= {"sfi-exact": None}
+SERVERS |= {"sfi-exact": None, "floor": None}
+_FLOOR_CHUNK = 3000  # the rounding floor is plain vLLM with such other chunks of prefill. It is scored, and not timed.
 _SIZES = "32x64000,128x1K,16x8K+4K"
 _STEPS = 512
 _FORCED_STEPS = 256
@@ -47,6 +48,8 @@ def measure(job: Job) -> Iterator[dict[str, Any]]:
         plan = job.plan([job.config], context=sizes[0].context, steps=min(steps, _FORCED_STEPS))
         length = max(length, plan.positions_needed + 1)
         cases = plan.cases
+    if "floor" in job.flags.servers and not cases:
+        raise ValueError("The floor needs a checkpoint and --tasks, since it is only scored.")
     if job.flags.quoting and job.is_random:
         raise ValueError("--quoting needs a checkpoint, for its tokenizer.")
     quotes = [_quotes_for(job, size, size.new_tokens or steps) for size in sizes if job.flags.quoting]
@@ -66,16 +69,17 @@ def measure(job: Job) -> Iterator[dict[str, Any]]:
         dtype = str(job.dtype).removeprefix("torch.")
         cache_dtypes = SERVERS | {"sfi": dtype if job.flags.cache_dtype == MODEL_DTYPE else job.flags.cache_dtype}
         shared += ["--dtype", dtype, "--max-model-len", str(length)]
-        shared += ["--max-num-seqs", str(max(size.batch for size in (warm_up, *sizes)))]
+        shared += ["--max-num-seqs", str(requests := max(size.batch for size in (warm_up, *sizes)))]
+        chunks = ["--max-num-batched-tokens", str(max(min(sizes[0].context // 3, _FLOOR_CHUNK), requests))]
         for name in (name for name in SERVERS if name in ("dense", *job.flags.servers)):
             progress(f"vLLM, {name}")
             flags = shared + choosing * name.startswith("sfi") + exact_flags() * (name == "sfi-exact")
             flags += ["--kv-cache-dtype", cache_dtype] if (cache_dtype := cache_dtypes[name]) else []
-            with running(flags + user_flags) as server:
+            with running(flags + user_flags + chunks * (name == "floor")) as server:
                 own = result["servers"].setdefault(name, {"capacity": server.capacity, "rows": []})
                 own["cache_dtype"] = server.low_bit_dtype or cache_dtype or dtype
                 time_load(server, warm_up, job.ids, steps)
-                for at, size in enumerate(sizes):
+                for at, size in enumerate(sizes if name != "floor" else ()):
                     row = (
                         time_replies(server, size, quotes[at].cases)
                         if quotes
@@ -98,7 +102,7 @@ def table(result: dict[str, Any]) -> str:
     servers = result["servers"]
     parts = ["Cache, in tokens: " + ", ".join(f"{name} {each['capacity']:,}" for name, each in servers.items())]
     for index, first in enumerate(servers["dense"]["rows"]):
-        rows = {name: each["rows"][index] for name, each in servers.items()}
+        rows = {name: each["rows"][index] for name, each in servers.items() if each["rows"]}
         title = f"{short(first['context'])} + {short(first['new_tokens'])} tokens"
         for run, (what, rate) in _RUNS.items():
             if run in first:

@@ -59,6 +59,16 @@ def test_each_server_gets_the_named_options_and_is_compared_with_dense(started, 
     assert "2.00×" in printed and "1 of 1" in printed and "Nothing was skipped" not in printed
 
 
+def test_the_floor_has_other_chunks_than_the_users_and_is_only_scored(started, checkpoint, tmp_path, capsys):
+    text = "--only serving --servers floor --sizes 1x300 --steps 4 --selected 12 --recent 6 --tasks"
+    flags = ["bench", checkpoint, *text.split()]
+    assert main([*flags, "none"]) == 2 and "only scored" in capsys.readouterr().err
+    assert main([*flags, "table", "--vllm-flags=--max-num-batched-tokens 512", "--json", str(tmp_path / "out")]) == 0
+    assert [each[-2:] for each in started] == [["--max-num-batched-tokens", each] for each in ("512", "100")]
+    floor = json.loads((tmp_path / "out").read_text())["serving"]["servers"]["floor"]
+    assert not floor["rows"] and floor["fidelity"]["tasks"]["table"]["trials"] == 1
+
+
 @pytest.mark.parametrize(("named", "passed"), [("k8v6", "k8v6"), ("model", "float32")])
 def test_a_cache_dtype_goes_to_sfis_server_alone(started, named, passed):
     flags = [

@@ -71,10 +71,11 @@ def test_the_benchmark_compares_servers(folder, tmp_path, capsys):
     prepare_environment()
     settings = {name: ENGINE[name] for name in ("kv_cache_memory_bytes", "gpu_memory_utilization", "block_size")}
     flags = " ".join([*flags_of(settings), "--enforce-eager"])
-    command = ["bench", folder, "--only", "serving", "--servers", "sfi", "--sizes", "2x200", "--steps", "4"]
+    command = ["bench", folder, "--only", "serving", "--servers", "sfi,floor", "--sizes", "2x200", "--steps", "4"]
     command += ["--dtype", "float32", "--tasks", "table", *flags_of(SAMPLED), f"--vllm-flags={flags}"]
     assert main([*command, "--json", str(tmp_path / "results.json")]) == 0
-    dense, ours = json.loads((tmp_path / "results.json").read_text())["serving"]["servers"].values()
+    dense, ours, floor = json.loads((tmp_path / "results.json").read_text())["serving"]["servers"].values()
+    assert floor["fidelity"]["tasks"]["table"]["kl"] < ours["fidelity"]["tasks"]["table"]["kl"] / 10
     assert ours["capacity"] < dense["capacity"] and ours["rows"][0]["bytes_read_share"] < 0.95
     assert dense["fidelity"]["tasks"]["table"]["kl"] == 0 < ours["fidelity"]["tasks"]["table"]["kl"]
     assert "over dense" in capsys.readouterr().out
