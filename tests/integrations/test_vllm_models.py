@@ -78,6 +78,21 @@ def test_dense_attention_sees_a_rows_image_and_what_the_model_clears_from_the_me
     assert (alone.logprobs - causal.logprobs).abs().max() > 0.05
 
 
+def test_a_mixed_step_needs_none_of_the_metadata_that_hybrid_models_leave_out(folder, monkeypatch):
+    prepare_environment()
+    from vllm.v1.worker.gpu import attn_utils
+
+    def without(make=attn_utils.CommonAttentionMetadata, **fields):
+        return make(**fields | dict.fromkeys(("positions", "is_prefilling", "req_idx")))
+
+    monkeypatch.setattr(attn_utils, "CommonAttentionMetadata", without)
+    with engine(folder, SAMPLED) as served:
+        served.step_until(name := served.add(prompt_of(170), 6), 2)
+        long, short = served.finish(name, served.add(prompt_of(20), 2))
+    assert_same(long, generated(folder, prompt_of(170), 6, SAMPLED)[0])
+    assert_same(short, generated(folder, prompt_of(20), 2, SAMPLED)[0])
+
+
 def test_layers_may_run_in_another_order_than_they_were_built(tmp_path, monkeypatch):
     """Zamba2's order, whose Mamba layers a CPU lacks."""
     prepare_environment()

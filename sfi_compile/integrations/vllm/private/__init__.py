@@ -256,9 +256,11 @@ def for_rows(step: Any, rows: np.ndarray, picked: Tensor | slice, tokens: Tensor
         "seq_lens": step.seq_lens[picked], "seq_lens_cpu_upper_bound": lengths, "max_seq_len": int(lengths.max()),
         "block_table_tensor": step.block_table_tensor[picked], "slot_mapping": step.slot_mapping[tokens],
         "causal": step.causal[picked] if isinstance(step.causal, Tensor) else step.causal,
-        "positions": step.positions[tokens], "is_prefilling": step.is_prefilling[rows], "req_idx": step.req_idx[rows],
         "mm_req_doc_ranges": images and {new: images.get(old, []) for new, old in enumerate(rows.tolist())},
     }  # fmt: skip
+    for name, index in {"positions": tokens, "is_prefilling": rows, "req_idx": rows}.items():
+        if (whole := getattr(step, name)) is not None:  # each kind of model fills in its own choice of these
+            own[name] = whole[index]
     return type(step)(**own | others)
 
 
