@@ -233,7 +233,9 @@ def test_a_sketch_in_shuffled_and_shared_pages_gives_what_a_contiguous_one_does(
         outputs = [
             run_step(state, batch, Attention(query, view, 0.2)) for state, view in zip(states, views, strict=True)
         ]
-        assert torch.equal(*outputs) and states[0].step.selects.all()
+        # Compiled for pages, a denominator can differ in its last bit, and so a weight.
+        torch.testing.assert_close(*outputs, rtol=0, atol=2e-5)
+        assert states[0].step.selects.all()
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)

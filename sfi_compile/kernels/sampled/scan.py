@@ -116,6 +116,7 @@ def _scan_chunk(
 ) -> None:
     POSITIONS: tl.constexpr = plan.COLUMNS // plan.MEMBERS
     BLOCKS: tl.constexpr = plan.TILE // _BLOCK
+    IS_LINEAR: tl.constexpr = query.cap is None and query.bias is None
     index, begin, end, stop, first, offset, code_start, scale_start, paged = chunk
     row, head = index // cache.H, index % cache.H
     cells = tl.arange(0, POSITIONS * codes.WIDTH)[None, :]
@@ -143,15 +144,19 @@ def _scan_chunk(
             scale = (tl.load(sources, is_sketched).to(tl.int32) << 16).to(tl.float32, bitcast=True)
             centres = scratch.offsets + (head * scratch.blocks + offset + blocks) * query.LINES + members[None, :]
             centre = tl.load(centres, (blocks * _BLOCK < stop) & exists[None, :], 0.0)
+            if IS_LINEAR:  # so a block subtracts the log-sums once for all its positions
+                centre -= log_sums[None, :]
 
             logits = (_products(lines, planes, plan) * unit[None, :] + shift[None, :]) * scale[:, None]
             logits = tl.reshape(
                 tl.reshape(logits, BLOCKS, _BLOCK, plan.MEMBERS) + centre[:, None, :], plan.TILE, plan.MEMBERS
             )
             live = (logical >= plan.sink) & (logical < stop)
-            where = positions_of(batch, row, first, logical, live)
-            logits = with_terms(query, logits, row, head, members[None, :], where[:, None], live[:, None])
-            log2_weights = tl.max(logits - log_sums[None, :], 1) * (_TEMPERING * LOG2_E)
+            if not IS_LINEAR:
+                where = positions_of(batch, row, first, logical, live)
+                logits = with_terms(query, logits, row, head, members[None, :], where[:, None], live[:, None])
+                logits -= log_sums[None, :]
+            log2_weights = tl.max(logits, 1) * (_TEMPERING * LOG2_E)
             weights = tl.exp2(tl.where(log2_weights > _LEAST, tl.minimum(log2_weights, _MOST), _LEAST))  # NaN too
             halves = tl.where(live, weights.to(tl.int32, bitcast=True) >> 16, 0).to(tl.int16)
             targets = scratch.weights + (head * scratch.blocks + offset) * _BLOCK + logical
