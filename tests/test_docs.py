@@ -122,13 +122,19 @@ def test_the_other_tables_of_the_low_bit_cache_have_the_measured_figures():
         assert has_line(f"{name}.json", " | ".join(f"{row['kl']['mean']:.4f}" for row in rows))
 
 
-def test_the_tables_of_served_drafts_and_short_requests_have_the_measured_figures():
+def test_the_tables_of_served_drafts_experts_and_short_requests_have_the_measured_figures():
     for name in ("served-exact", "served-drafts"):
         for server in measured(name)["serving"]["servers"].values():
-            run, kls = server["rows"][0]["decode"], [each["kl"] for each in server["fidelity"]["tasks"].values()]
-            figures = f"| {run['median_token_milliseconds']:.2f} ", f"| {run['decode_tokens_per_second']:,.0f} "
-            assert has_line(*figures, " | ".join(f"{kl:.4f}" for kl in kls if kl))
+            runs, kls = [row["decode"] for row in server["rows"]], server["fidelity"]["tasks"].values()
+            times = [f"| {run['median_token_milliseconds']:.2f} " for run in runs]
+            rates = [f"| {run['decode_tokens_per_second']:,.0f} " for run in runs]
+            assert has_line(*times, *rates, " | ".join(f"{each['kl']:.4f}" for each in kls if each["kl"]))
+    for server in measured("served-experts")["serving"]["servers"].values():
+        (row,) = server["rows"]
+        first, step = row["whole"]["median_first_token_milliseconds"], row["decode"]["median_token_milliseconds"]
+        assert has_line(f"| {first / 1000:.2f} ", f"| {step:.2f} ")
     servers = measured("served-short")["serving"]["servers"]
     for pair in (("dense", "sfi"), ("dense-fp8", "sfi-fp8")):
-        plain, ours = (servers[name]["rows"][0]["decode"]["median_token_milliseconds"] for name in pair)
-        assert has_line(f"| {plain:.2f} | {ours:.2f} | {ours / plain:.3f}× |")
+        for run, figure in (("decode", "median_token_milliseconds"), ("whole", "seconds")):
+            plain, ours = (servers[name]["rows"][0][run][figure] for name in pair)
+            assert has_line(f"| {plain:.2f} | {ours:.2f} | {ours / plain:.3f}× |")
