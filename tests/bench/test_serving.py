@@ -39,7 +39,7 @@ def started(monkeypatch):
     def generate_load(url, model, prompts, new_tokens, body):
         step = 0.01 if "SFI" in servers[-1] else 0.02
         times = {"ttfts": [1], "latencies": [1 + step * (new_tokens - 1)], "itls": [[step]], "duration": 2}
-        return {"total_output_tokens": len(prompts) * new_tokens, "output_throughput": 1 / step, **times}
+        return {"total_output_tokens": len(prompts) * new_tokens, **times}
 
     monkeypatch.setattr(metadata, "version", lambda name: "0.35.0" if name == "vllm" else real_version(name))
     monkeypatch.setattr(serving, "running", running)

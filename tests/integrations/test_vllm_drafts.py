@@ -136,6 +136,15 @@ def test_a_short_turn_on_a_long_cached_prefix_is_sampled(soft, monkeypatch, sett
     assert gap(alone, forced(soft, prompts[0], alone)) < 4 / selected**0.5  # its later tokens are lone ones
 
 
+@pytest.mark.vllm
+def test_by_default_turns_are_sampled_from_the_prefix_that_the_manual_gives(tmp_path):
+    prepare_environment()
+    from sfi_compile.integrations.vllm.backend import layers_in
+
+    with engine(save_checkpoint(tmp_path, 8192, "llama"), {}, kv_cache_memory_bytes=2**24) as served:
+        assert round(layers_in(served.core.vllm_config).most_turn_read_whole, -2) == 58_500
+
+
 @pytest.fixture
 def plans(monkeypatch):
     """Has drafts pay on a tiny model, and collects each step's lengths."""
