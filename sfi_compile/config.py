@@ -31,7 +31,7 @@ GENERATION_SETTINGS = (
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "num_return_sequences"),
     *("return_dict_in_generate", "output_logits", "output_scores", "generation_config", "prefill_chunk_size"),
     *("stop_strings", "stopping_criteria", "max_time", "renormalize_logits", "cancel", "progress", *PROCESSOR_SETTINGS),
-    *("cache_dtype", "draft_weights"),
+    *("cache_dtype", "draft_weights", "drafts", "output_logprobs"),
 )
 
 

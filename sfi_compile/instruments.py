@@ -171,7 +171,7 @@ class OwnLoop:
             return logits.to(self.decoder.embedding.dtype)
 
         config = policy if isinstance(policy, Config) else self.dense
-        hooks = Hooks(before_step=feed, attend=None if isinstance(policy, Config) else policy)
+        hooks = Hooks(before_step=feed, attend=None if isinstance(policy, Config) else policy, shares_prefixes=False)
         settings = Settings(max_new_tokens=self._room, output_logits=True)
         with closing(self.decode(config, settings, hooks)) as columns:
             next(columns)  # the prefill's

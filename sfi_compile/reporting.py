@@ -25,7 +25,7 @@ class Report:
 
     @property
     def method(self) -> str | None:
-        """The method that ran: "sampled", "slow-fast", "dense" or "exact". Several are joined by commas."""
+        """The method that ran: "sampled", "slow-fast", "dense", "shared-prefix" or "exact", or several with commas."""
         return ", ".join(sorted({coverage.method for coverage, _ in self._activity() if coverage.layers})) or None
 
     @property
@@ -74,12 +74,12 @@ class Report:
 
     @property
     def acceptance_rate(self) -> float | None:
-        """In exact mode, accepted ÷ drafted tokens; None if there were no drafts."""
+        """Accepted ÷ drafted tokens, of which a tree has many that cannot all stand; None if there were no drafts."""
         return self._ratio("accepted", "drafted")
 
     @property
     def tokens_per_round(self) -> float | None:
-        """In exact mode, the new tokens that a row got from one dense pass; None if there was none."""
+        """With `exact` or `drafts`, the new tokens that a row got from one pass that is no draft step; else None."""
         return self._ratio("round_tokens", "rounds")
 
     def _share(self, part: str, whole: str) -> float:

@@ -70,7 +70,8 @@ class Call:
     def _checked_origin(self, prompts: list[Prompt]) -> Origin:
         """The model's origin. A cache that cannot serve the call is emptied, so `prompts` must not need its images."""
         decoder, cache, coding = self._request.decoder, self._request.cache, self._request.cache.coding
-        reason = coding and why_no_codes(self._request.config, self._request.settings.exact)
+        settings = self._request.settings
+        reason = coding and why_no_codes(self._request.config, settings.exact, settings.drafts)
         if cache.origin == (origin := Origin.of(Makeup(decoder))) and not reason:
             return origin
         if cache.has_media and any(has_placeholders(decoder, each.ids) for each in prompts):

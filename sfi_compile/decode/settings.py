@@ -41,9 +41,15 @@ class Settings:
     return_dict_in_generate: bool = False
     output_logits: bool = False
     output_scores: bool = False
+    output_logprobs: bool = False
     exact: bool = False
+    drafts: bool = False
     draft_weights: str | None = None
     cache_dtype: str | None = None
+
+    @property
+    def speculates(self) -> bool:
+        return self.exact or self.drafts
 
     def limits(self, rows: int) -> list[int]:
         return list(self.row_limits) or [self.max_new_tokens] * rows
@@ -132,12 +138,14 @@ def settings_for(values: Mapping[str, Any], keywords: Mapping[str, Any], shape: 
         return_dict_in_generate=return_dict,
         output_logits=_flag("output_logits", get("output_logits", False)) and return_dict,
         output_scores=_flag("output_scores", get("output_scores", False)) and return_dict,
+        output_logprobs=_flag("output_logprobs", get("output_logprobs", False)) and return_dict,
         exact=_flag("exact", exact),
+        drafts=_flag("drafts", get("drafts", False)),
         draft_weights=_choice("draft_weights", values.get("draft_weights"), "int8"),
         cache_dtype=_choice("cache_dtype", values.get("cache_dtype"), *CACHE_DTYPES),
     )
     if settings.draft_weights and not exact:
-        raise ValueError("draft_weights needs exact=True. Without drafts, quantise the model itself with torchao.")
+        raise ValueError("draft_weights needs exact=True. Otherwise, quantise the model itself with torchao.")
     if not do_sample:
         return settings
     return replace(

@@ -17,11 +17,12 @@ from typing import Any
 import torch
 
 _FUNCTIONS = {
-    "common.store": ("store_kv",),
+    "common.store": ("store_kv", "keep_paths"),
     "common.counts": ("count_step",),
     "attention.decode": ("attend",),
     "attention.latent": ("attend_latent",),
     "attention.multi_query": ("attend_multi_query",),
+    "attention.shared_prefix": ("attend_shared",),
     "low_bit.encode": ("encode",),
     "low_bit.widen": ("widen", "restore_edges"),
     "low_bit.attend": ("attend_coded",),

@@ -19,7 +19,7 @@ class Counts(NamedTuple):
     positions_read: int
     dense_positions: int
     sketch_read: int = 0  # its bytes, over those of a position's K and V
-    # Exact mode's, which the host adds. A round counts once for each row that is still running.
+    # Those of drafts, which the host adds. A round counts once for each row that is still running.
     rounds: int = 0
     round_tokens: int = 0
     drafted: int = 0
@@ -82,6 +82,6 @@ def between(start: Snapshot, end: Snapshot) -> list[tuple[Coverage, Counts]]:
     for key, after in end.items():
         before = start.get(key, [0] * len(after))
         counts = Counts(*(now - then for now, then in zip(after, before, strict=True)))
-        if counts.steps:
+        if counts.steps or counts.rounds:
             activities.append((key[1], counts))
     return activities

@@ -15,10 +15,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+import sfi_compile.kernels
 from sfi_compile import Config
 from sfi_compile.adapter.cache_state import CacheState
 from sfi_compile.kernels import load_kernels
-from sfi_compile.kernels.attention import Attention
+from sfi_compile.kernels.attention import Attention, Segments
 from sfi_compile.kernels.common import overlap, ptx
 from sfi_compile.kernels.common.step import Batch, Shape
 from sfi_compile.kernels.common.view import KVView
@@ -108,7 +109,8 @@ def run_own_step(dtype, group, head_size, width, options, stored=None, page=16):
     if needs_sketch(state.config, 4096):
         view = replace(view, sketch=empty_sketch(view.keys, view.keys.shape[2]))
         state.kernels.sketch_blocks(view, [range(2), range(3)])
-    state.open(Batch(ones, ones, queries=ones if width > 1 else None, oldest=ones if width == 2 else None))
+    batch = Batch(ones, ones, queries=ones if width > 1 else None, oldest=ones if width == 2 else None)
+    state.open(batch._replace(ancestors=ones.long() if width > 1 and stored is None else None))
     state.step.selects.fill_(1)
     state.attend(0, Attention(query, view, 0.1, KVView(new, new), cap=5.0 if width == 2 else None, upcoming=new[0, 0]))
     state.close()
@@ -148,6 +150,16 @@ def run_low_bit(dtype, group, head_size, key_bits, is_served):
         state.attend(0, Attention(query, view, 0.1, new, **terms))
 
 
+def run_shared_prefix_and_paths():
+    kernels, pages = load_kernels("triton"), torch.zeros(64, 2, 128, 128, dtype=torch.bfloat16)
+    view = KVView(pages, pages, torch.zeros(16, 32, dtype=torch.int32), addresses=torch.zeros(2, dtype=torch.int64))
+    for rows in (16, 32):
+        lengths = torch.ones(rows + 1, dtype=torch.int32)
+        segments = Segments(lengths.new_ones(rows + 1, rows), *[lengths] * 4)
+        kernels.attend_shared(Attention(pages.new_zeros(rows, 8, 1, 128), view, 0.1, upcoming=pages[0, 0]), segments)
+    kernels.keep_paths([view], view.addresses, lengths, torch.zeros(33, 8, dtype=torch.int64))
+
+
 def run_latent_step():
     ones, keys = torch.ones(2, dtype=torch.int32), torch.zeros(2, 1, 4096, 576, dtype=torch.bfloat16)
     attention = Attention(keys.new_zeros(2, 16, 1, 576), KVView(keys, keys[..., :512], addresses=ones.long()), 0.1)
@@ -171,7 +183,7 @@ if __name__ == "__main__":
     triton.JITFunction.run = compile_only
     is_hopper = sys.argv[1] == "90"
     torch.version.hip = None if sys.argv[1].isdigit() else "7.0"
-    overlap.can_overlap = lambda device: is_hopper
+    overlap.can_overlap = sfi_compile.kernels.is_hopper = lambda device: is_hopper
     ptx.has_ptx = ptx.has_bfloat16_ptx = lambda device: not torch.version.hip
     # The first of each is there for Hopper's register limits.
     for case in OWN_CASES[not is_hopper :]:
@@ -185,6 +197,7 @@ if __name__ == "__main__":
     run_low_bit(torch.bfloat16, 4, 128, 6, is_served=True)
     run_low_bit(torch.float16, 7, 256, 8, is_served=False)
     run_latent_step()
+    run_shared_prefix_and_paths()
     load_kernels("triton").checksums([torch.zeros(9)])
     load_kernels("triton").waits(*[torch.zeros(2, 1, 128, dtype=torch.int64)] * 3)
     ids, numbers = torch.zeros(2, 1, 1, dtype=torch.int64), torch.zeros(2, 1, 1)

@@ -22,7 +22,7 @@ KERNELS = {
     *("_shortlist", "_choose", "_pack", "_open_sampled", "_fill_queue", "_sketch_spans", "_make_scan_query", "_scan"),
     *("_attend_sampled", "_waits", "_find_maxima", "_list_best", "_draw_token", "_checksums"),
     *("_choose_probes", "_weigh_keys", "_check_gains", "_draw_keys", "_attend_chunks"),
-    *("_encode", "_widen", "_restore_edges", "_attend_coded", "_merge_with_edges"),
+    *("_encode", "_widen", "_restore_edges", "_attend_coded", "_merge_with_edges", "_attend_shared", "_keep_paths"),
 }
 
 
@@ -43,7 +43,7 @@ def compile_for(capability):
 def test_every_kernel_compiles(capability):
     compiled = [launch for case in compile_for(capability) for launch in case]
     assert {name for name, *_ in compiled} == KERNELS | ({"_project"} if capability == "90" else set())
-    larger = ("_project", "_attend_multi_query") if capability == "90" else ()
+    larger = ("_project", "_attend_multi_query", "_attend_shared") if capability == "90" else ()
     smallest = AMD_SHARED_MEMORY if capability == "gfx942" else SMALLEST_SHARED_MEMORY
     assert all(shared <= (HOPPER_SHARED_MEMORY if name in larger else smallest) for name, shared, _ in compiled)
 

@@ -16,10 +16,10 @@ from sfi_compile.torch_private.tensors import mark_dynamic
 class Extras:
     """An engine's own such tensors. CUDA graphs hold their addresses, so a cache's state is copied in, and back."""
 
-    def __init__(self, decoder: Decoder, cache: Cache, exact: bool) -> None:
+    def __init__(self, decoder: Decoder, cache: Cache, has_draft_steps: bool) -> None:
         self.states = [torch.zeros_like(each) for each in cache.states]
         self.cache_layers = layers_holding(self.states, decoder.spec.cache_layers)
-        self._before_draft = [torch.zeros_like(each) for each in self.states] if exact else []
+        self._before_draft = [torch.zeros_like(each) for each in self.states] if has_draft_steps else []
         # What a row's logical position is moved by: to the model's, to its column, and to its place in rotary tables.
         self.offsets = torch.zeros(3, len(cache.rows), 1, dtype=torch.int64, device=decoder.device)
         self.rotary_tables: Tables = {}

@@ -35,19 +35,19 @@ class Forward:
 
     def __init__(self, decoder: Decoder, layers: Layers, extras: Extras, compiler: str) -> None:
         self._decoder, self._layers, self._extras, self._compiled = decoder, layers, extras, _compiled_pass(compiler)
-        self.device = decoder.device
+        self.device, self.vocabulary = decoder.device, decoder.vocabulary
         self.history: list[Tensor] = []  # each recurrent state after each token of the last verifying pass
         self.can_replay = True  # from a CUDA graph, as far as the passes so far have shown
         self.last_run: tuple[Any, ...] = ()  # the compiled graph, and where the model's tensors were
         self._only_looks = False
 
-    def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
-        """Feeds `tokens` [B, W], and returns the logits [B, W, V]."""
-        if tokens.shape[1] > 1:
-            mark_dynamic(tokens, 1)
-        self._fed, self.last_run, outer = (tokens, batch.lengths, batch.queries), (), _caller.set(self)
+    def __call__(self, tokens: Tensor, batch: Batch, depths: Tensor | None = None) -> Tensor:
+        """Feeds `tokens` [B, W], and returns the logits [B, W, V]. Those of a tree come with their `depths`."""
+        for each in () if depths is None else (tokens, depths):
+            mark_dynamic(each, 1)
+        self._fed, self.last_run, outer = (tokens, batch.lengths, batch.queries, depths), (), _caller.set(self)
         if not self._only_looks:
-            self._layers.open(batch, tokens.shape[1])
+            self._layers.open(batch, depths)
         try:
             with _casting_afresh(self.device):
                 logits, self.history = self._compiled(self._decoder, self._extras, *self._fed, self._layers.handle)
@@ -94,7 +94,13 @@ def _casting_afresh(device: torch.device) -> AbstractContextManager:
 
 
 def _pass(
-    decoder: Decoder, extras: Extras, tokens: Tensor, lengths: Tensor, queries: Tensor | None, handle: Tensor
+    decoder: Decoder,
+    extras: Extras,
+    tokens: Tensor,
+    lengths: Tensor,
+    queries: Tensor | None,
+    depths: Tensor | None,
+    handle: Tensor,
 ) -> tuple[Tensor, list[Tensor]]:
     if not torch.compiler.is_compiling():
         raise RuntimeError("torch.compile is turned off in this process, so SFI cannot run.")
@@ -109,10 +115,10 @@ def _pass(
         output = ops.attend(site, folded.contiguous(), keys, values, scale, None, cap, sinks, None, handle)
         return torch.einsum("bhwr,hre->bhwe", output, expansion.values)
 
-    places, counts = torch.arange(tokens.shape[1], device=tokens.device), 1 if queries is None else queries[:, None]
-    # What is not fed gets position 0, since its own may lie past the model's table.
-    is_fed = (places < counts) & (lengths[:, None] > 0)
-    positions, columns, steps = (lengths[:, None] - counts + places + extras.offsets) * is_fed
+    places = -1 if queries is None or depths is None else depths - queries[:, None]
+    # A row that is not fed gets position 0, since its own may lie past the model's table.
+    is_fed = lengths[:, None] > 0
+    positions, columns, steps = (lengths[:, None] + places + extras.offsets) * is_fed
     given = Pass(positions, attend, extras.cache_layers, columns[:, 0].max() if decoder.spec.needs_length else None)
     before, history = [state.clone() for state in extras.states], extras.states[:0]
     if extras.rotary_tables:

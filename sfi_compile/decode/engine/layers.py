@@ -13,23 +13,30 @@ from torch import Tensor
 from sfi_compile import kernels
 from sfi_compile.config import Config
 from sfi_compile.decode.engine.kinds import Kind
+from sfi_compile.decode.engine.prefixes import can_share
 from sfi_compile.decode.kv_cache.cache import Cache
 from sfi_compile.decode.request import Request
-from sfi_compile.decode.speculative.costs import DENSE, draft_configs
+from sfi_compile.decode.speculative.costs import PLAIN, Phase, Verification, draft_configs
 from sfi_compile.kernels.attention import Attention, scale_for
-from sfi_compile.kernels.common.step import Batch, round_up
+from sfi_compile.kernels.common.step import Batch, Budget, round_up
 from sfi_compile.kernels.common.view import KVView, Sketch
+from sfi_compile.kernels.sampled import widest_step
 from sfi_compile.models.boundaries import table_for
 from sfi_compile.models.probe.spec import Store
 from sfi_compile.models.tokenizers import find_tokenizer
 from sfi_compile.runtime import counters
 from sfi_compile.runtime.draft_weights import hint_as_drafted
 from sfi_compile.runtime.methods import Method
+from sfi_compile.runtime.methods.sampled import Sampled
+from sfi_compile.runtime.methods.shared_prefix import Group, SharedPrefix
 from sfi_compile.runtime.notices import notices_for
 from sfi_compile.runtime.ops import new_handle
-from sfi_compile.runtime.state import new_state
+from sfi_compile.runtime.state import budget_of, new_state
 
+SHARED = "shared-prefix"  # the phase of a plain step in which rows read their prefixes together
+_UNSAMPLED = "unsampled"  # the states of all dense verifications
 _DENSE = Config(preset="dense")
+_SAMPLED_WIDTHS = (2, 4, 8)  # of a verification; a wider one's sample costs more than reading everything
 
 
 class Layers:
@@ -38,9 +45,9 @@ class Layers:
     Its CUDA graphs serve any other cache of the same shape.
     """
 
-    def __init__(self, request: Request, kinds: list[Kind], attend: Callable[..., Tensor] | None = None) -> None:
-        """Allocates the states. `attend` replaces the dense kernel, in layers with no window."""
-        decoder, cache, config = request.decoder, request.cache, request.config
+    def __init__(self, request: Request, kinds: list[Kind], shares: bool, attend: Callable[..., Tensor] | None) -> None:
+        """Allocates the states, for prefixes too if it `shares`. With no window, `attend` replaces the dense kernel."""
+        decoder, cache = request.decoder, request.cache
         self.device, self.handle, self._kinds = decoder.device, new_handle(self), kinds
         self._sites, self._attend = decoder.spec.sites, attend
         stores = [site.store for site in self._sites]
@@ -66,15 +73,24 @@ class Layers:
         self._balances = [kind.shape.empty(1, kind.shape.heads, kind.shape.head_size) for kind in kinds]
         self._views: list[KVView] = []
 
-        # Exact mode's steps are dense, but for its drafts.
-        configs = {DENSE: _DENSE, **draft_configs(config)} if request.settings.exact else {DENSE: config}
+        configs = _configs_by_phase(request, kinds) | ({SHARED: _DENSE} if shares else {})
         self._by_phase = {
-            phase: {kind: self._new_state(request, kind, _DENSE if kind.dense else own) for kind in self._names}
+            phase: {kind: self._new_state(request, kind, _DENSE if kind.dense else own, phase) for kind in self._names}
             for phase, own in configs.items()
         }
-        self.states = self._by_phase[DENSE]
+        # Of the phases of a round that may sample.
+        self.budgets: dict[Phase, Budget] = {
+            phase: budget_of(own, _width_of(phase))
+            for phase, own in configs.items()
+            if phase not in (PLAIN, SHARED, _UNSAMPLED)
+        }
+        self.states = self._by_phase[PLAIN]
+        for phase in (each for each in self.budgets if isinstance(each, Verification)):
+            for own, plain in zip(self._by_phase[phase].values(), self.states.values(), strict=True):
+                if isinstance(own, Sampled) and isinstance(plain, Sampled):
+                    own.share_slots(plain)
 
-    def _new_state(self, request: Request, kind: Kind, config: Config) -> Method:
+    def _new_state(self, request: Request, kind: Kind, config: Config, phase: Phase) -> Method:
         kernel_set = kernels.load_kernels("reference") if kind.unfit else kernels.kernels_for(self.device)
         if kind.is_latent:
             kernel_set = kernel_set.replacing(attend=kernel_set.attend_latent)
@@ -83,13 +99,17 @@ class Layers:
         weight, names = request.decoder.embedding, tuple(self._names[kind])
         find = partial(find_tokenizer, weight, [request.decoder.model])
         table = table_for(config, self.device, find, notices_for(weight))
-        coverage = counters.Coverage(config.method, () if kind.dense else names, self.skipped)
+        method = SHARED if phase == SHARED else request.config.method
+        coverage = counters.Coverage(method, () if kind.dense else names, self.skipped)
         tally = counters.counters_for(self.device, coverage)
         if request.settings.exact:  # where the host counts instead
             tally = torch.zeros_like(tally)
-        return new_state(config, replace(kind.shape, layers=len(names)), tally, table, kernel_set)
+        shape = replace(kind.shape, layers=len(names), width=_width_of(phase))
+        if phase == SHARED and can_share(kind):
+            return SharedPrefix(config, shape, kernel_set, tally, table)
+        return new_state(config, shape, tally, table, kernel_set)
 
-    def bind(self, cache: Cache, sketches: dict[int, Sketch]) -> None:
+    def bind(self, cache: Cache, sketches: dict[int, Sketch], groups: list[Group]) -> None:
         addresses, stored = [], cache.views()
         if self._pages is not None:
             self._pages.copy_(cache.page_table.entries)
@@ -108,22 +128,24 @@ class Layers:
         for states in self._by_phase.values():
             for state in states.values():
                 state.resume(sketched)
+                if isinstance(state, SharedPrefix):
+                    state.share(groups)
 
     def release(self) -> None:
         self._views = []
 
-    def open(self, batch: Batch, width: int) -> None:
+    def open(self, batch: Batch, depths: Tensor | None) -> None:
         for kind, state in self.states.items():
-            state.open(batch if kind.window is None else _within_window(batch, width, kind.window))
+            state.open(batch if kind.window is None else _within_window(batch, depths, kind.window))
 
     @contextmanager
-    def drafting(self, draft: str) -> Iterator[None]:
-        """A block whose steps are exact mode's drafts of that name."""
-        self.states = self._by_phase[draft]
+    def using(self, phase: Phase) -> Iterator[None]:
+        """A block whose passes are of that phase."""
+        self.states = self._by_phase[_UNSAMPLED if isinstance(phase, Verification) and not phase.is_sampled else phase]
         try:
             yield
         finally:
-            self.states = self._by_phase[DENSE]
+            self.states = self._by_phase[PLAIN]
 
     def attend(
         self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scale: float | None, *terms: Any
@@ -143,6 +165,24 @@ class Layers:
         return [state for kind, state in self.states.items() if not kind.dense]
 
 
+def _configs_by_phase(request: Request, kinds: list[Kind]) -> dict[Phase, Config]:
+    config, settings = request.config, request.settings
+    configs: dict[Phase, Config] = {PLAIN: _DENSE if settings.exact else config}
+    if settings.speculates:
+        configs[_UNSAMPLED] = _DENSE
+    if settings.exact:
+        configs.update(draft_configs(config).items())
+    elif settings.drafts and config.method == "sampled":
+        shapes = [kind.shape for kind in kinds if not kind.dense]
+        widest = min((widest_step(each.group, each.head_size, each.dtype) for each in shapes), default=0)
+        configs |= {Verification(width, True): config for width in _SAMPLED_WIDTHS if width <= widest}
+    return configs
+
+
+def _width_of(phase: Phase) -> int:
+    return phase.width if isinstance(phase, Verification) else 1
+
+
 def _with_heads(pair: tuple[Tensor, Tensor], kind: Kind) -> tuple[Tensor, Tensor]:
     if pair[0].shape[1] == kind.shape.heads:
         return pair
@@ -150,11 +190,10 @@ def _with_heads(pair: tuple[Tensor, Tensor], kind: Kind) -> tuple[Tensor, Tensor
     return keys, values
 
 
-def _within_window(batch: Batch, width: int, store: Store) -> Batch:
+def _within_window(batch: Batch, depths: Tensor | None, store: Store) -> Batch:
     """The batch, whose rows start at the oldest position that their first token sees."""
     fed = (batch.lengths - (1 if batch.queries is None else batch.queries)).clamp(min=0)
     firsts, oldest = store.oldest_seen(fed), None
-    if batch.queries is not None:
-        positions = fed[:, None] + torch.arange(width, dtype=fed.dtype, device=fed.device)
-        oldest = store.oldest_seen(positions) - firsts[:, None]
+    if depths is not None:
+        oldest = store.oldest_seen(fed[:, None] + depths.int()) - firsts[:, None]
     return batch._replace(lengths=batch.lengths - firsts, firsts=firsts, oldest=oldest)

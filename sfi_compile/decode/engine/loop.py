@@ -1,6 +1,6 @@
 """One call's decode loop: its engine, its transcript, and the steps that it queues.
 
-Plain decoding is rounds with no draft. In exact mode, a `Drafter` plans rounds that have one.
+Plain decoding is rounds with no draft. With `exact` or `drafts`, a `Drafter` plans rounds that have one.
 """
 
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -12,14 +12,18 @@ import torch
 from torch import Tensor
 
 from sfi_compile.decode.engine.forward import Forward
-from sfi_compile.decode.engine.kinds import sketched_stores
+from sfi_compile.decode.engine.kinds import kinds_of, sketched_stores
+from sfi_compile.decode.engine.layers import SHARED
+from sfi_compile.decode.engine.prefixes import Prefixes
 from sfi_compile.decode.engine.replays import Replays
+from sfi_compile.decode.engine.rounds import Outcome
 from sfi_compile.decode.engine.state import give_back, take_engine
 from sfi_compile.decode.engine.transcript import Column, Taken, Transcript
 from sfi_compile.decode.prompts import Prompt
 from sfi_compile.decode.request import Request
-from sfi_compile.decode.speculative.costs import DENSE
+from sfi_compile.decode.speculative.costs import PLAIN, Phase, Verification
 from sfi_compile.decode.speculative.drafter import Drafter, drafting_config
+from sfi_compile.decode.speculative.planner import RoundPlan
 from sfi_compile.models.features.experts import experts_for_decoding
 
 
@@ -30,6 +34,7 @@ class Hooks:
     before_step: Callable[[Tensor], None] | None = None  # gets the tokens [B, 1] to be fed, and may change them
     attend: Callable[..., Tensor] | None = None  # in place of the dense kernel, in layers with no window
     logs_slow_share: bool = False
+    shares_prefixes: bool = True  # or each row runs the config's own method, whatever that costs
 
 
 class Loop:
@@ -41,22 +46,30 @@ class Loop:
         self.on_gpu = decoder.device.type == "cuda"
         self._prompts = prompts
         self._hooks = hooks
+        self._phase: Phase = PLAIN  # of the last step that was queued
         self._ended_on_device: set[int] = set()
         self._longest = max(self.transcript.lengths)  # of the rows, in the last step that was queued
         self._steps = max(self.transcript.left)
         if settings.exact:
             request = replace(request, config=drafting_config(request.config, decoder, self._longest + self._steps))
-            if decoder.spec.needs_length and len(prompts) > 1:  # so its rows cannot go at their own pace
-                request.rules.prepare_to_process()
+        # Such a model's rows cannot go at their own pace.
+        if settings.speculates and decoder.spec.needs_length and len(prompts) > 1:
+            request.rules.prepare_to_process()
         self._request = request
         self.rules = request.rules
-        self.engine = engine = take_engine(request, vocabulary, hooks.attend)
+        kinds = kinds_of(request)
+        self._prefixes = Prefixes(request, kinds, hooks.shares_prefixes)
+        self.engine = engine = take_engine(request, kinds, self._prefixes, vocabulary, hooks.attend)
         self.rounds, self.extras = engine.rounds, engine.extras
         self.replays = Replays(engine.graphs, Forward(decoder, engine.layers, engine.extras, request.config.compiler))
         self._states = [] if settings.exact else engine.layers.selecting
         self.drafter = None
         if engine.phases is not None:
             self.drafter = Drafter(request, prompts, engine.phases, self.replays, self.transcript)
+
+    def plan(self) -> RoundPlan | None:
+        """The next round's plan, or None for plain steps."""
+        return None if self.drafter is None else self.drafter.plan(self._prefixes.least_reads(self.transcript.lengths))
 
     def goes_on(self) -> bool:
         return any(self.transcript.left) and not self._request.monitor.is_over()
@@ -67,7 +80,10 @@ class Loop:
         try:
             with ExitStack() as stack:
                 stack.callback(engine.layers.release)
-                engine.layers.bind(cache, cache.sketch(decoder, sketched_stores(self._request)))
+                engine.layers.bind(cache, cache.sketch(decoder, sketched_stores(self._request)), self._prefixes.groups)
+                if paths := engine.phases and engine.phases.paths:
+                    stack.callback(paths.release)
+                    paths.bind(cache)
                 engine.extras.bind(decoder, cache, self._prompts, self._steps)
                 stack.callback(self.replays.finish)
                 stack.callback(engine.extras.release, cache)
@@ -87,25 +103,39 @@ class Loop:
         if self._hooks.before_step is not None:
             self._hooks.before_step(rounds.newest)
         # Until a row outgrows the budget, a step can do without the scan or the Selector.
-        self._longest += 1
+        self._longest = max(self._longest + 1, *self.transcript.lengths)
         for state in self._states:
             state.fits_budget = self._longest <= state.budget.most_read_whole
         fits = any(state.fits_budget for state in self._states)
-        phase = "within the budget" if fits else DENSE
-        return self.replays.run(phase, lambda: finish(self.replays.forward(rounds.newest, rounds.batch)))
+        self._phase = SHARED if self._prefixes.pay(self.transcript.lengths) else PLAIN
+        graph = "within the budget" if fits and self._phase == PLAIN else self._phase
+        with self.engine.layers.using(self._phase):
+            return self.replays.run(graph, lambda: finish(self.replays.forward(rounds.newest, rounds.batch)))
 
     def slow_share(self) -> Tensor | None:
         """The share of running rows that were slow in the last queued step, if anyone listens."""
         if not self._hooks.logs_slow_share or not self._states:
             return None
-        step = self._states[0].step
+        with self.engine.layers.using(self._phase):
+            step = self.engine.layers.selecting[0].step
         return (step.slow * (step.reads > 0)).sum() / (step.reads > 0).sum().clamp(min=1)
 
-    def kept(self, logits: Tensor) -> Tensor | None:
-        return logits.to(torch.float32, copy=True) if self._request.settings.output_logits else None
+    def kept(self, outcome: Outcome) -> tuple[Tensor | None, Tensor | None]:
+        """The new tokens' logits [B, W, V] and log-probabilities [B, W], if they are asked for."""
+        settings, (results, logits, paths) = self._request.settings, outcome
+        if not (settings.output_logits or settings.output_logprobs):
+            return None, None
+        if paths is not None:
+            logits = logits.take_along_dim(paths[..., None], 1)
+        logits, logprobs = logits.to(torch.float32, copy=True), None
+        if settings.output_logprobs:
+            tokens = results[:, : logits.shape[1], None].clamp(min=0)
+            logprobs = logits.log_softmax(2).gather(2, tokens)[..., 0]
+        return logits if settings.output_logits else None, logprobs
 
-    def record(self, taken: list[Taken], logits: Tensor | None, slow_share: float | None) -> None:
-        self.transcript.add(taken, logits, float(self._request.settings.exact) if slow_share is None else slow_share)
+    def record(self, taken: list[Taken], logits: Tensor | None, logprobs: Any, slow_share: float | None) -> None:
+        share = float(self._request.settings.exact) if slow_share is None else slow_share
+        self.transcript.add(taken, logits, logprobs, share)
         if self.drafter is not None:
             self.drafter.extend(taken)
 
@@ -133,9 +163,10 @@ class Loop:
         widths.update(self.drafter.widths[:1] if self.drafter else ())
         with monitor.compiling():
             for width in sorted(widths - warm_widths):
-                nothing = torch.zeros_like(self.rounds.batch.lengths)
+                nothing, tokens = torch.zeros_like(self.rounds.batch.lengths), self.rounds.newest.repeat(1, width)
                 batch = self.rounds.batch._replace(lengths=nothing, queries=nothing.clone() if width > 1 else None)
-                self.replays.forward(self.rounds.newest.repeat(1, width), batch)
+                with self.engine.layers.using(Verification(width) if width > 1 else PLAIN):
+                    self.replays.forward(tokens, batch, torch.zeros_like(tokens) if width > 1 else None)
                 warm_widths.add(width)
 
 

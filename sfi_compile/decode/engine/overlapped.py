@@ -10,28 +10,31 @@ from torch import Tensor
 from sfi_compile.decode.engine.loop import Loop
 from sfi_compile.decode.engine.replays import Timings
 from sfi_compile.decode.engine.transcript import Column
-from sfi_compile.decode.speculative.costs import DENSE
+from sfi_compile.decode.speculative.costs import PLAIN
+from sfi_compile.decode.speculative.phases import Phases
 from sfi_compile.decode.speculative.planner import RoundPlan
 
-# Steps whose tokens the host fetches together, while a GPU runs the next as many. Exact mode plans between them.
-_BURST, _EXACT_BURST = 8, 4
+# Steps whose tokens the host fetches together, while a GPU runs the next as many. A drafter plans between them.
+_BURST, _DRAFTERS_BURST = 8, 4
 
 
 class _Queued(NamedTuple):
     plan: RoundPlan | None
-    wait: Callable[[], tuple[list[Any], Timings]]
+    wait: Callable[[], tuple[list[Any], Timings]]  # for results, log-probabilities, slow shares and likely tokens
     logits: list[Tensor | None]  # of each round
 
 
 def run_overlapped(loop: Loop, first_logits: Tensor) -> Iterator[Column]:
     transcript, drafter = loop.transcript, loop.drafter
-    results, logits = loop.rounds.take_one(first_logits)
-    loop.record(transcript.taken_from(results.tolist()), loop.kept(logits), None)
+    logits, logprobs = loop.kept(outcome := loop.rounds.take_one(first_logits))
+    loop.record(
+        transcript.taken_from(outcome.results.tolist()), logits, None if logprobs is None else logprobs.tolist(), None
+    )
     yield from loop.new_columns()
     queued: deque[_Queued] = deque()
-    burst = 1 if not loop.on_gpu else _BURST if drafter is None else _EXACT_BURST
+    burst = 1 if not loop.on_gpu else _BURST if drafter is None else _DRAFTERS_BURST
     while loop.goes_on():
-        plan = None if drafter is None else drafter.plan()
+        plan = loop.plan()
         unqueued = max(transcript.left) - sum(len(each.logits) for each in queued)
         # A draft needs the newest token, but steps do not, so a GPU gets the next ones ahead of time.
         if plan is None and unqueued > 0:
@@ -39,8 +42,13 @@ def run_overlapped(loop: Loop, first_logits: Tensor) -> Iterator[Column]:
             if loop.on_gpu and len(queued) == 1:
                 continue
         elif drafter is not None and plan is not None and not queued:
-            results, logits = drafter.queue(plan)
-            queued.append(_Queued(plan, loop.replays.fetch(results[None]), [loop.kept(logits)]))
+            if plan.draft_steps:
+                drafter.queue_draft_steps(plan)
+                yield from loop.new_columns(is_ahead=True)
+            outcome, likely = drafter.queue_verification(plan, Phases.verify)
+            logits, logprobs = loop.kept(outcome)
+            fetched = outcome.results[None], None if logprobs is None else logprobs[None], None, *likely
+            queued.append(_Queued(plan, loop.replays.fetch(*fetched), [logits]))
         # On a GPU, the caller takes the last round's tokens while this one runs.
         yield from loop.new_columns(is_ahead=True)
         _receive(loop, queued.popleft())
@@ -52,21 +60,22 @@ def run_overlapped(loop: Loop, first_logits: Tensor) -> Iterator[Column]:
 
 
 def _queue_steps(loop: Loop, count: int) -> _Queued:
-    all_results, all_logits, shares = [], [], []
-    with loop.replays.timing(DENSE):
+    steps, all_logits = [], []
+    with loop.replays.timing(PLAIN):
         for _ in range(count):
-            results, logits = loop.queue_step(loop.rounds.take_one)
-            all_results.append(results.clone())
-            all_logits.append(loop.kept(logits))
-            if (share := loop.slow_share()) is not None:
-                shares.append(share)
-    return _Queued(None, loop.replays.fetch(*(torch.stack(each) for each in (all_results, shares) if each)), all_logits)
+            logits, logprobs = loop.kept(outcome := loop.queue_step(loop.rounds.take_one))
+            steps.append((outcome.results.clone(), logprobs, loop.slow_share()))
+            all_logits.append(logits)
+    stacked = (None if each[0] is None else torch.stack(each) for each in zip(*steps, strict=True))
+    return _Queued(None, loop.replays.fetch(*stacked), all_logits)
 
 
 def _receive(loop: Loop, queued: _Queued) -> None:
-    (all_results, *shares), timings = queued.wait()
+    (all_results, logprobs, shares, *likely), timings = queued.wait()
+    if loop.drafter is not None and queued.plan is not None:
+        loop.drafter.recycle(queued.plan, *likely)
     for number, (results, logits) in enumerate(zip(all_results, queued.logits, strict=True)):
         taken, own_timings = loop.transcript.taken_from(results), [] if number else timings
         if loop.drafter is not None:
             loop.drafter.count(queued.plan, taken, own_timings, loop.transcript.lengths, loop.transcript.left)
-        loop.record(taken, logits, shares[0][number] if shares else None)
+        loop.record(taken, logits, logprobs and logprobs[number], shares and shares[number])

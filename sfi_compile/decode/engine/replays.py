@@ -59,16 +59,17 @@ class Replays:
         yield
         self._spans.append((phase, self._runs[phase] - before, start if before > self._on_gpu else None, self._now()))
 
-    def fetch(self, *tensors: Tensor) -> Callable[[], tuple[list[Any], Timings]]:
+    def fetch(self, *tensors: Tensor | None) -> Callable[[], tuple[list[Any], Timings]]:
         """Starts to copy them to the host. The function waits for them, and also gives the timings until then."""
         spans, self._spans = self._spans, []
-        copies, arrived = [each.to("cpu", non_blocking=self._on_gpu) for each in tensors], self._now()
+        copies = [None if each is None else each.to("cpu", non_blocking=self._on_gpu) for each in tensors]
+        arrived = self._now()
 
         def wait() -> tuple[list[Any], Timings]:
             if self._on_gpu:
                 arrived.synchronize()
             timings = [(phase, start and self._between(start, end) / runs) for phase, runs, start, end in spans]
-            return [each.tolist() for each in copies], timings
+            return [None if each is None else each.tolist() for each in copies], timings
 
         return wait
 

@@ -14,6 +14,7 @@ from sfi_compile.kernels.common.step import Batch
 class Outcome(NamedTuple):
     results: Tensor  # [B, W]: each row's new tokens; after a verification, then how many of its drafts stood
     logits: Tensor  # [B, W, V]
+    paths: Tensor | None = None  # [B, W]: after a verification, the node whose logits gave each new token
 
 
 class Rounds:

@@ -9,12 +9,14 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sfi_compile.decode.engine.extras import Extras
-from sfi_compile.decode.engine.kinds import kinds_of
+from sfi_compile.decode.engine.kinds import Kind
 from sfi_compile.decode.engine.layers import Layers
+from sfi_compile.decode.engine.prefixes import Prefixes
 from sfi_compile.decode.engine.replays import Graphs
 from sfi_compile.decode.engine.rounds import Rounds
 from sfi_compile.decode.engine.sampling import Sampler, Stages
 from sfi_compile.decode.request import Request
+from sfi_compile.decode.speculative.paths import Paths
 from sfi_compile.decode.speculative.phases import Phases
 from sfi_compile.models.decoder import Decoder
 from sfi_compile.models.refusals import Unsupported
@@ -32,34 +34,40 @@ class Engine:
     layers: Layers
     extras: Extras
     rounds: Rounds
-    phases: Phases | None  # exact mode's
+    phases: Phases | None  # if it speculates
     graphs: Graphs = field(default_factory=dict)
     warm_widths: set[int] = field(default_factory=set)  # of the passes that were compiled ahead of a first token
 
 
-def take_engine(request: Request, vocabulary: int, attend: Callable[..., Tensor] | None) -> Engine:
+def take_engine(
+    request: Request, kinds: list[Kind], prefixes: Prefixes, vocabulary: int, attend: Callable[..., Tensor] | None
+) -> Engine:
     """The model's last engine if it fits, or a new one. No other call gets it until it is given back."""
     decoder, cache, config, settings = request.decoder, request.cache, request.config, request.settings
-    kinds, stages = kinds_of(request), Stages.of(settings, vocabulary, decoder.device)
-    sites, exact, is_synchronous = decoder.spec.sites, settings.exact, request.rules.processes
-    if exact and (unfit := next((kind.unfit for kind in kinds if kind.unfit), None)):
+    stages, sites = Stages.of(settings, vocabulary, decoder.device), decoder.spec.sites
+    if settings.speculates and (unfit := next((kind.unfit for kind in kinds if kind.unfit), None)):
         raise Unsupported(unfit)
     unasked = [(site.name, kind.dense) for site, kind in zip(sites, kinds, strict=True) if kind.dense != LEFT_DENSE]
     if unasked and all(kind.dense for kind in kinds):
         notices_for(decoder.embedding).runs_dense(unasked[0][0], str(unasked[0][1]), config.strict)
     local = [(each.shape, each.dtype) for each in cache.local]
-    form = sites, cache.page_table.capacity, cache.page_table.is_paged, local
+    form = sites, cache.page_table.capacity, cache.page_table.is_paged, local, prefixes.form
     copied = settings.draft_weights and [(each.data_ptr(), times_written(each)) for each in decoder.model.parameters()]
-    purpose = (form, kinds, config, exact, is_synchronous, stages, vocabulary, attend, copied)
+    mode = settings.exact, settings.drafts, request.rules.processes
+    purpose = (form, kinds, config, mode, stages, vocabulary, attend, copied)
     with _lock:
         engine = _idle.pop(decoder.embedding, None)
     if engine is not None and engine.purpose == purpose:
         return engine
     del engine  # before its successor takes memory
-    layers, extras = Layers(request, kinds, attend), Extras(decoder, cache, exact)
+    layers, extras = Layers(request, kinds, bool(prefixes.groups), attend), Extras(decoder, cache, settings.exact)
     rounds = Rounds(Sampler(stages, len(cache.rows), vocabulary, decoder.device), len(cache.rows), decoder.device)
-    copies = DraftWeights(decoder.output_weight) if copied else None
-    phases = Phases(rounds, layers, extras, is_synchronous, copies) if exact else None
+    phases = None
+    if settings.speculates:
+        # These take a token's place in the pass for its position, which holds only for a chain.
+        needs_chains = decoder.spec.mixers or decoder.spec.needs_length or any(kind.window for kind in kinds)
+        copies = DraftWeights(decoder.output_weight) if copied else None
+        phases = Phases(rounds, layers, extras, None if needs_chains else Paths(cache), copies)
     return Engine(purpose, layers, extras, rounds, phases)
 
 

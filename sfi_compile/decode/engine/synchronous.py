@@ -1,60 +1,84 @@
 """The synchronous loop: one column at a time, for logits processors. They may keep state, so they never see a draft.
 
-After a verifying pass, each column is chosen from the dense logits as if a step had given them. That goes on for as
-long as every row's choice is its draft.
+After a verifying pass, each column is chosen from its logits as if a step had given them. That goes on for as long as
+every row's choice is in its tree.
 """
 
 from collections.abc import Generator, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sfi_compile.decode.engine.loop import Loop
+from sfi_compile.decode.engine.rounds import Outcome
 from sfi_compile.decode.engine.transcript import Column, Taken
-from sfi_compile.decode.speculative.costs import DENSE
+from sfi_compile.decode.speculative.costs import PLAIN
+from sfi_compile.decode.speculative.phases import Phases
+from sfi_compile.decode.speculative.planner import RoundPlan
+
+
+class _Chosen(NamedTuple):
+    tokens: Tensor  # [B, N]
+    paths: list[list[int]]  # the node that each was chosen at
+    taken: list[Taken]
 
 
 def run_synchronously(loop: Loop, first_logits: Tensor) -> Iterator[Column]:
-    transcript, drafter, rounds = loop.transcript, loop.drafter, loop.rounds
-    no_drafts: list[list[int]] = [[] for _ in transcript.left]
-    rounds.take(*(yield from _choose(loop, first_logits, no_drafts))[:2])
+    transcript, drafter, rounds, phases = loop.transcript, loop.drafter, loop.rounds, loop.engine.phases
+    rounds.take((yield from _choose(loop, first_logits, None)).tokens, 1)
     while loop.goes_on():
-        plan = None if drafter is None else drafter.plan()
-        before = list(transcript.lengths), list(transcript.left)
-        if drafter is None or plan is None:
-            with loop.replays.timing(DENSE):
+        plan, before = loop.plan(), (list(transcript.lengths), list(transcript.left))
+        if drafter is None or phases is None or plan is None:
+            with loop.replays.timing(PLAIN):
                 logits = loop.queue_step(lambda logits: logits)
-            tokens, count, taken = yield from _choose(loop, logits, no_drafts, loop.slow_share())
+            chosen = yield from _choose(loop, logits, None, loop.slow_share())
         else:
-            logits, history, window = drafter.queue(plan)
-            drafts = [row[1 : 1 + count] for row, count in zip(window.tolist(), plan.counts, strict=True)]
-            tokens, count, taken = yield from _choose(loop, logits, drafts)
-            # A row that has ended on the way stays at its own last token.
-            numbers = torch.tensor([each.number for each in taken], device="cpu").to(tokens.device)
-            loop.extras.roll_to(history, (numbers - 1).clamp(min=0), numbers > 0)
-        rounds.take(tokens, count)
+            if plan.draft_steps:
+                drafter.queue_draft_steps(plan)
+            logits, history, likely = drafter.queue_verification(plan, Phases.score)
+            drafter.recycle(plan, *(each.tolist() for each in likely))
+            # A row that ends on the way stays at its own last token, and its length on the device may be gone by then.
+            lengths, chosen = rounds.batch.lengths.clone(), (yield from _choose(loop, logits, plan))
+            paths, numbers = (
+                torch.tensor(each, device="cpu").to(logits.device)
+                for each in (chosen.paths, [each.number for each in chosen.taken])
+            )
+            phases.keep(history, paths, (numbers - 1).clamp(min=0), lengths * (numbers > 0))
+        rounds.take(chosen.tokens, chosen.tokens.shape[1])
         _, timings = loop.replays.fetch()()
         if drafter is not None:
-            drafter.count(plan, taken, timings, *before)
+            drafter.count(plan, chosen.taken, timings, *before)
 
 
 def _choose(
-    loop: Loop, logits: Tensor, drafts: list[list[int]], slow_share: Any = None
-) -> Generator[Column, None, tuple[Tensor, int, list[Taken]]]:
-    """Chooses columns from `logits` [B, W, V]. Returns the tokens [B, count], that count, and what each row took."""
+    loop: Loop, logits: Tensor, plan: RoundPlan | None, slow_share: Any = None
+) -> Generator[Column, None, _Chosen]:
+    """Chooses columns from `logits` [B, W, V], along the plan's trees."""
     transcript, rounds = loop.transcript, loop.rounds
     columns: list[Tensor] = []
-    got: list[list[int]] = [[] for _ in drafts]
-    for place in range(logits.shape[1]):
-        columns.append(rounds.sampler.pick(loop.rules.scores_of(logits[:, place]), rounds.made + place))
+    got: list[list[int]] = [[] for _ in transcript.left]
+    paths = [[0] for _ in got]
+    while True:
+        nodes = (
+            torch.stack([own[path[-1]] for own, path in zip(logits, paths, strict=True)]) if columns else logits[:, 0]
+        )
+        columns.append(rounds.sampler.pick(loop.rules.scores_of(nodes), rounds.made + len(columns)))
         taken = transcript.taken_from(rounds.sampler.reported(columns[-1]).tolist())
-        stand = [each.tokens == draft[place : place + 1] for each, draft in zip(taken, drafts, strict=True)]
-        was_drafted = place < max(map(len, drafts)) and all(stand[row] for row, each in enumerate(taken) if each.number)
+        children = [
+            plan.trees[row].child_of(path[-1], each.tokens[0], plan.width) if plan and each.number else None
+            for row, (path, each) in enumerate(zip(paths, taken, strict=True))
+        ]
+        was_drafted = all(child is not None for child, each in zip(children, taken, strict=True) if each.number)
         share = 0.0 if was_drafted else None if slow_share is None else float(slow_share)
-        loop.record(taken, loop.kept(logits[:, place, None]), share)
+        kept, logprobs = loop.kept(Outcome(columns[-1], nodes[:, None]))
+        loop.record(taken, kept, None if logprobs is None else logprobs.tolist(), share)
         got = [tokens + each.tokens for tokens, each in zip(got, taken, strict=True)]
         yield from loop.new_columns()
-        if not any(transcript.left) or not all(stand[row] for row, left in enumerate(transcript.left) if left):
-            break
-    return torch.cat(columns, 1), len(columns), [Taken(len(each), max(len(each) - 1, 0), each) for each in got]
+        running = [child for child, left in zip(children, transcript.left, strict=True) if left]
+        if not running or None in running:
+            return _Chosen(
+                torch.cat(columns, 1), paths, [Taken(len(each), max(len(each) - 1, 0), each) for each in got]
+            )
+        for path, child, left in zip(paths, children, transcript.left, strict=True):
+            path.append(child if child and left else path[-1])

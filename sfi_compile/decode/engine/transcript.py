@@ -22,6 +22,7 @@ class Taken(NamedTuple):
 class Column(NamedTuple):
     tokens: Tensor  # [B], on the CPU; padding for a row that has ended
     logits: Tensor | None
+    logprobs: tuple[float, ...]  # of the tokens, if they are asked for; otherwise 0, as for padding
     slow_share: float  # in exact mode, of the tokens that were not drafted
 
 
@@ -32,7 +33,7 @@ class Transcript:
         self.lengths = [length * (left > 0) for length, left in zip(prompt_lengths, self.left, strict=True)]
         self.given_out: list[list[int]] = [[] for _ in prompt_lengths]
         self.have_ended = [False] * len(prompt_lengths)  # by a token or a criterion
-        self._waiting: list[deque[tuple[int, Any, float]]] = [deque() for _ in prompt_lengths]
+        self._waiting: list[deque[tuple[int, Any, float, float]]] = [deque() for _ in prompt_lengths]
         self._overrun: set[int] = set()
 
     def is_level(self, row: int) -> bool:
@@ -51,12 +52,11 @@ class Transcript:
             taken.append(Taken(len(tokens), accepted, tokens))
         return taken
 
-    def add(self, taken: list[Taken], logits: Tensor | None, slow_share: float) -> None:
+    def add(self, taken: list[Taken], logits: Tensor | None, logprobs: list[Any] | None, slow_share: float) -> None:
         for row, (count, accepted, tokens) in enumerate(taken):
             for place, token in enumerate(tokens):
-                self._waiting[row].append(
-                    (token, None if logits is None else logits[row, place], slow_share * (place >= accepted))
-                )
+                own = None if logits is None else logits[row, place], logprobs[row][place] if logprobs else 0.0
+                self._waiting[row].append((token, *own, slow_share * (place >= accepted)))
             if 0 < count <= accepted:
                 self._overrun.add(row)
             self.have_ended[row] |= count > 0 and tokens[-1] in self._settings.eos_token_ids
@@ -66,13 +66,14 @@ class Transcript:
     def new_columns(self, stopped_by: Callable[[Tensor], list[int]], is_ahead: bool) -> Iterator[Column]:
         """The whole columns. `stopped_by` names the rows that one ends, and `is_ahead` says later steps are queued."""
         while any(self._waiting) and all(row or not left for row, left in zip(self._waiting, self.left, strict=True)):
-            _, any_logits, share = next(row[0] for row in self._waiting if row)
+            _, any_logits, _, share = next(row[0] for row in self._waiting if row)
             for row, given_out in zip(self._waiting, self.given_out, strict=True):
                 given_out += [row[0][0]] if row else []
-            padding = self._settings.pad_token_id or 0, any_logits, share
-            tokens, logits, shares = zip(*(row.popleft() if row else padding for row in self._waiting), strict=True)
+            padding = self._settings.pad_token_id or 0, any_logits, 0.0, share
+            entries = [row.popleft() if row else padding for row in self._waiting]
+            tokens, logits, logprobs, shares = zip(*entries, strict=True)
             stacked = None if any_logits is None else torch.stack(logits)
-            column = Column(torch.tensor(tokens, device="cpu"), stacked, sum(shares) / len(shares))
+            column = Column(torch.tensor(tokens, device="cpu"), stacked, logprobs, sum(shares) / len(shares))
             for number in stopped_by(column.tokens):
                 if self._waiting[number] or (is_ahead and self.left[number]):
                     self._overrun.add(number)

@@ -8,9 +8,11 @@ from sfi_compile.kernels.low_bit import WIDEST_HEAD
 from sfi_compile.models.decoder import Decoder
 
 
-def why_no_codes(config: Config, exact: bool) -> str | None:
+def why_no_codes(config: Config, exact: bool, drafts: bool = False) -> str | None:
     """Why such a call needs a cache in the model's dtype, if it does."""
-    return "exact=True gives the dense model's output" if exact else config.why_no_codes
+    if exact:
+        return "exact=True gives the dense model's output"
+    return "drafts=True moves K and V within the cache" if drafts else config.why_no_codes
 
 
 def cache_dtype_for(decoder: Decoder, config: Config, named: str | None = None, exact: bool = False) -> str:

@@ -1,1 +1,1 @@
-"""Exact mode: speculative decoding in which sampled steps or look-ups draft, and dense attention verifies."""
+"""Speculative decoding. Look-ups, earlier logits or sampled steps draft a tree of tokens, and one pass verifies it."""

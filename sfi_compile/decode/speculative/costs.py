@@ -3,13 +3,23 @@
 import math
 import statistics
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from sfi_compile.config import Config
+from sfi_compile.kernels.common.step import Budget
+from sfi_compile.kernels.sampled import reads_for
 
-DENSE, DRAFT, LEAN_DRAFT = "dense", "draft", "lean draft"
+PLAIN, DRAFT, LEAN_DRAFT = "plain", "draft", "lean draft"  # a step with no draft, and the two that make one
 DRAFTS = {DRAFT: 1.0, LEAN_DRAFT: 0.5}  # the share of `selected` that each draws
-Phase = str | int  # or the width of a verification
+
+
+class Verification(NamedTuple):
+    width: int
+    is_sampled: bool = False
+
+
+Phase = str | Verification
 
 _TIMINGS = 5  # that are remembered for each phase
 _LEAST_TIMINGS = 2  # so that one hiccup cannot rule a phase out for good
@@ -23,7 +33,7 @@ def draft_configs(config: Config) -> dict[str, Config]:
     return {draft: Config(selected=math.ceil(config.selected * share), **sizes) for draft, share in DRAFTS.items()}
 
 
-class _Machine(NamedTuple):
+class Machine(NamedTuple):
     step: float  # a step without attention, in reads of the weights
     verification: float  # the same with two tokens a row or more
     token: float  # one more token in a pass, in the same
@@ -31,64 +41,86 @@ class _Machine(NamedTuple):
     capture: float  # a phase's warm-up and CUDA graph, in the same
     free: int  # query tokens that cost no more than reading the cache
     query: float  # each further one, in reads of the cache
-    scan: float  # in the same
+    scan: float  # in the same, for up to `scanned` tokens
+    scanned: float
     gather: float  # a kept position, in positions that are read in order
+    shared: float  # a position in a pass over shared prefixes, in the same
+
+    def dense_reads(self, length: int, tokens: int = 1) -> float:
+        """What a row's attention costs, in positions that are read in order."""
+        return length * (1 + max(tokens - self.free, 0) * self.query)
+
+    def sampled_reads(self, budget: Budget, length: int, tokens: int = 1) -> float:
+        if length <= budget.most_read_whole:
+            return self.dense_reads(length, tokens)
+        return length * self.scan * max(tokens / self.scanned, 1) + reads_for(budget, length) * self.gather
 
 
 # Rough figures from an H100 and from two x86 cores.
-_GPU = _Machine(1.4, 1.6, token=0.005, draft=0.2, capture=20, free=24, query=0.028, scan=0.1, gather=1.2)
-_CPU = _Machine(1.3, 2.3, token=0.07, draft=0.2, capture=0, free=1, query=0.17, scan=0.5, gather=2)
+GPU = Machine(1.4, 1.6, 0.005, 0.2, capture=20, free=24, query=0.028, scan=0.1, scanned=3, gather=1.2, shared=1.15)
+CPU = Machine(1.3, 2.3, 0.07, 0.2, capture=0, free=1, query=0.17, scan=0.5, scanned=1, gather=2, shared=4)
 
 
 class Reads(NamedTuple):
-    """What a step reads: in bytes, but for the budgets."""
+    """What a step reads, in bytes, and the budget of each phase that samples."""
 
     weights: int
     spared: int  # of those, by a draft step
     position: int
-    budgets: dict[str, int]  # positions, by draft
+    budgets: dict[Phase, Budget]
 
 
 class Costs:
     """The phases' costs. Estimates are all in one unit, which is arbitrary."""
 
-    def __init__(self, reads: Reads, on_gpu: bool) -> None:
-        self.reads, self._machine = reads, _GPU if on_gpu else _CPU
-        self._corrections: dict[Phase, deque[float]] = defaultdict(lambda: deque(maxlen=_TIMINGS))
-        self._started: set[Phase] = {DENSE}
-        self._lengths: list[int] = []
+    def __init__(self, reads: Reads, machine: Machine) -> None:
+        self.reads, self._machine = reads, machine
+        self._timings: dict[Phase, deque[float]] = defaultdict(lambda: deque(maxlen=_TIMINGS))
+        self._corrections: dict[Phase, float] = {}
+        self._started: set[Phase] = {PLAIN}
 
-    def set_lengths(self, lengths: list[int]) -> None:
-        """Takes the lengths of all rows, with 0 for one that has ended."""
-        self._lengths, self._all = list(lengths), sum(lengths) * self.reads.position
+    def set_lengths(self, lengths: list[int], plain_reads: float) -> None:
+        """Takes the lengths of all rows, with 0 for one that has ended, and what a plain step's attention costs."""
+        self._lengths, self._plain_attention = list(lengths), plain_reads * self.reads.position
+        self._plain = self._estimate(PLAIN)
+
+    @property
+    def attention_share(self) -> float:
+        """The share of a plain step that ends with the rows, unlike the reading of the weights."""
+        return self._plain_attention / self._plain
 
     def note(self, phase: Phase, seconds: float | None) -> None:
         """Notes a run of a phase, without `seconds` if its time says nothing, as when it compiled."""
         self._started.add(phase)
         if seconds is not None:
-            self._corrections[phase].append(seconds / self._estimate(phase))
+            (timings := self._timings[phase]).append(seconds / self._estimate(phase))
+            if len(timings) >= _LEAST_TIMINGS:
+                self._corrections[phase] = statistics.median_low(timings)
 
-    def of(self, phases: tuple[Phase, ...]) -> dict[Phase, float]:
-        """The cost of each phase, in dense steps."""
-        known = {
-            phase: statistics.median_low(each)
-            for phase, each in self._corrections.items()
-            if len(each) >= _LEAST_TIMINGS
-        }
+    def of(self, phases: Iterable[Phase]) -> dict[Phase, float]:
+        """The cost of each phase, in plain steps."""
+        known = self._corrections
         usual = statistics.median(known.values()) if known else 1.0
-        dense = self._estimate(DENSE) * known.get(DENSE, usual)
-        return {phase: self._estimate(phase) * known.get(phase, usual) / dense for phase in phases}
+        plain = self._plain * known.get(PLAIN, usual)
+        return {phase: self._estimate(phase) * known.get(phase, usual) / plain for phase in phases}
 
     def of_starting(self, phase: Phase) -> float:
-        return (phase not in self._started) * self._machine.capture * self.reads.weights / self._estimate(DENSE)
+        return (phase not in self._started) * self._machine.capture * self.reads.weights / self._plain
+
+    def of_a_row(self, draft: str, length: int) -> float:
+        """What one row adds to a draft step, in plain steps."""
+        return self._machine.sampled_reads(self.reads.budgets[draft], length) * self.reads.position / self._plain
 
     def _estimate(self, phase: Phase) -> float:
         machine, (weights, spared, position, budgets), rows = self._machine, self.reads, len(self._lengths)
         step = weights * (machine.step + machine.token * (rows - 1))
-        if isinstance(phase, int):
-            attention = self._all * (1 + max(phase - machine.free, 0) * machine.query)
-            return step * machine.verification / machine.step + (phase - 1) * weights * machine.token * rows + attention
-        if phase == DENSE:
-            return step + self._all
-        kept = sum(min(length, budgets[phase]) for length in self._lengths) * position
-        return step + weights * machine.draft - spared + self._all * machine.scan + kept * machine.gather
+        if phase == PLAIN:
+            return step + self._plain_attention
+        if isinstance(phase, Verification):
+            tokens = phase.width
+            step = step * machine.verification / machine.step + (tokens - 1) * weights * machine.token * rows
+        else:
+            tokens, step = 1, step + weights * machine.draft - spared
+        if phase not in budgets:
+            return step + machine.dense_reads(sum(self._lengths), tokens) * position
+        return step + sum(machine.sampled_reads(budgets[phase], each, tokens) for each in self._lengths) * position

@@ -1,10 +1,13 @@
-"""Exact mode as the loop's strategy: on the host, it plans a round, queues its phases, and learns from its results."""
+"""Speculation as the loop's strategy: on the host, it plans a round, queues its phases, and learns from its results."""
 
 import math
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
+
+from torch.utils.weak import WeakIdKeyDictionary
 
 from sfi_compile.backend.lowering import fuses_own_step
 from sfi_compile.config import Config
@@ -13,24 +16,26 @@ from sfi_compile.decode.engine.transcript import Taken, Transcript
 from sfi_compile.decode.kv_cache.forms import RING_ROOM
 from sfi_compile.decode.prompts import Prompt
 from sfi_compile.decode.request import Request
-from sfi_compile.decode.speculative.costs import DRAFT, Costs, Phase, Reads, draft_configs
-from sfi_compile.decode.speculative.lookup import NOTHING, LookUp
+from sfi_compile.decode.speculative.costs import CPU, DRAFT, GPU, Costs, Phase, Reads, Verification, draft_configs
+from sfi_compile.decode.speculative.lookup import LookUp
 from sfi_compile.decode.speculative.phases import Phases
 from sfi_compile.decode.speculative.planner import WIDTHS, Planner, RoundPlan
+from sfi_compile.decode.speculative.recycled import CONTEXT, Context, Recycled
 from sfi_compile.decode.speculative.tally import Tally
+from sfi_compile.decode.speculative.tree import Tree
 from sfi_compile.kernels.linear import PROJECTED_ROWS
-from sfi_compile.kernels.sampled import reads_for
 from sfi_compile.models.decoder import Decoder
 from sfi_compile.models.features.experts import copies_experts
 from sfi_compile.runtime.state import budget_of
 
 _WIDEST_WITH_EXPERTS = 4  # bounds the memory that their copies take
 _RECURRENT_WIDTH = 4  # the only one, since each token has its own part of the graph, and its own copy of the state
-_MOST_SKIPPED = 3  # plans in a row, while dense steps keep winning
+_MOST_SKIPPED = 3  # plans in a row, while plain steps keep winning
+_recycled = WeakIdKeyDictionary()  # by the model's embedding
 
 
 def drafting_config(config: Config, decoder: Decoder, longest: int) -> Config:
-    """The config, made dense if draft steps would read what dense ones do."""
+    """Exact mode's config, made dense if draft steps would read what dense ones do."""
     spec = decoder.spec
     stores = [spec.stores[site.store] for site in spec.sites if site.number not in config.dense_layers]
     windows = [store.window for store in stores if not store.is_latent]
@@ -45,6 +50,10 @@ def check_draft_weights(decoder: Decoder, config: Config, rows: int) -> None:
     if not fuses_own_step(config.compiler, gpu) or decoder.embedding.itemsize != 2 or rows > PROJECTED_ROWS:
         needs = f"a 16-bit model on a Hopper GPU, Inductor, and at most {PROJECTED_ROWS} rows"
         raise ValueError(f"draft_weights needs {needs}. Leave it out: the output is the same.")
+
+
+def forget_recycled(decoder: Decoder) -> None:
+    _recycled.pop(decoder.embedding, None)
 
 
 def _widths_for(decoder: Decoder) -> tuple[int, ...]:
@@ -62,77 +71,114 @@ class Drafter:
         self._phases = phases
         self._replays = replays
         self._transcript = transcript
-        self._budgets = {draft: budget_of(each) for draft, each in draft_configs(config).items()}
+        self._budgets = phases.layers.budgets
         self.widths = _widths_for(decoder)
+        choices = (Verification(width, is_sampled) for width in self.widths for is_sampled in (True, False))
+        self._choices = [each for each in choices if each in self._budgets or not each.is_sampled]
         # The drafts decide how logits are rounded, so with a seed they must not depend on timing or on earlier calls.
         self._trusts_clock = settings.seed is None
         planner = phases.planner if self._trusts_clock else None
-        self._planner = planner or Planner(Costs(self._reads(decoder), decoder.device.type == "cuda"))
+        self._planner = planner or Planner(Costs(self._reads(decoder), GPU if decoder.device.type == "cuda" else CPU))
+        self._recycled = Recycled()
         if self._trusts_clock:
             phases.planner = self._planner
-        self._planner.begin_call(max(transcript.left), (config.max_interval or WIDTHS[-1]) - 1)
+            self._recycled = _recycled.setdefault(decoder.embedding, self._recycled)
+        self._planner.begin_call(transcript.left, (config.max_interval or WIDTHS[-1]) - 1 if settings.exact else 0)
         # An image's placeholder may lie outside the embedding, and must not be drafted.
         self._lookup = LookUp([prompt.ids.clamp(0, decoder.vocabulary - 1) for prompt in prompts])
-        self._tally = Tally(phases.layers)
+        self._contexts: list[Context] = [tuple(prompt.ids[-CONTEXT:].tolist()) for prompt in prompts]
+        self._tally = Tally(phases.layers, config.method, settings.exact)
         # A model that counts on from one length does so for the tokens that are not fed too.
         is_bounded = decoder.spec.needs_length and decoder.position_limit and not decoder.can_pass_last_position
         widest = max(int(prompt.columns[-1]) + 1 - len(prompt) for prompt in prompts)
         self._room = (decoder.position_limit or 0) - widest if is_bounded else math.inf
         self._skips = self._refusals = 0
 
-    def plan(self) -> RoundPlan | None:
-        """The next round's plan, or None for dense steps."""
-        left, lengths = self._transcript.left, self._transcript.lengths
-        self._planner.costs.set_lengths(lengths)
+    def plan(self, plain_reads: float) -> RoundPlan | None:
+        """The next round's plan, or None for plain steps, whose attention costs so much."""
+        left, lengths, start = self._transcript.left, self._transcript.lengths, time.perf_counter()
+        self._planner.costs.set_lengths(lengths, plain_reads)
         if self._skips:
             self._skips -= 1
             return None
-        if not (widths := [width for width in self.widths if max(lengths) + width <= self._room]):
+        longest = max(lengths)
+        choices = [
+            each
+            for each in self._choices
+            if longest + each.width <= self._room
+            and (not each.is_sampled or longest > self._budgets[each].most_read_whole)
+        ]
+        if not choices:
             return None
-        proposals = [self._lookup.propose(row) if count else NOTHING for row, count in enumerate(left)]
-        plan = self._planner.plan(left, proposals, widths)
+        trees = [self._tree(row) for row in range(len(left))]
+        plan = self._planner.plan(lengths, left, trees, choices, self._recycled.coldness)
         self._refusals = 0 if plan else self._refusals + 1
         self._skips = min(self._refusals // 2, _MOST_SKIPPED)
+        if plan is not None:
+            for tree in (tree for tree, steps in zip(trees, plan.steps, strict=True) if not steps):
+                tree.grow(plan.width)
+        self._planning = time.perf_counter() - start
         return plan
 
-    def queue(self, plan: RoundPlan) -> Any:
-        """Queues a round. Returns what `Phases.verify` does, or in the synchronous loop `Phases.run_densely`."""
-        phases, extras, forward = self._phases, self._phases.extras, self._replays.forward
+    def queue_draft_steps(self, plan: RoundPlan) -> None:
+        phases, extras = self._phases, self._phases.extras
         phases.load(plan)
+        phases.begin_draft()
+        if extras.states:
+            self._replays.run("save", extras.save)
+        self._run(plan.draft, partial(phases.draft_step, self._replays.forward, plan.draft), plan.draft_steps)
+        if extras.states:
+            self._replays.run("restore", extras.restore)
+        self._await_draft = self._replays.fetch(phases.window[:, 1 : 1 + plan.draft_steps])
+
+    def queue_verification(self, plan: RoundPlan, phase: Callable[..., Any]) -> Any:
+        """Queues that method of `Phases`, and returns its result. It waits for draft steps, which trees go on from."""
         if plan.draft_steps:
-            if extras.states:
-                self._replays.run("save", extras.save)
-            step = partial(phases.draft_step, forward, plan.draft)
-            self._run(plan.draft, step, plan.draft_steps)
-            if extras.states:
-                self._replays.run("restore", extras.restore)
-        dense_pass = phases.run_densely if phases.is_synchronous else phases.verify
-        return self._run(plan.width, partial(dense_pass, forward, plan.width))
+            (chains,), timings = self._await_draft()
+            self._note(timings)
+            for row in (row for row, steps in enumerate(plan.steps) if steps):
+                plan.trees[row] = self._tree(row, chains[row][: plan.steps[row]])
+                plan.trees[row].grow(plan.width)
+        self._phases.load(plan)
+        return self._run(plan.verification, partial(phase, self._phases, self._replays.forward, plan.verification))
+
+    def recycle(self, plan: RoundPlan, tokens: list[Any], chances: list[Any]) -> None:
+        """Learns the likely tokens of a verification, at every node, whether it stood or not."""
+        for tree, left, *likely in zip(plan.trees, self._transcript.left, tokens, chances, strict=True):
+            if left:
+                self._recycled.learn(reversed([*zip(tree.contexts, *likely, strict=False)]))
 
     def count(
         self, plan: RoundPlan | None, taken: list[Taken], timings: Timings, lengths: list[int], left: list[int]
     ) -> None:
         """Learns from a round, and counts it. `lengths` and `left` are the transcript's before the round."""
-        for phase, seconds in timings:
-            self._planner.costs.note(phase, seconds if self._trusts_clock else None)
-        self._planner.acceptance.fade(max(each.number for each in taken))
-        if plan is not None:
-            still_left = max(count - each.number for count, each in zip(left, taken, strict=True))
-            self._planner.learn(plan, [each.accepted for each in taken], max(left) - still_left)
-        self._tally.add_round(plan, self._budgets[plan.draft if plan else DRAFT], taken, lengths)
+        # The device waits while the host plans a verification.
+        self._note([(phase, seconds and seconds + (self._planning if plan else 0)) for phase, seconds in timings])
+        self._planner.learn(plan, [each.accepted for each in taken], [each.number for each in taken], left)
+        self._tally.add_round(plan, self._budgets.get(plan.draft if plan else DRAFT), taken, lengths)
 
     def extend(self, taken: list[Taken]) -> None:
         for row, each in enumerate(taken):
             if each.tokens:
                 self._lookup.extend(row, each.tokens)
+                self._contexts[row] = (*self._contexts[row], *each.tokens)[-CONTEXT:]
+
+    def _tree(self, row: int, chain: Sequence[int] = ()) -> Tree:
+        """A row's tree, yet to grow. Each node takes a position of the cache, which has room for the row's limit."""
+        left = self._transcript.left[row]
+        tree = Tree(self._contexts[row], chain if left else (), left, self._phases.paths is not None)
+        return tree.sprout(self._lookup.propose(row, chain), self._recycled) if left > 1 else tree
+
+    def _note(self, timings: Timings) -> None:
+        for phase, seconds in timings:
+            self._planner.costs.note(phase, seconds if self._trusts_clock else None)
 
     def _reads(self, decoder: Decoder) -> Reads:
         stores = [decoder.spec.stores[site.store] for site in decoder.spec.sites]
         longest = max(self._transcript.lengths)
         position = sum(each.position_bytes for each in stores if longest < (each.window or math.inf))
         weights = decoder.weight_bytes
-        budgets = {draft: reads_for(budget, longest) for draft, budget in self._budgets.items()}
-        return Reads(weights, 0 if self._phases.weights is None else weights // 2, position, budgets)
+        return Reads(weights, 0 if self._phases.weights is None else weights // 2, position, self._budgets)
 
     def _run(self, phase: Phase, work: Callable[[], Any], times: int = 1) -> Any:
         with self._replays.timing(phase):

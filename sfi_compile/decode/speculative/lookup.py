@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -17,13 +17,12 @@ _LONGEST = MOST_QUERIES - 1
 _CLASSES = np.searchsorted(list(_PRIORS), np.arange(max(_PRIORS) + _LONGEST), side="right") - 1
 
 
-@dataclass(frozen=True)
-class Proposal:
+class Proposal(NamedTuple):
     tokens: list[int]
-    reach: np.ndarray  # [_LONGEST]: the chance that it stands up to each place
+    chances: list[float]  # that each stands, if those before it do
 
 
-NOTHING = Proposal([], np.zeros(_LONGEST))
+NOTHING = Proposal([], [])
 
 
 class LookUp:
@@ -34,23 +33,25 @@ class LookUp:
         self._rates = [Rate(prior) for prior in _PRIORS.values()]
         self._matches: dict[int, tuple[int, int]] = {}  # row → where its proposal comes from, and how much matches
 
-    def propose(self, row: int) -> Proposal:
-        text = self._texts[row]
+    def propose(self, row: int, drafted: Sequence[int] = ()) -> Proposal:
+        """What would follow the row, and any `drafted` tokens."""
+        text = self._texts[row] + _as_text(drafted) if drafted else self._texts[row]
         source, matched = len(text) - 1, 0
         # A longer match cannot be more recent than a shorter one.
         for length in _PRIORS:
             if (found := text.rfind(text[-length:], 0, source)) < 0:
                 break
             source, matched = found + length, length
+        self._matches.pop(row, None)
         if not matched:
-            self._matches.pop(row, None)
             return NOTHING
-        self._matches[row] = source, matched
+        if not drafted:
+            self._matches[row] = source, matched
         # What runs into the row's end goes round again, as the text itself would.
         following = text[source : source + _LONGEST]
         proposed = [*map(ord, (following * -(-_LONGEST // len(following)))[:_LONGEST])]
         chances = np.array([rate.value for rate in self._rates])[_CLASSES[matched : matched + _LONGEST]]
-        return Proposal(proposed, chances.cumprod())
+        return Proposal(proposed, chances.tolist())
 
     def extend(self, row: int, new_tokens: list[int]) -> None:
         self._texts[row] += (new := _as_text(new_tokens))
@@ -65,6 +66,6 @@ class LookUp:
                 self._matches[row] = source + 1, matched + 1
 
 
-def _as_text(tokens: Tensor | list[int]) -> str:
+def _as_text(tokens: Tensor | Sequence[int]) -> str:
     """A text of one character a token, for `str.rfind`. An id past the last becomes a smaller, and a wrong draft."""
     return (np.asarray(tokens) % sys.maxunicode).astype("<u4").tobytes().decode("utf-32-le", "surrogatepass")

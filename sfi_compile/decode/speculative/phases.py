@@ -1,10 +1,12 @@
 """The phases of a round that has a draft. Each changes only tensors on the device, so that a CUDA graph can hold it.
 
-A draft step and the dense model draw with the same random numbers, and a drafted token stands if both choose it.
+A draft step and a verification draw with the same random numbers. A drafted token stands if the verification chooses
+it after its parent, so the output is what plain steps would have chosen from those logits.
 """
 
 from contextlib import nullcontext
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,63 +14,88 @@ from sfi_compile.decode.engine.extras import Extras
 from sfi_compile.decode.engine.forward import Forward
 from sfi_compile.decode.engine.layers import Layers
 from sfi_compile.decode.engine.rounds import Outcome, Rounds
+from sfi_compile.decode.speculative.costs import Verification
+from sfi_compile.decode.speculative.paths import Paths
 from sfi_compile.decode.speculative.planner import Planner, RoundPlan
+from sfi_compile.decode.speculative.recycled import likely_tokens
 from sfi_compile.kernels.attention import MOST_QUERIES
 from sfi_compile.runtime.draft_weights import DraftWeights
+
+Likely = tuple[Tensor, Tensor]  # as `likely_tokens` gives them
 
 
 class Phases:
     def __init__(
-        self, rounds: Rounds, layers: Layers, extras: Extras, is_synchronous: bool, weights: DraftWeights | None
+        self, rounds: Rounds, layers: Layers, extras: Extras, paths: Paths | None, weights: DraftWeights | None
     ) -> None:
-        self.extras, self.is_synchronous, self.weights = extras, is_synchronous, weights
-        self._rounds, self._sampler, self._batch, self.layers = rounds, rounds.sampler, rounds.batch, layers
-        rows, device = len(rounds.newest), rounds.newest.device
-        self._places = torch.arange(MOST_QUERIES, device=device)
-        self._plan = rounds.newest.new_zeros(rows, 2 + MOST_QUERIES)
-        # The window holds the newest token, which is not yet fed, and then the draft.
-        self._counts, self._by_model, self._window = self._plan[:, 0], self._plan[:, 1], self._plan[:, 2:]
+        """Without `paths`, drafts must be chains."""
+        self.layers, self.extras, self.paths, self.weights = layers, extras, paths, weights
+        self._rounds, self._sampler, self._batch = rounds, rounds.sampler, rounds.batch
+        self._places = torch.arange(MOST_QUERIES, device=rounds.newest.device)
+        self._plan = rounds.newest.new_zeros(5, len(rounds.newest), MOST_QUERIES)
+        # The window holds the newest token, which is not yet fed, then the draft, and then the newest again.
+        self.window, self._parents, self._depths, self._ancestors, sizes = self._plan
+        self._counts, self._steps = sizes[:, 0], sizes[:, 1]
         self._draft_step = rounds.newest.new_zeros(1)
         self.planner: Planner | None = None  # of the last call that had no seed
 
     def load(self, plan: RoundPlan) -> None:
-        rows = zip(plan.counts, plan.by_model, plan.looked_up, strict=True)
-        table = [[count, steps, 0, *tokens, *[0] * (MOST_QUERIES - 1 - len(tokens))] for count, steps, tokens in rows]
-        self._plan.copy_(torch.tensor(table, device="cpu"), non_blocking=True)
-        self._window[:, :1] = self._rounds.newest
+        table = np.zeros(self._plan.shape, np.uint64)
+        table[3] = 1
+        for row, (tree, steps) in enumerate(zip(plan.trees, plan.steps, strict=True)):
+            size = tree.size_within(plan.width)
+            table[0, row], table[4, row, :2] = tree.tokens[0], (size - 1, steps)
+            table[:4, row, :size] = [each[:size] for each in (tree.tokens, tree.parents, tree.depths, tree.ancestors)]
+        self._plan.copy_(torch.from_numpy(table.view(np.int64)), non_blocking=True)
+
+    def begin_draft(self) -> None:
         self._draft_step.zero_()
 
     def draft_step(self, forward: Forward, draft: str) -> None:
-        step = self._draft_step
-        drafts = self._by_model > step
+        step, window = self._draft_step, self.window
+        drafts = (self._steps > step) & (self._batch.lengths > 0)
         batch = self._batch._replace(lengths=((self._batch.lengths + step) * drafts).int())
-        with self.layers.drafting(draft), nullcontext() if self.weights is None else self.weights.in_use():
-            logits = forward(self._window.index_select(1, step), batch)
-        tokens = self._sampler.choose(logits, *self._after(step))
+        with self.layers.using(draft), nullcontext() if self.weights is None else self.weights.in_use():
+            logits = forward(window.index_select(1, step), batch)
+        earlier = window.where(self._places <= step, window[:, :1])[:, None] if self._sampler.stages.penalises else None
+        tokens = self._sampler.choose(logits, self._rounds.made + step, earlier)
         step += 1
-        self._window.index_copy_(1, step, tokens.where(drafts[:, None], self._window.index_select(1, step)))
+        window.index_copy_(1, step, tokens)
 
-    def run_densely(self, forward: Forward, width: int) -> tuple[Tensor, list[Tensor], Tensor]:
-        """The logits, the recurrent states after each token, and the tokens that were fed."""
-        # Even a single row must lose the window's strides, or the pass would be compiled again for them.
-        window = self._window[:, :width].clone(memory_format=torch.contiguous_format)
+    def score(self, forward: Forward, verification: Verification) -> tuple[Tensor, list[Tensor], Likely]:
+        """The logits at each node, the recurrent states after each, and the likely tokens."""
+        # Even a single row must lose the plan's strides, or the pass would be compiled again for them.
+        window, depths, ancestors = (
+            each[:, : verification.width].clone(memory_format=torch.contiguous_format)
+            for each in (self.window, self._depths, self._ancestors)
+        )
         is_running = self._batch.lengths > 0
         lengths, queries = (((each + self._counts) * is_running).int() for each in (self._batch.lengths, 1))
-        return forward(window, self._batch._replace(lengths=lengths, queries=queries)), forward.history, window
+        with self.layers.using(verification):
+            logits = forward(
+                window, self._batch._replace(lengths=lengths, queries=queries, ancestors=ancestors), depths
+            )
+        return logits, forward.history, likely_tokens(logits[..., : forward.vocabulary])
 
-    def verify(self, forward: Forward, width: int) -> Outcome:
-        logits, history, window = self.run_densely(forward, width)
-        chosen = self._sampler.choose(logits, *self._after(self._places[:width]))
+    def verify(self, forward: Forward, verification: Verification) -> tuple[Outcome, Likely]:
+        logits, history, likely = self.score(forward, verification)
+        places = self._places[: verification.width]
+        window, parents, depths, ancestors, _ = self._plan[..., : verification.width]
+        sees = ancestors[..., None] >> places & 1 != 0
+        earlier = window[:, None].where(sees, window[:, None, :1]) if self._sampler.stages.penalises else None
+        chosen = self._sampler.choose(logits, self._rounds.made + depths, earlier)
         reported = self._sampler.reported(chosen)
-        accepted = (reported[:, :-1] == window[:, 1:]).cumprod(1).sum(1, keepdim=True).minimum(self._counts[:, None])
-        self.extras.roll_to(history, accepted[:, 0], self._batch.lengths > 0)
-        places = self._places[:width].minimum(accepted)
-        self._rounds.take(chosen.gather(1, places), accepted + 1)
-        return Outcome(torch.cat([reported.gather(1, places), accepted], 1), logits)
+        fails = (reported.gather(1, parents) != window) & (depths > 0)
+        # Siblings differ, so the nodes that stand are one path. Padding has the root's depth, and adds nothing.
+        accepted, last = depths.masked_fill((sees & fails[:, None]).any(2), 0).max(1, keepdim=True)
+        on_path = ancestors.gather(1, last) >> places & 1
+        paths = torch.searchsorted(on_path.cumsum(1), places.minimum(accepted), right=True)
+        self.keep(history, paths, accepted[:, 0], self._batch.lengths)
+        self._rounds.take(chosen.gather(1, paths), accepted + 1)
+        return Outcome(torch.cat([reported.gather(1, paths), accepted], 1), logits, paths), likely
 
-    def _after(self, places: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The counts of new tokens [B, N] at the window's `places` [N], and the draft up to each."""
-        earlier = None
-        if self._sampler.stages.penalises:
-            earlier = self._window[:, None].where(self._places <= places[:, None], self._window[:, None, :1])
-        return self._rounds.made + places, earlier
+    def keep(self, history: list[Tensor], paths: Tensor, accepted: Tensor, lengths: Tensor) -> None:
+        """Leaves K, V and recurrent state as steps along the `paths` [B, W] would have. `lengths` end at the roots."""
+        self.extras.roll_to(history, accepted, lengths > 0)
+        if self.paths is not None:
+            self.paths.keep(lengths, paths)

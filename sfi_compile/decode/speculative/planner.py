@@ -1,92 +1,170 @@
 """Chooses each round's drafts: whichever promise the most tokens for their cost, or none."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from sfi_compile.decode.speculative.costs import DRAFT, DRAFTS, Costs
-from sfi_compile.decode.speculative.lookup import Proposal
+from sfi_compile.decode.speculative.costs import DRAFT, DRAFTS, Costs, Phase, Verification
 from sfi_compile.decode.speculative.rates import Rate
+from sfi_compile.decode.speculative.tree import Tree
 from sfi_compile.kernels.attention import MOST_QUERIES
 
 WIDTHS = (2, 4, 8, 16, 32, MOST_QUERIES)  # of a verification; each has its own CUDA graph
 _PRIOR_ACCEPTANCE = 0.95
+_OWN_WEIGHT = 96  # tokens that all rows' acceptance counts for in one row's
 _REJECTIONS = {draft: share**-0.5 for draft, share in DRAFTS.items()}  # they follow a sample's error
-_LEAST_GAIN = 1.08  # over dense steps, which wait for the host less often
-_LEAST_HELP = 0.05  # tokens that draft steps must add to a row's look-up
-_LEAST_CHANCE = 0.05  # of a looked-up token that is worth verifying
+_LEAST_GAIN = 1.08  # over plain steps, which wait for the host less often
+_USUAL_GROWTH = 0.7  # of the most that a tree's further nodes could add
+_LESSON = 0.02  # tokens that a node's logits will be worth to later trees, while few are known
 _LEAD = 32  # tokens ahead of the last row, at which a row's gain counts half
 _MOST_AHEAD = 512  # tokens that a cost of starting is spread over, since the call may end sooner
-_BUDGET_SHARE = 0.02  # of the dense steps that a call could take, which it adds to the speculation budget
+_BUDGET_SHARE = 0.02  # of the plain steps that a call could take, which it adds to the speculation budget
 _MOST_CARRIED = 8.0  # of that budget, from one call to the next
 _AT_RISK = 0.5  # of that budget, in one round
 
 
 @dataclass(frozen=True)
 class RoundPlan:
-    width: int
-    counts: list[int]  # each row's drafted tokens
-    by_model: list[int]  # so many of those, from the first, come from draft steps
-    looked_up: list[list[int]]  # the others stand at their places here
+    verification: Verification
+    trees: list[Tree]  # a row with draft steps gets another after those
+    steps: list[int]  # each row's draft steps
     draft: str = DRAFT
 
     @property
+    def width(self) -> int:
+        return self.verification.width
+
+    @property
+    def counts(self) -> list[int]:
+        """Each row's drafted tokens."""
+        return [tree.size_within(self.width) - 1 for tree in self.trees]
+
+    @property
     def draft_steps(self) -> int:
-        return max(self.by_model)
+        return max(self.steps)
+
+
+class _Option(NamedTuple):
+    each_token: float  # its cost, in plain steps
+    verification: Verification
+    steps: int = 0
+    draft: str = DRAFT
+
+
+class _Worth:
+    """What each row's tokens are worth to the call.
+
+    Attention ends with its row, so there all tokens count alike, and a row that copies need not wait for one that
+    strays. The weights are read until the last row ends, so there rows that are ahead count for less.
+    """
+
+    def __init__(self, left: list[int], attention_share: float) -> None:
+        last, running = max(left), sum(map(bool, left))
+        paces = [bool(each) / (1 + ((last - each) / _LEAD) ** 2) for each in left]
+        self._share, total = attention_share, sum(paces)
+        self.alike, self.by_pace = [bool(each) / running for each in left], [each / total for each in paces]
+
+    def of_row(self, row: int) -> float:
+        return self._share * self.alike[row] + (1 - self._share) * self.by_pace[row]
+
+    def tokens(self, gains: Sequence[float]) -> float:
+        """A round's worth in plain steps, if so many drafted tokens of each row stand."""
+        mean = 1 + sum(worth * gain for worth, gain in zip(self.alike, gains, strict=True))
+        pace = math.exp(sum(worth * math.log1p(gain) for worth, gain in zip(self.by_pace, gains, strict=True)))
+        return self._share * mean + (1 - self._share) * pace
+
+    def tokens_of_many(self, gains: np.ndarray) -> np.ndarray:
+        """The same for [..., rows]."""
+        return self._share * (1 + gains @ self.alike) + (1 - self._share) * np.exp(np.log1p(gains) @ self.by_pace)
 
 
 class Planner:
     """Plans rounds and learns from each, over several calls. A round may risk only part of the speculation budget."""
 
     def __init__(self, costs: Costs) -> None:
-        self.costs, self._most_steps = costs, 0
+        self.costs = costs
         self.acceptance = Rate(_PRIOR_ACCEPTANCE)  # of a draft step's token, if those before it are accepted
-        self._budget = 0.0  # the speculation budget: what drafts may still lose, in dense steps
+        self._trust = Rate(1.0)  # the tokens that trees gave, over those that they promised
+        self._budget = 0.0  # the speculation budget: what drafts may still lose, in plain steps
 
-    def begin_call(self, tokens: int, most_steps: int) -> None:
-        """Begins a call of up to so many new `tokens`, whose drafts have at most so many steps."""
-        self._budget = min(self._budget, _MOST_CARRIED) + _BUDGET_SHARE * tokens
+    def begin_call(self, left: list[int], most_steps: int) -> None:
+        """Begins a call whose rows have so many tokens to go, and whose drafts have at most so many steps."""
+        self._budget = min(self._budget, _MOST_CARRIED) + _BUDGET_SHARE * max(left)
         self._most_steps = most_steps
+        self._by_row = [Rate(_PRIOR_ACCEPTANCE) for _ in left]
 
-    def plan(self, left: list[int], proposals: list[Proposal], widths: Sequence[int] = WIDTHS) -> RoundPlan | None:
-        """The best plan for rows with `left` tokens to go, or None for plain dense steps."""
-        remaining, costs = np.array(left), self.costs.of((*DRAFTS, *widths))
-        is_wanted, ahead = np.arange(1, MOST_QUERIES) < remaining[:, None], min(max(left), _MOST_AHEAD)
-        looked_up = np.stack([each.reach for each in proposals]) * is_wanted
-        by_lookup = _expected(looked_up)
-        # The call ends with its last row. So rows that are ahead count for less, and the mean over rows is geometric.
-        worth = (remaining > 0) / (1 + ((remaining.max() - remaining) / _LEAD) ** 2)
-        worth /= worth.sum()
-
-        options, helps = [], {}
-        for draft, rejections in _REJECTIONS.items():
-            reach = max(1 - (1 - self.acceptance.value) * rejections, 0) ** np.arange(1, MOST_QUERIES)
-            helps[draft] = _expected(np.maximum(reach * is_wanted, looked_up)) - by_lookup
-            outlay = self.costs.of_starting(draft)
-            for width in widths:
-                steps = np.arange(min(width - 1, self._most_steps) + 1)
-                tokens = np.exp(worth @ np.log1p(by_lookup[:, width - 1, None] + helps[draft][:, steps]))
-                cost = costs[width] + steps * costs[draft]
-                each_token = cost / tokens + (self.costs.of_starting(width) + outlay * (steps > 0)) / ahead
-                each_token[cost - 1 > self._budget * _AT_RISK] = np.inf
-                options.append((each_token.min(), width, int(each_token.argmin()), draft))
-        each_token, width, best_steps, draft = min(options)
-        if each_token > 1 / _LEAST_GAIN:
+    def plan(
+        self, lengths: list[int], left: list[int], trees: list[Tree], choices: Sequence[Verification], coldness: float
+    ) -> RoundPlan | None:
+        """The best plan, or None for plain steps. It grows the `trees`, and `choices` come by rising width."""
+        costs, ahead = self.costs.of((*DRAFTS, *choices)), min(max(left), _MOST_AHEAD)
+        worth, trust = _Worth(left, self.costs.attention_share), self._trust.value
+        best = _Option(1 / _LEAST_GAIN, Verification(1))
+        for choice in (each for each in choices if costs[each] - 1 <= self._budget * _AT_RISK):
+            width, outlay = choice.width, self.costs.of_starting(choice) / ahead
+            lesson = _LESSON * coldness * min(width, max(left) - 1)
+            # Growing takes the host's time, during which the device waits.
+            hopes = [trust * (tree.gain(width) + _USUAL_GROWTH * tree.most_gain(width)) for tree in trees]
+            if costs[choice] / (worth.tokens(hopes) + lesson) + outlay < best.each_token:
+                for tree in trees:
+                    tree.grow(width)
+                tokens = worth.tokens([trust * tree.gain(width) for tree in trees]) + lesson
+                best = min(best, _Option(costs[choice] / tokens + outlay, choice))
+        if self._most_steps:
+            gains = np.array([[trust * tree.gain(choice.width) for tree in trees] for choice in choices])
+            best = min(best, *(self._best_with(draft, left, gains, choices, costs, worth) for draft in DRAFTS))
+        if best.verification.width == 1:
             return None
-        by_model = np.minimum(best_steps, remaining - 1) * (helps[draft][:, best_steps] > _LEAST_HELP)
-        counts = np.maximum(by_model, (looked_up[:, : width - 1] > _LEAST_CHANCE).sum(1)).tolist()
-        tokens_by_row = [each.tokens[:count] for each, count in zip(proposals, counts, strict=True)]
-        return RoundPlan(width, counts, by_model.tolist(), tokens_by_row, draft)
+        steps = [0] * len(trees)
+        for row, reach in enumerate(self._reach(best.draft, left)[: best.steps].T if best.steps else ()):
+            # A row drafts on while its next token is worth more than its part of a step.
+            count = int(
+                (reach * worth.of_row(row) * best.each_token > self.costs.of_a_row(best.draft, lengths[row])).sum()
+            )
+            steps[row] = count * bool(reach[:count].sum() > trust * trees[row].gain(best.verification.width))
+        return RoundPlan(best.verification, trees, steps, best.draft)
 
-    def learn(self, plan: RoundPlan, accepted: list[int], progress: int) -> None:
-        """Notes each row's `accepted` tokens, and the `progress` of the last row, which the call waits for."""
-        for count, drafted in zip(accepted, plan.by_model, strict=True):
-            self.acceptance.note(min(count, drafted) * _REJECTIONS[plan.draft], count < drafted)
-        costs = self.costs.of((plan.draft, plan.width))
-        self._budget += progress - (costs[plan.width] + plan.draft_steps * costs[plan.draft])
+    def learn(self, plan: RoundPlan | None, accepted: list[int], numbers: list[int], left: list[int]) -> None:
+        """Notes each row's `accepted` drafts and all its new tokens, of the `left` that it had to go."""
+        for rate in (self.acceptance, self._trust, *self._by_row):
+            rate.fade(max(numbers))
+        if plan is None:
+            return
+        for own, tree, count, steps in zip(self._by_row, plan.trees, accepted, plan.steps, strict=True):
+            for rate in (self.acceptance, own):
+                rate.note(min(count, steps) * _REJECTIONS[plan.draft], count < steps)
+            if count >= steps:
+                self._trust.note(count - steps, tree.gain(plan.width) - (count - steps))
+        last = max(left) - max(each - number for each, number in zip(left, numbers, strict=True))
+        share, costs = self.costs.attention_share, self.costs.of((plan.draft, plan.verification))
+        progress = share * sum(numbers) / max(sum(map(bool, left)), 1) + (1 - share) * last
+        self._budget += progress - (costs[plan.verification] + plan.draft_steps * costs[plan.draft])
 
+    def _reach(self, draft: str, left: list[int]) -> np.ndarray:
+        """[steps, rows]: the chance that a row's draft stands up to each step."""
+        rates = np.array([own.near(self.acceptance.value, _OWN_WEIGHT) for own in self._by_row])
+        steps = np.arange(1, min(self._most_steps + 1, MOST_QUERIES))[:, None]
+        return np.maximum(1 - (1 - rates) * _REJECTIONS[draft], 0) ** steps * (steps < np.array(left))
 
-def _expected(reach: np.ndarray) -> np.ndarray:
-    """The accepted tokens to expect at each length from 0, by the chance that a draft stands up to each token."""
-    return np.pad(reach.cumsum(1), ((0, 0), (1, 0)))
+    def _best_with(
+        self,
+        draft: str,
+        left: list[int],
+        gains: np.ndarray,
+        choices: Sequence[Verification],
+        costs: dict[Phase, float],
+        worth: _Worth,
+    ) -> _Option:
+        """The best round with such draft steps. `gains` [choices, rows] are the trees', which a row may keep."""
+        by_steps = self._reach(draft, left).cumsum(0)
+        steps, widths = np.arange(1, len(by_steps) + 1), np.array([[each.width] for each in choices])
+        cost = np.array([[costs[each]] for each in choices]) + steps * costs[draft]
+        outlay = np.array([[self.costs.of_starting(each)] for each in choices]) + self.costs.of_starting(draft)
+        each_token = cost / worth.tokens_of_many(np.maximum(by_steps, gains[:, None]))
+        each_token += outlay / min(max(left), _MOST_AHEAD)
+        each_token[(steps >= widths) | (cost - 1 > self._budget * _AT_RISK)] = np.inf
+        choice, step = divmod(int(each_token.argmin()), len(steps))
+        return _Option(each_token[choice, step], choices[choice], step + 1, draft)

@@ -1,4 +1,4 @@
-"""Exact mode's counts for the report. The host learns all that they need from each round's results."""
+"""The report's counts of rounds, and in exact mode all others too. The host learns them from each round's results."""
 
 import torch
 
@@ -11,27 +11,33 @@ from sfi_compile.runtime import counters
 
 
 class Tally:
-    def __init__(self, layers: Layers) -> None:
-        coverage = counters.Coverage("exact", layers.rewritten, layers.skipped)
+    def __init__(self, layers: Layers, method: str, is_exact: bool) -> None:
+        self._is_exact = is_exact
+        coverage = counters.Coverage("exact" if is_exact else method, layers.rewritten, layers.skipped)
         self._counters = counters.counters_for(torch.device("cpu"), coverage)
         sizes = [(each.shape.layers * each.shape.heads, *position_bytes(each.shape)) for each in layers.selecting]
         self._heads = sum(heads for heads, _, _ in sizes)
         self._scanned_heads = sum(heads * scanned / whole for heads, scanned, whole in sizes)
 
-    def add_round(self, plan: RoundPlan | None, budget: Budget, taken: list[Taken], lengths: list[int]) -> None:
+    def add_round(self, plan: RoundPlan | None, budget: Budget | None, taken: list[Taken], lengths: list[int]) -> None:
         """Counts a round before which each row's next dense step would have read its `lengths` positions."""
-        drafts = zip(plan.by_model, plan.counts, strict=True) if plan else [(0, 0)] * len(taken)
+        drafts = zip(plan.steps, plan.counts, strict=True) if plan else [(0, 0)] * len(taken)
         rows = zip(taken, lengths, drafts, strict=True)
         if counts := [self._counts(each, length, budget, *draft) for each, length, draft in rows if each.number]:
             _, *totals = map(sum, zip(*counts, strict=True))
-            counters.add(self._counters, [1 + plan.draft_steps if plan else 1, *totals])
+            counters.add(self._counters, [(1 + plan.draft_steps if plan else 1) * self._is_exact, *totals])
 
-    def _counts(self, taken: Taken, length: int, budget: Budget, draft_steps: int, drafted: int) -> counters.Counts:
+    def _counts(
+        self, taken: Taken, length: int, budget: Budget | None, draft_steps: int, drafted: int
+    ) -> counters.Counts:
+        counts = counters.Counts(0, 0, 0, 0, 0, 0, 1, taken.number, drafted, min(taken.accepted, taken.number))
+        if budget is None:  # so there are no draft steps, and the device counts its reads
+            return counts
         lengths = range(length, length + draft_steps)
         sampled = [each for each in lengths if each > budget.most_read_whole]
         reads = sum(lengths) + sum(reads_for(budget, each) - each for each in sampled) + length + drafted
         scanned = int(self._scanned_heads * (sum(sampled) - len(sampled) * budget.recent))
         heads, dense_reads = self._heads, sum(range(length, length + taken.number))
-        counts = counters.Counts(0, heads * (draft_steps + 1), heads, heads * reads, heads * dense_reads, scanned)
-        accepted = min(taken.accepted, taken.number)
-        return counts._replace(rounds=1, round_tokens=taken.number, drafted=drafted, accepted=accepted)
+        return counters.Counts(
+            0, heads * (draft_steps + 1), heads, heads * reads, heads * dense_reads, scanned, *counts[6:]
+        )

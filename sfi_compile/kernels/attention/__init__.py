@@ -1,10 +1,13 @@
-"""Attention over the cache: for one token a row, for a few, or over a latent store. Each splits K and V, and merges."""
+"""Attention for one token a row, for a few, over a shared prefix or a latent store. All split and merge."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from sfi_compile import kernels
+from sfi_compile.kernels.common.step import next_power_of_2
 from sfi_compile.kernels.common.view import KVView
 
 LOWEST_LOGIT = -1e30  # of a position that only some heads may see; -inf would turn a running maximum into NaN
@@ -46,6 +49,30 @@ class Subset(NamedTuple):
     logits: Tensor  # [H, G, N]; float32, since some models' logits are too large for 16 bits to order
     key_norms: Tensor  # [H, N]
     size: int  # N
+
+
+class Segments(NamedTuple):
+    """The spans of logical positions that rows read: each row's own, in order, then the prefixes that groups share.
+
+    All are int32. A span starts at a multiple of `BLOCK`, and is read through its first row's pages.
+    """
+
+    rows: Tensor  # [segments, R]: those that read it, and then the first of them again
+    counts: Tensor  # [segments], of those
+    starts: Tensor  # [segments]
+    ends: Tensor  # [segments]; 0 once all its rows have ended
+    seats: Tensor  # [B]: the row's place in the flat `rows`, for its prefix; -1 if it shares none
+
+
+def widening_of(head_size: int, dtype: torch.dtype) -> int:
+    """A head's bytes, over those of 128 16-bit elements, for which tiles are tuned."""
+    return max(1, next_power_of_2(head_size) * dtype.itemsize // 256)
+
+
+def most_lines(head_size: int, dtype: torch.dtype, device: torch.device) -> int:
+    """The most queries that one program multiplies with a tile of K. Over 64 need Hopper's shared memory."""
+    widening = widening_of(head_size, dtype)
+    return 128 if widening == 1 and kernels.is_hopper(device) else 64 // widening
 
 
 def scale_for(query: Tensor, scale: float | None) -> float:

@@ -1,12 +1,14 @@
-"""Dense causal attention for a few tokens a row. A program multiplies a split of K with several tokens' queries."""
+"""Dense attention for a chain or a tree of tokens a row. A program multiplies a split of K with several of them."""
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
-from sfi_compile.kernels.attention.softmax import Query, absorb, capped, empty_softmax, load_query, query_of
+from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention, most_lines, widening_of
+from sfi_compile.kernels.attention.softmax import Query, absorb, capped, empty_softmax, in_path, load_query, query_of
 from sfi_compile.kernels.attention.split_kv import (
     Partials,
     allocate_partials,
@@ -28,7 +30,6 @@ from sfi_compile.kernels.common.addressing import (
 from sfi_compile.kernels.common.overlap import (
     Upcoming,
     await_inputs,
-    can_overlap,
     overlap_arguments,
     prefetch,
     upcoming_of,
@@ -37,8 +38,8 @@ from sfi_compile.kernels.common.step import Batch
 
 # As timed on an H100 for heads of 128 16-bit elements.
 _TILE_POSITIONS = 64
-_LEAST_LINES, _MOST_LINES = 16, 64
-_PROGRAMS_PER_SM = 2
+_LEAST_LINES, _WARP_GROUP_LINES = 16, 64
+PROGRAMS_PER_SM = 2
 _STAGES = 2 if torch.version.hip else 3  # a third would not fit in AMD's 64 KB of shared memory
 
 _LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
@@ -78,6 +79,8 @@ def _attend_multi_query(
     newest = tl.minimum(length - count + tokens, length - 1)
     if batch.oldest is not None:
         oldest = tl.load(batch.oldest + row * width + tokens, tokens < count, 0)
+    if batch.ancestors is not None:
+        ancestors = tl.load(batch.ancestors + row * width + tokens, tokens < width, 1)
     key_unit, value_unit = units_of(cache, origin)
 
     top, total, weighted = empty_softmax(BLOCK_W * BLOCK_G, cache.BLOCK_E)
@@ -87,11 +90,15 @@ def _attend_multi_query(
             cache, origin, positions_of(batch, row, first, logical, logical < length), logical < length, q.dtype
         )
         logits = capped(query, tl.dot(q, tl.trans(k), input_precision="ieee") * (query.scale * key_unit))
-        is_seen = logical[None, :] <= newest[:, None]
-        if batch.oldest is not None:
-            is_seen &= logical[None, :] >= oldest[:, None]
         # Not -inf where hidden, since a query may see nothing of a split.
-        top, total, weighted = absorb(top, total, weighted, tl.where(is_seen, logits, _LOWEST_LOGIT), v)
+        if batch.oldest is not None:
+            logits = tl.where(logical[None, :] >= oldest[:, None], logits, _LOWEST_LOGIT)
+        if (tile + 1) * BLOCK_N > length - count:
+            is_seen = logical[None, :] <= newest[:, None]
+            if batch.ancestors is not None:
+                is_seen &= in_path(ancestors, logical - (length - count))
+            logits = tl.where(is_seen, logits, _LOWEST_LOGIT)
+        top, total, weighted = absorb(top, total, weighted, logits, v)
 
     softmax = top, total, weighted * value_unit
     store_partial(partials, share, (program * width + tokens) * query.G + members, is_query, softmax, cache.E)
@@ -99,24 +106,35 @@ def _attend_multi_query(
         prefetch(upcoming, share.all_splits, program)
 
 
+class Tiling(NamedTuple):
+    lines: int
+    positions: int
+    warps: int
+    stages: int
+
+
+def tiling_for(attention: Attention, lines: int) -> Tiling:
+    """The tile for so many queries of a head, or for as many as fit."""
+    query, widest = attention.query, max(attention.query.shape[3], attention.view.values.shape[3])
+    widening, most = widening_of(widest, query.dtype), most_lines(widest, query.dtype, query.device)
+    lines = max(min(triton.next_power_of_2(lines), most), _LEAST_LINES, triton.next_power_of_2(attention.group))
+    positions = max(16, _TILE_POSITIONS // widening // max(1, lines // (most * widening)))
+    return Tiling(lines, positions, 8 if _WARP_GROUP_LINES < lines <= most else 4, _STAGES if widening == 1 else 2)
+
+
 def attend_multi_query(attention: Attention, batch: Batch) -> Tensor:
     cache, query, block_g = cache_of(attention.view), attention.query, triton.next_power_of_2(attention.group)
-    widening = max(1, max(cache.BLOCK_D.value, cache.BLOCK_E.value) * query.element_size() // 256)
-    # Twice the lines, on twice the warps, need Hopper's shared memory.
-    most_lines = _MOST_LINES * (2 if widening == 1 and can_overlap(query.device) else 1)
-    lines = max(min(triton.next_power_of_2(query.shape[2]) * block_g, most_lines // widening), _LEAST_LINES, block_g)
+    lines, positions, warps, stages = tiling_for(attention, query.shape[2] * block_g)
     blocks = triton.cdiv(query.shape[2], lines // block_g)
     partials = allocate_partials(
         attention,
-        programs_for(len(query) * cache.H.value, max(resident_programs(query.device, _PROGRAMS_PER_SM) // blocks, 1)),
+        programs_for(len(query) * cache.H.value, max(resident_programs(query.device, PROGRAMS_PER_SM) // blocks, 1)),
     )
     _attend_multi_query[(blocks, len(partials.outputs))](
         query_of(attention), cache, batch, partials, upcoming_of(attention.upcoming),
         head_count=len(partials.ranges), width=query.shape[2],
-        BLOCK_W=lines // block_g, BLOCK_G=block_g,
-        BLOCK_N=max(16, _TILE_POSITIONS // widening // max(1, lines // most_lines)),
+        BLOCK_W=lines // block_g, BLOCK_G=block_g, BLOCK_N=positions,
         BLOCK_HEADS=max(32, triton.next_power_of_2(len(partials.ranges))),
-        num_warps=8 if _MOST_LINES < lines <= most_lines else 4, num_stages=_STAGES if widening == 1 else 2,
-        **overlap_arguments(query.device),
+        num_warps=warps, num_stages=stages, **overlap_arguments(query.device),
     )  # fmt: skip
     return merge(attention, partials)

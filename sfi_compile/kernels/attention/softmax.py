@@ -113,6 +113,13 @@ def with_terms(
 
 
 @triton.jit
+def in_path(ancestors: tl.tensor, places: tl.tensor) -> tl.tensor:
+    """Whether each line's token, by its `ancestors`, sees those places of its tree. All see what is before the root."""
+    bits = (ancestors[:, None] >> tl.minimum(tl.maximum(places, 0), 63)[None, :].to(tl.int64)) & 1
+    return (places < 0)[None, :] | (bits != 0)
+
+
+@triton.jit
 def absorb(
     top: tl.tensor, total: tl.tensor, weighted: tl.tensor, logits: tl.tensor, v: tl.tensor, scales: tl.tensor = None
 ) -> tl.tuple:

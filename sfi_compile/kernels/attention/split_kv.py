@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sfi_compile.kernels.attention import Attention, output_of
+from sfi_compile.kernels.attention import Attention, Segments, output_of
 from sfi_compile.kernels.common.overlap import await_inputs, overlap_arguments
 from sfi_compile.kernels.masks import MASKED_BIAS
 
@@ -134,6 +134,8 @@ def _merge(
     output: tl.tensor,
     sinks: tl.tensor,
     sink_strides: tl.tuple,
+    seats: tl.tensor,
+    R: tl.constexpr,
     H: tl.constexpr,
     G: tl.constexpr,
     E: tl.constexpr,
@@ -151,25 +153,29 @@ def _merge(
     if sinks is not None:
         top, total = tl.load(sinks + row * sink_strides[0] + query_head * sink_strides[1]).to(tl.float32), total + 1
     softmax = top, total, tl.zeros([BLOCK_E], tl.float32)
-    top, total, weighted = merge_splits(softmax, partials, index, line, lines, dims, E, BLOCK_SPLITS)
+    if seats is not None:
+        seat = tl.load(seats + row)
+        if seat >= 0:
+            prefix, own = seat // R * H + index % H, seat % R * G + line
+            softmax = merge_splits(softmax, partials, prefix, own, R * lines, dims, E, BLOCK_SPLITS)
+    top, total, weighted = merge_splits(softmax, partials, index, line, R * lines, dims, E, BLOCK_SPLITS)
     total = tl.maximum(total, 1.0)
     if BIAS_PER_HEAD:
         weighted = tl.where(top <= _MASKED_BIAS, 0.0, weighted)
     tl.store(output + ((row * lines + line // G * G) * H + query_head) * E + dims, weighted / total, dims < E)
 
 
-def merge(attention: Attention, partials: Partials) -> Tensor:
-    (programs, lines, value_size), sinks, head_count = (
-        partials.outputs.shape,
-        attention.sink_logits,
-        len(partials.ranges),
-    )
-    output = output_of(attention)
+def merge(attention: Attention, partials: Partials, segments: Segments | None = None) -> Tensor:
+    """The result. With `segments`, a split has lines for R rows, and a row's result also takes those of its prefix."""
+    programs, _, value_size = partials.outputs.shape
+    head_count, lines = len(attention.query) * attention.view.keys.shape[1], attention.lines
+    output, sinks = output_of(attention), attention.sink_logits
     # The fewer the heads, the more splits each has, and the more programs share its merge.
     slices = triton.next_power_of_2(max(1, min(programs * 4 // 3, _PROGRAMS) // (head_count * lines)))
     block_e, warps = max(16, triton.next_power_of_2(value_size) // slices), 1 if slices == 1 else 4
     _merge[(head_count, lines, triton.cdiv(value_size, block_e))](
         partials, output, sinks, sink_strides=(0, 0) if sinks is None else sinks.stride(),
+        seats=segments and segments.seats, R=segments.rows.shape[1] if segments else 1,
         H=attention.view.keys.shape[1], G=attention.group, E=value_size,
         BIAS_PER_HEAD=attention.bias is not None and attention.bias.shape[1] > 1,
         BLOCK_E=block_e, BLOCK_SPLITS=max(1, _TILE_PER_WARP * warps // block_e), num_warps=warps,

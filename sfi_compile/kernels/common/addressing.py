@@ -70,12 +70,12 @@ def tile_side(size: int) -> int:
 
 
 @triton.jit
-def open_head(cache: Cache, row: tl.tensor, head: tl.tensor) -> tl.tuple:
+def open_head(cache: Cache, row: tl.tensor, head: tl.tensor, layer: tl.tensor = 0) -> tl.tuple:
     """What the functions below take as `origin`: the part of an address that is the same for all positions."""
     row, head, k, v = row.to(tl.int64), head.to(tl.int64), cache.k, cache.v
     if cache.addresses is not None:
-        k = tl.multiple_of(tl.load(cache.addresses).to(k.dtype), 16)
-        v = tl.multiple_of(tl.load(cache.addresses + 1).to(v.dtype), 16)
+        k = tl.multiple_of(tl.load(cache.addresses + 2 * layer).to(k.dtype), 16)
+        v = tl.multiple_of(tl.load(cache.addresses + 2 * layer + 1).to(v.dtype), 16)
     if cache.pages is None:
         k, v = k + row * cache.k_block, v + row * cache.v_block
     return k + head * cache.k_head, v + head * cache.v_head, row, head

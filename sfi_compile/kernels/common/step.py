@@ -32,6 +32,8 @@ class Batch(NamedTuple):
     positions: Tensor | None = None  # [B, width]: logical position → position, filled for the rows with holes
     width: int = 0
     oldest: Tensor | None = None  # [B, W]: the first logical position that each token sees, if not 0
+    # [B, W], int64, if a row's tokens form a tree: bit i says that a token sees the i-th, which is no later one.
+    ancestors: Tensor | None = None
 
     def positions_of(self, row: int, logical: Tensor) -> Tensor:
         """The positions of one row's logical ones, for the references."""

@@ -17,6 +17,7 @@ from sfi_compile.kernels.attention.softmax import (
     Query,
     absorb,
     empty_softmax,
+    in_path,
     lines_for,
     load_lines,
     query_of,
@@ -161,6 +162,8 @@ def _attend_plain(
     origin, first = open_head(cache, index // cache.H, index % cache.H), first_position(batch, index // cache.H)
     q = load_lines(query, cache, index, members)
     key_unit, value_unit = units_of(cache, origin)
+    if batch.ancestors is not None:
+        ancestors = tl.load(batch.ancestors + (origin[2] * query.LINES + members) // query.G, members < query.LINES, 1)
     count = tl.where(turn.is_fast, plan.sink + plan.recent + (length - turn.length), length)
     is_stratum = turn.item.number >= turn.exact
     begin, stride = turn.item.number * plan.BLOCK_N, turn.exact * plan.BLOCK_N
@@ -183,7 +186,10 @@ def _attend_plain(
         k, v = read_codes(cache, origin, where, every, q.dtype, ONCE=True)
         live = start + tl.arange(0, plan.BLOCK_N) < count
         logits = tile_logits(query, q, k, key_unit, origin, where, live) + log_weights[None, :]
-        if query.LINES > query.G:
+        if batch.ancestors is not None:
+            if not is_stratum:
+                logits += tl.where(in_path(ancestors, logical - (turn.length - 1)), 0.0, _LOWEST_LOGIT)
+        elif query.LINES > query.G:
             logits += _causal(query, plan, turn, logical)
         top, total, weighted = absorb(top, total, weighted, logits, v)
     return top, total, weighted * value_unit

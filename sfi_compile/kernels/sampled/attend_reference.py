@@ -6,7 +6,7 @@ from torch import Tensor
 
 from sfi_compile.kernels.attention import Attention
 from sfi_compile.kernels.attention.decode_reference import attend, logits_of, softmax
-from sfi_compile.kernels.attention.multi_query_reference import attend_multi_query
+from sfi_compile.kernels.attention.multi_query_reference import attend_multi_query, seen_among_new
 from sfi_compile.kernels.common.addressing_reference import KEYS, VALUES, address, read
 from sfi_compile.kernels.low_bit.addressing_reference import read_coded
 from sfi_compile.kernels.low_bit.attend_reference import attend_coded
@@ -37,7 +37,9 @@ def attend_sampled(attention: Attention, step: SampledStep) -> Tensor:
         else:
             keys, values = read_coded(view, batch, row, positions)
         logits = logits_of(attention, row, keys, positions) + F.pad(log_weights, (0, len(exact)))[:, None]
-        ends = step.batch.lengths[row] + torch.arange(attention.lines, device=drawn.device) // attention.group
-        weights = softmax(attention, row, logits.masked_fill_(logical[:, None] >= ends[:, None], -torch.inf))
+        count = len(everything) - int(step.batch.lengths[row]) + 1
+        is_seen = seen_among_new(batch, row, width)[:, :count].repeat_interleave(attention.group, 0)
+        logits[..., -count:].masked_fill_(~is_seen, -torch.inf)
+        weights = softmax(attention, row, logits)
         output[row] = (weights @ values).unflatten(1, (width, -1)).transpose(1, 2).flatten(0, 1)
     return output

@@ -15,7 +15,7 @@ from generating import Recorder, assert_as_transformers, generate, run_uncapture
 
 import sfi_compile
 from sfi_compile.decode.engine import forward
-from sfi_compile.decode.speculative import lookup, planner
+from sfi_compile.decode.speculative import planner, tree
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -72,8 +72,8 @@ def test_drafts_draw_from_the_sketch_with_either_budget_and_may_be_long(rounds, 
     """A draft step's logits are those of the default's step with that budget."""
     model, prompt, drafted, step = tiny_model(), random_tokens(1, 400), [], forward.Forward.__call__
 
-    def record(self, tokens, batch):
-        drafted.append(logits := step(self, tokens, batch))
+    def record(self, *arguments):
+        drafted.append(logits := step(self, *arguments))
         return logits
 
     run_uncaptured(monkeypatch)
@@ -183,7 +183,7 @@ def test_bad_arguments(arguments, message):
 
 
 def test_the_report_counts_each_rows_rounds(rounds, monkeypatch):
-    monkeypatch.setattr(lookup.LookUp, "propose", lambda self, row: lookup.NOTHING)
+    monkeypatch.setattr(tree.Tree, "grow", lambda self, size: None)
     model, options = tiny_model(), {"sink": 2, "selected": 20, "recent": 128, "max_interval": 4}
     for layer in model.model.layers:
         layer.self_attn.o_proj.weight.zero_()  # so that every draft stands
