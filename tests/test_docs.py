@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, and its figures are those of the benchmark's JSON."""
+"""The manual's links lead somewhere, it stays short, and its figures are those of the benchmark's JSON."""
 
 import json
 import re
@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from sfi_compile.evaluation import verdict
-
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*MANUAL, ROOT / "CHANGELOG.md"]
 
 
 def measured(name):
@@ -25,48 +24,8 @@ def anchors_of(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links(page):
-    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text()):
-        name, _, anchor = link.partition("#")
-        target = page.parent / name if name else page
-        assert target.exists() and (not anchor or anchor in anchors_of(target)), link
-
-
-@pytest.mark.parametrize("results", ["smollm3-3b", "qwen3-4b"])
-def test_each_preset_has_a_line_with_its_measured_time_speed_up_and_worst_kl(results):
-    lines = (ROOT / "docs" / "results.md").read_text().splitlines()
-    for row in measured(results)["presets"]["rows"]:
-        for name, policy in row["policies"].items():
-            figures = [f"{max(each['kl'] for each in policy['tasks'].values()):.4f}"] if "tasks" in policy else []
-            if time := policy.get("milliseconds"):
-                figures += f"| {time:.2f} |", f"{row['tuned_dense_milliseconds'] / time:.2f}×"
-            assert any(all(figure in line for figure in figures) for line in lines), (name, figures)
-
-
-@pytest.mark.parametrize(
-    ("results", "score", "form"),
-    [
-        ("eval-questions", "difference", "{:+.1%}"),
-        ("eval-web-tables", "difference", "{:+.1%}"),
-        ("eval-free-running", "exact_match", "{:.0%}"),
-        ("eval-128k", "kl", "{:.4f}"),
-    ],
-)
-def test_the_accuracy_tables_have_the_measured_means(results, score, form):
-    lines = (ROOT / "docs" / "results.md").read_text().replace("−", "-").replace("%", "").splitlines()
-    summary = measured(results)["summary"]
-    for row in (row for row in summary if row["policy"] != "dense"):
-        starts = f"| {row['task']} |", f"| {row['policy']} |"
-        figure = f"| {form.format(row[score]['mean'])} ".replace("%", "")
-        assert any(line.startswith(starts) and figure in line for line in lines), row
-
-
-def test_the_verdict_that_is_shown_is_the_one_that_was_measured():
-    results = measured("eval-smollm3-3b")
-    for row in results["verdict"]["policies"]:
-        row["cache_dtype"] = "model"  # this report doesn't name it
-    assert verdict.text(results).split("\n\n")[1] in (ROOT / "docs" / "results.md").read_text()
+def links_of(page):
+    return re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text())
 
 
 def has_line(*figures, page="docs/results.md"):
@@ -74,21 +33,36 @@ def has_line(*figures, page="docs/results.md"):
     return any(all(figure in line for figure in figures) for line in lines)
 
 
-@pytest.mark.parametrize("results", ["prefill-smollm3-3b", "prefill-by-length"])
-def test_each_prefill_has_a_line_with_its_measured_times_and_shares(results):
-    for row in measured(results)["prefill"]["rows"]:
-        policies = row["policies"].values()
-        times = (f"| {each['seconds']:.3f} |" for each in policies)
-        assert has_line(*times, *(f"{each['prefill_read_share']:.1%}" for each in list(policies)[1:])), row["context"]
+def is_said(name, *figures):
+    """Whether a paragraph or a list's item that links to those results has all the figures."""
+    passages = re.split(r"\n\n|\n- ", (ROOT / "docs" / "results.md").read_text())
+    return any(all(each in passage for each in (f"/{name}.json)", *figures)) for passage in passages)
 
 
-@pytest.mark.parametrize("results", named("sampled-*", "fast-*", "planted-*"))
-def test_the_tables_of_whole_requests_have_the_measured_means(results):
-    for row in measured(results)["summary"]:
-        if "difference" in row and ("f1" in row or row["task"] == "all free-running"):
-            assert has_line(f"| {row['task']} |", f"| {100 * row['difference']['mean']:+.1f} ["), row
-        elif "kl" in row and "f1" not in row and row["policy"] != "dense":
-            assert has_line(f"{row['policy']} |", f"| {row['kl']['mean']:.4f} |"), row
+def row_of(name, **wanted):
+    (row,) = (row for row in measured(name)["summary"] if wanted.items() <= row.items())
+    return row
+
+
+def served(name):
+    return measured(name)["serving"]["servers"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for link in links_of(page):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors_of(target)), link
+
+
+def test_every_result_and_image_is_linked():
+    linked = {page.parent / link for page in MANUAL for link in links_of(page)}
+    assert not {*(ROOT / "docs" / "results").iterdir(), *(ROOT / "docs" / "images").iterdir()} - linked
+
+
+def test_the_manual_stays_under_16000_words():
+    assert sum(len(page.read_text().split()) for page in MANUAL) < 16_000
 
 
 def test_the_readme_leads_with_one_runs_times_memory_and_kl():
@@ -100,41 +74,110 @@ def test_the_readme_leads_with_one_runs_times_memory_and_kl():
         assert has_line(*figures) and has_line(*figures, kl, page="README.md")
 
 
+@pytest.mark.parametrize("results", ["sampled-64k", "sampled-granite", "sampled-128k"])
+def test_the_table_of_whole_requests_has_the_measured_kls(results):
+    for row in measured(results)["summary"]:
+        if row["policy"] != "dense":
+            assert has_line(f"{row['policy']} |", f"| {row['kl']['mean']:.4f} |"), row
+
+
+@pytest.mark.parametrize(
+    ("results", "policies"),
+    [
+        *((name, ("rounding floor", "default")) for name in ("sampled-questions", "sampled-web-tables")),
+        *((name, ("rounding floor", "fast")) for name in ("fast-questions", "fast-web-tables")),
+        *((name, ("paper",)) for name in ("eval-questions", "eval-web-tables", "eval-free-running")),
+        ("sampled-free-running", ("default",)),
+    ],
+)
+def test_the_tables_of_answers_have_the_measured_differences(results, policies):
+    summary = measured(results)["summary"]
+    rows = [row for row in summary if row["policy"] in policies and ("f1" in row or row["task"] == "all free-running")]
+    assert rows
+    for row in rows:
+        mean, (low, high) = row["difference"]["mean"], row["difference"]["interval"]
+        assert has_line(row["task"], f"| {100 * mean:+.1f} [{100 * low:+.1f}, {100 * high:+.1f}] |"), row
+
+
+def test_each_size_has_a_line_with_its_measured_time_and_speed_up():
+    for row in measured("qwen3-4b")["presets"]["rows"]:
+        time, dense = row["policies"]["default"]["milliseconds"], row["tuned_dense_milliseconds"]
+        assert has_line(f"| {time:.2f} | {dense:.2f} | {dense / time:.2f}× |"), row["context"]
+
+
+def test_each_sampled_prefill_of_prose_has_a_line_with_its_measured_times():
+    prose, *_ = measured("prefill-smollm3-3b")["prefill"]["rows"]
+    for row in (prose, *measured("prefill-by-length")["prefill"]["rows"]):
+        dense, *sampled = (each["seconds"] for each in row["policies"].values())
+        times = (f"| {each:.3f} ({dense / each:.2f}×) |" for each in sampled)
+        assert row["context"] < 16_384 or has_line(f"| {row['context']:,}", f"| {dense:.3f} |", *times), row["context"]
+    for row in measured("prefill-worst-case")["prefill"]["rows"]:
+        dense, *_, worst = (each["seconds"] for each in row["policies"].values())
+        assert is_said("prefill-worst-case", f"{worst / dense:.2f}×")
+
+
+def test_the_low_bit_cache_has_the_measured_figures():
+    rows = [row["policies"] for row in measured("low-bit-steps")["presets"]["rows"]]
+    ratios = [row["fast"]["milliseconds"] / row["default"]["milliseconds"] for row in rows]
+    assert is_said("low-bit-steps", f"{min(ratios):.2f}× to {max(ratios):.2f}×")
+    for row in measured("planted-outliers")["verdict"]["policies"]:
+        assert is_said("planted-outliers", f"{row['kl_above_floor']['mean']:.4f}")
+    for name in named("edges-*"):
+        assert is_said(name, f"{row_of(name, task='table', policy='custom')['kl']['mean']:.4f}")
+
+
 @pytest.mark.parametrize("results", named("full-card-*"))
 def test_the_table_of_a_full_card_has_each_servers_capacity_and_speeds(results):
-    (own,) = measured(results)["serving"]["servers"].values()
-    assert has_line("cache, in tokens", f"| {own['capacity']:,} |")
+    (own,) = served(results).values()
+    is_shorter = "shorter" in results
+    assert is_shorter or has_line("cache, in tokens", f"| {own['capacity']:,} |")
     for row in own["rows"]:
-        assert has_line("from end to end", f"| {row['whole']['tokens_per_second']:,.0f} ({row['requests']}) |")
-        if "decode" in row:
-            rate = row["decode"]["decode_tokens_per_second"]
-            assert has_line(f"decoding at {row['context']:,}", f"| {rate:,.0f} ({row['requests']}) |")
+        if row["context"] == (16_000 if is_shorter else 64_000):
+            for run, rate in (("whole", "tokens_per_second"), ("decode", "decode_tokens_per_second")):
+                assert has_line(f"{row['context']:,}", f"| {row[run][rate]:,.0f} ({row['requests']}) |")
 
 
-def test_the_other_tables_of_the_low_bit_cache_have_the_measured_figures():
+def test_the_tables_of_served_caches_and_drafts_have_the_measured_figures():
     for server in ("dense-fp8", "dense-turboquant", "sfi"):
-        tasks = measured(f"served-kl-{server}")["serving"]["servers"][server]["fidelity"]["tasks"]
-        assert has_line(" | ".join(f"{each['kl']:.4f}" for each in tasks.values()))
-    for row in measured("low-bit-steps")["presets"]["rows"]:
-        assert has_line(" | ".join(f"{each['milliseconds']:.2f}" for each in row["policies"].values()))
-    for name in named("edges-*"):
-        rows = (row for row in measured(name)["summary"] if row["policy"] == "custom")
-        assert has_line(f"{name}.json", " | ".join(f"{row['kl']['mean']:.4f}" for row in rows))
-
-
-def test_the_tables_of_served_drafts_experts_and_short_requests_have_the_measured_figures():
+        tasks = served(f"served-kl-{server}")[server]["fidelity"]["tasks"]
+        assert has_line(f"served-kl-{server}.json", " | ".join(f"{each['kl']:.4f}" for each in tasks.values()))
     for name in ("served-exact", "served-drafts"):
-        for server in measured(name)["serving"]["servers"].values():
-            runs, kls = [row["decode"] for row in server["rows"]], server["fidelity"]["tasks"].values()
-            times = [f"| {run['median_token_milliseconds']:.2f} " for run in runs]
-            rates = [f"| {run['decode_tokens_per_second']:,.0f} " for run in runs]
-            assert has_line(*times, *rates, " | ".join(f"{each['kl']:.4f}" for each in kls if each["kl"]))
-    for server in measured("served-experts")["serving"]["servers"].values():
-        (row,) = server["rows"]
-        first, step = row["whole"]["median_first_token_milliseconds"], row["decode"]["median_token_milliseconds"]
-        assert has_line(f"| {first / 1000:.2f} ", f"| {step:.2f} ")
-    servers = measured("served-short")["serving"]["servers"]
-    for pair in (("dense", "sfi"), ("dense-fp8", "sfi-fp8")):
-        for run, figure in (("decode", "median_token_milliseconds"), ("whole", "seconds")):
-            plain, ours = (servers[name]["rows"][0][run][figure] for name in pair)
-            assert has_line(f"| {plain:.2f} | {ours:.2f} | {ours / plain:.3f}× |")
+        for server in served(name).values():
+            rates = [f"| {row['decode']['decode_tokens_per_second']:,.0f} " for row in server["rows"]]
+            rates += [f"| {row['whole']['tokens_per_second']:,.0f} " for row in server["rows"]]
+            kls = server["fidelity"]["tasks"].values()
+            assert has_line(*rates, " | ".join(f"{each['kl']:.4f}" for each in kls if each["kl"]))
+
+
+def test_the_other_served_loads_have_the_measured_figures():
+    fp8, ours = (served(f"full-card-shorter-{name}")[name]["rows"][-1]["whole"] for name in ("dense-fp8", "sfi"))
+    assert is_said("full-card-shorter-dense-fp8", f"{ours['tokens_per_second'] / fp8['tokens_per_second']:.2f}×")
+    for server in served("serving-qwen3-4b").values():
+        assert is_said("serving-qwen3-4b", f"{server['rows'][0]['decode']['decode_tokens_per_second']:,.0f}")
+    for name in ("first-token-smollm3-3b", "served-experts"):
+        for server in served(name).values():
+            assert is_said(name, f"{server['rows'][0]['whole']['median_first_token_milliseconds'] / 1000:.2f} s")
+    for server in served("served-experts").values():
+        assert is_said("served-experts", f"{server['rows'][0]['decode']['median_token_milliseconds']:.2f} ms")
+    seconds = {name: server["rows"][0]["whole"]["seconds"] for name, server in served("served-short").items()}
+    for plain, ours in (("dense", "sfi"), ("dense-fp8", "sfi-fp8")):
+        assert is_said("served-short", f"{seconds[ours] / seconds[plain]:.3f}×")
+
+
+@pytest.mark.parametrize("policy", ["rounding floor", "default", "fast", "paper"])
+def test_the_table_of_log_probabilities_has_the_measured_gaps(policy):
+    questions = [row for name in ("eval-questions", "eval-web-tables") for row in measured(name)["trials"]]
+    prose = [row for row in measured("eval-128k")["trials"] if row["task"] == "prose"]
+    figures = []
+    for trials in (questions, prose):
+        own = [row for row in trials if row["policy"] == policy]
+        mean = sum(row["log_prob_gap"] for row in own) / len(own)
+        figures += f"{mean:.3f}", f"{max(row['largest_log_prob_gap'] for row in own):.2f}"
+    assert has_line(f"| {policy} | {' | '.join(figures)} |"), figures
+
+
+def test_the_papers_preset_has_its_measured_time_and_kls():
+    (row,) = measured("smollm3-3b")["presets"]["rows"]
+    time, tasks = (row["policies"]["paper"][each] for each in ("milliseconds", "tasks"))
+    kls = (f"{tasks[task]['kl']:.4f}" for task in ("prose", "quote", "table"))
+    assert is_said("smollm3-3b", f"{time:.2f} ms", f"{row['tuned_dense_milliseconds'] / time:.2f}×", *kls)
