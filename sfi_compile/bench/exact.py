@@ -90,7 +90,6 @@ def table(result: dict[str, Any]) -> str:
             "tuned dense": f"{dense:.2f}",
         }
         line["speed-up"] = f"{dense / row['milliseconds']:.2f}×"
-        line["acceptance"] = "none" if row["acceptance_rate"] is None else f"{row['acceptance_rate']:.1%}"
         lines.append(line | {"tokens a round": f"{row['tokens_per_round']:.2f}"} | share_cells(row))
-    caveat = "" if result["rows"][0]["task"] else " Acceptance on random weights says nothing of a real model's."
+    caveat = "" if result["rows"][0]["task"] else " Drafts on random weights say nothing of a real model's."
     return tabulate(f"Milliseconds a token, over {result['new_tokens']} new ones.{caveat}", lines)

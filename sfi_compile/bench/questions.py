@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from sfi_compile import generate, report
+from sfi_compile import Config, generate, report
 from sfi_compile.bench.job import Job, short, text_rows
 from sfi_compile.bench.timing import SAMPLING, idle_time, progress
 from sfi_compile.evaluation.results import tabulate
@@ -39,7 +39,7 @@ def measure(job: Job) -> Iterator[dict[str, Any]]:
         prompts = torch.cat([document.expand(count, -1), text_rows(job.ids[turn + 1 :], count, _QUESTION_TOKENS)], 1)
         times: list[float] = []  # of the prompt, and of each token
         settings["streamer"] = SimpleNamespace(put=lambda ids: times.append(time.perf_counter()), end=lambda: None)
-        output = generate(model, prompts, torch.ones_like(prompts), new_tokens, cache=cache, **usual, **settings)
+        output = generate(model, prompts, torch.ones_like(prompts), new_tokens, cache=cache, **usual | settings)
         row = {
             "questions": count,
             "reused_tokens": min(output.reused_tokens),
@@ -56,6 +56,9 @@ def measure(job: Job) -> Iterator[dict[str, Any]]:
             row = ask(count, 1)
         row["peak_bytes"] = torch.cuda.max_memory_allocated(job.device) if job.on_gpu else None
         row["with_processor_milliseconds"] = ask(count, 2, suppress_tokens=[0])["milliseconds"]
+        dense = Config(preset="dense", compiler=job.config.compiler)
+        row["tuned_dense_milliseconds"] = [ask(count, turn, options=dense) for turn in (3, 4)][-1]["milliseconds"]
+        row["method"] = counts.method
         result["rows"].append(row | {"cache_bytes": cache.nbytes, "bytes_read_share": counts.bytes_read_share})
         yield result
 
@@ -67,6 +70,7 @@ def table(result: dict[str, Any]) -> str:
         line["over one"] = f"{row['cache_bytes'] / result['rows'][0]['cache_bytes']:.2f}×"
         line["peak, GB"] = f"{row['peak_bytes'] / 1e9:.1f}" if row["peak_bytes"] else ""
         line |= {"first token, s": f"{row['first_token_seconds']:.2f}", "ms a token": f"{row['milliseconds']:.2f}"}
+        line["tuned dense"] = f"{row['tuned_dense_milliseconds']:.2f}"
         lines.append(line | {"with a processor": f"{row['with_processor_milliseconds']:.2f}"})
     title = f"Questions on a document of {short(result['context'])}, with {result['new_tokens']} new tokens each."
     return tabulate(f"{title} Its prefill takes {result['prefill_seconds']:.1f} s.", lines)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from sfi_compile.bench import exact, kernels, one_liner, prefill, presets, questions, serving, start_up
+from sfi_compile.bench import exact, kernels, one_liner, prefill, presets, questions, replies, serving, start_up
 from sfi_compile.bench.job import Job
 from sfi_compile.bench.shapes import SHAPES
 from sfi_compile.bench.timing import SAMPLING, log, settle_graph_launches
@@ -36,6 +36,7 @@ _PARTS = {
     "prefill": (prefill.measure, prefill.table, "a prompt's time to its first token, sampled beside dense"),
     "kernels": (_measure_kernels, kernels.table, "one layer's attention beside SDPA, with no model"),
     "exact": (exact.measure, exact.table, "exact mode's time a token beside tuned dense, and how many drafts stand"),
+    "replies": (replies.measure, replies.table, "whole replies of a checkpoint: plain, with drafts, and exact"),
     "questions": (questions.measure, questions.table, "the time and memory of many questions on one document"),
     "one-liner": (one_liner.measure, one_liner.table, "transformers' loop on a compiled model, beside our own loop"),
     "start-up": (start_up.measure, start_up.table, "a new process's time to its first tokens, cold and with caches"),
@@ -62,12 +63,23 @@ def add_command(commands: Any) -> None:
     add("--steps", type=flags.positive, help="timed steps (default: 256; 32 on a CPU; 512 for serving)")
     flags.add_text_flags(parser)
     add("--tasks", default="forced", help="on a checkpoint: tasks of sfi eval (default: the teacher-forced ones)")
-    add("--samples", type=flags.positive, default=1, help="on a checkpoint: documents for each task")
+    add(
+        "--samples",
+        type=flags.positive,
+        default=1,
+        help="on a checkpoint: documents for each task; replies: those scored",
+    )
     add("--policies", type=flags.names, default=",".join(presets.POLICIES), help="presets: any of %(default)s")
     add("--eight-bit", type=flags.names, default=[], help=f"presets: again with any of {','.join(presets.EIGHT_BIT)}")
     add("--plot", metavar="FILE", type=Path, help=f"presets: the PNG (default: {_PLOT_NAME}, beside the JSON or here)")
     add("--prefill-share", type=float, help="prefill: hold the read share to this, as random weights need")
-    add("--new-tokens", type=flags.positive, help="exact: default: 256 on a checkpoint, or else 512; 32 on a CPU")
+    add(
+        "--new-tokens",
+        type=flags.positive,
+        help="exact, replies: default: 256 on a checkpoint, or else 512; 32 on a CPU",
+    )
+    add("--prompts", metavar="FILE", action="append", help="replies: as in sfi eval (default: tasks chat and code)")
+    add("--greedy", action="store_true", help="replies: do not sample")
     add("--draft-weights", choices=["int8"], help="exact: also time the loop with these weights for its drafts")
     servers = f"serving: any of {','.join(list(serving.SERVERS)[1:])} (default: %(default)s)"
     add("--servers", type=flags.names, default="dense-fp8,sfi,sfi-fp8", help=servers)
@@ -79,7 +91,13 @@ def add_command(commands: Any) -> None:
 
 @torch.no_grad()
 def _bench(arguments: argparse.Namespace) -> None:
-    if arguments.cache_dtype in LOW_BIT_DTYPES and arguments.only in ("kernels", "exact", "one-liner", "start-up"):
+    if arguments.cache_dtype in LOW_BIT_DTYPES and arguments.only in (
+        "kernels",
+        "exact",
+        "replies",
+        "one-liner",
+        "start-up",
+    ):
         raise ValueError(f"--cache-dtype does not apply to --only {arguments.only}.")
     check_writable(arguments.json)
     check_writable(arguments.plot)

@@ -39,6 +39,7 @@ _FUNCTIONS = {
     "slow_fast.top_k": ("top_k", "pack"),
     "masks.read_mask": ("read_mask", "save_probes"),
     "linear.project": ("project",),
+    "linear.experts": ("experts",),
     "token_sampling.noise": ("waits",),
     "token_sampling.top_k": ("sample",),
     "checksum.checksum": ("checksums",),

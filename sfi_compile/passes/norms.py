@@ -1,7 +1,6 @@
-"""Folds a residual sum and the RMS norm after it into the projections on either side, which saves their launch."""
+"""Folds a residual sum and the RMS norm after it into the launches on either side, which saves their launch."""
 
 import operator
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import fx
 from sfi_compile.passes.graph import Refusal
 from sfi_compile.passes.graph.calls import op_name
 from sfi_compile.passes.graph.memory import write_count
-from sfi_compile.passes.graph.nodes import argument, equal, shape_of
+from sfi_compile.passes.graph.nodes import argument, equal, find_user, only_user, require, shape_of
 from sfi_compile.runtime import ops
 from sfi_compile.torch_private.graphs import example_value, is_plain_tensor
 
@@ -19,26 +18,27 @@ from sfi_compile.torch_private.graphs import example_value, is_plain_tensor
 def fold_norms(graph: fx.Graph) -> None:
     # Once, since each change to the graph would have all its writes counted again.
     written = set(filter(write_count, graph.nodes))
-    for launch in graph.find_nodes(op="call_function", target=ops.project):
+    for launch in [node for node in graph.nodes if node.target in ops.LAUNCHES]:
         with suppress(Refusal):
             _fold(graph, launch, written)
 
 
 def _fold(graph: fx.Graph, launch: fx.Node, written: set[fx.Node]) -> None:
-    _, weights, _, gated = launch.args
-    _require(isinstance(weights, list) and len(weights) == 1 and not gated)
-    result = _only_user(launch, "getitem")
-    total = _only_user(result, "add")
+    if launch.target is ops.project:
+        _, weights, _, gated = launch.args
+        require(isinstance(weights, list) and len(weights) == 1 and not gated)
+    result = only_user(launch, "getitem")
+    total = only_user(result, "add")
     residual = _other_operand(total, result)
-    _require(isinstance(residual, fx.Node) and residual < launch and equal(shape_of(residual), shape_of(result)))
+    require(isinstance(residual, fx.Node) and residual < launch and equal(shape_of(residual), shape_of(result)))
     steps, epsilon, gain = _rms_norm(total)
     readers = list(steps[-1].users)
-    _require(all(each.target is ops.project and each.all_input_nodes[0] is steps[-1] for each in readers))
+    require(all(each.target in ops.LAUNCHES and each.all_input_nodes[0] is steps[-1] for each in readers))
     # The sum times the gain is stored before it is scaled down, which could overflow float16.
     tensors = [example_value(each) for each in (result, residual, gain, steps[-2], steps[-1])]
-    _require(all(is_plain_tensor(tensor) and tensor.dtype == torch.bfloat16 for tensor in tensors))
-    _require(gain.op == "placeholder" and gain < launch and tensors[2].is_contiguous())
-    _require(equal(shape_of(gain), shape_of(result)[-1:]) and written.isdisjoint((residual, total, gain, *steps)))
+    require(all(is_plain_tensor(tensor) and tensor.dtype == torch.bfloat16 for tensor in tensors))
+    require(gain.op == "placeholder" and gain < launch and tensors[2].is_contiguous())
+    require(equal(shape_of(gain), shape_of(result)[-1:]) and written.isdisjoint((residual, total, gain, *steps)))
 
     launch.kwargs = {**launch.kwargs, "residual": residual, "norm_weight": gain}
     with graph.inserting_after(result):
@@ -54,39 +54,23 @@ def _fold(graph: fx.Graph, launch: fx.Node, written: set[fx.Node]) -> None:
 
 def _rms_norm(source: fx.Node) -> tuple[list[fx.Node], float, fx.Node]:
     """The nodes of `gain * (x * rsqrt(x.pow(2).mean(-1, keepdim=True) + epsilon)).to(...)`, with x in float32."""
-    wide = _find_user(source, lambda user: op_name(user) in ("to", "float") and user.args[0] is source)
-    _require(example_value(wide).dtype == torch.float32 and len(wide.users) == 2)
-    square = _find_user(wide, lambda user: op_name(user) == "pow" and user.args == (wide, 2) and not user.kwargs)
-    mean = _only_user(square, "mean")
-    _require(argument(mean, 1, "dim") == -1 and argument(mean, 2, "keepdim") is True and "dtype" not in mean.kwargs)
-    shifted = _only_user(mean, "add")
+    wide = find_user(source, lambda user: op_name(user) in ("to", "float") and user.args[0] is source)
+    require(example_value(wide).dtype == torch.float32 and len(wide.users) == 2)
+    square = find_user(wide, lambda user: op_name(user) == "pow" and user.args == (wide, 2) and not user.kwargs)
+    mean = only_user(square, "mean")
+    require(argument(mean, 1, "dim") == -1 and argument(mean, 2, "keepdim") is True and "dtype" not in mean.kwargs)
+    shifted = only_user(mean, "add")
     epsilon = _other_operand(shifted, mean)
-    scale = _only_user(shifted, "rsqrt")
-    normed = _only_user(scale, "mul")
-    narrow = _only_user(normed, "to")
-    output = _only_user(narrow, "mul")
+    scale = only_user(shifted, "rsqrt")
+    normed = only_user(scale, "mul")
+    narrow = only_user(normed, "to")
+    output = only_user(narrow, "mul")
     gain = _other_operand(output, narrow)
-    _require(isinstance(epsilon, float) and _other_operand(normed, scale) is wide and isinstance(gain, fx.Node))
-    _require(narrow.args[0] is normed and len({example_value(each).device for each in (source, wide, narrow)}) == 1)
+    require(isinstance(epsilon, float) and _other_operand(normed, scale) is wide and isinstance(gain, fx.Node))
+    require(narrow.args[0] is normed and len({example_value(each).device for each in (source, wide, narrow)}) == 1)
     return [wide, square, mean, shifted, scale, normed, narrow, output], epsilon, gain
 
 
-def _require(condition: Any) -> None:
-    if not condition:
-        raise Refusal
-
-
-def _find_user(node: fx.Node, is_wanted: Callable[[fx.Node], bool]) -> fx.Node:
-    for user in filter(is_wanted, node.users):
-        return user
-    raise Refusal
-
-
-def _only_user(node: fx.Node, name: str) -> fx.Node:
-    _require(len(node.users) == 1)
-    return _find_user(node, lambda user: op_name(user) == name)
-
-
 def _other_operand(node: fx.Node, known: fx.Node) -> Any:
-    _require(len(node.args) == 2 and not node.kwargs)
+    require(len(node.args) == 2 and not node.kwargs)
     return node.args[node.args[0] is known]

@@ -9,23 +9,24 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from sfi_compile.kernels.linear import PROJECTED_ROWS
+from sfi_compile.kernels.linear import ALIGNMENT, PROJECTED_ROWS
 from sfi_compile.passes.graph.calls import op_name
 from sfi_compile.passes.graph.memory import write_count
 from sfi_compile.passes.graph.nodes import argument
 from sfi_compile.passes.norms import fold_norms
+from sfi_compile.passes.routing import fold_routing
 from sfi_compile.passes.weights import is_8_bit, stored_form
 from sfi_compile.runtime import ops
 from sfi_compile.torch_private.graphs import example_value, is_plain_tensor
 
 _MOST_IN_A_LAUNCH = 4
 _MOST_OUTPUTS = 2**19  # so that a grid's second axis can hold them
-_ALIGNMENT = 16  # elements; the kernel's loads are slow without it
 
 
 def fuse_projections(graph_module: fx.GraphModule, any_rows: bool = False) -> None:
     """Fuses the linear layers in a copy of Dynamo's graph, in place. `any_rows` lifts the limit on rows."""
     graph = graph_module.graph
+    fold_routing(graph)
     by_input: dict[tuple[fx.Node, bool, torch.dtype], list[fx.Node]] = defaultdict(list)
     for node in [node for node in graph.nodes if _is_plain_linear(node) and (any_rows or _has_few_rows(node))]:
         weight = example_value(_weight(node))
@@ -69,7 +70,7 @@ def _is_plain_linear(node: fx.Node) -> bool:
         )
         and weight.dim() == 2
         and all(each.shape == weight.shape[:1] for each in bias)
-        and all(isinstance(size, int) and size % _ALIGNMENT == 0 for size in weight.shape)
+        and all(isinstance(size, int) and size % ALIGNMENT == 0 for size in weight.shape)
         and 0 < weight.numel() < 2**31
         and len(weight) <= _MOST_OUTPUTS
     )
@@ -112,11 +113,11 @@ def _replace(graph: fx.Graph, linears: list[fx.Node], gating: tuple[fx.Node, ...
 
 def _hint_upcoming_weights(graph: fx.Graph) -> None:
     """Tells each large kernel which weight is read after it, so that it can start to fetch that as it ends."""
-    large = [node for node in graph.nodes if node.target in (ops.project, ops.attend)]
+    large = [node for node in graph.nodes if node.target in (*ops.LAUNCHES, ops.attend)]
     for node, following in itertools.pairwise(large):
         if following.target is not ops.project or not (weight := following.args[1][0]) < node:
             continue
-        if node.target is ops.project:
+        if node.target in ops.LAUNCHES:
             node.update_kwarg("upcoming", weight)
         else:
             node.update_arg(len(node.args) - 2, weight)

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from sfi_compile.kernels import kernels_for
 from sfi_compile.kernels.attention import empty_output
-from sfi_compile.kernels.linear import project_reference
+from sfi_compile.kernels.linear import experts_reference, project_reference
 from sfi_compile.runtime.draft_weights import as_drafted, hint_as_drafted
 
 # Part of Inductor's cache key. Raise it with any change to a schema or a fake.
-VERSION = "8"
+VERSION = "9"
 
 _library = torch.library.Library("sfi", "DEF")
 _numbers = itertools.count()
@@ -81,6 +81,11 @@ def _project(
         return kernels_for(hidden.device).project(hidden, weights, biases, gated, *norm, upcoming, scales)
 
 
+def _experts(hidden: Tensor, *others: Any) -> list[Tensor]:
+    with made_current(hidden.device), without_autocast(hidden.device):
+        return kernels_for(hidden.device).experts(hidden, *others)
+
+
 # Where the server holds the cache, `keys` and `values` are only the step's own.
 attend = define_served(
     "attend",
@@ -95,3 +100,11 @@ project = define(
     _project,
     project_reference.project,
 )
+experts = define(
+    "experts(Tensor hidden, Tensor gate_up, Tensor down, Tensor shares, Tensor? chosen, int top_k, "
+    "bool normalises=False, Tensor? squares=None, float epsilon=0, Tensor? residual=None, Tensor? norm_weight=None, "
+    "Tensor? upcoming=None) -> Tensor[]",
+    _experts,
+    experts_reference.experts,
+)
+LAUNCHES = project, experts  # each takes its input first, and can end an RMS norm or start one

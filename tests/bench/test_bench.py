@@ -30,7 +30,7 @@ def test_exact_mode_on_shapes_is_timed_beside_tuned_dense(tmp_path, capsys):
     assert (long["context"], short["context"]) == (300, 20)
     assert min(long["milliseconds"], long["tuned_dense_milliseconds"]) > 0 and long["tokens_per_round"] >= 1
     assert long["milliseconds"] in long["milliseconds_by_call"][1:]
-    assert "says nothing of a real model's" in capsys.readouterr().out
+    assert "say nothing of a real model's" in capsys.readouterr().out
 
 
 def test_a_low_bit_cache_is_timed_and_scored_beside_dense_in_the_models_dtype(checkpoint, tmp_path, capsys):

@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from sfi_compile.bench import loads, serving
+from sfi_compile.bench import serving
+from sfi_compile.bench.serving import loads
 from sfi_compile.cli import main
 from sfi_compile.evaluation.inputs.tasks import Blank, Document, Trial
 from sfi_compile.evaluation.served import served_scores

@@ -178,6 +178,14 @@ def run_projections():
         load_kernels("triton").project(hidden, codes, [], count == 2, upcoming=codes[0], scales=scales)
 
 
+def run_experts():
+    sizes = (2, 2048), (1, 1536, 2048), (1, 2048, 768), (2, 128)
+    hidden, gate_up, down, logits = (torch.zeros(size, dtype=torch.bfloat16) for size in sizes)
+    weights, experts = (gate_up, down.expand(128, -1, -1)), load_kernels("triton").experts
+    experts(hidden, *weights, logits, None, 8, True, logits.float(), 1e-6, hidden, hidden[0], gate_up[0])
+    experts(hidden, *weights, logits[:, :2].float(), logits[:, :2].long(), 2)
+
+
 if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentDriver())
     triton.JITFunction.run = compile_only
@@ -205,3 +213,4 @@ if __name__ == "__main__":
     load_kernels("triton").sample(logits, Cuts(ids, *[numbers] * 3), 128, ids[:, 0, 0], ids[:, 0])
     if is_hopper:
         run_projections()
+        run_experts()

@@ -16,7 +16,7 @@ from decoding import VOCABULARY
 from kernel_rig import DEVICE
 
 import sfi_compile
-from sfi_compile.bench.server import MODEL
+from sfi_compile.bench.serving.server import MODEL
 
 # Rows of up to 4 + 128 + 3 · 8 positions are read whole.
 SAMPLED, WHOLE = {"selected": 8, "recent": 128}, 156

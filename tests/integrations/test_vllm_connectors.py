@@ -23,7 +23,7 @@ from serving import (
 )
 
 import sfi_compile
-from sfi_compile.bench.server import running
+from sfi_compile.bench.serving.server import running
 from sfi_compile.integrations.vllm import EXACT
 from sfi_compile.integrations.vllm.requests import Requests
 

@@ -29,7 +29,7 @@ from serving import (
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sfi_compile
-from sfi_compile.bench.server import running
+from sfi_compile.bench.serving.server import running
 
 pytestmark = [pytest.mark.vllm, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 PREFILLING = SAMPLED | {"prefill": "sampled", "prefill_limit": 0.01}

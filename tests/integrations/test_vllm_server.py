@@ -29,8 +29,8 @@ from serving import (
 )
 
 from sfi_compile.bench.job import Size
-from sfi_compile.bench.loads import REPLAY_FLAGS, replay, time_load
-from sfi_compile.bench.server import MODEL, Server, running, stop
+from sfi_compile.bench.serving.loads import REPLAY_FLAGS, replay, time_load
+from sfi_compile.bench.serving.server import MODEL, Server, running, stop
 from sfi_compile.cli import main
 from sfi_compile.evaluation.inputs.tasks import Document, Trial
 

@@ -24,6 +24,7 @@ KERNELS = {
     *("_choose_probes", "_weigh_keys", "_check_gains", "_draw_keys", "_attend_chunks"),
     *("_encode", "_widen", "_restore_edges", "_attend_coded", "_merge_with_edges", "_attend_shared", "_keep_paths"),
 }
+HOPPER_KERNELS = {"_project", "_widen_by_experts", "_narrow_by_experts"}
 
 
 @functools.cache
@@ -42,8 +43,8 @@ def compile_for(capability):
 )
 def test_every_kernel_compiles(capability):
     compiled = [launch for case in compile_for(capability) for launch in case]
-    assert {name for name, *_ in compiled} == KERNELS | ({"_project"} if capability == "90" else set())
-    larger = ("_project", "_attend_multi_query", "_attend_shared") if capability == "90" else ()
+    assert {name for name, *_ in compiled} == KERNELS | (HOPPER_KERNELS if capability == "90" else set())
+    larger = (*HOPPER_KERNELS, "_attend_multi_query", "_attend_shared") if capability == "90" else ()
     smallest = AMD_SHARED_MEMORY if capability == "gfx942" else SMALLEST_SHARED_MEMORY
     assert all(shared <= (HOPPER_SHARED_MEMORY if name in larger else smallest) for name, shared, _ in compiled)
 

@@ -126,7 +126,7 @@ def _pass(
     if before and queries is not None:
         logits, history = decoder.logits_and_states(tokens, given)
     else:
-        logits = decoder.logits(tokens, given)
+        logits = decoder.logits_in_loop(tokens, given, is_step=queries is None)
     if extras.rotary_tables:
         decoder.rotary.look_up = None
     # A row that is not fed keeps its state, and so does one whose draft is yet to be judged.

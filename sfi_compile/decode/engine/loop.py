@@ -24,7 +24,6 @@ from sfi_compile.decode.request import Request
 from sfi_compile.decode.speculative.costs import PLAIN, Phase, Verification
 from sfi_compile.decode.speculative.drafter import Drafter, drafting_config
 from sfi_compile.decode.speculative.planner import RoundPlan
-from sfi_compile.models.features.experts import experts_for_decoding
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,6 @@ class Loop:
                 engine.extras.bind(decoder, cache, self._prompts, self._steps)
                 stack.callback(self.replays.finish)
                 stack.callback(engine.extras.release, cache)
-                stack.enter_context(experts_for_decoding(decoder.model))
                 self._warm_up()
                 engine.rounds.begin(self._request.settings, self.transcript, ids)
                 yield from driver(self, first_logits[:, None])

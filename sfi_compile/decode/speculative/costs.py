@@ -68,6 +68,12 @@ class Reads(NamedTuple):
     spared: int  # of those, by a draft step
     position: int
     budgets: dict[Phase, Budget]
+    routed: int = 0  # of the weights, those of a token's experts
+    experts: int = 0
+
+    def more_experts(self, tokens: int) -> float:
+        """Those that so many tokens choose beyond the first one's, if they choose at random."""
+        return self.experts and self.experts * (1 - (1 - self.routed / self.experts) ** tokens) - self.routed
 
 
 class Costs:
@@ -112,15 +118,15 @@ class Costs:
         return self._machine.sampled_reads(self.reads.budgets[draft], length) * self.reads.position / self._plain
 
     def _estimate(self, phase: Phase) -> float:
-        machine, (weights, spared, position, budgets), rows = self._machine, self.reads, len(self._lengths)
-        step = weights * (machine.step + machine.token * (rows - 1))
+        machine, (weights, spared, position, budgets, *_), rows = self._machine, self.reads, len(self._lengths)
+        tokens = phase.width if isinstance(phase, Verification) else 1
+        step = weights * (machine.step + machine.token * (rows - 1)) + self.reads.more_experts(rows * tokens)
         if phase == PLAIN:
             return step + self._plain_attention
         if isinstance(phase, Verification):
-            tokens = phase.width
             step = step * machine.verification / machine.step + (tokens - 1) * weights * machine.token * rows
         else:
-            tokens, step = 1, step + weights * machine.draft - spared
+            step += weights * machine.draft - spared
         if phase not in budgets:
             return step + machine.dense_reads(sum(self._lengths), tokens) * position
         return step + sum(machine.sampled_reads(budgets[phase], each, tokens) for each in self._lengths) * position

@@ -7,8 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch.utils.weak import WeakIdKeyDictionary
-
 from sfi_compile.backend.lowering import fuses_own_step
 from sfi_compile.config import Config
 from sfi_compile.decode.engine.replays import Replays, Timings
@@ -16,6 +14,7 @@ from sfi_compile.decode.engine.transcript import Taken, Transcript
 from sfi_compile.decode.kv_cache.forms import RING_ROOM
 from sfi_compile.decode.prompts import Prompt
 from sfi_compile.decode.request import Request
+from sfi_compile.decode.settings import Settings
 from sfi_compile.decode.speculative.costs import CPU, DRAFT, GPU, Costs, Phase, Reads, Verification, draft_configs
 from sfi_compile.decode.speculative.lookup import LookUp
 from sfi_compile.decode.speculative.phases import Phases
@@ -25,13 +24,11 @@ from sfi_compile.decode.speculative.tally import Tally
 from sfi_compile.decode.speculative.tree import Tree
 from sfi_compile.kernels.linear import PROJECTED_ROWS
 from sfi_compile.models.decoder import Decoder
-from sfi_compile.models.features.experts import copies_experts
 from sfi_compile.runtime.state import budget_of
 
 _WIDEST_WITH_EXPERTS = 4  # bounds the memory that their copies take
 _RECURRENT_WIDTH = 4  # the only one, since each token has its own part of the graph, and its own copy of the state
 _MOST_SKIPPED = 3  # plans in a row, while plain steps keep winning
-_recycled = WeakIdKeyDictionary()  # by the model's embedding
 
 
 def drafting_config(config: Config, decoder: Decoder, longest: int) -> Config:
@@ -44,23 +41,22 @@ def drafting_config(config: Config, decoder: Decoder, longest: int) -> Config:
     return config if draws else replace(config, max_interval=1)
 
 
-def check_draft_weights(decoder: Decoder, config: Config, rows: int) -> None:
-    """Refuses 8-bit drafts where the projection kernel does not run, since only it reads their weights."""
+def check_drafts(decoder: Decoder, config: Config, settings: Settings, rows: int) -> None:
+    if settings.drafts and not settings.exact and config.method == "slow-fast":
+        raise ValueError("drafts=True does not go with the paper's method, which selects for one token a step.")
     gpu = decoder.device if decoder.device.type == "cuda" else None
-    if not fuses_own_step(config.compiler, gpu) or decoder.embedding.itemsize != 2 or rows > PROJECTED_ROWS:
+    # Only the projection kernel reads 8-bit drafts' weights.
+    projects = fuses_own_step(config.compiler, gpu) and decoder.embedding.itemsize == 2 and rows <= PROJECTED_ROWS
+    if settings.draft_weights and not projects:
         needs = f"a 16-bit model on a Hopper GPU, Inductor, and at most {PROJECTED_ROWS} rows"
         raise ValueError(f"draft_weights needs {needs}. Leave it out: the output is the same.")
-
-
-def forget_recycled(decoder: Decoder) -> None:
-    _recycled.pop(decoder.embedding, None)
 
 
 def _widths_for(decoder: Decoder) -> tuple[int, ...]:
     if decoder.spec.mixers:
         return (_RECURRENT_WIDTH,) if decoder.spec.can_verify else ()
     widest = RING_ROOM if any(store.window for store in decoder.spec.stores) else WIDTHS[-1]
-    return tuple(each for each in WIDTHS if each <= (_WIDEST_WITH_EXPERTS if copies_experts(decoder.model) else widest))
+    return tuple(each for each in WIDTHS if each <= (_WIDEST_WITH_EXPERTS if decoder.experts.are_copied else widest))
 
 
 class Drafter:
@@ -79,13 +75,12 @@ class Drafter:
         self._trusts_clock = settings.seed is None
         planner = phases.planner if self._trusts_clock else None
         self._planner = planner or Planner(Costs(self._reads(decoder), GPU if decoder.device.type == "cuda" else CPU))
-        self._recycled = Recycled()
         if self._trusts_clock:
             phases.planner = self._planner
-            self._recycled = _recycled.setdefault(decoder.embedding, self._recycled)
         self._planner.begin_call(transcript.left, (config.max_interval or WIDTHS[-1]) - 1 if settings.exact else 0)
         # An image's placeholder may lie outside the embedding, and must not be drafted.
         self._lookup = LookUp([prompt.ids.clamp(0, decoder.vocabulary - 1) for prompt in prompts])
+        self._recycled = Recycled()
         self._contexts: list[Context] = [tuple(prompt.ids[-CONTEXT:].tolist()) for prompt in prompts]
         self._tally = Tally(phases.layers, config.method, settings.exact)
         # A model that counts on from one length does so for the tokens that are not fed too.
@@ -177,8 +172,9 @@ class Drafter:
         stores = [decoder.spec.stores[site.store] for site in decoder.spec.sites]
         longest = max(self._transcript.lengths)
         position = sum(each.position_bytes for each in stores if longest < (each.window or math.inf))
-        weights = decoder.weight_bytes
-        return Reads(weights, 0 if self._phases.weights is None else weights // 2, position, self._budgets)
+        weights, experts = decoder.weight_bytes, decoder.experts
+        spared = 0 if self._phases.weights is None else (weights - experts.routed_bytes) // 2
+        return Reads(weights, spared, position, self._budgets, experts.routed_bytes, experts.all_bytes)
 
     def _run(self, phase: Phase, work: Callable[[], Any], times: int = 1) -> Any:
         with self._replays.timing(phase):

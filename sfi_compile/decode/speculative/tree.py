@@ -7,6 +7,8 @@ from operator import itemgetter
 from sfi_compile.decode.speculative.lookup import Proposal
 from sfi_compile.decode.speculative.recycled import CONTEXT, Context, Recycled
 
+_BEST_CHILD = 0.5  # its chance, as a guess, until a node's children are looked up
+
 
 class Tree:
     """It grows by its likeliest next node, so its first nodes are also the best smaller tree. Node 0 is the root."""
@@ -17,8 +19,8 @@ class Tree:
         self.contexts = [context]
         self._gains = [0.0]  # the tokens to expect from the nodes up to each, beyond the chain
         self._room, self._branches = room, branches
-        # Each node's best child that is not yet in the tree: minus its reach, the node, and its other children.
-        self._frontier: list[tuple[float, int, list[tuple[int, float]]]] = []
+        # For each node: minus the reach of its best child that is not yet in the tree, and all those once looked up.
+        self._frontier: list[tuple[float, int, list[tuple[int, float]] | None]] = []
         self._reaches: dict[int, float] = {}  # the chance that a node stands
         for parent, token in enumerate(chain):
             self._add(parent, token, 0.0)
@@ -27,19 +29,26 @@ class Tree:
         """Lets it grow from its last node, at which the look-up's `proposal` starts."""
         self._proposal, self._recycled = proposal, recycled
         self._looked_up = len(self.tokens) - 1, 0  # the deepest node that follows the proposal, and how far
-        self._open(len(self.tokens) - 1, 1.0)
+        self._reaches[len(self.tokens) - 1] = 1.0
+        self._open(len(self.tokens) - 1)
         return self
 
     def grow(self, size: int) -> None:
         while len(self.tokens) < min(size, self._room) and self._frontier:
             negated, parent, children = heappop(self._frontier)
+            if children is None:
+                self._open(parent)
+                continue
             token, _ = children.pop()
             if self._branches:
                 self._offer(parent, children)
             node, (last, place) = self._add(parent, token, -negated), self._looked_up
+            self._reaches[node] = -negated
             if parent == last and self._proposal.tokens[place : place + 1] == [token]:
                 self._looked_up = node, place + 1
-            self._open(node, -negated)
+                self._open(node)
+            else:  # most stay leaves, and the device waits while the tree grows
+                heappush(self._frontier, (negated * _BEST_CHILD, node, None))
 
     def size_within(self, width: int) -> int:
         return min(len(self.tokens), width)
@@ -66,11 +75,10 @@ class Tree:
         self._gains.append(self._gains[-1] + gain)
         return node
 
-    def _open(self, node: int, reach: float) -> None:
+    def _open(self, node: int) -> None:
         (last, place), (tokens, odds) = self._looked_up, self._proposal
         chances = {tokens[place]: odds[place]} if node == last and place < len(tokens) else {}
         self._recycled.add_chances(self.contexts[node], chances, 1 - sum(chances.values()))
-        self._reaches[node] = reach
         self._offer(node, sorted(chances.items(), key=itemgetter(1)))
 
     def _offer(self, node: int, children: list[tuple[int, float]]) -> None:

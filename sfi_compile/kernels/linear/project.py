@@ -1,5 +1,7 @@
 """One launch, which reads each weight where it is."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -33,7 +35,7 @@ _TILINGS = {
 
 
 @triton.jit
-def _added(sums: tl.tensor, sources: tl.tensor, live: tl.tensor, inputs: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+def added(sums: tl.tensor, sources: tl.tensor, live: tl.tensor, inputs: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     return tl.dot(widened(tl.load(sources, live, 0.0, eviction_policy="evict_first"), inputs.dtype, PTX), inputs, sums)
 
 
@@ -43,6 +45,38 @@ def _summed(products: tl.tensor, SLICES: tl.constexpr, COLUMNS: tl.constexpr, RO
     is_own = tl.arange(0, SLICES * COLUMNS)[:, None] // COLUMNS == tl.arange(0, SLICES * ROWS)[None, :] // ROWS
     by_slice = tl.sum(tl.reshape(tl.where(is_own, products, 0.0), SLICES * COLUMNS, SLICES, ROWS), 1)
     return tl.sum(tl.reshape(by_slice, SLICES, COLUMNS, ROWS), 0)
+
+
+@triton.jit
+def load_squares(
+    squares: tl.tensor, rows: tl.tensor, row_count: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    parts, part_count = tl.arange(0, BLOCK)[None, :], size // _SQUARED
+    return tl.load(
+        squares + rows[:, None] * part_count + parts, (rows[:, None] < row_count) & (parts < part_count), 0.0
+    )
+
+
+@triton.jit
+def store_for_norm(
+    outputs: tl.tuple,
+    result: tl.tensor,
+    terms: tl.tuple,
+    block: tl.tensor,
+    rows: tl.tensor,
+    row_count: tl.tensor,
+    width: tl.tensor,
+) -> tl.tensor:
+    """Adds the residual to a block [columns, rows], and stores what the next launch needs to finish the norm."""
+    (skipped, gain), is_row = terms, rows[None, :] < row_count
+    BLOCK_N: tl.constexpr = result.shape[0]
+    result = (result + skipped.to(tl.float32)).to(skipped.dtype).to(tl.float32)
+    columns = (block * BLOCK_N + tl.arange(0, BLOCK_N))[:, None]
+    tl.store(outputs[1] + rows[None, :] * width + columns, result * gain.to(tl.float32), is_row & (columns < width))
+    groups = (block * (BLOCK_N // _SQUARED) + tl.arange(0, BLOCK_N // _SQUARED))[:, None]
+    squared = tl.sum(tl.reshape(result * result, [BLOCK_N // _SQUARED, _SQUARED, result.shape[1]]), 1)
+    tl.store(outputs[2] + rows[None, :] * (width // _SQUARED) + groups, squared, is_row & (groups < width // _SQUARED))
+    return result
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -87,10 +121,7 @@ def _project(
 
     # Loaded now, so that nothing waits for them after the loop.
     if squares is not None:
-        parts, part_count = tl.arange(0, BLOCK_SQUARES)[None, :], size // _SQUARED
-        sums = tl.load(
-            squares + rows[:, None] * part_count + parts, (rows[:, None] < row_count) & (parts < part_count), 0.0
-        )
+        sums = load_squares(squares, rows, row_count, size, BLOCK_SQUARES)
     if residual is not None:
         skipped, gain = tl.load(residual + targets, inside, 0.0), tl.load(norm_weight + columns, columns < width, 0.0)
 
@@ -109,9 +140,9 @@ def _project(
     for start in range(0, size, BLOCK_K):
         inputs = tl.load(hidden + own_rows * size + (start + down), (own_rows < row_count) & (start + down < size), 0.0)
         offsets, live = own_columns * size + (start + across), (own_columns < width) & (start + across < size)
-        result = _added(result, weight + offsets, live, inputs, PTX)
+        result = added(result, weight + offsets, live, inputs, PTX)
         if GATED:
-            second = _added(second, weights[1] + offsets, live, inputs, PTX)
+            second = added(second, weights[1] + offsets, live, inputs, PTX)
     release_next(OVERLAP)
     if upcoming.weight is not None:
         prefetch(upcoming, tl.num_programs(1), tl.program_id(1))
@@ -130,13 +161,16 @@ def _project(
     if GATED:
         result = result * tl.sigmoid(result) * second
     if residual is not None:
-        result = (result + skipped.to(tl.float32)).to(skipped.dtype).to(tl.float32)
-        tl.store(outputs[1] + targets, result * gain.to(tl.float32), inside)
-        groups = (block * (BLOCK_N // _SQUARED) + tl.arange(0, BLOCK_N // _SQUARED))[:, None]
-        squared = tl.sum(tl.reshape(result * result, [BLOCK_N // _SQUARED, _SQUARED, ROWS]), 1)
-        wanted = (rows[None, :] < row_count) & (groups < width // _SQUARED)
-        tl.store(outputs[2] + rows[None, :] * (width // _SQUARED) + groups, squared, wanted)
+        result = store_for_norm(outputs, result, (skipped, gain), block, rows, row_count, width)
     tl.store(output + targets, result, inside)
+
+
+def outputs_for(hidden: Tensor, widths: Sequence[int], starts_norm: bool) -> list[Tensor]:
+    outputs = [hidden.new_empty(*hidden.shape[:-1], width) for width in widths]
+    if starts_norm:
+        squares = hidden.new_empty(*hidden.shape[:-1], widths[0] // SQUARED_COLUMNS, dtype=torch.float32)
+        outputs += torch.empty_like(outputs[0]), squares
+    return outputs
 
 
 def project(
@@ -151,14 +185,8 @@ def project(
     upcoming: Tensor | None = None,
     scales: list[Tensor] | None = None,
 ) -> list[Tensor]:
-    *rows, size = hidden.shape
-    widths = tuple(len(weight) for weight in weights[: 1 if gated else None])
-    outputs = [hidden.new_empty(*rows, width) for width in widths]
-    if residual is not None:
-        outputs += [
-            torch.empty_like(outputs[0]),
-            hidden.new_empty(*rows, widths[0] // SQUARED_COLUMNS, dtype=torch.float32),
-        ]
+    size, widths = hidden.shape[-1], tuple(len(weight) for weight in weights[: 1 if gated else None])
+    outputs = outputs_for(hidden, widths, residual is not None)
     squares, residual = (None if each is None else each.contiguous() for each in (squares, residual))
     row_count = hidden.numel() // size
     tile_rows = min(max(triton.next_power_of_2(row_count), _LEAST_ROWS), _MOST_ROWS)

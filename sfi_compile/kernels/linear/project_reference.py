@@ -27,10 +27,21 @@ def project(
     """
     if scales is not None:
         weights = [(codes.float() * scale).to(hidden.dtype) for codes, scale in zip(weights, scales, strict=True)]
-    if squares is not None:
-        hidden = (hidden * (squares.sum(-1, keepdim=True) / hidden.shape[-1] + epsilon).rsqrt()).to(hidden.dtype)
+    hidden = normed(hidden, squares, epsilon)
     results = [F.linear(hidden, weight, biases[index] if biases else None) for index, weight in enumerate(weights)]
-    if residual is not None and norm_weight is not None:
-        total = results[0] + residual
-        results = [total, total * norm_weight, total.float().square().unflatten(-1, (-1, SQUARED_COLUMNS)).sum(-1)]
+    if residual is not None:
+        return with_residual(results[0], residual, norm_weight)
     return [result.contiguous() for result in ([F.silu(results[0]) * results[1]] if gated else results)]
+
+
+def normed(hidden: Tensor, squares: Tensor | None, epsilon: float) -> Tensor:
+    if squares is None:
+        return hidden
+    return (hidden * (squares.sum(-1, keepdim=True) / hidden.shape[-1] + epsilon).rsqrt()).to(hidden.dtype)
+
+
+def with_residual(result: Tensor, residual: Tensor | None, norm_weight: Tensor | None) -> list[Tensor]:
+    if residual is None or norm_weight is None:
+        return [result]
+    total = (result + residual).contiguous()
+    return [total, total * norm_weight, total.float().square().unflatten(-1, (-1, SQUARED_COLUMNS)).sum(-1)]

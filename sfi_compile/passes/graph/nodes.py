@@ -1,7 +1,7 @@
 """Questions about the nodes of a graph from Dynamo."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from sfi_compile.kernels import DTYPES
+from sfi_compile.passes.graph import Refusal
 from sfi_compile.passes.graph.calls import op_name
 from sfi_compile.passes.graph.memory import share_memory, write_count
 from sfi_compile.torch_private.graphs import example_value
@@ -149,3 +150,19 @@ def ancestors_of(node: fx.Node) -> set[fx.Node]:
 def outputs_of(graph: fx.Graph) -> Sequence[Any]:
     outputs = graph.output_node().args[0]
     return outputs if isinstance(outputs, Sequence) else [outputs]
+
+
+def require(condition: Any) -> None:
+    if not condition:
+        raise Refusal
+
+
+def find_user(node: fx.Node, is_wanted: Callable[[fx.Node], bool]) -> fx.Node:
+    for user in filter(is_wanted, node.users):
+        return user
+    raise Refusal
+
+
+def only_user(node: fx.Node, name: str) -> fx.Node:
+    require(len(node.users) == 1)
+    return find_user(node, lambda user: op_name(user) == name)

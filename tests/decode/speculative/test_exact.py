@@ -198,5 +198,6 @@ def test_the_report_counts_each_rows_rounds(rounds, monkeypatch):
 def test_drafts_that_all_fail_cost_no_more_than_the_stake(new, rounds, monkeypatch):
     set_costs(monkeypatch, draft=0.1)
     monkeypatch.setattr(planner, "_BUDGET_SHARE", 0.02)
+    monkeypatch.setattr(tree.Tree, "grow", lambda self, size: None)
     assert_as_transformers(tiny_model(), random_tokens(4, 20), None, new, TINY, exact=True)
     assert rounds and 0 < sum(plan.draft_steps / 10 + plan.width / 100 for plan, _ in rounds) <= 0.02 * new

@@ -7,8 +7,8 @@ from importlib import metadata
 from typing import Any
 
 from sfi_compile.bench.job import Job, Size, short
-from sfi_compile.bench.loads import REPLAY_FLAGS, replay, time_load, time_replies
-from sfi_compile.bench.server import running
+from sfi_compile.bench.serving.loads import REPLAY_FLAGS, replay, time_load, time_replies
+from sfi_compile.bench.serving.server import running
 from sfi_compile.bench.timing import progress
 from sfi_compile.checks import check_choice
 from sfi_compile.config import MODEL_DTYPE

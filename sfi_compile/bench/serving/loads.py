@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from sfi_compile.bench.job import Size, text_rows
-from sfi_compile.bench.server import MODEL, Server
+from sfi_compile.bench.serving.server import MODEL, Server
 from sfi_compile.bench.timing import SAMPLING
 from sfi_compile.evaluation.inputs.trials import Case
 from sfi_compile.evaluation.results import PREFILL_SHARE
