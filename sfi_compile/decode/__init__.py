@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -26,22 +25,6 @@ from sfi_compile.models.hf_generate.one_liner import end_stream
 from sfi_compile.models.hf_generate.rules import Rules
 from sfi_compile.models.refusals import refusals_for
 from sfi_compile.runtime.ops import made_current
-
-
-@dataclass(frozen=True)
-class Generation:
-    """What `generate` returns with `return_dict_in_generate=True`."""
-
-    sequences: Tensor
-    logits: tuple[Tensor, ...] | None
-    cache: Cache
-    scores: tuple[Tensor, ...] | None
-    reused_tokens: tuple[int, ...]
-    cancelled: bool
-
-    @property
-    def past_key_values(self) -> Cache:
-        return self.cache
 
 
 def generate(
@@ -96,15 +79,16 @@ def generate(
         sequences = torch.cat([all_ids, *(column.tokens[:, None] for column in call.columns)], 1).to(device)
     if not chosen.return_dict_in_generate:
         return sequences
+    from sfi_compile.models.hf_generate.output import CACHE_KEY, Generation
+
     logits = tuple(column.logits for column in call.columns if column.logits is not None)
-    return Generation(
-        sequences,
-        logits if chosen.output_logits else None,
-        cache,
-        rules.scores,
-        tuple(call.reused),
-        monitor.has_cut_short,
-    )
+    outputs: dict[str, Any] = {
+        "sequences": sequences,
+        "scores": rules.scores,
+        "logits": logits if chosen.output_logits else None,
+        CACHE_KEY: cache,
+    }
+    return Generation(**outputs, reused_tokens=tuple(call.reused), cancelled=monitor.has_cut_short)
 
 
 def _checked_prompt(

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+CACHE_NAMES = ("past_key_values", "cache")  # transformers' older and newer one
+
 
 def config_among(objects: Iterable[Any]) -> Any:
     """The config of the first object that is part of a transformers model, or None."""

@@ -16,7 +16,7 @@ from torch import nn
 
 from sfi_compile.config import OPTION_NAMES, Config, misplaced_option
 from sfi_compile.garbage import collecting_after_compile
-from sfi_compile.models.config import check_prompt_length, rope_variants
+from sfi_compile.models.config import CACHE_NAMES, check_prompt_length, rope_variants
 from sfi_compile.models.features.experts import experts_for_decoding
 from sfi_compile.models.hf_generate.dense_loops import CONTINUOUS, dense_loop, tell_of_dense_loop
 from sfi_compile.models.hf_generate.late_stop import stopping_late
@@ -27,7 +27,6 @@ from sfi_compile.torch_private.modules import stand_in, with_replaced
 
 _CONTINUOUS_BATCHING = ("generate_batch", "init_continuous_batching", "continuous_batching_context_manager")
 _OWN_CODE = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "custom_generate", "assistant_model")
-_CACHE_ARGUMENTS = ("past_key_values", "cache")
 
 
 def make_methods(
@@ -188,7 +187,7 @@ def _prepare_transformers_call(model: Any, args: tuple, kwargs: dict[str, Any]) 
         check_prompt_length(model.config, prompt.shape[1])
 
     overrides: dict[str, Any] = {"disable_compile": True}
-    chose_cache = any(setting(name) is not None for name in (*_CACHE_ARGUMENTS, "cache_implementation"))
+    chose_cache = any(setting(name) is not None for name in (*CACHE_NAMES, "cache_implementation"))
     drafts = setting("assistant_model") is not None or setting("prompt_lookup_num_tokens")
     is_plain = setting("use_cache") is not False and (setting("num_beams") or 1) == 1 and not drafts
     if model.device.type == "cuda" and not chose_cache and is_plain and getattr(model, "_can_compile_fullgraph", False):
