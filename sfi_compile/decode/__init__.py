@@ -49,6 +49,10 @@ def generate(
         decoder = Decoder(model)
         config = checked_config(options=decoder.compiled_options if options is None else options)
         check_dense_layers(config, max(site.number for site in decoder.spec.sites))
+        if (inputs := settings.pop("inputs", None)) is not None:
+            if input_ids is not None:
+                raise ValueError("inputs is another name for input_ids. Pass only one of them.")
+            input_ids = inputs
         given_cache = settings.pop("past_key_values", None) if cache is None else cache
         embeddings, media = settings.pop("inputs_embeds", None), media_among(settings, decoder)
         ids, shape = _checked_prompt(decoder, input_ids, embeddings, bool(media), given_cache is not None)

@@ -7,7 +7,17 @@ import threading
 import pytest
 import torch
 import transformers
-from decoding import SMOL, assert_close, character_tokenizer, left_padding, random_tokens, tiny_model
+from decoding import (
+    PROMPT,
+    SMALL,
+    SMOL,
+    assert_close,
+    assert_sampled,
+    character_tokenizer,
+    left_padding,
+    random_tokens,
+    tiny_model,
+)
 from drafting import ROOMY, drafts_of
 from generating import FULL, Recorder, assert_as_transformers, generate
 from kernel_rig import DEVICE
@@ -72,6 +82,47 @@ def test_each_setting_gives_transformers_tokens_and_scores(exact, rounds):
     assert witnesses[0].seen == witnesses[1].seen and torch.equal(ours.sequences, theirs.sequences)
     assert_close(ours.scores[:3], theirs.scores[:3])
     assert not exact or any(0 < accepted < drafted for drafted, accepted, _ in drafts_of(rounds))
+
+
+def test_inputs_and_settings_that_change_nothing_are_taken():
+    model, prompt = tiny_model(), random_tokens(2, PROMPT)
+    with sfi_compile.report() as report:
+        plain = generate(model, prompt, None, 4, SMALL)
+    assert_sampled(report)
+    for settings in [
+        {"disable_compile": True, "synced_gpus": False, "assistant_model": None, "custom_generate": None},
+        {"cache_implementation": "static", "max_cache_len": 999, "compile_config": transformers.CompileConfig()},
+        {"length_penalty": 2.0, "early_stopping": True, "num_assistant_tokens": 3, "negative_prompt_ids": prompt},
+        {"typical_p": 0.5, "eta_cutoff": 0.1, "logits_to_keep": 1, "trust_remote_code": True},
+        {"generation_config": transformers.GenerationConfig(do_sample=True, typical_p=0.5), "do_sample": False},
+        {name: value for name, value in model.generation_config.to_dict().items() if value is not None},
+    ]:
+        output = generate(model, None, None, 4, SMALL, inputs=prompt, **settings)
+        assert torch.equal(torch.stack(output.logits), torch.stack(plain.logits)), settings
+    with pytest.raises(ValueError, match="Pass only one"):
+        generate(model, prompt, inputs=prompt)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"synced_gpus": True},
+        {"assistant_model": torch.nn.Identity()},
+        {"prompt_lookup_num_tokens": 3},
+        {"cache_implementation": "quantized"},
+        {"cache_implementation": "offloaded"},
+        {"compile_config": transformers.CompileConfig(backend="sfi", mode=None, options={"preset": "fast"})},
+        {"typical_p": 0.5, "do_sample": True},
+        {"penalty_alpha": 0.6, "top_k": 4},
+        {"guidance_scale": 2.0, "negative_prompt_ids": torch.ones(1, 2)},
+        {"output_hidden_states": True},
+        {"position_ids": torch.ones(1, 20)},
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_settings_that_would_change_the_result_or_ask_for_more_are_refused(settings):
+    with pytest.raises(ValueError, match=f"does not support the argument '{next(iter(settings))}'"):
+        generate(tiny_model(), random_tokens(1, 20), **settings)
 
 
 def test_sampled_scores_are_transformers_and_asking_for_them_changes_no_token():
