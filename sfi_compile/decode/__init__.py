@@ -20,13 +20,16 @@ from sfi_compile.garbage import collecting_after_compile
 from sfi_compile.models.decoder import Decoder
 from sfi_compile.models.features.adapters import virtual_positions
 from sfi_compile.models.features.media import media_among, placeholders_of
+from sfi_compile.models.hf_generate.custom_generate import users_call
 from sfi_compile.models.hf_generate.generation import merged_settings
-from sfi_compile.models.hf_generate.one_liner import end_stream
+from sfi_compile.models.hf_generate.offered_signature import offered_to_transformers
 from sfi_compile.models.hf_generate.rules import Rules
+from sfi_compile.models.hf_generate.streams import end_stream
 from sfi_compile.models.refusals import refusals_for
 from sfi_compile.runtime.ops import made_current
 
 
+@offered_to_transformers
 def generate(
     model: Any,
     input_ids: Tensor | None = None,
@@ -40,6 +43,8 @@ def generate(
     **settings: Any,
 ) -> Any:
     """Generate with SFI, and return the ids as `model.generate` does. docs/reference.md lists the settings."""
+    if (as_made := users_call(settings.get("generation_config"))) is not None:
+        return generate(as_made[0], **as_made[1])
     with ExitStack() as stack:
         stack.callback(end_stream, streamer)
         stack.enter_context(refusals_for(exact))

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from sfi_compile.torch_private.names import private
+from sfi_compile.torch_private.names import MissingName, private
 
 _BUILT_IN = set(vars(torch.nn.Module())) - {"training"}
 # Dynamo's way from a module through a wrapped forward, as accelerate makes them, back to that module.
@@ -21,6 +21,14 @@ def calling_frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
     while frame := frame.f_back if frame else None:
         yield frame
+
+
+def arguments_under_no_grad(frame: FrameType) -> tuple[Callable[..., Any], tuple, dict[str, Any]]:
+    """The function that runs in `frame` under `@torch.no_grad()`, and its arguments as they were passed."""
+    variables = frame.f_back.f_locals if frame.f_back else {}
+    if getattr(variables.get("func"), "__code__", None) is not frame.f_code or {"args", "kwargs"} - variables.keys():
+        raise MissingName(f"the arguments of torch.no_grad's wrapper around {frame.f_code.co_name}")
+    return variables["func"], variables["args"], variables["kwargs"]
 
 
 def module_calls() -> Iterator[tuple[torch.nn.Module, tuple, dict[str, Any]]]:

@@ -18,10 +18,13 @@ from sfi_compile.config import OPTION_NAMES, Config, misplaced_option
 from sfi_compile.garbage import collecting_after_compile
 from sfi_compile.models.config import CACHE_NAMES, check_prompt_length, rope_variants
 from sfi_compile.models.features.experts import experts_for_decoding
+from sfi_compile.models.hf_generate.custom_generate import direct_keywords
 from sfi_compile.models.hf_generate.dense_loops import CONTINUOUS, dense_loop, tell_of_dense_loop
 from sfi_compile.models.hf_generate.late_stop import stopping_late
 from sfi_compile.models.hf_generate.masks import StepMasks, has_plain_masks
+from sfi_compile.models.hf_generate.offered_signature import is_offered
 from sfi_compile.models.hf_generate.prefill import run_prefill
+from sfi_compile.models.hf_generate.streams import end_stream
 from sfi_compile.runtime.notices import notices_for, sightings
 from sfi_compile.torch_private.modules import stand_in, with_replaced
 
@@ -72,6 +75,10 @@ def _make_generate(
 
     @functools.wraps(model.generate)
     def generate(*args: Any, **kwargs: Any) -> Any:
+        if is_offered(kwargs.get("custom_generate")):  # Our own loop compiles for itself, and needs only the options.
+            if direct_keywords(kwargs).get("options") is None:
+                kwargs["options"] = getattr(compiled_call, "sfi_options", None)
+            return model.generate(*args, **kwargs)
         decoding, sighted = ExitStack(), sightings.count
         routers = [_Router(model, compiled_call, decoding, is_strict)]
         # In a stand-in, so that the user's model is not changed even for a moment.
@@ -91,12 +98,6 @@ def _make_generate(
         return result
 
     return generate
-
-
-def end_stream(streamer: Any) -> None:
-    """Ends the streamer, if it is one. Whoever reads from it would otherwise wait for ever."""
-    if hasattr(streamer, "put") and hasattr(streamer, "end"):
-        streamer.end()
 
 
 def _is_transformers(module: nn.Module) -> bool:

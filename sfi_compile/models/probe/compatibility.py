@@ -21,7 +21,10 @@ def check_positions(model: Any, cache_argument: str, spec: ModelSpec) -> None:
     ids, given = positions + 3, {cache_argument: BareCache(spec.cache_layers, 1), "next_sequence_length": 1}
     given |= {"position_ids": positions, "attention_mask": torch.ones_like(ids), "use_cache": True}
     try:
-        inputs = model.prepare_inputs_for_generation(ids, **given)
+        prepare = model.prepare_inputs_for_generation
+        # While PEFT's `generate` runs, the method is its own, and adds an adapter's positions.
+        prepare = getattr(getattr(prepare, "__self__", None), "base_model_prepare_inputs_for_generation", prepare)
+        inputs = prepare(ids, **given)
     except (AttributeError, TypeError):  # it is not written for transformers' loop, so only its forward counts
         return
     if inputs.get("position_ids") is not None:
