@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sfi_compile.models.config import cache_argument, check_prompt_length, position_limit, room_after, rope_variants
+from sfi_compile.models.features.compressed import unpack
 from sfi_compile.models.features.experts import unread_expert_bytes
 from sfi_compile.models.features.recurrent import TokenByToken, states_in
 from sfi_compile.models.features.rotary import Rotary
@@ -38,6 +39,7 @@ class Decoder:
         from sfi_compile.models.probe.find_spec import spec_of
 
         self._new_feed = Feed
+        unpack(model)
         self.model, self.compiled_options = uncompiled(model)
         self.config = self.model.config.get_text_config(decoder=True)
         if self.model.config.is_encoder_decoder:

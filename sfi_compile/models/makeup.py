@@ -85,6 +85,8 @@ class Makeup:
             return {name: self._describe(vars(value)[name]) for name in names}
         if "Namespace" in type(value).__name__:
             return self._describe(vars(value))
+        if hasattr(type(value), "model_dump") and package_of(value) == "compressed_tensors":  # a layer's scheme
+            return self._describe(value.model_dump())
         return self._code(value)
 
     def _hooks(self, hooks: list[Any]) -> list[Any]:

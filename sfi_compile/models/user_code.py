@@ -17,7 +17,7 @@ from torch import Tensor
 PLAIN = (type(None), bool, int, float, str, bytes)
 # Their code keeps no state that a result depends on outside the model.
 _LIBRARIES = {"torch", "transformers", "kernels", "peft", "accelerate", "torchao", "huggingface_hub", "numpy"}
-_LIBRARIES |= {"safetensors", "sfi_compile", *sys.stdlib_module_names}
+_LIBRARIES |= {"safetensors", "compressed_tensors", "sfi_compile", *sys.stdlib_module_names}
 _MOST_VALUES = 50_000
 
 

@@ -88,6 +88,15 @@ def parts_of(module: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any
     return module._modules, weights, others, [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
+def parameter_table(module: torch.nn.Module) -> Any:
+    return module._parameters
+
+
+def hook_of(module: torch.nn.Module, handle: Any) -> Callable[..., Any] | None:
+    """The hook before a module's forward that `handle` would remove, if it is still there."""
+    return module._forward_pre_hooks.get(handle.id)
+
+
 def global_hooks() -> list[dict[int, Any]]:
     """Torch's own tables of the hooks that run before and after every module."""
     return [private(f"torch.nn.modules.module:_global_forward_{kind}") for kind in ("pre_hooks", "hooks")]

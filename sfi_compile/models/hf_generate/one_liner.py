@@ -17,6 +17,7 @@ from torch import nn
 from sfi_compile.config import OPTION_NAMES, Config, misplaced_option
 from sfi_compile.garbage import collecting_after_compile
 from sfi_compile.models.config import CACHE_NAMES, check_prompt_length, rope_variants
+from sfi_compile.models.features.compressed import unpack
 from sfi_compile.models.features.experts import experts_for_decoding
 from sfi_compile.models.hf_generate.custom_generate import direct_keywords
 from sfi_compile.models.hf_generate.dense_loops import CONTINUOUS, dense_loop, tell_of_dense_loop
@@ -79,6 +80,7 @@ def _make_generate(
             if direct_keywords(kwargs).get("options") is None:
                 kwargs["options"] = getattr(compiled_call, "sfi_options", None)
             return model.generate(*args, **kwargs)
+        unpack(model)
         decoding, sighted = ExitStack(), sightings.count
         routers = [_Router(model, compiled_call, decoding, is_strict)]
         # In a stand-in, so that the user's model is not changed even for a moment.

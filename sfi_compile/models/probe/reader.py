@@ -58,6 +58,8 @@ class Reader(TorchFunctionMode):
             return self._sdpa(*args, **kwargs)
         if function is torch.arange and len(args) == 2 and (count := self._server.tokens_between(*args)) is not None:
             return torch.arange(count, **kwargs) + args[0]  # whose size a compiler can see
+        if function is Tensor.unflatten:  # Under a mode, torch 2.11 cannot trace the method.
+            function = torch.unflatten
         if not self._follows_products:
             return function(*args, **kwargs)
         name = _name_of(function)
