@@ -21,7 +21,13 @@ _UNTIED = {"tie_word_embeddings": False}
 # Where they differ from the type's defaults in more.
 _OTHER_FIELDS: dict[str, dict[str, Any]] = {
     "gemma3-4b": {"sliding_window": 1024},
-    "qwen3-30b-a3b": {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, **_UNTIED},
+    "qwen3-30b-a3b": {
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+        **_UNTIED,
+    },
     "deepseek-v2-lite": {
         **{"n_routed_experts": 64, "num_experts_per_tok": 6, "n_shared_experts": 2, "moe_intermediate_size": 1408},
         **{"q_lora_rank": None, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1, **_UNTIED},

@@ -15,7 +15,7 @@ from sfi_compile.decode.prefill.coding import cache_for
 from sfi_compile.decode.prompts import check_embeddings, checked_ids, checked_mask, prompts_of
 from sfi_compile.decode.request import Request
 from sfi_compile.decode.settings import monitor_for, settings_for
-from sfi_compile.decode.speculative.drafter import check_draft_weights
+from sfi_compile.decode.speculative.drafter import check_drafts
 from sfi_compile.garbage import collecting_after_compile
 from sfi_compile.models.decoder import Decoder
 from sfi_compile.models.features.adapters import virtual_positions
@@ -73,9 +73,8 @@ def generate(
         chosen = chosen.within(decoder, max(int(each[-1]) + 1 for each in places))
         if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
             raise ValueError(f"streamer must have put and end methods, as transformers' streamers do: {streamer!r}.")
-        if chosen.draft_weights:
-            check_draft_weights(decoder, config, len(prompts) * chosen.copies)
-        cache = cache_for(decoder, given_cache, config, chosen.cache_dtype, exact)
+        check_drafts(decoder, config, chosen, len(prompts) * chosen.copies)
+        cache = cache_for(decoder, given_cache, config, chosen)
         cache.check_fits(decoder)
         cache.check_room(len(prompts) * chosen.copies, max(map(len, prompts)) + chosen.max_new_tokens)
         all_ids, all_mask = (each.repeat_interleave(chosen.copies, 0) for each in (ids, mask))
@@ -97,6 +96,9 @@ def generate(
         "logits": logits if chosen.output_logits else None,
         CACHE_KEY: cache,
     }
+    if chosen.output_logprobs:
+        by_column = torch.tensor([column.logprobs for column in call.columns], dtype=torch.float32, device=device)
+        outputs["logprobs"] = by_column.view(len(call.columns), len(sequences)).T.contiguous()
     return Generation(**outputs, reused_tokens=tuple(call.reused), cancelled=monitor.has_cut_short)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sfi_compile.models.config import cache_argument, check_prompt_length, position_limit, room_after, rope_variants
 from sfi_compile.models.features.compressed import unpack
-from sfi_compile.models.features.experts import unread_expert_bytes
+from sfi_compile.models.features.experts import Experts
 from sfi_compile.models.features.recurrent import TokenByToken, states_in
 from sfi_compile.models.features.rotary import Rotary
 from sfi_compile.models.probe.reader import Reader
@@ -82,7 +82,10 @@ class Decoder:
         self.spec = spec_of(self.runner, self.embedding, modules, self._call, "position_ids" in self.arguments)
         self._follows_products = self.spec.has_spelled_out
         mixers = {path: TokenByToken(self._modules[path], keys) for path, keys in self.spec.mixers.items()}
-        self._verifier = with_replaced(self.runner, dict(mixers) if self.spec.can_verify else {})
+        self.experts = Experts(self._modules, self.config, self.embedding)
+        self._passer = with_replaced(self.runner, self.experts.for_passes)
+        self._stepper = with_replaced(self.runner, self.experts.for_steps)
+        self._verifier = with_replaced(self._passer, dict(mixers) if self.spec.can_verify else {})
 
     @property
     def output_weight(self) -> Tensor | None:
@@ -93,7 +96,7 @@ class Decoder:
         """The bytes that one token reads: its own experts, and no input embedding unless the output layer shares it."""
         is_shared = self.embedding is self.output_weight
         weights = (weight for weight in self.model.parameters() if weight is not self.embedding or is_shared)
-        return sum(map(bytes_of, weights)) - unread_expert_bytes(self.model)
+        return sum(map(bytes_of, weights)) - self.experts.all_bytes + self.experts.routed_bytes
 
     def room_after(self, prompt_length: int) -> int | None:
         """How many tokens can follow within the positions that the model is made for."""
@@ -104,6 +107,11 @@ class Decoder:
     def logits(self, fed: Tensor, given: Pass, keep: int | Tensor = 0, stand_in: Any = None) -> Tensor:
         """The logits after the tokens that `keep` names, or all. `fed` holds their ids [B, W] or embeddings."""
         return self._feed(self.runner if stand_in is None else stand_in, fed, given, keep)[0]
+
+    def logits_in_loop(self, tokens: Tensor, given: Pass, is_step: bool) -> Tensor:
+        """All logits of a step or a verification, whose work a CUDA graph can hold."""
+        is_fused = is_step and tokens.shape[0] <= self.experts.most_rows
+        return self._feed(self._stepper if is_fused else self._passer, tokens, given, 0)[0]
 
     def logits_and_states(self, fed: Tensor, given: Pass) -> tuple[Tensor, list[Tensor]]:
         """The logits, and each recurrent state after each token, [W, B, ...]."""

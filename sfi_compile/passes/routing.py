@@ -36,7 +36,7 @@ def _fold(graph: fx.Graph, launch: fx.Node) -> None:
     tail, values = [], shares
     if op_name(values) == "to" and example_value(values).is_floating_point():
         tail, values = [values], values.args[0]
-    if normalises := op_name(values) in ("truediv", "itruediv"):
+    if normalises := op_name(values) in ("truediv", "itruediv", "div", "div_") and not values.kwargs:
         division, (values, total) = values, values.args
         require(op_name(total) == "sum" and total.args == (values,) and total.kwargs == {"dim": -1, "keepdim": True})
         tail = [total, division, *tail]

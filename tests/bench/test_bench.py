@@ -1,6 +1,7 @@
 """What `sfi bench` reports. How fast anything is, no test asserts."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -160,6 +161,7 @@ def test_questions_share_their_document(tmp_path, capsys):
     one, three = bench(tmp_path, "tiny", *arguments)["questions"]["rows"]
     assert three["questions"] == 3 and min(one["reused_tokens"], three["reused_tokens"]) >= 3000
     assert three["cache_bytes"] < 1.2 * one["cache_bytes"] and three["bytes_read_share"] < 0.5
+    assert three["tuned_dense_milliseconds"] > 0 and three["method"] == "sampled"
     assert "with a processor" in capsys.readouterr().out
 
 
@@ -201,6 +203,23 @@ def test_exact_mode_takes_a_batch_of_a_checkpoints_prompts(checkpoint, tmp_path,
     arguments = ["--only", "exact", "--new-tokens", "16", "--context", "300", "--batch", "2", "--tasks", "quote"]
     (trial,) = bench(tmp_path, checkpoint, *arguments)["exact"]["rows"]
     assert (trial["task"], trial["batch"]) == ("quote", 2) and trial["acceptance_rate"] > 0
+
+
+def test_whole_replies_are_timed_and_scored_in_each_mode(checkpoint, tmp_path, capsys, rounds):
+    Path(checkpoint, "chat_template.jinja").write_text("<{{ messages[0].content }}>")
+    (path := tmp_path / "own.jsonl").write_text(json.dumps({"document": "ab cd " * 70, "questions": ["a?", "b or c?"]}))
+    arguments = ["--only", "replies", "--new-tokens", "16", "--selected", "16"]
+    (row,) = bench(tmp_path, checkpoint, *arguments, "--prompts", str(path))["replies"]["rows"]
+    plain, drafts, exact = row["modes"].values()
+    assert row["task"] == "own" and all(each["tokens_by_prompt"] == [15, 15] for each in (plain, drafts, exact))
+    assert exact["kl"] < 1e-8 < min(plain["kl"], drafts["kl"]) and drafts["kl_slow_share"] < 1
+    assert plain["tokens_per_round"] is None and exact["tokens_per_round"] > 1 and row["tuned_dense_milliseconds"] > 0
+    assert "Sampled replies" in capsys.readouterr().out
+
+    (row,) = bench(tmp_path, checkpoint, *arguments, "--context", "130", "--tasks", "code", "--greedy")["replies"][
+        "rows"
+    ]
+    assert list(row["modes"]) == ["exact"] and row["prompts"] == 8 and abs(row["context"] - 130) < 3
 
 
 def test_a_preset_that_skips_nothing_says_so_and_shows_no_fidelity(checkpoint, tmp_path, capsys):

@@ -6,8 +6,8 @@ import random
 import pytest
 import torch
 from decoding import PAPER, SMALL, assert_close, random_tokens, tiny_model
-from shrinking import tiny
 from generating import assert_as_transformers, forced_logits, generate
+from shrinking import tiny
 
 import sfi_compile
 from sfi_compile.decode.engine import prefixes
@@ -43,14 +43,17 @@ def test_windows_are_read_row_by_row_beside_the_shared_layers():
 
 
 def test_rows_go_back_to_sampling_once_few_are_left():
-    model, prompt = tiny_model(initializer_range=0.1), questions(1, length=700)
+    model, prompt = tiny_model(initializer_range=0.1), questions(1, length=1500)
     settings = {"do_sample": True, "seed": 0, "num_return_sequences": 8, "pad_token_id": 0}
     with sfi_compile.report() as report:
-        output = generate(model, prompt, None, [5] * 7 + [40], SMALL, **settings)
+        output = generate(model, prompt, None, [5] * 7 + [40], SMALL | {"selected": 400}, **settings)
     assert report.method == "sampled, shared-prefix" and report.steps == 39
-    ours, dense = torch.stack(output.logits, 1)[7], forced_logits(model, output.sequences[7:], torch.ones_like(prompt))[0]
+    ours, dense = (
+        torch.stack(output.logits, 1)[7],
+        forced_logits(model, output.sequences[7:], torch.ones_like(prompt))[0],
+    )
     assert_close(ours[:5], dense[:5])
-    assert 1e-3 < (ours[-9:] - dense[-9:]).norm() / dense[-9:].norm() < 0.6
+    assert 1e-3 < (ours[-9:] - dense[-9:]).norm() / dense[-9:].norm() < 0.35
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ def set_costs(monkeypatch, draft=0.01, verification=1.0, lean_draft=99, sampled=
         prices |= {costs.Verification(width, is_sampled): price + width / 100 for width in planner.WIDTHS}
     monkeypatch.setattr(costs.Costs, "of", lambda self, phases: prices)
     monkeypatch.setattr(costs.Costs, "of_starting", lambda self, phase: 0)
-    monkeypatch.setattr(costs.Costs, "of_a_row", lambda self, draft, length: 0)
+    monkeypatch.setattr(costs.Costs, "row_shares", lambda self, draft: [0] * len(self._lengths))
 
 
 def record_rounds(monkeypatch):

@@ -20,10 +20,10 @@ def on_gpu(*shapes):
 
 
 class Trees:
-    """Random ones: a whole tree, one that a tile's edge cuts, a smaller one in a short row, and a row that has ended."""
+    """A whole random tree, one that a tile's edge cuts, a smaller one in a short row, and a row that has ended."""
 
     def __init__(self, width, group, size, dtype):
-        counts, self.lengths = [width, width, width // 2, 0], [500, 383 + width // 2, 100, 0]
+        counts, self.lengths = [width, width, width // 2, 1], [500, 383 + width // 2, 100, 0]
         self.sees = torch.eye(width, dtype=torch.bool).repeat(4, 1, 1)
         for row, node in torch.cartesian_prod(torch.arange(4), torch.arange(1, width)).tolist():
             self.sees[row, node] |= self.sees[row, torch.randint(node, ())]
@@ -45,8 +45,13 @@ class Trees:
         view = with_sketch(paged(self.keys, self.values, self.lengths, 128))
         return Attention(self.query, view, self.query.shape[3] ** -0.5)
 
+    def real(self, output):
+        """Without padding."""
+        is_real = torch.arange(self.shape.width, device=DEVICE) < self.batch.queries[:3, None]
+        return output[:3].transpose(1, 2)[is_real].double()
+
     def dense(self):
-        return dense_float64(self.query, self.keys, self.values, self.visible)[:3]
+        return self.real(dense_float64(self.query, self.keys, self.values, self.visible))
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)
@@ -55,7 +60,7 @@ def test_each_token_sees_the_row_and_its_own_ancestors(shape, flavour):
     trees = Trees(*shape, dtype := DTYPES[-1] if shape[2] == 128 else torch.float32)
     output = load_kernels(flavour).attend_multi_query(trees.attention(), trees.batch)
     tolerance = 2e-5 if dtype == torch.float32 else 4 * torch.finfo(dtype).eps
-    torch.testing.assert_close(output[:3].double(), trees.dense(), rtol=0, atol=tolerance)
+    torch.testing.assert_close(trees.real(output), trees.dense(), rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)
@@ -64,13 +69,13 @@ def test_so_does_one_that_is_verified_on_a_sample(shape, flavour):
     trees = Trees(*shape, DTYPES[-1] if shape[2] == 128 else torch.float32)
     # The positions that may be skipped weigh little, so the sample's error is small beside that of a wrong mask.
     trees.query[..., 0] = 3
-    trees.keys[:2, :, 4:240, 0] = -(shape[2] ** 0.5)
+    trees.keys[0, :, 4:372, 0] = trees.keys[1, :, 4:260, 0] = -2 * shape[2] ** 0.5
     state = state_of(flavour, trees.shape, recent=128, selected=16)
-    output, expected = run_step(state, trees.batch, trees.attention())[:3], trees.dense()
+    output, expected = trees.real(run_step(state, trees.batch, trees.attention())), trees.dense()
     assert state.step.selects.tolist() == [1, 1, 0, 0]
-    assert ((output - expected).norm(dim=3) / expected.norm(dim=3)).max() < 0.25
-    chain = run_step(state, trees.batch._replace(ancestors=None), trees.attention())[:3]
-    assert shape[0] == 2 or ((chain - expected).norm(dim=3) / expected.norm(dim=3)).max() > 1, "the test has power"
+    assert ((output - expected).norm(dim=2) / expected.norm(dim=2)).max() < 0.25
+    chain = trees.real(run_step(state, trees.batch._replace(ancestors=None), trees.attention()))
+    assert shape[0] == 2 or ((chain - expected).norm(dim=2) / expected.norm(dim=2)).max() > 1, "the test has power"
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)

@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from decoding import random_tokens, tiny_model
-from shrinking import tiny
 from generating import generate
 from kernel_rig import DEVICE, DTYPES, random
+from shrinking import tiny
 
 from sfi_compile.backend import lowering
 from sfi_compile.kernels import is_hopper, load_kernels
@@ -40,7 +40,9 @@ def test_the_kernel_gives_each_token_its_experts_between_two_norms(
     tokens, size, inner, count, top_k, routing, flavour, dtype
 ):
     hidden, residual, gain = (random(*shape, dtype=dtype) for shape in ((tokens, size), (tokens, size), (size,)))
-    gate_up, down = (random(count, *shape, dtype=dtype) * shape[1] ** -0.5 for shape in ((2 * inner, size), (size, inner)))
+    gate_up, down = (
+        random(count, *shape, dtype=dtype) * shape[1] ** -0.5 for shape in ((2 * inner, size), (size, inner))
+    )
     logits = (2 * random(tokens, count)).round().to(dtype) - 3.25  # with ties, and of both signs
     chosen = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
     shares = logits.double().softmax(1).gather(1, chosen)
@@ -97,7 +99,7 @@ def step_graphs(monkeypatch):
 def test_a_step_runs_its_experts_on_the_kernel_and_errs_no_more_than_transformers(
     family, rows, launches, routes, step_graphs
 ):
-    counts = {"qwen3_moe": {"num_experts": 16}, "mixtral": {"num_local_experts": 16}}
+    counts = {"qwen3_moe": {"num_experts": 16, "norm_topk_prob": True}, "mixtral": {"num_local_experts": 16}}
     more = {"n_routed_experts": 16, "num_experts_per_tok": 2, "first_k_dense_replace": 0, "moe_intermediate_size": 32}
     model = tiny_model(family, torch.bfloat16, initializer_range=0.1, **counts.get(family, more))
     wide, own = copy.deepcopy(model).float(), model.get_experts_implementation()

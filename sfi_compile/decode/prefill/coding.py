@@ -16,7 +16,9 @@ def why_no_codes(config: Config, exact: bool, drafts: bool = False) -> str | Non
     return "drafts=True moves K and V within the cache" if drafts else config.why_no_codes
 
 
-def cache_dtype_for(decoder: Decoder, config: Config, named: str | None = None, exact: bool = False, drafts: bool = False) -> str:
+def cache_dtype_for(
+    decoder: Decoder, config: Config, named: str | None = None, exact: bool = False, drafts: bool = False
+) -> str:
     """The dtype of a new cache."""
     reason = why_no_codes(config, exact, drafts)
     if not reason and not codable_stores(decoder):

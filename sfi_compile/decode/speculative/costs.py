@@ -113,9 +113,10 @@ class Costs:
     def of_starting(self, phase: Phase) -> float:
         return (phase not in self._started) * self._machine.capture * self.reads.weights / self._plain
 
-    def of_a_row(self, draft: str, length: int) -> float:
-        """What one row adds to a draft step, in plain steps."""
-        return self._machine.sampled_reads(self.reads.budgets[draft], length) * self.reads.position / self._plain
+    def row_shares(self, draft: str) -> list[float]:
+        """Each row's share of the cost of such a step."""
+        budget, unit = self.reads.budgets[draft], self.reads.position / self._estimate(draft)
+        return [self._machine.sampled_reads(budget, length) * unit for length in self._lengths]
 
     def _estimate(self, phase: Phase) -> float:
         machine, (weights, spared, position, budgets, *_), rows = self._machine, self.reads, len(self._lengths)

@@ -106,7 +106,7 @@ class Drafter:
         if not choices:
             return None
         trees = [self._tree(row) for row in range(len(left))]
-        plan = self._planner.plan(lengths, left, trees, choices, self._recycled.coldness)
+        plan = self._planner.plan(left, trees, choices, self._recycled.coldness)
         self._refusals = 0 if plan else self._refusals + 1
         self._skips = min(self._refusals // 2, _MOST_SKIPPED)
         if plan is not None:

@@ -69,8 +69,8 @@ class Phases:
             each[:, : verification.width].clone(memory_format=torch.contiguous_format)
             for each in (self.window, self._depths, self._ancestors)
         )
-        is_running = self._batch.lengths > 0
-        lengths, queries = (((each + self._counts) * is_running).int() for each in (self._batch.lengths, 1))
+        counts = (self._counts * (self._batch.lengths > 0)).int()
+        lengths, queries = self._batch.lengths + counts, counts + 1
         with self.layers.using(verification):
             logits = forward(
                 window, self._batch._replace(lengths=lengths, queries=queries, ancestors=ancestors), depths

@@ -97,7 +97,7 @@ class Planner:
         self._by_row = [Rate(_PRIOR_ACCEPTANCE) for _ in left]
 
     def plan(
-        self, lengths: list[int], left: list[int], trees: list[Tree], choices: Sequence[Verification], coldness: float
+        self, left: list[int], trees: list[Tree], choices: Sequence[Verification], coldness: float
     ) -> RoundPlan | None:
         """The best plan, or None for plain steps. It grows the `trees`, and `choices` come by rising width."""
         costs, ahead = self.costs.of((*DRAFTS, *choices)), min(max(left), _MOST_AHEAD)
@@ -119,12 +119,12 @@ class Planner:
         if best.verification.width == 1:
             return None
         steps = [0] * len(trees)
-        for row, reach in enumerate(self._reach(best.draft, left)[: best.steps].T if best.steps else ()):
-            # A row drafts on while its next token is worth more than its part of a step.
-            count = int(
-                (reach * worth.of_row(row) * best.each_token > self.costs.of_a_row(best.draft, lengths[row])).sum()
-            )
-            steps[row] = count * bool(reach[:count].sum() > trust * trees[row].gain(best.verification.width))
+        if best.steps:
+            reaches, shares = self._reach(best.draft, left)[: best.steps].T, self.costs.row_shares(best.draft)
+            for row, (reach, share, tree) in enumerate(zip(reaches, shares, trees, strict=True)):
+                # A row drafts on while its next token is worth more than its part of a step.
+                own = reach[reach * worth.of_row(row) * best.each_token > share * costs[best.draft]]
+                steps[row] = len(own) if own.sum() > trust * tree.gain(best.verification.width) else 0
         return RoundPlan(best.verification, trees, steps, best.draft)
 
     def learn(self, plan: RoundPlan | None, accepted: list[int], numbers: list[int], left: list[int]) -> None:

@@ -8,7 +8,6 @@ def count_step(step: Step, counters: Tensor, scanned_bytes: int = 0, kv_bytes: i
     heads = step.shape.layers * step.shape.heads
     counters[0] += step.batch.lengths.any()
     for length, slow, read in zip(step.batch.lengths.tolist(), step.slow.tolist(), step.reads.tolist(), strict=True):
-        if length:
-            scanned = (1 - slow) * (length - step.budget.recent) * heads * scanned_bytes // kv_bytes
-            counts = heads, heads * slow, heads * read, heads * length, scanned
-            counters[1:6] += counters.new_tensor(counts)
+        running = heads * (length > 0)
+        scanned = (1 - slow) * (length - step.budget.recent) * running * scanned_bytes // kv_bytes
+        counters[1:6] += counters.new_tensor((running, running * slow, heads * read, heads * length, scanned))

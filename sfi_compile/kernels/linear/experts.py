@@ -43,7 +43,8 @@ def _route(choice: _Choice, token: tl.tensor, slot: tl.tensor, BLOCK_EXPERTS: tl
     bits = logits.to(tl.int16, bitcast=True).to(tl.int32)
     keys = (bits ^ (bits >> 15 & 0x7FFF)) << 16 | 0xFFFF - experts
     keys = tl.where(experts < choice.EXPERTS, keys, -(2**31))
-    own = last = tl.max(keys)
+    last = tl.max(keys)
+    own = last
     for rank in tl.static_range(1, choice.K):
         last = tl.max(tl.where(keys < last, keys, -(2**31)))
         own = tl.where(rank == slot, last, own)
@@ -81,7 +82,8 @@ def _widen_by_experts(
 
     columns, inputs = (tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N))[:, None], tl.arange(0, BLOCK_K)
     gates = gate_up + expert.to(tl.int64) * (2 * INNER * SIZE) + columns * SIZE + inputs[None, :]
-    gate = up = tl.zeros([BLOCK_N, _USES], tl.float32)
+    gate = tl.zeros([BLOCK_N, _USES], tl.float32)
+    up = gate
     for start in range(0, SIZE, BLOCK_K):
         is_input, sources = start + inputs < SIZE, hidden + (token + uses[None, :]) * SIZE + start + inputs[:, None]
         own, live = (

@@ -68,7 +68,7 @@ def store_for_norm(
     width: tl.tensor,
 ) -> tl.tensor:
     """Adds the residual to a block [columns, rows], and stores what the next launch needs to finish the norm."""
-    (skipped, gain), is_row = terms, rows[None, :] < row_count
+    skipped, gain, is_row = terms[0], terms[1], rows[None, :] < row_count
     BLOCK_N: tl.constexpr = result.shape[0]
     result = (result + skipped.to(tl.float32)).to(skipped.dtype).to(tl.float32)
     columns = (block * BLOCK_N + tl.arange(0, BLOCK_N))[:, None]

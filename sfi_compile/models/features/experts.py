@@ -1,6 +1,8 @@
-"""How a mixture of experts runs in the loop: in stand-ins, so that the model keeps its own implementation."""
+"""How a mixture of experts runs in a decode step."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,17 +19,17 @@ _VARIANTS = "has_bias", "is_transposed", "has_post_expert_norm", "_is_expert_par
 
 
 class Experts:
-    """One call's experts, which are the modules that transformers gives a choice of implementations."""
+    """The experts of one call of the loop, with stand-ins for them, so that the model keeps its own implementation."""
 
     def __init__(self, modules: dict[str, Any], config: Any, like: Tensor) -> None:
         """`like` has the model's device and dtype."""
-        own = {path: each for path, each in modules.items() if {"has_gate", "config"} <= vars(each).keys()}
+        own = {path: each for path, each in modules.items() if _is_experts(each)}
         routed = getattr(config, "num_experts_per_tok", None)
         weights = [weight for each in own.values() for weight in each.parameters() if weight.dim() == 3]
         self.all_bytes = sum(weight.nbytes for weight in weights)
         self.routed_bytes = sum(weight[: routed if isinstance(routed, int) else None].nbytes for weight in weights)
 
-        waiting = _waiting_implementations(like) if own else ()
+        waiting = _waiting_implementations(like.device, like.dtype) if own else ()
         # For any pass. Batched products copy the weights that each token needs, but they never wait for the device.
         self.for_passes = _using(_BATCHED, {path: each for path, each in own.items() if _name_of(each) in waiting})
         self.are_copied = bool(self.for_passes) or any(_name_of(each) == _BATCHED for each in own.values())
@@ -37,8 +39,28 @@ class Experts:
         self.most_rows = min(self.all_bytes // self.routed_bytes, PROJECTED_ROWS) if fit else 0
 
 
+@contextmanager
+def experts_for_decoding(model: Any) -> Iterator[None]:
+    """A block in which the model itself has batched products, for transformers' own loop."""
+    before = model.get_experts_implementation() if any(map(_is_experts, model.modules())) else {}
+    waiting = _waiting_implementations(model.device, model.dtype) if before else ()
+    if (during := {part: _BATCHED if name in waiting else name for part, name in before.items()}) == before:
+        yield
+        return
+    model.set_experts_implementation(during)
+    try:
+        yield
+    finally:
+        model.set_experts_implementation(before)
+
+
 def has_kernel(like: Tensor) -> bool:
     return is_hopper(like.device) and like.itemsize == 2
+
+
+def _is_experts(module: nn.Module) -> bool:
+    """Whether transformers gives it a choice of implementations."""
+    return "has_gate" in vars(module) and "config" in vars(module)
 
 
 def _name_of(module: Any) -> str | None:
@@ -83,9 +105,9 @@ def _fits_kernel(module: Any, dtype: torch.dtype) -> bool:
     )
 
 
-def _waiting_implementations(like: Tensor) -> tuple[str, ...]:
+def _waiting_implementations(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
     """Those that no graph can hold: a loop over experts always, and grouped products where they have no kernel."""
-    if not like.is_cuda:
+    if device.type != "cuda":
         return ("eager",)
-    is_native = not torch.version.hip and torch.cuda.get_device_capability(like.device)[0] in (9, 10)
-    return ("eager",) if is_native and like.dtype == torch.bfloat16 else ("eager", "grouped_mm", "auto")
+    is_native = not torch.version.hip and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    return ("eager",) if is_native and dtype == torch.bfloat16 else ("eager", "grouped_mm", "auto")

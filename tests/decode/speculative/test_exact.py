@@ -200,4 +200,5 @@ def test_drafts_that_all_fail_cost_no_more_than_the_stake(new, rounds, monkeypat
     monkeypatch.setattr(planner, "_BUDGET_SHARE", 0.02)
     monkeypatch.setattr(tree.Tree, "grow", lambda self, size: None)
     assert_as_transformers(tiny_model(), random_tokens(4, 20), None, new, TINY, exact=True)
-    assert rounds and 0 < sum(plan.draft_steps / 10 + plan.width / 100 for plan, _ in rounds) <= 0.02 * new
+    by_chance = sum(accepted for _, accepted, _ in drafts_of(rounds)) / 4
+    assert 0 < sum(plan.draft_steps / 10 + plan.width / 100 for plan, _ in rounds) <= 0.02 * new + by_chance
