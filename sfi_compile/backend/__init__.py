@@ -16,6 +16,7 @@ from sfi_compile.checks import check_choice
 from sfi_compile.config import Config, as_config
 from sfi_compile.models.hf_generate.dense_loops import CONTINUOUS, dense_loop, tell_of_dense_loop
 from sfi_compile.models.hf_generate.one_liner import generating_part, make_methods
+from sfi_compile.models.hf_generate.own_cache import refuse_own_cache
 from sfi_compile.models.tokenizers import find_tokenizer, load_tokenizer
 from sfi_compile.passes.rewrite import rewrite_unless
 from sfi_compile.torch_private.hooks import check_frame_compiler, hook_torch_compile, register_backend
@@ -66,7 +67,7 @@ def _tokenizer_finder(gm: fx.GraphModule, plan: Plan) -> Callable[[Any], Any]:
 
 def register() -> None:
     register_backend("sfi", sfi)
-    hook_torch_compile(sfi, _settle_options, make_methods, generating_part)
+    hook_torch_compile(sfi, _settle_options, make_methods, generating_part, refuse_own_cache)
 
 
 def _settle_options(**keywords: Any) -> Config:

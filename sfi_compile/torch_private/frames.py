@@ -35,14 +35,22 @@ _streaks = WeakIdKeyDictionary()  # owner → code → streak
 class FrameCompiler:
     """Wraps Dynamo's frame callback. `owner` tells whose frame it is, since a model's blocks share their code."""
 
-    def __init__(self, callback: Callable[..., Any], owner: Callable[[], Any], **settings: Any) -> None:
-        self._torchdynamo_orig_backend, self._owner = callback, owner
+    def __init__(
+        self,
+        callback: Callable[..., Any],
+        owner: Callable[[], Any],
+        check_arguments: Callable[[Any], None] | None = None,
+        **settings: Any,
+    ) -> None:
+        self._torchdynamo_orig_backend, self._owner, self._check_arguments = callback, owner, check_arguments
         # At its limit Dynamo would run the frame eagerly, and so dense. And it would miss a hook that is added later.
         self._settings = {"fail_on_recompile_limit_hit": True, "skip_nnmodule_hook_guards": False, **settings}
         for name in (*self._settings, "recompile_limit", "accumulated_recompile_limit"):
             private(f"torch._dynamo.config:{name}")
 
     def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._check_arguments is not None:
+            self._check_arguments(frame.f_locals)
         config = private("torch._dynamo.config")
         limit = max(config.recompile_limit, config.accumulated_recompile_limit, _RECOMPILE_LIMIT)
         limits = {"recompile_limit": limit, "accumulated_recompile_limit": limit}

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -51,6 +51,7 @@ def hook_torch_compile(
     settle_options: Callable[..., Any],
     make_methods: Callable[..., dict[str, Callable[..., Any]]],
     generating_part: Callable[[torch.nn.Module], torch.nn.Module | None],
+    check_arguments: Callable[[Mapping[str, Any]], None],
 ) -> None:
     """Closes the gaps through which something compiled with `backend` would run dense. Others see no change.
 
@@ -58,6 +59,7 @@ def hook_torch_compile(
     `make_methods` gets a module, its compiled call, and a function that gives any other module's. It returns the
     methods that the compiled module must not forward to the uncompiled one.
     `generating_part` gives the module to which a wrapper leaves generating, past any compiled call of its own.
+    `check_arguments` gets a frame's before it is compiled, and so costs a step nothing.
     """
     try:
         context_type = private("torch._dynamo.eval_frame:_TorchDynamoContext")
@@ -84,7 +86,9 @@ def hook_torch_compile(
         keywords["options"] = settle_options(**keywords)
         if not isinstance(context.callback, FrameCompiler):
             # Or a position that a module counts in a Python int would take a graph for each token.
-            context.callback = FrameCompiler(context.callback, _running_module, allow_unspec_int_on_nn_module=True)
+            context.callback = FrameCompiler(
+                context.callback, _running_module, check_arguments, allow_unspec_int_on_nn_module=True
+            )
         compiled = apply_context(context, *args, **kwargs)
         # An enclosing torch.compile, such as the one transformers adds for a static cache, would inline the
         # function and compile it with its own backend. This makes it call the function instead.

@@ -24,6 +24,7 @@ from sfi_compile.models.hf_generate.dense_loops import CONTINUOUS, dense_loop, t
 from sfi_compile.models.hf_generate.late_stop import stopping_late
 from sfi_compile.models.hf_generate.masks import StepMasks, has_plain_masks
 from sfi_compile.models.hf_generate.offered_signature import is_offered
+from sfi_compile.models.hf_generate.own_cache import refuse_own_cache
 from sfi_compile.models.hf_generate.prefill import run_prefill
 from sfi_compile.models.hf_generate.streams import end_stream
 from sfi_compile.runtime.notices import notices_for, sightings
@@ -91,6 +92,7 @@ def _make_generate(
             replaced[path] = _routed(inner, routers[1])
         routed = _routed(with_replaced(model, replaced), routers[0])
         try:
+            refuse_own_cache(kwargs)
             with collecting_after_compile(), decoding:
                 result = routed.generate(*args, **kwargs)
         except BaseException:
