@@ -161,10 +161,24 @@ def test_the_document_example_answers_each_question_from_its_saved_cache():
     assert len(re.findall(r"\(\d{3,} tokens reused", printed)) == 2 and "context manager" in printed
 
 
-def test_the_agent_example_calls_its_tool_and_feeds_only_the_result():
-    assert re.fullmatch(
-        r"count\(plums\) \(0 .*\nThere are 30 plums. \(8\d tokens reused\)\n", run("-m", "examples.agent_loop")
+def test_the_agent_example_calls_its_tool_samples_the_result_and_feeds_only_what_is_new(tmp_path):
+    """The smallest model was not taught to call tools, so its template shows it how."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    call = '<tool_call>{{"name": "look_up", "arguments": {{"topic": "{}"}}}}</tool_call>'
+    turns = [(("user", f"Look up '{each}'."), ("assistant", call.format(each))) for each in ("if", "del", "for")]
+    shown = [{"role": role, "content": content} for turn in turns for role, content in turn]
+    tokenizer.chat_template = f"{{% set messages = messages[:1] + {shown!r} + messages[1:] %}}{tokenizer.chat_template}"
+    tokenizer.chat_template = tokenizer.chat_template.replace(
+        "message['role']", "message['role'].replace('tool', 'user')"
     )
+    tokenizer.save_pretrained(tmp_path)
+    smol().save_pretrained(tmp_path)
+
+    printed = run("-m", "examples.agent_loop", "Look up 'with'.", "--model", str(tmp_path), "--max-new-tokens", "32")
+    first, second, *_ = [tuple(map(int, each)) for each in re.findall(r"\((\d+) of (\d+) tokens reused", printed)]
+    assert call.format("with") in printed and first[0] == 0
+    assert first[1] + 20 < second[0] < second[1] - 600, "the call was reused, and the tool's result was fed"
+    assert re.search(r"method +sampled", printed) and float(re.search(r"KV read share +(.*)%", printed)[1]) < 80
 
 
 def test_the_plain_decoder_matches_transformers_with_and_without_sfi():
