@@ -208,7 +208,7 @@ def test_other_modes_are_refused_and_end_the_streamer():
     assert filled.get_seq_length() == 10 and len(filled.layers) == 2
 
 
-def test_a_direct_call_from_inside_transformers_loop_is_its_own():
+def test_a_direct_call_from_inside_transformers_is_its_own(monkeypatch):
     model, prompt, inner = tiny_model(), random_tokens(1, 20), []
     config = transformers.GenerationConfig(max_new_tokens=2)
 
@@ -218,6 +218,12 @@ def test_a_direct_call_from_inside_transformers_loop_is_its_own():
 
     model.generate(prompt, max_new_tokens=1, logits_processor=[process])
     assert torch.equal(inner[0], model.generate(prompt[:, :5], max_new_tokens=2))
+
+    def from_a_repository(model, inputs, generation_config, **others):
+        return sfi_compile.generate(model, inputs, options=sfi_options(), generation_config=generation_config)
+
+    monkeypatch.setattr(type(model), "load_custom_generate", lambda *_, **__: from_a_repository)
+    assert torch.equal(inner[0], model.generate(prompt[:, :5], config, custom_generate="a/name"))
     assert pickle.loads(pickle.dumps(sfi_compile.generate)) is sfi_compile.generate
 
 

@@ -60,7 +60,7 @@ def _replace_quantized_forward(module: Any) -> None:
     if status == "decompressed" and scheme and not scheme.input_activations and not scheme.output_activations:
         del module.forward
     elif type(module) is nn.Linear:
-        module.forward = MethodType(_quantized_linear, module)
+        vars(module)["forward"] = MethodType(_quantized_linear, module)
 
 
 def _quantized_linear(self: Any, input: Tensor) -> Tensor:

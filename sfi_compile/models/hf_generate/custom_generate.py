@@ -20,7 +20,10 @@ def users_call(generation_config: Any) -> tuple[Any, dict[str, Any]] | None:
     if generation_config is None:
         return None
     frames = list(calling_frames())[2:]  # from the one that has called `sfi_compile.generate`
-    theirs = (each for each in frames if is_in_transformers(each, "generate"))
+    # A custom_generate that is a name gets the call as it was made, with nothing prepared.
+    theirs = (
+        each for each in frames if is_in_transformers(each, "generate") and callable(each.f_locals["custom_generate"])
+    )
     frame = next((each for each in theirs if each.f_locals["generation_config"] is generation_config), None)
     if frame is None:
         return None
@@ -65,14 +68,14 @@ def _free_unused_cache(prepared: Mapping[str, Any], given: Mapping[str, Any]) ->
     """transformers' cache is empty, unless a config asks for a static one and for chunks. It is then allocated."""
     from sfi_compile.models.hf_generate.output import CACHE_KEY
 
-    cache = prepared.get(CACHE_KEY)
+    cache: Any = prepared.get(CACHE_KEY)
     if cache is not given.get(CACHE_KEY) and hasattr(cache, "layers"):
         cache.layers.clear()
 
 
 def _adapted(model: Any, frames: list[FrameType]) -> Any:
     """The PEFT model whose `generate` has called this one's, if any. It may add positions to the prompt."""
-    owners = (each.f_locals.get("self") for each in frames if each.f_code.co_name == "generate")
+    owners: list[Any] = [each.f_locals.get("self") for each in frames if each.f_code.co_name == "generate"]
     wrappers = (each for each in owners if hasattr(type(each), "get_base_model") and each.get_base_model() is model)
     if (wrapper := next(wrappers, None)) is None:
         return model

@@ -27,7 +27,7 @@ class Generation(GenerateDecoderOnlyOutput):
 
     def __post_init__(self, reused_tokens: tuple[int, ...], cancelled: bool) -> None:
         super().__post_init__()
-        vars(self).update(reused_tokens=reused_tokens, cancelled=cancelled)
+        self.__dict__.update(reused_tokens=reused_tokens, cancelled=cancelled)
 
     def __getitem__(self, key: Any) -> Any:
         return super().__getitem__(CACHE_KEY if key == _OTHER_NAME else key)
