@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 from decoding import SMALL, compile_sfi, random_tokens, tiny_model
-from generating import assert_as_transformers, generate
+from generating import assert_as_transformers, generate, run_uncaptured
 from kernel_rig import DEVICE, DTYPES, random
+from transformers.integrations import moe
 
 from sfi_compile.decode.prefill import feed, log_sums
 from sfi_compile.models.features import experts
-from sfi_compile.runtime.methods.sampled import Sampled
 
 # Torch itself still needs the name, so it is hidden from our look-up alone.
 PROGRAM = """
@@ -58,17 +58,29 @@ def test_log_sums_at_any_head_size(size, dtype):
     torch.testing.assert_close(sums.double(), scores.logsumexp(3), **tolerance)
 
 
+RAN = []
+
+
+@torch.library.custom_op("sfi_tests::noted", mutates_args=())
+def noted(hidden: torch.Tensor, name: str) -> torch.Tensor:
+    RAN.append(name)
+    return hidden.clone()
+
+
+noted.register_fake(lambda hidden, name: torch.empty_like(hidden))
+
+
 @pytest.mark.parametrize("own_loop", [True, False])
 def test_experts_are_batched_for_the_steps_alone(own_loop, monkeypatch):
-    model, prompt, seen = tiny_model("qwen3_moe"), random_tokens(1, 20), []
+    model, prompt = tiny_model("qwen3_moe"), random_tokens(1, 20)
     model.set_experts_implementation("grouped_mm")
-    monkeypatch.setattr(experts, "_replaced_implementations", lambda *_: ("grouped_mm",))
-    close = Sampled.close
+    monkeypatch.setattr(experts, "_waiting_implementations", lambda *_: ("grouped_mm",))
+    for name in ("grouped_mm", "batched_mm"):
 
-    def note(*args):
-        seen.append(model.config._experts_implementation)
-        return close(*args)
+        def marked(*args, name=name, run=moe.ALL_EXPERTS_FUNCTIONS[name]):
+            return noted(run(*args), name)
 
-    monkeypatch.setattr(Sampled, "close", note)
+        monkeypatch.setitem(moe.ALL_EXPERTS_FUNCTIONS._global_mapping, name, marked)
+    run_uncaptured(monkeypatch)
     generate(model, prompt, new=3) if own_loop else compile_sfi(model, **SMALL).generate(prompt, max_new_tokens=3)
-    assert seen == ["batched_mm"] * 2 and model.config._experts_implementation == "grouped_mm"
+    assert RAN[-6:] == ["grouped_mm"] * 2 + ["batched_mm"] * 4 and model.config._experts_implementation == "grouped_mm"

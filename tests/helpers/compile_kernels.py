@@ -23,6 +23,7 @@ from sfi_compile.kernels.attention import Attention, Segments
 from sfi_compile.kernels.common import overlap, ptx
 from sfi_compile.kernels.common.step import Batch, Shape
 from sfi_compile.kernels.common.view import KVView
+from sfi_compile.kernels.drafts import Memory
 from sfi_compile.kernels.low_bit import code_parts, coded_view
 from sfi_compile.kernels.prefill import Chunks
 from sfi_compile.kernels.sampled import empty_sketch
@@ -160,6 +161,14 @@ def run_shared_prefix_and_paths():
     kernels.keep_paths([view], view.addresses, lengths, torch.zeros(33, 8, dtype=torch.int64))
 
 
+def run_drafts():
+    kernels, memory = load_kernels("triton"), Memory.allocate(2, 4096, torch.device("cpu"))
+    for width in (1, 16, 64):
+        ones = torch.ones(2, dtype=torch.int64)
+        trees = kernels.grow(memory, kernels.look_up(memory.text, ones), ones.int(), ones, ones, width, width > 1)
+        kernels.recycle(memory, trees, torch.zeros(2, width, 1000, dtype=torch.bfloat16), 999)
+
+
 def run_latent_step():
     ones, keys = torch.ones(2, dtype=torch.int32), torch.zeros(2, 1, 4096, 576, dtype=torch.bfloat16)
     attention = Attention(keys.new_zeros(2, 16, 1, 576), KVView(keys, keys[..., :512], addresses=ones.long()), 0.1)
@@ -205,6 +214,7 @@ if __name__ == "__main__":
     run_low_bit(torch.bfloat16, 4, 128, 6, is_served=True)
     run_low_bit(torch.float16, 7, 256, 8, is_served=False)
     run_latent_step()
+    run_drafts()
     run_shared_prefix_and_paths()
     load_kernels("triton").checksums([torch.zeros(9)])
     load_kernels("triton").waits(*[torch.zeros(2, 1, 128, dtype=torch.int64)] * 3)

@@ -1,35 +1,45 @@
 """Makes exact mode draft on tiny models, where by the clock it would never pay."""
 
 import math
+from typing import NamedTuple
 
 from sfi_compile.decode.engine import forward, loop
-from sfi_compile.decode.speculative import costs, drafter, planner, rates
+from sfi_compile.decode.speculative import costs, drafter, gains, phases, planner, rates
 
 TINY = {"sink": 1, "recent": 1, "selected": 1, "max_interval": 16}  # most drafts fail
 ROOMY = {**TINY, "sink": 2, "recent": 12, "selected": 30}  # most drafts stand
 
 
-def set_costs(monkeypatch, draft=0.01, verification=1.0, lean_draft=99, sampled=0.5):
+class Result(NamedTuple):
+    """A row's, of one round."""
+
+    number: int
+    accepted: int
+    drafted: int
+    by_model: int
+    steps: int
+
+
+def set_costs(monkeypatch, draft=0.01, verification=1.0, wide_draft=99, sampled=0.5):
     """In plain steps."""
-    prices = {costs.DRAFT: draft, costs.LEAN_DRAFT: lean_draft}
+    prices = {each: draft if each.width == 1 else wide_draft for each in costs.DRAFTS}
     for is_sampled, price in ((False, verification), (True, sampled)):
         prices |= {costs.Verification(width, is_sampled): price + width / 100 for width in planner.WIDTHS}
     monkeypatch.setattr(costs.Costs, "of", lambda self, phases: prices)
     monkeypatch.setattr(costs.Costs, "of_starting", lambda self, phase: 0)
-    monkeypatch.setattr(costs.Costs, "row_shares", lambda self, draft: [0] * len(self._lengths))
 
 
 def record_rounds(monkeypatch):
     """Each verified round's plan and results. Drafts are cheap, and the planner never learns that they fail."""
     set_costs(monkeypatch)
     monkeypatch.setattr(rates, "_PRIOR_WEIGHT", 1e6)
-    monkeypatch.setattr(planner, "_OWN_WEIGHT", 1e6)
     monkeypatch.setattr(planner, "_BUDGET_SHARE", 1e6)
     seen, count = [], drafter.Drafter.count
 
-    def note(self, plan, results, *others):
-        seen.extend([(plan, results)] * bool(plan))
-        count(self, plan, results, *others)
+    def note(self, plan, taken, facts, *others):
+        results = [Result(each.number, each.accepted, *own) for each, _, *own in zip(taken, *facts, strict=True)]
+        seen.extend([(plan, results)] * bool(plan and any(each.number for each in taken)))
+        count(self, plan, taken, facts, *others)
 
     monkeypatch.setattr(drafter.Drafter, "count", note)
     _draft_in_short_rows(monkeypatch)
@@ -58,9 +68,16 @@ def _draft_in_short_rows(monkeypatch):
 
 def drafts_of(rounds, by_model=True):
     """(drafted, accepted, taken) of the drafts that had draft steps, or of those that had none."""
-    return [
-        (count, accepted, taken)
-        for plan, results in rounds
-        for count, steps, (taken, accepted, *_) in zip(plan.counts, plan.steps, results, strict=True)
-        if count and bool(steps) == by_model
-    ]
+    rows = (each for _, results in rounds for each in results if each.number and each.drafted)
+    return [(each.drafted, each.accepted, each.number) for each in rows if bool(each.steps) == by_model]
+
+
+def without_trees(monkeypatch):
+    """Only draft steps draft."""
+    score = phases.Phases._score
+
+    def chain_only(self, forward, phase, roots, chains, rooms):
+        return score(self, forward, phase, roots, chains, rooms.minimum(chains + 1))
+
+    monkeypatch.setattr(phases.Phases, "_score", chain_only)
+    monkeypatch.setattr(gains, "_prior", lambda *_: 0)

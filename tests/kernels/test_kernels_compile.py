@@ -23,6 +23,7 @@ KERNELS = {
     *("_attend_sampled", "_waits", "_find_maxima", "_list_best", "_draw_token", "_checksums"),
     *("_choose_probes", "_weigh_keys", "_check_gains", "_draw_keys", "_attend_chunks"),
     *("_encode", "_widen", "_restore_edges", "_attend_coded", "_merge_with_edges", "_attend_shared", "_keep_paths"),
+    *("_look_up", "_grow", "_find_likely", "_remember"),
 }
 HOPPER_KERNELS = {"_project", "_widen_by_experts", "_narrow_by_experts"}
 

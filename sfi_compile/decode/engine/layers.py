@@ -49,6 +49,7 @@ class Layers:
         """Allocates the states, for prefixes too if it `shares`. With no window, `attend` replaces the dense kernel."""
         decoder, cache = request.decoder, request.cache
         self.device, self.handle, self._kinds = decoder.device, new_handle(self), kinds
+        self.capacity = cache.page_table.capacity
         self._sites, self._attend = decoder.spec.sites, attend
         stores = [site.store for site in self._sites]
         self._writes = [stores.index(store) == number for number, store in enumerate(stores)]
@@ -85,10 +86,10 @@ class Layers:
             if phase not in (PLAIN, SHARED, _UNSAMPLED)
         }
         self.states = self._by_phase[PLAIN]
-        for phase in (each for each in self.budgets if isinstance(each, Verification)):
-            for own, plain in zip(self._by_phase[phase].values(), self.states.values(), strict=True):
-                if isinstance(own, Sampled) and isinstance(plain, Sampled):
-                    own.share_slots(plain)
+        for kind in self._names:
+            sampling = [own for states in self._by_phase.values() if isinstance(own := states[kind], Sampled)]
+            for state in sampling[1:]:
+                state.share_slots(sampling[0])
 
     def _new_state(self, request: Request, kind: Kind, config: Config, phase: Phase) -> Method:
         kernel_set = kernels.load_kernels("reference") if kind.unfit else kernels.kernels_for(self.device)
@@ -170,17 +171,17 @@ def _configs_by_phase(request: Request, kinds: list[Kind]) -> dict[Phase, Config
     configs: dict[Phase, Config] = {PLAIN: _DENSE if settings.exact else config}
     if settings.speculates:
         configs[_UNSAMPLED] = _DENSE
+    shapes = [kind.shape for kind in kinds if not kind.dense]
+    widest = min((widest_step(each.group, each.head_size, each.dtype) for each in shapes), default=1)
     if settings.exact:
-        configs.update(draft_configs(config).items())
+        configs |= {draft: own for draft, own in draft_configs(config).items() if draft.width <= widest}
     elif settings.drafts and config.method == "sampled":
-        shapes = [kind.shape for kind in kinds if not kind.dense]
-        widest = min((widest_step(each.group, each.head_size, each.dtype) for each in shapes), default=0)
         configs |= {Verification(width, True): config for width in _SAMPLED_WIDTHS if width <= widest}
     return configs
 
 
 def _width_of(phase: Phase) -> int:
-    return phase.width if isinstance(phase, Verification) else 1
+    return 1 if isinstance(phase, str) else phase.width
 
 
 def _with_heads(pair: tuple[Tensor, Tensor], kind: Kind) -> tuple[Tensor, Tensor]:

@@ -66,9 +66,11 @@ class Loop:
         if engine.phases is not None:
             self.drafter = Drafter(request, prompts, engine.phases, self.replays, self.transcript)
 
-    def plan(self) -> RoundPlan | None:
-        """The next round's plan, or None for plain steps."""
-        return None if self.drafter is None else self.drafter.plan(self._prefixes.least_reads(self.transcript.lengths))
+    def plan(self, queued: int = 0) -> RoundPlan | None:
+        """The next round's plan, or None for plain steps. Up to `queued` tokens of each row are on their way."""
+        if self.drafter is None:
+            return None
+        return self.drafter.plan(self._prefixes.least_reads(self.transcript.lengths), queued)
 
     def goes_on(self) -> bool:
         return any(self.transcript.left) and not self._request.monitor.is_over()
@@ -134,8 +136,6 @@ class Loop:
     def record(self, taken: list[Taken], logits: Tensor | None, logprobs: Any, slow_share: float | None) -> None:
         share = float(self._request.settings.exact) if slow_share is None else slow_share
         self.transcript.add(taken, logits, logprobs, share)
-        if self.drafter is not None:
-            self.drafter.extend(taken)
 
     def new_columns(self, is_ahead: bool = False) -> Iterator[Column]:
         return self.transcript.new_columns(self._stopped_by, is_ahead)

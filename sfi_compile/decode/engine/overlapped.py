@@ -20,35 +20,28 @@ _BURST, _DRAFTERS_BURST = 8, 4
 
 class _Queued(NamedTuple):
     plan: RoundPlan | None
-    wait: Callable[[], tuple[list[Any], Timings]]  # for results, log-probabilities, slow shares and likely tokens
+    wait: Callable[[], tuple[list[Any], Timings]]  # for results, log-probabilities, slow shares and facts
     logits: list[Tensor | None]  # of each round
 
 
 def run_overlapped(loop: Loop, first_logits: Tensor) -> Iterator[Column]:
-    transcript, drafter = loop.transcript, loop.drafter
+    transcript = loop.transcript
     logits, logprobs = loop.kept(outcome := loop.rounds.take_one(first_logits))
     loop.record(
         transcript.taken_from(outcome.results.tolist()), logits, None if logprobs is None else logprobs.tolist(), None
     )
     yield from loop.new_columns()
     queued: deque[_Queued] = deque()
-    burst = 1 if not loop.on_gpu else _BURST if drafter is None else _DRAFTERS_BURST
+    burst = 1 if not loop.on_gpu else _BURST if loop.drafter is None else _DRAFTERS_BURST
     while loop.goes_on():
-        plan = loop.plan()
+        plan = loop.plan(sum(each.plan.width if each.plan else len(each.logits) for each in queued))
         unqueued = max(transcript.left) - sum(len(each.logits) for each in queued)
-        # A draft needs the newest token, but steps do not, so a GPU gets the next ones ahead of time.
-        if plan is None and unqueued > 0:
-            queued.append(_queue_steps(loop, min(burst, unqueued)))
-            if loop.on_gpu and len(queued) == 1:
+        waits = plan is not None and plan.waits
+        if unqueued > 0 and not (waits and queued):
+            queued.append(_queue_steps(loop, min(burst, unqueued)) if plan is None else _queue_round(loop, plan))
+            # Trees grow on the device, so a GPU gets its next work before the host has seen the result of this.
+            if loop.on_gpu and len(queued) == 1 and not waits:
                 continue
-        elif drafter is not None and plan is not None and not queued:
-            if plan.draft_steps:
-                drafter.queue_draft_steps(plan)
-                yield from loop.new_columns(is_ahead=True)
-            outcome, likely = drafter.queue_verification(plan, Phases.verify)
-            logits, logprobs = loop.kept(outcome)
-            fetched = outcome.results[None], None if logprobs is None else logprobs[None], None, *likely
-            queued.append(_Queued(plan, loop.replays.fetch(*fetched), [logits]))
         # On a GPU, the caller takes the last round's tokens while this one runs.
         yield from loop.new_columns(is_ahead=True)
         _receive(loop, queued.popleft())
@@ -67,15 +60,20 @@ def _queue_steps(loop: Loop, count: int) -> _Queued:
             steps.append((outcome.results.clone(), logprobs, loop.slow_share()))
             all_logits.append(logits)
     stacked = (None if each[0] is None else torch.stack(each) for each in zip(*steps, strict=True))
-    return _Queued(None, loop.replays.fetch(*stacked), all_logits)
+    return _Queued(None, loop.replays.fetch(*stacked, loop.drafter.facts() if loop.drafter else None), all_logits)
+
+
+def _queue_round(loop: Loop, plan: RoundPlan) -> _Queued:
+    assert loop.drafter is not None
+    logits, logprobs = loop.kept(outcome := loop.drafter.queue(plan, Phases.verify))
+    fetched = outcome.results[None], None if logprobs is None else logprobs[None], None
+    return _Queued(plan, loop.replays.fetch(*fetched, loop.drafter.facts(has_looked=True)), [logits])
 
 
 def _receive(loop: Loop, queued: _Queued) -> None:
-    (all_results, logprobs, shares, *likely), timings = queued.wait()
-    if loop.drafter is not None and queued.plan is not None:
-        loop.drafter.recycle(queued.plan, *likely)
+    (all_results, logprobs, shares, facts), timings = queued.wait()
     for number, (results, logits) in enumerate(zip(all_results, queued.logits, strict=True)):
         taken, own_timings = loop.transcript.taken_from(results), [] if number else timings
         if loop.drafter is not None:
-            loop.drafter.count(queued.plan, taken, own_timings, loop.transcript.lengths, loop.transcript.left)
+            loop.drafter.count(queued.plan, taken, facts, own_timings, loop.transcript.progress)
         loop.record(taken, logits, logprobs and logprobs[number], shares and shares[number])

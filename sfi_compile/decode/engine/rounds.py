@@ -25,6 +25,12 @@ class Rounds:
         slots = torch.arange(rows, dtype=torch.int32, device=device)
         # A length includes the newest token, and is 0 once the row has ended.
         self.batch = Batch(slots, torch.zeros_like(slots), self.newest[:, 0])
+        self.text: Tensor | None = None  # [B, T]: all tokens, if drafts look them up
+
+    @property
+    def left(self) -> Tensor:
+        """[B]: the most new tokens that a running row may yet take."""
+        return (self._limit - self.made)[:, 0]
 
     def begin(self, settings: Settings, transcript: Transcript, ids: Tensor) -> None:
         self.sampler.load(settings, ids)
@@ -38,6 +44,8 @@ class Rounds:
         self.sampler.note(tokens)
         self.made += count
         lengths, has_ended = self.batch.lengths[:, None], self.sampler.is_end[tokens].any(1, keepdim=True)
+        if self.text is not None:
+            self.text.scatter_(1, lengths + torch.arange(tokens.shape[1], device=tokens.device), tokens)
         has_ended |= (self.made >= self._limit) | (lengths == 0)
         lengths.add_(count).masked_fill_(has_ended, 0)
 

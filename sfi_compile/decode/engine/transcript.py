@@ -19,6 +19,13 @@ class Taken(NamedTuple):
     tokens: list[int]
 
 
+class Progress(NamedTuple):
+    """A copy of the transcript's own."""
+
+    lengths: list[int]
+    left: list[int]
+
+
 class Column(NamedTuple):
     tokens: Tensor  # [B], on the CPU; padding for a row that has ended
     logits: Tensor | None
@@ -35,6 +42,10 @@ class Transcript:
         self.have_ended = [False] * len(prompt_lengths)  # by a token or a criterion
         self._waiting: list[deque[tuple[int, Any, float, float]]] = [deque() for _ in prompt_lengths]
         self._overrun: set[int] = set()
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(list(self.lengths), list(self.left))
 
     def is_level(self, row: int) -> bool:
         """Whether the device has not fed the row past what has been given out."""

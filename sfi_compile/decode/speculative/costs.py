@@ -10,8 +10,13 @@ from sfi_compile.config import Config
 from sfi_compile.kernels.common.step import Budget
 from sfi_compile.kernels.sampled import reads_for
 
-PLAIN, DRAFT, LEAN_DRAFT = "plain", "draft", "lean draft"  # a step with no draft, and the two that make one
-DRAFTS = {DRAFT: 1.0, LEAN_DRAFT: 0.5}  # the share of `selected` that each draws
+PLAIN = "plain"  # a step with no draft
+
+
+class Draft(NamedTuple):
+    """A step of exact mode that drafts on a sample. With a width above 1 it guesses ahead, as a verification does."""
+
+    width: int
 
 
 class Verification(NamedTuple):
@@ -19,13 +24,15 @@ class Verification(NamedTuple):
     is_sampled: bool = False
 
 
-Phase = str | Verification
+Phase = str | Draft | Verification
+# The share of `selected` that each starts from. A wider one's sample grows from that, but less than for a result.
+DRAFTS = {Draft(1): 1.0, Draft(2): 0.7, Draft(4): 0.5}
 
 _TIMINGS = 5  # that are remembered for each phase
 _LEAST_TIMINGS = 2  # so that one hiccup cannot rule a phase out for good
 
 
-def draft_configs(config: Config) -> dict[str, Config]:
+def draft_configs(config: Config) -> dict[Draft, Config]:
     """The options of each kind of draft step. They sample whatever the preset, unless that is dense."""
     if config.method == "dense":
         return dict.fromkeys(DRAFTS, Config(preset="dense"))
@@ -57,7 +64,7 @@ class Machine(NamedTuple):
 
 
 # Rough figures from an H100 and from two x86 cores.
-GPU = Machine(1.4, 1.6, 0.005, 0.2, capture=20, free=24, query=0.028, scan=0.1, scanned=3, gather=1.2, shared=1.15)
+GPU = Machine(1.4, 1.5, 0.009, 0.25, capture=20, free=24, query=0.028, scan=0.1, scanned=3, gather=1.2, shared=1.15)
 CPU = Machine(1.3, 2.3, 0.07, 0.2, capture=0, free=1, query=0.17, scan=0.5, scanned=1, gather=2, shared=4)
 
 
@@ -113,20 +120,15 @@ class Costs:
     def of_starting(self, phase: Phase) -> float:
         return (phase not in self._started) * self._machine.capture * self.reads.weights / self._plain
 
-    def row_shares(self, draft: str) -> list[float]:
-        """Each row's share of the cost of such a step."""
-        budget, unit = self.reads.budgets[draft], self.reads.position / self._estimate(draft)
-        return [self._machine.sampled_reads(budget, length) * unit for length in self._lengths]
-
     def _estimate(self, phase: Phase) -> float:
         machine, (weights, spared, position, budgets, *_), rows = self._machine, self.reads, len(self._lengths)
-        tokens = phase.width if isinstance(phase, Verification) else 1
+        tokens = 1 if isinstance(phase, str) else phase.width
         step = weights * (machine.step + machine.token * (rows - 1)) + self.reads.more_experts(rows * tokens)
         if phase == PLAIN:
             return step + self._plain_attention
-        if isinstance(phase, Verification):
+        if tokens > 1:
             step = step * machine.verification / machine.step + (tokens - 1) * weights * machine.token * rows
-        else:
+        if isinstance(phase, Draft):
             step += weights * machine.draft - spared
         if phase not in budgets:
             return step + machine.dense_reads(sum(self._lengths), tokens) * position

@@ -1,34 +1,32 @@
 """Speculation as the loop's strategy: on the host, it plans a round, queues its phases, and learns from its results."""
 
 import math
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from sfi_compile.backend.lowering import fuses_own_step
 from sfi_compile.config import Config
 from sfi_compile.decode.engine.replays import Replays, Timings
-from sfi_compile.decode.engine.transcript import Taken, Transcript
+from sfi_compile.decode.engine.transcript import Progress, Taken, Transcript
 from sfi_compile.decode.kv_cache.forms import RING_ROOM
 from sfi_compile.decode.prompts import Prompt
 from sfi_compile.decode.request import Request
 from sfi_compile.decode.settings import Settings
-from sfi_compile.decode.speculative.costs import CPU, DRAFT, GPU, Costs, Phase, Reads, Verification, draft_configs
-from sfi_compile.decode.speculative.lookup import LookUp
+from sfi_compile.decode.speculative.costs import CPU, GPU, Costs, Draft, Phase, Reads, Verification, draft_configs
+from sfi_compile.decode.speculative.gains import Facts
 from sfi_compile.decode.speculative.phases import Phases
 from sfi_compile.decode.speculative.planner import WIDTHS, Planner, RoundPlan
-from sfi_compile.decode.speculative.recycled import CONTEXT, Context, Recycled
 from sfi_compile.decode.speculative.tally import Tally
-from sfi_compile.decode.speculative.tree import Tree
 from sfi_compile.kernels.linear import PROJECTED_ROWS
 from sfi_compile.models.decoder import Decoder
 from sfi_compile.runtime.state import budget_of
 
 _WIDEST_WITH_EXPERTS = 4  # bounds the memory that their copies take
 _RECURRENT_WIDTH = 4  # the only one, since each token has its own part of the graph, and its own copy of the state
-_MOST_SKIPPED = 3  # plans in a row, while plain steps keep winning
 
 
 def drafting_config(config: Config, decoder: Decoder, longest: int) -> Config:
@@ -36,7 +34,7 @@ def drafting_config(config: Config, decoder: Decoder, longest: int) -> Config:
     spec = decoder.spec
     stores = [spec.stores[site.store] for site in spec.sites if site.number not in config.dense_layers]
     windows = [store.window for store in stores if not store.is_latent]
-    is_long = longest > min(budget_of(each).most_read_whole for each in draft_configs(config).values())
+    is_long = longest > min(budget_of(own, each.width).most_read_whole for each, own in draft_configs(config).items())
     draws = is_long and any(longest <= (window or longest) for window in windows)
     return config if draws else replace(config, max_interval=1)
 
@@ -77,96 +75,60 @@ class Drafter:
         self._planner = planner or Planner(Costs(self._reads(decoder), GPU if decoder.device.type == "cuda" else CPU))
         if self._trusts_clock:
             phases.planner = self._planner
-        self._planner.begin_call(transcript.left, (config.max_interval or WIDTHS[-1]) - 1 if settings.exact else 0)
+        drafts = [each for each in self._budgets if isinstance(each, Draft) and (each.width == 1 or phases.paths)]
+        self._planner.begin_call(transcript.left, drafts, (config.max_interval or WIDTHS[-1]) - 1)
         # An image's placeholder may lie outside the embedding, and must not be drafted.
-        self._lookup = LookUp([prompt.ids.clamp(0, decoder.vocabulary - 1) for prompt in prompts])
-        self._recycled = Recycled()
-        self._contexts: list[Context] = [tuple(prompt.ids[-CONTEXT:].tolist()) for prompt in prompts]
+        phases.begin([prompt.ids.clamp(0, decoder.vocabulary - 1) for prompt in prompts])
+        self._matched = [0] * len(prompts)
         self._tally = Tally(phases.layers, config.method, settings.exact)
         # A model that counts on from one length does so for the tokens that are not fed too.
         is_bounded = decoder.spec.needs_length and decoder.position_limit and not decoder.can_pass_last_position
         widest = max(int(prompt.columns[-1]) + 1 - len(prompt) for prompt in prompts)
         self._room = (decoder.position_limit or 0) - widest if is_bounded else math.inf
-        self._skips = self._refusals = 0
 
-    def plan(self, plain_reads: float) -> RoundPlan | None:
-        """The next round's plan, or None for plain steps, whose attention costs so much."""
-        left, lengths, start = self._transcript.left, self._transcript.lengths, time.perf_counter()
+    def plan(self, plain_reads: float, queued: int) -> RoundPlan | None:
+        """The next round's plan, or None for plain steps, whose attention costs so much.
+
+        Rounds that are not yet known may have given each row up to `queued` tokens.
+        """
+        lengths = self._transcript.lengths
         self._planner.costs.set_lengths(lengths, plain_reads)
-        if self._skips:
-            self._skips -= 1
-            return None
-        longest = max(lengths)
         choices = [
             each
             for each in self._choices
-            if longest + each.width <= self._room
-            and (not each.is_sampled or longest > self._budgets[each].most_read_whole)
+            if max(lengths) + queued + each.width <= self._room
+            and (not each.is_sampled or max(lengths) > self._budgets[each].most_read_whole)
         ]
-        if not choices:
-            return None
-        trees = [self._tree(row) for row in range(len(left))]
-        plan = self._planner.plan(left, trees, choices, self._recycled.coldness)
-        self._refusals = 0 if plan else self._refusals + 1
-        self._skips = min(self._refusals // 2, _MOST_SKIPPED)
-        if plan is not None:
-            for tree in (tree for tree, steps in zip(trees, plan.steps, strict=True) if not steps):
-                tree.grow(plan.width)
-        self._planning = time.perf_counter() - start
-        return plan
+        return self._planner.plan(self._transcript.left, self._matched, choices) if choices else None
 
-    def queue_draft_steps(self, plan: RoundPlan) -> None:
-        phases, extras = self._phases, self._phases.extras
-        phases.load(plan)
-        phases.begin_draft()
-        if extras.states:
-            self._replays.run("save", extras.save)
-        self._run(plan.draft, partial(phases.draft_step, self._replays.forward, plan.draft), plan.draft_steps)
-        if extras.states:
-            self._replays.run("restore", extras.restore)
-        self._await_draft = self._replays.fetch(phases.window[:, 1 : 1 + plan.draft_steps])
-
-    def queue_verification(self, plan: RoundPlan, phase: Callable[..., Any]) -> Any:
-        """Queues that method of `Phases`, and returns its result. It waits for draft steps, which trees go on from."""
+    def queue(self, plan: RoundPlan, verification: Callable[..., Any]) -> Any:
+        """Queues any draft steps, and then that method of `Phases`, whose result it returns."""
+        phases, extras, forward = self._phases, self._phases.extras, self._replays.forward
         if plan.draft_steps:
-            (chains,), timings = self._await_draft()
-            self._note(timings)
-            for row in (row for row, steps in enumerate(plan.steps) if steps):
-                plan.trees[row] = self._tree(row, chains[row][: plan.steps[row]])
-                plan.trees[row].grow(plan.width)
-        self._phases.load(plan)
-        return self._run(plan.verification, partial(phase, self._phases, self._replays.forward, plan.verification))
+            phases.set_quotas(list(plan.quotas))
+            if extras.states:
+                self._replays.run("save", extras.save)
+            self._run(plan.draft, partial(phases.draft_step, forward, plan.draft), plan.draft_steps)
+            if extras.states:
+                self._replays.run("restore", extras.restore)
+        return self._run(plan.verification, partial(verification, phases, forward, plan.verification))
 
-    def recycle(self, plan: RoundPlan, tokens: list[Any], chances: list[Any]) -> None:
-        """Learns the likely tokens of a verification, at every node, whether it stood or not."""
-        for tree, left, *likely in zip(plan.trees, self._transcript.left, tokens, chances, strict=True):
-            if left:
-                self._recycled.learn(reversed([*zip(tree.contexts, *likely, strict=False)]))
+    def facts(self, has_looked: bool = False) -> Tensor:
+        """What `count` needs from the device, as of the work that is queued."""
+        if not has_looked:
+            self._replays.run("look", self._phases.look)
+        return self._phases.facts
 
     def count(
-        self, plan: RoundPlan | None, taken: list[Taken], timings: Timings, lengths: list[int], left: list[int]
+        self, plan: RoundPlan | None, taken: list[Taken], facts: list[Any], timings: Timings, before: Progress
     ) -> None:
-        """Learns from a round, and counts it. `lengths` and `left` are the transcript's before the round."""
-        # The device waits while the host plans a verification.
-        self._note([(phase, seconds and seconds + (self._planning if plan else 0)) for phase, seconds in timings])
-        self._planner.learn(plan, [each.accepted for each in taken], [each.number for each in taken], left)
-        self._tally.add_round(plan, self._budgets.get(plan.draft if plan else DRAFT), taken, lengths)
-
-    def extend(self, taken: list[Taken]) -> None:
-        for row, each in enumerate(taken):
-            if each.tokens:
-                self._lookup.extend(row, each.tokens)
-                self._contexts[row] = (*self._contexts[row], *each.tokens)[-CONTEXT:]
-
-    def _tree(self, row: int, chain: Sequence[int] = ()) -> Tree:
-        """A row's tree, yet to grow. Each node takes a position of the cache, which has room for the row's limit."""
-        left = self._transcript.left[row]
-        tree = Tree(self._contexts[row], chain if left else (), left, self._phases.paths is not None)
-        return tree.sprout(self._lookup.propose(row, chain), self._recycled) if left > 1 else tree
-
-    def _note(self, timings: Timings) -> None:
+        """Learns from a round, and counts it."""
         for phase, seconds in timings:
             self._planner.costs.note(phase, seconds if self._trusts_clock else None)
+        by_row = [Facts(*each) if plan else Facts(each[0], 0, 0, 0) for each in zip(*facts, strict=True)]
+        self._matched = [each.matched for each in by_row]
+        self._planner.learn(plan, taken, by_row, before.left)
+        self._tally.add_round(plan, taken, by_row, before.lengths)
 
     def _reads(self, decoder: Decoder) -> Reads:
         stores = [decoder.spec.stores[site.store] for site in decoder.spec.sites]

@@ -12,11 +12,7 @@ class Rate:
 
     @property
     def value(self) -> float:
-        return self.near(self._prior, _PRIOR_WEIGHT)
-
-    def near(self, prior: float, weight: float) -> float:
-        """The rate with another prior, which counts for so many tokens."""
-        return (self._accepted + prior * weight) / (self._accepted + self._rejected + weight)
+        return (self._accepted + self._prior * _PRIOR_WEIGHT) / (self._accepted + self._rejected + _PRIOR_WEIGHT)
 
     def note(self, accepted: float, rejected: float) -> None:
         self._accepted += accepted

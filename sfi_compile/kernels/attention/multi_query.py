@@ -39,7 +39,6 @@ from sfi_compile.kernels.common.step import Batch
 # As timed on an H100 for heads of 128 16-bit elements.
 _TILE_POSITIONS = 64
 _LEAST_LINES, _WARP_GROUP_LINES = 16, 64
-PROGRAMS_PER_SM = 2
 _STAGES = 2 if torch.version.hip else 3  # a third would not fit in AMD's 64 KB of shared memory
 
 _LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
@@ -111,6 +110,12 @@ class Tiling(NamedTuple):
     positions: int
     warps: int
     stages: int
+    programs: int  # on a multiprocessor
+
+
+# Many lines leave large partial results, so there one program takes a whole multiprocessor.
+_LOOK_UP_STAGES = 2  # so that with pages as many tiles are on their way
+_ON_HOPPER = {64: Tiling(64, 128, 4, 3, 1), 128: Tiling(128, 64, 8, 3, 1)}
 
 
 def tiling_for(attention: Attention, lines: int) -> Tiling:
@@ -119,16 +124,18 @@ def tiling_for(attention: Attention, lines: int) -> Tiling:
     widening, most = widening_of(widest, query.dtype), most_lines(widest, query.dtype, query.device)
     lines = max(min(triton.next_power_of_2(lines), most), _LEAST_LINES, triton.next_power_of_2(attention.group))
     positions = max(16, _TILE_POSITIONS // widening // max(1, lines // (most * widening)))
-    return Tiling(lines, positions, 8 if _WARP_GROUP_LINES < lines <= most else 4, _STAGES if widening == 1 else 2)
+    if most > _WARP_GROUP_LINES and lines in _ON_HOPPER and query.itemsize == attention.view.keys.itemsize == 2:
+        return _ON_HOPPER[lines]._replace(stages=_STAGES + _LOOK_UP_STAGES * (attention.view.pages is not None))
+    return Tiling(lines, positions, 8 if _WARP_GROUP_LINES < lines <= most else 4, _STAGES if widening == 1 else 2, 2)
 
 
 def attend_multi_query(attention: Attention, batch: Batch) -> Tensor:
     cache, query, block_g = cache_of(attention.view), attention.query, triton.next_power_of_2(attention.group)
-    lines, positions, warps, stages = tiling_for(attention, query.shape[2] * block_g)
+    lines, positions, warps, stages, programs = tiling_for(attention, query.shape[2] * block_g)
     blocks = triton.cdiv(query.shape[2], lines // block_g)
     partials = allocate_partials(
         attention,
-        programs_for(len(query) * cache.H.value, max(resident_programs(query.device, PROGRAMS_PER_SM) // blocks, 1)),
+        programs_for(len(query) * cache.H.value, max(resident_programs(query.device, programs) // blocks, 1)),
     )
     _attend_multi_query[(blocks, len(partials.outputs))](
         query_of(attention), cache, batch, partials, upcoming_of(attention.upcoming),

@@ -6,11 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from sfi_compile.kernels.attention import Attention, Segments
-from sfi_compile.kernels.attention.multi_query import PROGRAMS_PER_SM, tiling_for
+from sfi_compile.kernels.attention.multi_query import tiling_for
 from sfi_compile.kernels.attention.softmax import Query, absorb, capped, empty_softmax, load_query, query_of
 from sfi_compile.kernels.attention.split_kv import Partials, merge, pick, resident_programs, share_out, store_partial
 from sfi_compile.kernels.common.addressing import Cache, cache_of, open_head, read_codes, units_of
 from sfi_compile.kernels.common.overlap import Upcoming, await_inputs, overlap_arguments, prefetch, upcoming_of
+
+_FIRST_WAVE = 0.91  # of the programs that fit at once, the share that long segments get
 
 
 @triton.jit(do_not_specialize=["head_count"])
@@ -28,15 +30,19 @@ def _attend_shared(
     OVERLAP: tl.constexpr,
 ) -> None:
     """A segment's heads are shared out as a row's are. Its lines are the queries of all its rows."""
-    every_head, program = tl.arange(0, BLOCK_HEADS), tl.program_id(0)
+    # The prefixes start first, and the rows' own segments, which are often short, take turns beside them.
+    every_head, program = tl.arange(0, BLOCK_HEADS), tl.num_programs(0) - 1 - tl.program_id(0)
     exists = every_head < head_count
     starts = tl.load(segments.starts + every_head // cache.H, exists, 0)
     ends = tl.load(segments.ends + every_head // cache.H, exists, 0)
     # An empty segment still gets a tile, so that some program writes its result.
     head_tiles = tl.where(exists, tl.cdiv(tl.maximum(ends - starts, 1), BLOCK_N), 0)
     share = share_out(head_tiles, program, tl.num_programs(0) - head_count)
+    if program >= share.all_splits:
+        return
+
     segment, head, lines = (
-        tl.minimum(share.index, head_count - 1) // cache.H,
+        share.index // cache.H,
         share.index % cache.H,
         tl.arange(0, LINES),
     )
@@ -45,9 +51,6 @@ def _attend_shared(
     origin = open_head(cache, tl.load(segments.rows + segment * R), head)
     start, end = tl.multiple_of(pick(starts, share.is_mine), BLOCK_N), pick(ends, share.is_mine)
     await_inputs(OVERLAP)
-    if program >= share.all_splits:
-        return
-
     q = load_query(query, cache, rows * cache.H + head, lines % query.G, 0, is_query)
     key_unit, value_unit = units_of(cache, origin)
     top, total, weighted = empty_softmax(LINES, cache.BLOCK_E)
@@ -68,8 +71,7 @@ def attend_shared(attention: Attention, segments: Segments) -> Tensor:
     query, view, (count, most_rows) = attention.query, attention.view, segments.rows.shape
     head_count, lines = count * view.keys.shape[1], most_rows * attention.group
     tiling = tiling_for(attention, lines)
-    # The rows' own segments come first and are often short, so the prefixes get a whole wave of their own.
-    programs = resident_programs(query.device, PROGRAMS_PER_SM) + head_count
+    programs = round(resident_programs(query.device, tiling.programs) * _FIRST_WAVE) + head_count
     log_sums = query.new_empty(programs, lines, dtype=torch.float32)
     outputs, ranges = log_sums.new_empty(programs, lines, view.values.shape[3]), segments.ends.new_empty(head_count, 2)
     partials = Partials(outputs, log_sums, ranges)

@@ -19,8 +19,9 @@ from sfi_compile.kernels.linear.project import added, load_squares, outputs_for,
 
 _USES = tl.constexpr(8)  # the fewest columns of a product
 # As timed on an H100. Columns and inputs a tile, warps and stages; for the second launch, a tile's elements.
-_WIDENING = (16, 256, 1, 4)
-_NARROWING = (16, 16384, 4, 6)
+_WIDENING = (16, 128, 1, 4)
+_NARROWING = (16, 16384, 4, 4)
+PRE = 0
 
 
 class _Choice(NamedTuple):
@@ -61,6 +62,7 @@ def _widen_by_experts(
     inner: tl.tensor,
     squares: tl.tensor,
     epsilon: tl.tensor,
+    upcoming: Upcoming,
     SIZE: tl.constexpr,
     INNER: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -95,6 +97,9 @@ def _widen_by_experts(
             added(up, gates + start + INNER * SIZE, live, own, False),
         )
     release_next(OVERLAP)
+    if upcoming.weight is not None:
+        weight = upcoming.weight + expert.to(tl.int64) * (SIZE * INNER)
+        prefetch(Upcoming(weight, SIZE, INNER, upcoming.lines, upcoming.LINE), tl.num_programs(1), tl.program_id(1))
 
     if squares is not None:
         shrink = tl.rsqrt(tl.sum(sums, 1) / SIZE + epsilon)[None, :]
@@ -172,7 +177,7 @@ def experts(
 
     block_n, block_k, warps, stages = _WIDENING
     _widen_by_experts[len(inner), triton.cdiv(inner_size, block_n)](
-        hidden.contiguous(), gate_up, choice, inner, squares, float(epsilon), SIZE=size, INNER=inner_size,
+        hidden.contiguous(), gate_up, choice, inner, squares, float(epsilon), upcoming_of(down[0])._replace(lines=PRE) if PRE else upcoming_of(None), SIZE=size, INNER=inner_size,
         BLOCK_N=block_n, BLOCK_K=block_k, BLOCK_EXPERTS=triton.next_power_of_2(count),
         BLOCK_SQUARES=1 if squares is None else triton.next_power_of_2(squares.shape[-1]),
         num_warps=warps, num_stages=stages, **overlap,

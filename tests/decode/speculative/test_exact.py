@@ -10,12 +10,12 @@ from decoding import (
     random_tokens,
     tiny_model,
 )
-from drafting import ROOMY, TINY, drafts_of, set_costs
+from drafting import ROOMY, TINY, drafts_of, set_costs, without_trees
 from generating import Recorder, assert_as_transformers, generate, run_uncaptured
 
 import sfi_compile
 from sfi_compile.decode.engine import forward
-from sfi_compile.decode.speculative import planner, tree
+from sfi_compile.decode.speculative import gains, planner
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -68,27 +68,20 @@ def test_a_draft_never_passes_the_table_of_positions(rounds, monkeypatch):
     assert len({sum(results[row][0] > 0 for _, results in rounds) for row in range(2)}) == 2, "one row ended first"
 
 
-def test_drafts_draw_from_the_sketch_with_either_budget_and_may_be_long(rounds, monkeypatch):
-    """A draft step's logits are those of the default's step with that budget."""
+def test_drafts_draw_from_the_sketch_and_may_be_long(rounds, monkeypatch):
+    """A draft step's logits are those of the default's step."""
     model, prompt, drafted, step = tiny_model(), random_tokens(1, 400), [], forward.Forward.__call__
-
-    def record(self, *arguments):
-        drafted.append(logits := step(self, *arguments))
-        return logits
-
+    options = {"selected": 60, "recent": 128}
+    expected = generate(model, prompt, None, 2, options).logits[1]
     run_uncaptured(monkeypatch)
-    monkeypatch.setattr(planner, "_PRIOR_ACCEPTANCE", 0.99)
-    for prices, selected in (((0.001, 1, 99), 60), ((99, 1, 0.001), 30)):
-        set_costs(monkeypatch, *prices)
-        expected = generate(model, prompt, None, 2, {"selected": selected, "recent": 128}).logits[1]
-        rounds.clear(), drafted.clear()
-        with monkeypatch.context() as patch, sfi_compile.report() as report:
-            patch.setattr(forward.Forward, "__call__", record)
-            options = {"selected": 60, "recent": 128}
-            assert_as_transformers(model, prompt, None, 45, options, exact=True)
-        assert_close(next(each for each in drafted if each.shape[1] == 1)[:, 0], expected)
-        assert rounds[0][0].draft_steps > 32 and report.bytes_read_share > report.kv_read_share
-        assert 0 < report.acceptance_rate < 1 and report.slow_share < 0.5
+    set_costs(monkeypatch, draft=0.001)
+    monkeypatch.setattr(gains, "_PRIOR_ACCEPTANCE", 0.99)
+    monkeypatch.setattr(forward.Forward, "__call__", lambda *given: (drafted.append(step(*given)), drafted[-1])[1])
+    with sfi_compile.report() as report:
+        assert_as_transformers(model, prompt, None, 45, options, exact=True)
+    assert_close(next(each for each in drafted if each.shape[1] == 1)[:, 0], expected)
+    assert rounds[0][0].draft_steps > 32 and report.bytes_read_share > report.kv_read_share
+    assert 0 < report.acceptance_rate < 1 and report.slow_share < 0.5
 
 
 @pytest.mark.slow
@@ -183,7 +176,7 @@ def test_bad_arguments(arguments, message):
 
 
 def test_the_report_counts_each_rows_rounds(rounds, monkeypatch):
-    monkeypatch.setattr(tree.Tree, "grow", lambda self, size: None)
+    without_trees(monkeypatch)
     model, options = tiny_model(), {"sink": 2, "selected": 20, "recent": 128, "max_interval": 4}
     for layer in model.model.layers:
         layer.self_attn.o_proj.weight.zero_()  # so that every draft stands
@@ -198,7 +191,7 @@ def test_the_report_counts_each_rows_rounds(rounds, monkeypatch):
 def test_drafts_that_all_fail_cost_no_more_than_the_stake(new, rounds, monkeypatch):
     set_costs(monkeypatch, draft=0.1)
     monkeypatch.setattr(planner, "_BUDGET_SHARE", 0.02)
-    monkeypatch.setattr(tree.Tree, "grow", lambda self, size: None)
+    without_trees(monkeypatch)
     assert_as_transformers(tiny_model(), random_tokens(4, 20), None, new, TINY, exact=True)
     by_chance = sum(accepted for _, accepted, _ in drafts_of(rounds)) / 4
     assert 0 < sum(plan.draft_steps / 10 + plan.width / 100 for plan, _ in rounds) <= 0.02 * new + by_chance

@@ -63,7 +63,7 @@ def test_a_sample_from_replays_equals_the_uncaptured_one(rounds, monkeypatch):
 
 
 @pytest.mark.parametrize("verification", [1, 99], ids=["rounds", "dense steps"])
-def test_the_host_waits_only_for_a_rounds_draft_and_its_result(verification, rounds, monkeypatch):
+def test_the_host_waits_once_a_round(verification, rounds, monkeypatch):
     set_costs(monkeypatch, verification=verification)
     model, prompt, waits, wait = tiny_model(), random_tokens(2, 50), [], torch.cuda.Event.synchronize
     generate(model, prompt, None, 20, ROOMY, exact=True, **SAMPLED)
@@ -82,7 +82,7 @@ def test_the_host_waits_only_for_a_rounds_draft_and_its_result(verification, rou
         torch.cuda.set_sync_debug_mode("default")
     dense_steps = report.steps - sum(plan.draft_steps + 1 for plan, _ in rounds)
     assert bool(rounds) == (verification == 1)
-    assert len(waits) <= 2 * len(rounds) + math.ceil(dense_steps / 4) + 1, "and one as the call ends"
+    assert len(waits) <= len(rounds) + math.ceil(dense_steps / 4) + 2, "and one as the call ends"
 
 
 def test_memory_levels_off(rounds):

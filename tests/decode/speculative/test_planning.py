@@ -1,53 +1,47 @@
-"""What is drafted: the look-up, the tree, and the choice from acceptance and costs."""
+"""What is drafted: the choice from acceptance and costs."""
 
 import pytest
-import torch
 
 from sfi_compile import Config
-from sfi_compile.decode.speculative.costs import (
-    DRAFT,
-    GPU,
-    LEAN_DRAFT,
-    PLAIN,
-    Costs,
-    Reads,
-    Verification,
-    draft_configs,
-)
-from sfi_compile.decode.speculative.lookup import NOTHING, LookUp, Proposal
+from sfi_compile.decode.engine.transcript import Taken
+from sfi_compile.decode.speculative.costs import DRAFTS, GPU, PLAIN, Costs, Draft, Reads, Verification, draft_configs
+from sfi_compile.decode.speculative.gains import Facts
 from sfi_compile.decode.speculative.planner import WIDTHS, Planner
-from sfi_compile.decode.speculative.recycled import Recycled, likely_tokens
-from sfi_compile.decode.speculative.tree import Tree
 from sfi_compile.runtime.state import budget_of
 
-SURE = Proposal(list(range(63)), [0.99] * 63)
-QWEN3_4B = Reads(8 * 10**9, 0, 147456, {name: budget_of(each) for name, each in draft_configs(Config()).items()})
+BUDGETS = {draft: budget_of(config, draft.width) for draft, config in draft_configs(Config()).items()}
+QWEN3_4B = Reads(8 * 10**9, 0, 147456, BUDGETS)
 CHOICES = [*map(Verification, WIDTHS)]
+TIMES = {"plain": 16, "draft": 4, "wide": 99, "verify": 18}
 
 
 def planner_at(context, tokens=10000, reads=QWEN3_4B, **seconds):
     """On a GPU. `seconds` are what the clock has said of each phase."""
     costs = Costs(reads, GPU)
     costs.set_lengths([context] * 4, 4 * context)
-    for phase in (PLAIN, DRAFT, LEAN_DRAFT, *CHOICES) * 2 if seconds else ():
-        costs.note(phase, seconds["verify"] + phase.width / 99 if phase in CHOICES else seconds[phase.split()[0]])
+    for _ in range(2 * bool(seconds)):
+        costs.note(PLAIN, seconds["plain"])
+        for draft in DRAFTS:
+            costs.note(draft, seconds["draft" if draft.width == 1 else "wide"])
+        for choice in CHOICES:
+            costs.note(choice, seconds["verify"] + choice.width / 20)
     planner = Planner(costs)
-    planner.begin_call([tokens] * 4, 63)
+    planner.begin_call([tokens] * 4, list(DRAFTS) if context > 8000 else [], 63)
     return planner
 
 
-def tree_of(proposal=NOTHING, recycled=None, room=500, branches=True, chain=()):
-    return Tree((7,), chain, room, branches).sprout(proposal, recycled or Recycled())
+def plan_of(planner, matched=(0,) * 4, left=(500,) * 4):
+    return planner.plan(list(left), list(matched), CHOICES)
 
 
-def plan_of(planner, proposals=(NOTHING,) * 4, left=(500,) * 4, coldness=0):
-    trees = [tree_of(each, room=room) for each, room in zip(proposals, left, strict=True)]
-    return planner.plan(list(left), trees, CHOICES, coldness)
+def learn(planner, plan, accepted):
+    facts = [Facts(0, plan.width - 1, *[min(quota, plan.draft_steps)] * 2) for quota in plan.quotas or [0] * 4]
+    planner.learn(plan, [Taken(each + 1, each, []) for each in accepted], facts, [500] * 4)
 
 
 def plan_at(acceptance, **seconds):
-    planner = planner_at(65536, **{"plain": 16, "draft": 4, "lean": 4, "verify": 18, **seconds})
-    planner.acceptance.note(10000 * acceptance, 10000 * (1 - acceptance))
+    planner = planner_at(65536, **TIMES | seconds)
+    planner.gains.acceptance.note(10000 * acceptance, 10000 * (1 - acceptance))
     return plan_of(planner)
 
 
@@ -56,133 +50,63 @@ def steps_at(acceptance, **seconds):
 
 
 def test_drafts_grow_with_acceptance_and_shrink_with_their_cost():
-    assert [steps_at(rate) for rate in (0.3, 0.6, 0.8, 0.9, 0.99, 0.999)] == [0, 2, 4, 6, 25, 63]
-    assert [steps_at(0.9, draft=cost, lean=cost) for cost in (1, 4, 8, 14)] == [13, 6, 3, 0]
-    assert steps_at(0.9, verify=100) == 0
+    by_rate = [steps_at(rate) for rate in (0.3, 0.9, 0.97, 0.99, 0.999)]
+    by_cost = [steps_at(0.95, draft=cost) for cost in (14, 5, 3, 1)]
+    assert all(steps[0] == 0 and steps == sorted(set(steps)) for steps in (by_rate, by_cost)) and by_rate[-1] == 63
+    assert plan_at(0.9, verify=100) is None
 
 
-def test_the_smaller_budget_is_taken_where_it_saves_more_than_it_fails():
-    assert [plan_at(rate, lean=3.6).draft for rate in (0.8, 0.995)] == [DRAFT, LEAN_DRAFT]
+def test_a_draft_step_guesses_ahead_where_that_costs_less_than_it_gives():
+    assert [plan_at(0.97, wide=cost).draft for cost in (5, 7)] == [Draft(4), Draft(1)]
 
 
-@pytest.mark.parametrize(("context", "drafts"), [(256, False), (2048, False), (4096, False), (65536, True)])
-def test_before_any_timing_only_a_long_context_drafts(context, drafts):
-    assert (plan_of(planner_at(context)) is not None) == drafts
+def test_a_short_context_verifies_trees_without_waiting_unless_each_token_reads_other_experts():
+    plan = plan_of(planner_at(2048))
+    assert plan.width >= 4 and not plan.waits and plan_of(planner_at(65536)).waits
+    assert plan_of(planner_at(2048, reads=QWEN3_4B._replace(routed=4 * 10**9, experts=64 * 10**9))) is None
 
 
-def test_drafting_that_stopped_gets_another_try():
-    planner = planner_at(65536)
-    planner.acceptance.note(0, 50)
-    assert plan_of(planner) is None
-    planner.acceptance.fade(1000)
-    assert plan_of(planner).draft_steps > 0
+def test_trees_that_fail_stop_and_get_another_try():
+    planner = planner_at(2048)
+    for rounds in range(99):
+        if (plan := plan_of(planner)) is None:
+            break
+        learn(planner, plan, [0] * 4)
+        assert rounds < 20
+    assert plan_of(planner, matched=[32] * 4).width >= 32
+    planner.gains.fade(1000)
+    assert plan_of(planner) is not None
 
 
 def test_a_short_call_starts_with_short_drafts_and_a_loss_is_repaid_before_the_next_try():
-    winner, loser = (planner_at(65536, 100, plain=16, draft=4, lean=4, verify=18) for _ in range(2))
+    winner, loser = (planner_at(65536, 200, **TIMES) for _ in range(2))
     first = plan_of(winner)
-    winner.learn(first, first.steps, [first.draft_steps + 1] * 4, [500] * 4)
+    learn(winner, first, [first.draft_steps] * 4)
     assert 0 < first.draft_steps < plan_of(winner).draft_steps
 
     for _ in range(8):
-        loser.learn(first, [0] * 4, [1] * 4, [500] * 4)
-    loser.acceptance.fade(10000)
-    tries = [(loser.begin_call([100] * 4, 63), plan_of(loser) is not None)[1] for _ in range(4)]
+        learn(loser, first, [0] * 4)
+    loser.gains.fade(10000)
+    tries = [(loser.begin_call([200] * 4, list(DRAFTS), 63), plan_of(loser) is not None)[1] for _ in range(4)]
     assert not tries[0] and tries[-1]
 
 
 def test_one_slow_timing_rules_nothing_out():
     costs = Costs(QWEN3_4B, GPU)
     costs.set_lengths([1000], 1000)
-    for phase, seconds in ((PLAIN, 1), (PLAIN, 1), (DRAFT, 1000), (DRAFT, 0.2)):
+    for phase, seconds in ((PLAIN, 1), (PLAIN, 1), (Draft(1), 1000), (Draft(1), 0.2)):
         costs.note(phase, seconds)
-    assert costs.of((PLAIN, DRAFT)) == pytest.approx({PLAIN: 1, DRAFT: 0.2})
+    assert costs.of((PLAIN, Draft(1))) == pytest.approx({PLAIN: 1, Draft(1): 0.2})
 
 
-def test_each_row_gets_its_own_draft_within_its_limit():
-    planner = planner_at(65536, plain=16, draft=2, lean=2, verify=18)
-    planner.acceptance.note(900, 100)
-    plan = plan_of(planner, [Proposal(SURE.tokens[:7], SURE.chances), NOTHING, NOTHING, NOTHING], [500, 500, 500, 3])
-    assert plan.steps == [0, plan.draft_steps, plan.draft_steps, 2] and plan.draft_steps > 2
-    # A row whose drafts fail more often gets shorter ones.
-    for _ in range(30):
-        planner.learn(plan, [0, plan.draft_steps, 0, 2], [1] * 4, [500] * 4)
-        planner._budget = 100
-    steps = plan_of(planner).steps
-    assert steps[1] > steps[2]
-    assert plan_of(planner_at(65536), [SURE] * 4).draft_steps == 0
-    assert plan_of(planner_at(2048), [SURE] * 4).counts == [63] * 4
+def test_each_row_gets_its_own_length_of_draft():
+    planner = planner_at(65536, **TIMES | {"draft": 0.5})
+    plan = plan_of(planner, left=[500, 500, 3, 0])
+    assert plan.quotas[2:] == (2, 0) and min(plan.quotas[:2]) >= plan.draft_steps > 4
+    quotas = plan_of(planner, matched=[0, 0, 0, 32], left=[500, 500, 500, 200]).quotas
+    assert min(quotas[:3]) > 0 == quotas[3], "the last row copies"
 
 
 def test_rows_that_copy_do_not_wait_for_the_draft_steps_of_one_that_strays():
-    plan = plan_of(planner_at(65536), [SURE, SURE, SURE, NOTHING])
-    assert min(plan.counts[:3]) >= 31 and plan.draft_steps == 0
-
-
-def test_a_short_context_verifies_to_learn_unless_each_token_reads_other_experts():
-    assert plan_of(planner_at(2048), coldness=1) is not None
-    with_experts = QWEN3_4B._replace(routed=4 * 10**9, experts=64 * 10**9)
-    assert plan_of(planner_at(2048, reads=with_experts), coldness=1) is None
-
-
-def test_a_tree_grows_by_its_likeliest_node_and_joins_both_kinds_of_draft():
-    recycled = Recycled()
-    recycled.learn([((7,), [1, 2], [0.6, 0.4]), ((2,), [3], [1.0]), ((5,), [6], [1.0])])
-    tree = tree_of(Proposal([5, 9], [0.3, 0.9]), recycled)
-    tree.grow(64)
-    paths = [tuple(token for node, token in enumerate(tree.tokens) if bits >> node & 1) for bits in tree.ancestors]
-    assert paths[:5] == [(7,), (7, 1), (7, 5), (7, 5, 9), (7, 2)] and {(7, 2, 3), (7, 5, 6)} < set(paths)
-    assert len(set(paths)) == 64 and tree.depths == [len(each) - 1 for each in paths]
-    assert tree.child_of(2, 9, 64) == 3 and tree.child_of(2, 9, 3) is None
-    assert tree.gain(4) - tree.gain(3) == pytest.approx(0.9 * (tree.gain(3) - tree.gain(2)))
-
-    chain = tree_of(Proposal([5, 9], [0.9, 0.9]), recycled, room=7, branches=False, chain=[4, 4])
-    chain.grow(64)
-    assert chain.tokens[:5] == [7, 4, 4, 5, 9] and chain.parents == [0, *range(6)]
-
-
-def test_likely_tokens_are_the_best_but_for_a_rare_pair_in_one_group():
-    logits = 3 * torch.randn(4, 16, 51200)
-    logits[0, 0] = torch.nan
-    (tokens, chances), best = likely_tokens(logits), logits.topk(8).indices
-    assert (tokens[1:] == best[1:, :, :1]).any(2).all() and (tokens[..., None] == best[:, :, None]).any(
-        3
-    ).float().mean() > 0.95
-    assert torch.equal(chances[1:].argsort(), logits.gather(2, tokens)[1:].argsort()) and not chances[0, 0].any()
-
-
-def test_recycled_chances_follow_the_newest_logits_and_stay_bounded(monkeypatch):
-    monkeypatch.setattr("sfi_compile.decode.speculative.recycled._MOST_CONTEXTS", 50)
-    recycled, chances = Recycled(), {}
-    for step in range(2000):
-        recycled.learn([((step, 0, 1), [step], [1.0])])
-    recycled.add_chances((1999, 0, 1), chances, 1.0)
-    assert max(chances, key=chances.get) == 1999 and sum(chances.values()) < 1
-    assert len(chances) < 50 and len(recycled._means) < 60
-
-
-@pytest.mark.parametrize(
-    ("tokens", "proposed"),
-    [
-        ([1], []),
-        ([1, 2, 3, 2], []),
-        ([1, 2, 3, 4, 5, 1, 2], [3, 4, 5]),
-        ([1, 2, 3, 0, 0, 1, 2, 4, 0, 0, 9, 1, 2], [4, 0, 0]),  # the most recent
-        ([7, 8, 1, 2, 3, 0, 0, 1, 2, 4, 7, 8, 1, 2], [3, 0, 0]),  # unless another is longer
-        ([5, 6, 5, 6], [5, 6, 5]),
-        ([0xD800, 2**21, 3, 4, 5, 0xD800, 2**21], [3, 4, 5]),
-    ],
-)
-def test_look_up_continues_the_best_earlier_occurrence(tokens, proposed):
-    assert LookUp([[9], tokens]).propose(1).tokens[:3] == proposed
-
-
-def test_look_up_learns_from_proposals_that_were_never_verified():
-    def chance_after(written):
-        lookup = LookUp([[1, 2, 3, 0, 1, 2]])
-        for step in range(20):
-            lookup.propose(0)
-            lookup.extend(0, [written(step), 100 + step, 300 + step, 1, 2])
-        return lookup.propose(0).chances[0]
-
-    assert chance_after(lambda step: 3) > 0.45 and chance_after(lambda step: 200 + step) < 0.1
+    plan = plan_of(planner_at(65536), [32, 32, 32, 0])
+    assert plan.width >= 32 and plan.draft_steps == 0
