@@ -12,12 +12,15 @@ from shrinking import tiny
 import sfi_compile
 from sfi_compile.decode.engine import prefixes
 from sfi_compile.decode.kv_cache.page_table import PAGE, PageTable
+from sfi_compile.decode.speculative import costs
 from sfi_compile.instruments import OwnLoop
 
 
 @pytest.fixture(autouse=True)
 def costs_of_a_gpu(monkeypatch):
-    monkeypatch.setattr(prefixes, "CPU", prefixes.GPU)
+    """But for a sampled layer's latency, beside which all of a tiny model's reads are small."""
+    for name in ("CPU", "GPU"):
+        monkeypatch.setattr(prefixes, name, costs.GPU._replace(latency=0))
 
 
 def questions(*counts, length=520):

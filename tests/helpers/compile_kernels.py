@@ -19,7 +19,7 @@ import sfi_compile.kernels
 from sfi_compile import Config
 from sfi_compile.adapter.cache_state import CacheState
 from sfi_compile.kernels import load_kernels
-from sfi_compile.kernels.attention import Attention, Segments
+from sfi_compile.kernels.attention import Attention, Segments, multi_query
 from sfi_compile.kernels.common import overlap, ptx
 from sfi_compile.kernels.common.step import Batch, Shape
 from sfi_compile.kernels.common.view import KVView
@@ -200,6 +200,7 @@ if __name__ == "__main__":
     triton.JITFunction.run = compile_only
     is_hopper = sys.argv[1] == "90"
     torch.version.hip = None if sys.argv[1].isdigit() else "7.0"
+    multi_query.resident_programs = lambda device, each: 132 * each
     overlap.can_overlap = sfi_compile.kernels.is_hopper = lambda device: is_hopper
     ptx.has_ptx = ptx.has_bfloat16_ptx = lambda device: not torch.version.hip
     # The first of each is there for Hopper's register limits.

@@ -25,6 +25,7 @@ def set_costs(monkeypatch, draft=0.01, verification=1.0, wide_draft=99, sampled=
     prices = {each: draft if each.width == 1 else wide_draft for each in costs.DRAFTS}
     for is_sampled, price in ((False, verification), (True, sampled)):
         prices |= {costs.Verification(width, is_sampled): price + width / 100 for width in planner.WIDTHS}
+    prices = {phase: costs.Cost(price / 4, price * 3 / 4) for phase, price in (prices | {costs.PLAIN: 1}).items()}
     monkeypatch.setattr(costs.Costs, "of", lambda self, phases: prices)
     monkeypatch.setattr(costs.Costs, "of_starting", lambda self, phase: 0)
 

@@ -41,6 +41,7 @@ class Prefixes:
         method = "dense" if request.settings.exact else config.method
         self._machine = GPU if cache.device.type == "cuda" else CPU
         self._budget = budget_of(config) if method == "sampled" else None
+        self._position_bytes = max(each.position_bytes for each in cache.stores)
         shapes = [kind.shape for kind in kinds if can_share(kind)]
         self.groups: list[Group] = []
         if is_wanted and shapes and cache.page_table.is_paged and method != "slow-fast" and not cache.coding:
@@ -64,8 +65,9 @@ class Prefixes:
         return self._together(lengths) if self.pay(lengths) else self._apart(lengths)
 
     def _apart(self, lengths: list[int]) -> float:
-        budget = self._budget
-        return sum(lengths) if budget is None else sum(self._machine.sampled_reads(budget, each) for each in lengths)
+        if self._budget is None:
+            return sum(lengths)
+        return self._machine.sampled_reads(self._budget, lengths, self._position_bytes)
 
     def _together(self, lengths: list[int]) -> float:
         reads = float(sum(lengths))

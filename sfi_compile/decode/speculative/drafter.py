@@ -133,10 +133,10 @@ class Drafter:
     def _reads(self, decoder: Decoder) -> Reads:
         stores = [decoder.spec.stores[site.store] for site in decoder.spec.sites]
         longest = max(self._transcript.lengths)
-        position = sum(each.position_bytes for each in stores if longest < (each.window or math.inf))
+        layers = [each.position_bytes for each in stores if longest < (each.window or math.inf)]
         weights, experts = decoder.weight_bytes, decoder.experts
         spared = 0 if self._phases.weights is None else (weights - experts.routed_bytes) // 2
-        return Reads(weights, spared, position, self._budgets, experts.routed_bytes, experts.all_bytes)
+        return Reads(weights, spared, layers, self._budgets, experts.routed_bytes, experts.all_bytes)
 
     def _run(self, phase: Phase, work: Callable[[], Any], times: int = 1) -> Any:
         with self._replays.timing(phase):

@@ -9,8 +9,8 @@ import numpy as np
 from sfi_compile.decode.speculative.costs import Draft
 from sfi_compile.decode.speculative.rates import Rate
 
-# A tree's accepted tokens by its width, as in SmolLM3-3B's chat answers.
-_TREE = {1: 0.0, 2: 0.3, 4: 0.55, 8: 0.77, 16: 0.93, 32: 1.07, 64: 1.2}
+# A tree's accepted tokens by its width, roughly as in SmolLM3-3B's chat answers.
+_TREE = {1: 0.0, 2: 0.25, 4: 0.42, 8: 0.62, 16: 0.85, 32: 1.12, 64: 1.35}
 # By the tokens that a row's look-up last matched: the chance that it is still right, and that each further token is.
 _LOOK_UPS = {0: (0.0, 0.0), 8: (0.55, 0.87), 32: (0.85, 0.98)}
 _PRIOR_ACCEPTANCE = 0.96

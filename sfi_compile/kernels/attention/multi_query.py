@@ -39,6 +39,8 @@ from sfi_compile.kernels.common.step import Batch
 # As timed on an H100 for heads of 128 16-bit elements.
 _TILE_POSITIONS = 64
 _LEAST_LINES, _WARP_GROUP_LINES = 16, 64
+_LOOK_UP_STAGES = 2  # more, so that with pages as many tiles are on their way
+_FEW_POSITIONS = 2**15  # of all heads, up to which partial results cost more than reading K and V twice
 _STAGES = 2 if torch.version.hip else 3  # a third would not fit in AMD's 64 KB of shared memory
 
 _LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
@@ -113,29 +115,33 @@ class Tiling(NamedTuple):
     programs: int  # on a multiprocessor
 
 
-# Many lines leave large partial results, so there one program takes a whole multiprocessor.
-_LOOK_UP_STAGES = 2  # so that with pages as many tiles are on their way
-_ON_HOPPER = {64: Tiling(64, 128, 4, 3, 1), 128: Tiling(128, 64, 8, 3, 1)}
-
-
-def tiling_for(attention: Attention, lines: int) -> Tiling:
-    """The tile for so many queries of a head, or for as many as fit."""
-    query, widest = attention.query, max(attention.query.shape[3], attention.view.values.shape[3])
+def tiling_for(attention: Attention, lines: int, heads: int) -> Tiling:
+    """The tile for so many queries of a head, or for as many as fit, where so many `heads` have nearly all the work."""
+    query, view = attention.query, attention.view
+    widest = max(query.shape[3], view.values.shape[3])
     widening, most = widening_of(widest, query.dtype), most_lines(widest, query.dtype, query.device)
     lines = max(min(triton.next_power_of_2(lines), most), _LEAST_LINES, triton.next_power_of_2(attention.group))
+    warps = 8 if _WARP_GROUP_LINES < lines <= most else 4
+    is_few = 2 * heads <= resident_programs(query.device, 1) or warps == 8
+    if _WARP_GROUP_LINES < most >= lines and is_few and query.itemsize == view.keys.itemsize == 2:
+        # Each program leaves a partial result, so here one takes a whole multiprocessor.
+        stages = _STAGES + _LOOK_UP_STAGES * (view.pages is not None)
+        return Tiling(lines, _TILE_POSITIONS * 8 // warps, warps, stages, 1)
     positions = max(16, _TILE_POSITIONS // widening // max(1, lines // (most * widening)))
-    if most > _WARP_GROUP_LINES and lines in _ON_HOPPER and query.itemsize == attention.view.keys.itemsize == 2:
-        return _ON_HOPPER[lines]._replace(stages=_STAGES + _LOOK_UP_STAGES * (attention.view.pages is not None))
-    return Tiling(lines, positions, 8 if _WARP_GROUP_LINES < lines <= most else 4, _STAGES if widening == 1 else 2, 2)
+    return Tiling(lines, positions, warps, _STAGES if widening == 1 else 2, 2)
 
 
 def attend_multi_query(attention: Attention, batch: Batch) -> Tensor:
     cache, query, block_g = cache_of(attention.view), attention.query, triton.next_power_of_2(attention.group)
-    lines, positions, warps, stages, programs = tiling_for(attention, query.shape[2] * block_g)
+    heads, lines, pages = len(query) * cache.H.value, query.shape[2] * block_g, attention.view.pages
+    is_short = heads * attention.view.page * (1 if pages is None else pages.shape[1]) <= _FEW_POSITIONS
+    lines, positions, warps, stages, programs = tiling_for(
+        attention, min(lines, _WARP_GROUP_LINES) if is_short else lines, heads
+    )
     blocks = triton.cdiv(query.shape[2], lines // block_g)
     partials = allocate_partials(
         attention,
-        programs_for(len(query) * cache.H.value, max(resident_programs(query.device, programs) // blocks, 1)),
+        programs_for(heads, max(resident_programs(query.device, programs) // blocks, 1)),
     )
     _attend_multi_query[(blocks, len(partials.outputs))](
         query_of(attention), cache, batch, partials, upcoming_of(attention.upcoming),

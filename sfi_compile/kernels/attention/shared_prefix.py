@@ -12,7 +12,7 @@ from sfi_compile.kernels.attention.split_kv import Partials, merge, pick, reside
 from sfi_compile.kernels.common.addressing import Cache, cache_of, open_head, read_codes, units_of
 from sfi_compile.kernels.common.overlap import Upcoming, await_inputs, overlap_arguments, prefetch, upcoming_of
 
-_FIRST_WAVE = 0.91  # of the programs that fit at once, the share that long segments get
+_FIRST_WAVE = 0.85  # of the programs that fit at once, the share that long segments get
 
 
 @triton.jit(do_not_specialize=["head_count"])
@@ -70,7 +70,7 @@ def _attend_shared(
 def attend_shared(attention: Attention, segments: Segments) -> Tensor:
     query, view, (count, most_rows) = attention.query, attention.view, segments.rows.shape
     head_count, lines = count * view.keys.shape[1], most_rows * attention.group
-    tiling = tiling_for(attention, lines)
+    tiling = tiling_for(attention, lines, (count - len(query)) * view.keys.shape[1])
     programs = round(resident_programs(query.device, tiling.programs) * _FIRST_WAVE) + head_count
     log_sums = query.new_empty(programs, lines, dtype=torch.float32)
     outputs, ranges = log_sums.new_empty(programs, lines, view.values.shape[3]), segments.ends.new_empty(head_count, 2)

@@ -21,7 +21,7 @@ _USES = tl.constexpr(8)  # the fewest columns of a product
 # As timed on an H100. Columns and inputs a tile, warps and stages; for the second launch, a tile's elements.
 _WIDENING = (16, 128, 1, 4)
 _NARROWING = (16, 16384, 4, 4)
-PRE = 0
+_PREFETCHED = 2**15  # cache lines of the second launch's weights, which the first asks for as it ends
 
 
 class _Choice(NamedTuple):
@@ -176,9 +176,11 @@ def experts(
     inner, outputs = hidden.new_empty(tokens * top_k, inner_size), outputs_for(hidden, [size], residual is not None)
 
     block_n, block_k, warps, stages = _WIDENING
+    if (ahead := upcoming_of(down[0])).weight is not None:
+        ahead = ahead._replace(lines=min(ahead.lines, _PREFETCHED // (len(inner) * size)))
     _widen_by_experts[len(inner), triton.cdiv(inner_size, block_n)](
-        hidden.contiguous(), gate_up, choice, inner, squares, float(epsilon), upcoming_of(down[0])._replace(lines=PRE) if PRE else upcoming_of(None), SIZE=size, INNER=inner_size,
-        BLOCK_N=block_n, BLOCK_K=block_k, BLOCK_EXPERTS=triton.next_power_of_2(count),
+        hidden.contiguous(), gate_up, choice, inner, squares, float(epsilon), upcoming=ahead, SIZE=size,
+        INNER=inner_size, BLOCK_N=block_n, BLOCK_K=block_k, BLOCK_EXPERTS=triton.next_power_of_2(count),
         BLOCK_SQUARES=1 if squares is None else triton.next_power_of_2(squares.shape[-1]),
         num_warps=warps, num_stages=stages, **overlap,
     )  # fmt: skip

@@ -19,18 +19,25 @@ from sfi_compile.kernels.common.ptx import has_ptx, widened
 from sfi_compile.kernels.linear import SQUARED_COLUMNS
 
 _SQUARED = tl.constexpr(SQUARED_COLUMNS)
-# Columns and inputs a tile, the slices of those inputs, warps and stages. By a weight's bytes and rows a tile, as timed
+# Columns and inputs a tile, the slices of those inputs, warps and stages. By a weight's bytes and the rows, as timed
 # on an H100: for a gated pair, for a layer that widens, and for any other. Narrow tiles fill the GPU with the last,
 # until re-reading the rows costs more.
 _LEAST_ROWS, _MOST_ROWS = 8, 64
 _TILINGS = {
     (2, 8): ((16, 128, 1, 1, 4), (64, 128, 1, 4, 4), (16, 512, 1, 2, 4)),
     (2, 16): ((32, 128, 1, 2, 4), (64, 128, 1, 4, 6), (16, 512, 1, 2, 4)),
-    (2, 32): ((32, 128, 1, 2, 4), (64, 128, 1, 4, 6), (16, 512, 1, 4, 4)),
+    (2, 32): ((32, 128, 1, 2, 4), (64, 128, 1, 4, 6), (64, 128, 1, 4, 8)),
     (2, 64): ((64, 64, 1, 4, 4), (64, 128, 1, 4, 6), (64, 128, 1, 4, 6)),
+    (2, 128): ((64, 128, 1, 4, 3), (64, 128, 1, 4, 6), (64, 128, 1, 4, 6)),
     (1, 8): ((16, 256, 2, 2, 3), (16, 512, 2, 2, 4), (16, 512, 2, 2, 6)),
     (1, 16): ((16, 128, 1, 1, 4), (32, 256, 1, 2, 4), (16, 512, 1, 2, 4)),
-    **dict.fromkeys([(1, 32), (1, 64)], ((64, 128, 1, 4, 4), (64, 128, 1, 4, 6), (64, 128, 1, 4, 6))),
+    **dict.fromkeys([(1, 32), (1, 64), (1, 128)], ((64, 128, 1, 4, 4), (64, 128, 1, 4, 6), (64, 128, 1, 4, 6))),
+}
+# In place of the last, for up to so many columns: those of a router, or one program a multiprocessor.
+_FOR_FEW_COLUMNS = {
+    (2, 8): (256, (16, 1024, 4, 4, 3)),
+    (2, 32): (2048, (16, 512, 1, 4, 4)),
+    (2, 64): (2048, (16, 256, 1, 4, 4)),
 }
 
 
@@ -190,7 +197,9 @@ def project(
     squares, residual = (None if each is None else each.contiguous() for each in (squares, residual))
     row_count = hidden.numel() // size
     tile_rows = min(max(triton.next_power_of_2(row_count), _LEAST_ROWS), _MOST_ROWS)
-    gating, wide, narrow = _TILINGS[weights[0].itemsize, tile_rows]
+    gating, wide, narrow = _TILINGS[form := (weights[0].itemsize, tile_rows * (1 + (row_count > tile_rows)))]
+    if form in _FOR_FEW_COLUMNS and sum(widths) <= _FOR_FEW_COLUMNS[form][0]:
+        narrow = _FOR_FEW_COLUMNS[form][1]
     block_n, block_k, slices, warps, stages = gating if gated else wide if sum(widths) > size else narrow
     _project[(triton.cdiv(row_count, tile_rows), sum(triton.cdiv(width, block_n) for width in widths))](
         hidden=hidden.contiguous(), row_count=row_count, size=size, weights=tuple(weights), widths=widths,

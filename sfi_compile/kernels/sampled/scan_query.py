@@ -16,15 +16,7 @@ from sfi_compile.kernels.attention import LOWEST_LOGIT, Attention
 from sfi_compile.kernels.attention.softmax import Query, capped, lines_for, load_lines, query_of, tile_logits
 from sfi_compile.kernels.attention.split_kv import resident_programs
 from sfi_compile.kernels.common.addressing import Cache, cache_of, open_head
-from sfi_compile.kernels.common.overlap import (
-    Upcoming,
-    await_inputs,
-    overlap_arguments,
-    prefetch,
-    register_limit,
-    release_next,
-    upcoming_of,
-)
+from sfi_compile.kernels.common.overlap import await_inputs, overlap_arguments, register_limit, release_next
 from sfi_compile.kernels.common.step import BLOCK, Batch, WorkItems
 from sfi_compile.kernels.common.store import store_head
 from sfi_compile.kernels.common.work_queue import item_at, my_turns
@@ -162,15 +154,10 @@ def _make_scan_query(
     hashes: Stored,
     coded: Coded,
     items: WorkItems,
-    upcoming: Upcoming,
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
     release_next(OVERLAP)
-    if upcoming.weight is not None:
-        prefetch(
-            upcoming, tl.num_programs(0) * tl.num_programs(1), tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
-        )
     turns = my_turns(items, cache.H)
     for turn in tl.range(turns[0], turns[1], turns[2], disable_licm=True):
         item, members = item_at(items, turn, cache.H), tl.arange(0, plan.BLOCK_G)
@@ -214,9 +201,6 @@ def _make_scan_query(
                 tl.store(targets, logits, (blocks < stop) & (members[None, :] < query.LINES))
 
 
-PRE = 0
-
-
 def make_scan_query(attention: Attention, step: SampledStep) -> None:
     view, sinks, device, fixed = attention.view, attention.sink_logits, step.shape.device, constants.PROBE_PARTS + 1
     blocks, longest = triton.cdiv(step.shape.capacity, BLOCK), longest_run(step.shape.head_size)
@@ -239,6 +223,6 @@ def make_scan_query(attention: Attention, step: SampledStep) -> None:
     # Many lines would suit 8 warps, but with those Triton 3.6 sketches heads of 64 wrongly.
     _make_scan_query[grid](
         query, cache_of(view), cache_of(attention.new), codes, scales, centres, step.batch, step.scratch,
-        plan=plan, rotation=sketch.rotation_of(view), hashes=hashes, coded=coded_of(view), items=items, upcoming=upcoming_of(attention.upcoming if PRE else None),
+        plan=plan, rotation=sketch.rotation_of(view), hashes=hashes, coded=coded_of(view), items=items,
         num_warps=4, num_stages=1, **limit, **overlap_arguments(device),
     )  # fmt: skip

@@ -10,7 +10,7 @@ from sfi_compile.decode.speculative.planner import WIDTHS, Planner
 from sfi_compile.runtime.state import budget_of
 
 BUDGETS = {draft: budget_of(config, draft.width) for draft, config in draft_configs(Config()).items()}
-QWEN3_4B = Reads(8 * 10**9, 0, 147456, BUDGETS)
+QWEN3_4B = Reads(8 * 10**9, 0, [4096] * 36, BUDGETS)
 CHOICES = [*map(Verification, WIDTHS)]
 TIMES = {"plain": 16, "draft": 4, "wide": 99, "verify": 18}
 
@@ -31,6 +31,7 @@ def planner_at(context, tokens=10000, reads=QWEN3_4B, **seconds):
 
 
 def plan_of(planner, matched=(0,) * 4, left=(500,) * 4):
+    planner.costs.set_lengths(lengths := [max(planner.costs.lengths) * bool(each) for each in left], sum(lengths))
     return planner.plan(list(left), list(matched), CHOICES)
 
 
@@ -96,7 +97,7 @@ def test_one_slow_timing_rules_nothing_out():
     costs.set_lengths([1000], 1000)
     for phase, seconds in ((PLAIN, 1), (PLAIN, 1), (Draft(1), 1000), (Draft(1), 0.2)):
         costs.note(phase, seconds)
-    assert costs.of((PLAIN, Draft(1))) == pytest.approx({PLAIN: 1, Draft(1): 0.2})
+    assert [each.total for each in costs.of((PLAIN, Draft(1))).values()] == pytest.approx([1, 0.2])
 
 
 def test_each_row_gets_its_own_length_of_draft():
