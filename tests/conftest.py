@@ -106,3 +106,9 @@ def rounds(monkeypatch):
     from drafting import record_rounds
 
     return record_rounds(monkeypatch)
+
+
+@pytest.fixture
+def rows_apart(monkeypatch):
+    """Each row runs its method, where a GPU would read a shared prefix densely."""
+    monkeypatch.setattr("sfi_compile.decode.engine.prefixes.Prefixes.pay", lambda *_: False)

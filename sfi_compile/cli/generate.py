@@ -33,6 +33,7 @@ def add_commands(commands: Any) -> None:
     for parser, default in ((demo, 128), (answer, 512)):
         parser.add_argument("--max-new-tokens", type=flags.positive, default=default, help="default: %(default)s")
         parser.add_argument("--exact", action="store_true", help="give the dense model's answer, by drafting with SFI")
+        parser.add_argument("--drafts", action="store_true", help="verify several guessed tokens in each step")
         flags.add_shared_flags(parser)
     demo.set_defaults(selected=_DEMO_SELECTED)
 
@@ -77,11 +78,13 @@ def _answer(arguments: argparse.Namespace, prompt: str) -> None:
         try:
             # The tokenizer is for a checkpoint's stop strings.
             own = {"options": config, "exact": arguments.exact, "tokenizer": tokenizer}
-            own["cache_dtype"] = arguments.cache_dtype
+            own |= {"cache_dtype": arguments.cache_dtype, "drafts": arguments.drafts}
             generate(model, ids, streamer=_MarkingStreamer(tokenizer), **own, **settings)
         except Unsupported as refusal:
             if arguments.cache_dtype in LOW_BIT_DTYPES:
                 raise ValueError(f"Cannot use --cache-dtype {arguments.cache_dtype}: {refusal.reason}.") from None
+            if arguments.drafts:
+                raise ValueError(f"Cannot use --drafts: {refusal.reason}.") from None
             _tell(f"Using transformers' slower loop: {refusal.reason}.\n")
             compiled: Any = torch.compile(model, backend="sfi", options=options)
             # With a processor the loop waits for each token, so that a mark stands before its own.

@@ -15,7 +15,7 @@ def add_command(commands: Any) -> None:
         help="run lm-evaluation-harness's tasks through sfi_compile.generate",
         usage="sfi lm-eval --model_args pretrained=MODEL,preset=PRESET --tasks TASKS [the harness's flags]",
         epilog="All arguments go to `lm-eval run --model sfi`; `lm-eval run --help` lists them. That model takes the "
-        "arguments of `hf`, SFI's options, and exact, cache_dtype and draft_weights.",
+        "arguments of `hf`, SFI's options, and exact, drafts, cache_dtype and draft_weights.",
         allow_abbrev=False,
     )
     parser.set_defaults(run=_run, passed_on=[])
@@ -38,6 +38,7 @@ def _run(arguments: argparse.Namespace) -> int:
     finally:
         sys.argv = before
     print(counts)
-    if skipped_nothing := counts.method not in ("dense", "exact") and counts.kv_read_share >= 1:
+    # Rows that read a prefix together read less, but skip nothing.
+    if skipped_nothing := counts.method not in ("dense", "exact") and max(counts.kv_read_share, counts.slow_share) >= 1:
         print("SFI skipped nothing, so this score says nothing about it. Use longer tasks.", file=sys.stderr)
     return int(skipped_nothing)

@@ -12,7 +12,7 @@ from torch import Tensor
 from sfi_compile import Config, generate
 from sfi_compile.config import OPTION_NAMES
 
-_KEYWORDS = ("exact", "cache_dtype", "draft_weights")  # of `generate`
+_KEYWORDS = ("exact", "drafts", "cache_dtype", "draft_weights")  # of `generate`
 
 
 @register_model("sfi")

@@ -156,6 +156,7 @@ def test_a_bad_size_is_named(sizes, capsys):
     assert "--sizes must be like 4x64K" in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("rows_apart")
 def test_questions_share_their_document(tmp_path, capsys):
     arguments = ["--layers", "1", "--only", "questions", "--sizes", "3x3000", "--steps", "2"]
     one, three = bench(tmp_path, "tiny", *arguments)["questions"]["rows"]

@@ -116,6 +116,6 @@ def test_the_help_explains_each_part_of_the_benchmark(capsys):
         main(["bench", "--help"])
     printed = capsys.readouterr().out
     parts = re.search(r"--only \{(.*?)\}", printed)[1].split(",")
-    assert len(parts) == 8 and all(
+    assert len(parts) == 9 and all(
         re.search(rf"^  {part} +\w+ .{{30}}", printed.replace("'", ""), re.M) for part in parts
     )

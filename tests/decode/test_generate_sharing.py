@@ -47,6 +47,7 @@ def test_a_documents_cache_serves_batches_of_questions_in_its_own_pages(exact, f
 @pytest.mark.parametrize(
     ("new_model", "options"), [(unrounded_model, SMALL), slow(tiny_model, PAPER)], ids=["default", "paper"]
 )
+@pytest.mark.usefixtures("rows_apart")
 def test_sfi_gives_a_row_in_shared_pages_what_it_gives_it_alone(new_model, options):
     model, (ids, mask) = new_model(), questions_on(random_tokens(1, 600), 200, 200)
     shared, _ = check_generation(model, lambda: generate(model, ids, mask, 6, options), mask, options)

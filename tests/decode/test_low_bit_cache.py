@@ -60,6 +60,7 @@ def test_it_is_near_dense_in_200_or_232_bytes_and_exact_while_all_positions_are_
     ("family", "overrides"),
     [("llama", {}), ("gemma3_text", {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]})],
 )
+@pytest.mark.usefixtures("rows_apart")
 def test_the_default_samples_from_it_in_chunks_and_shared_pages_with_no_other_sketch(family, overrides):
     model, prompt = model_of(family, **overrides), random_tokens(1, 700)
     settings = {"num_return_sequences": 3, "do_sample": True, "prefill_chunk_size": 200, "seed": 0}

@@ -35,7 +35,7 @@ def test_many_questions_get_the_dense_logits_from_one_reading_of_their_document(
     for counts in ((7, 1, 4), (4, 7, 1)):  # the second on the first one's graphs
         with sfi_compile.report() as report:
             assert_as_transformers(model, questions(*counts), None, 12, options)
-        assert (report.method, report.steps, report.slow_share) == ("shared-prefix", 11, 1)
+        assert (report.method, report.steps, report.slow_share) == (options.get("preset", "shared-prefix"), 11, 1)
         assert report.bytes_read_share == pytest.approx(1 - 9 * 512 / (12 * 535))
 
 

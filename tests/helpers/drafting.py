@@ -1,9 +1,11 @@
 """Makes exact mode draft on tiny models, where by the clock it would never pay."""
 
 import math
+from contextlib import contextmanager
 from typing import NamedTuple
+from unittest.mock import patch
 
-from sfi_compile.decode.engine import forward, loop
+from sfi_compile.decode.engine import forward, loop, replays
 from sfi_compile.decode.speculative import costs, drafter, gains, phases, planner, rates
 
 TINY = {"sink": 1, "recent": 1, "selected": 1, "max_interval": 16}  # most drafts fail
@@ -82,3 +84,36 @@ def without_trees(monkeypatch):
 
     monkeypatch.setattr(phases.Phases, "_score", chain_only)
     monkeypatch.setattr(gains, "_prior", lambda *_: 0)
+
+
+@contextmanager
+def with_foresight(new_tokens):
+    """Every round verifies. Its tree holds the next two of `new_tokens` [B, N], each behind a wrong sibling."""
+    score = phases.Phases._score
+
+    def plan(self, left, matched, choices):
+        return planner.RoundPlan([each for each in choices if each.width <= 8][-1], matched)
+
+    def foreseeing(self, *given):
+        kernels = self._kernels
+
+        def grow(memory, matches, roots, chains, rooms, width, branches):
+            trees = kernels.grow(memory, matches, roots, chains, rooms, width, branches)
+            for row, made in enumerate(self._rounds.made[:, 0].tolist()):
+                if branches and width >= 5 and roots[row] and rooms[row] >= 5:
+                    first, second = new_tokens[row, made : made + 2].tolist()
+                    nodes = [[first ^ 1, first, second ^ 1, second], [0, 0, 2, 2], [1, 1, 2, 2], [3, 5, 13, 21]]
+                    for by_node, own in zip((trees.tokens, *trees[2:5]), nodes, strict=True):
+                        by_node[row, 1:5], by_node[row, 5:] = by_node.new_tensor(own), by_node[row, 0]
+                    trees.sizes[row], trees.lengths[row] = 5, roots[row] + 4
+            return trees
+
+        with patch.object(self, "_kernels", kernels.replacing(grow=grow)):
+            return score(self, *given)
+
+    with (
+        patch.object(planner.Planner, "plan", plan),
+        patch.object(phases.Phases, "_score", foreseeing),
+        patch.object(replays.Replays, "run", lambda self, phase, work: work()),
+    ):
+        yield

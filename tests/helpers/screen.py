@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from drafting import with_foresight
 from kernel_rig import DEVICE
 from shrinking import CAUSAL, TEXT_IDS, WITH_IMAGES, NotBuilt, tiny
 
@@ -29,7 +30,7 @@ RUNS, DIFFERS, REFUSED, FAILS, OTHER, NOT_BUILT = (
     "no causal decoder",
     "not built",
 )
-_PROMPT, _PADDING, _CHUNK, _NEW = 45, 7, 20, 5
+_PROMPT, _PADDING, _CHUNK, _NEW = 45, 7, 20, 8
 _FULL = {"max_new_tokens": _NEW, "return_dict_in_generate": True, "output_logits": True, "do_sample": False}
 
 
@@ -57,6 +58,8 @@ def screen(name):
                 output = sfi_compile.generate(
                     model, ids, mask, options={"compiler": "eager"}, prefill_chunk_size=_CHUNK, **_FULL
                 )
+            with with_foresight(output.sequences[:, _PROMPT:]):
+                exact = sfi_compile.generate(model, ids, mask, options={"compiler": "eager"}, exact=True, **_FULL)
         except Unsupported as refusal:
             return REFUSED, refusal.reason.partition(" (")[0]
         except Exception as error:
@@ -64,6 +67,8 @@ def screen(name):
     # Where transformers' padded batch is not its own rows alone, either is right.
     if not _is_close(ours := torch.stack(output.logits, 1), theirs) and not _is_close(ours, _alone(model, ids, mask)):
         return DIFFERS, str(((ours - theirs).abs().amax(2) / theirs.std()).tolist())
+    if not _is_close(torch.stack(exact.logits, 1), ours):
+        return DIFFERS, "in exact mode"
     if report.rewritten and report.steps != _NEW - 1:
         return FAILS, "SFI did not run in every step"
     return RUNS, "" if report.rewritten else "dense: " + "; ".join(sorted(set(report.skipped.values())))

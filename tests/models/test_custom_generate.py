@@ -47,6 +47,7 @@ def overlapped(monkeypatch):
     monkeypatch.setattr(drivers, "run_synchronously", lambda *_: pytest.fail("The host chose the tokens."))
 
 
+@pytest.mark.usefixtures("rows_apart")
 def test_a_usual_call_is_the_direct_one_in_the_overlapped_loop(overlapped, fed_in_prefill):
     model, prompt = tiny_model(), random_tokens(2, PROMPT)
     mask = left_padding(prompt, 0, 9)
@@ -227,6 +228,7 @@ def test_a_direct_call_from_inside_transformers_is_its_own(monkeypatch):
     assert pickle.loads(pickle.dumps(sfi_compile.generate)) is sfi_compile.generate
 
 
+@pytest.mark.usefixtures("rows_apart")
 def test_a_pipeline_takes_strings_chats_and_padded_batches(overlapped):
     model, tokenizer = tiny_model(), character_tokenizer()
     tokenizer.pad_token, tokenizer.padding_side = "~", "left"

@@ -110,6 +110,7 @@ def test_a_step_runs_its_experts_on_the_kernel_and_errs_no_more_than_transformer
     errors = [(each - exact).norm(dim=2).median() for each in (torch.stack(output.logits, 1), theirs)]
     assert errors[0] < 1.3 * errors[1] and model.get_experts_implementation() == own
 
+    generate(model, random_tokens(rows, 9), None, 3, {"compiler": "auto"})
     (graph,) = step_graphs
     found = graph.find_nodes(op="call_function", target=ops.experts)
     assert [each.args[4] is None for each in found] == [routes] * launches

@@ -100,7 +100,8 @@ class Layers:
         weight, names = request.decoder.embedding, tuple(self._names[kind])
         find = partial(find_tokenizer, weight, [request.decoder.model])
         table = table_for(config, self.device, find, notices_for(weight))
-        method = SHARED if phase == SHARED else request.config.method
+        # The report says where a dense pass has taken the sample's place.
+        method = SHARED if phase == SHARED and request.config.method == "sampled" else request.config.method
         coverage = counters.Coverage(method, () if kind.dense else names, self.skipped)
         tally = counters.counters_for(self.device, coverage)
         if request.settings.exact:  # where the host counts instead

@@ -1,5 +1,6 @@
 """Which rows read a prefix together, and in which steps that costs less than each reading its own."""
 
+import math
 from itertools import pairwise
 
 from sfi_compile.decode.engine.kinds import Kind
@@ -44,6 +45,7 @@ class Prefixes:
         self._position_bytes = max(each.position_bytes for each in cache.stores)
         shapes = [kind.shape for kind in kinds if can_share(kind)]
         self.groups: list[Group] = []
+        is_wanted &= math.isfinite(self._machine.shared)
         if is_wanted and shapes and cache.page_table.is_paged and method != "slow-fast" and not cache.coding:
             most_rows = min(
                 most_lines(max(each.head_size, each.value_size), each.dtype, each.device) // each.group

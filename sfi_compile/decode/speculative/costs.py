@@ -65,9 +65,9 @@ class Machine(NamedTuple):
         return reads + sum(reads_for(budget, each) for each in sampled) * self.gather
 
 
-# Rough figures from an H100 and from two x86 cores.
+# Rough figures from an H100 and from two x86 cores, whose caches already serve the rows that share a prefix.
 GPU = Machine(1.45, 1.5, 0.007, 20, free=28, query=0.022, scan=0.08, scanned=2.5, gather=1.1, shared=1.1, latency=4e7)
-CPU = Machine(1.3, 2.3, 0.07, 0, free=1, query=0.17, scan=0.5, scanned=1, gather=2, shared=4, latency=1e6)
+CPU = Machine(1.3, 2.3, 0.07, 0, free=1, query=0.17, scan=0.5, scanned=1, gather=2, shared=math.inf, latency=0)
 
 
 class Reads(NamedTuple):
