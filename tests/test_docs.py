@@ -181,3 +181,24 @@ def test_the_papers_preset_has_its_measured_time_and_kls():
     time, tasks = (row["policies"]["paper"][each] for each in ("milliseconds", "tasks"))
     kls = (f"{tasks[task]['kl']:.4f}" for task in ("prose", "quote", "table"))
     assert is_said("smollm3-3b", f"{time:.2f} ms", f"{row['tuned_dense_milliseconds'] / time:.2f}×", *kls)
+
+
+def test_the_tables_of_exact_mode_and_drafts_have_the_measured_figures():
+    for row in (row for name in named("replies-*") for row in measured(name)["replies"]["rows"]):
+        dense = row["tuned_dense_milliseconds"]
+        for mode in row["modes"].values():
+            times = f"| {dense:.2f} | {mode['milliseconds']:.2f} | {dense / mode['milliseconds']:.2f}× |"
+            assert has_line(row["task"], f"{times} {mode['tokens_per_round'] or 1:.2f} | {mode['kl']:.4f} |")
+        assert has_line(f"{dense / row['modes']['exact']['milliseconds']:.2f}×", page="README.md")
+    for row in measured("exact-smollm3-3b")["exact"]["rows"]:
+        dense, own = row["tuned_dense_milliseconds"], row["milliseconds"]
+        assert row["draft_weights"] or has_line(f"| {dense:.2f} | {own:.2f} | {dense / own:.2f}× |")
+
+
+def test_shared_documents_and_experts_have_their_measured_times():
+    for row in measured("questions-qwen3-4b")["questions"]["rows"]:
+        assert is_said("questions-qwen3-4b", f"{row['milliseconds']:.2f}", f"{row['tuned_dense_milliseconds']:.2f}")
+    (row,) = measured("qwen3-30b-a3b")["presets"]["rows"]
+    own = row["policies"]["default"]
+    times = own["milliseconds"], own["floor_milliseconds"], row["tuned_dense_milliseconds"]
+    assert is_said("qwen3-30b-a3b", *(f"{each:.2f} ms" for each in times))

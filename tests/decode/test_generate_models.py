@@ -103,10 +103,12 @@ def test_on_inductor_in_16_bits_it_replays_and_is_as_near_to_float32_as_transfor
     wide.load_state_dict(model.state_dict())
     for exact in (False, True):
         replays.clear()
-        output = generate(model, prompt, mask, 30, {"compiler": "auto", **(ROOMY if exact else {})}, exact=exact)
+        with sfi_compile.report() as report:
+            output = generate(model, prompt, mask, 30, {"compiler": "auto", **(ROOMY if exact else {})}, exact=exact)
         theirs, truth = (forced_logits(each, output.sequences, mask) for each in (model, wide))
         errors = [(each - truth).norm(dim=2).median() for each in (torch.stack(output.logits, 1), theirs)]
-        assert errors[0] < 1.5 * errors[1] and len(replays) >= 20
+        first_runs = 2 + len({plan.width for plan, _ in rounds})
+        assert errors[0] < 1.5 * errors[1] and len(replays) >= max(report.steps - first_runs, 1)
 
 
 def test_a_windows_cache_is_only_as_long_as_it():

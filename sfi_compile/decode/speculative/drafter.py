@@ -26,6 +26,7 @@ from sfi_compile.models.decoder import Decoder
 from sfi_compile.runtime.state import budget_of
 
 _WIDEST_WITH_EXPERTS = 4  # bounds the memory that their copies take
+_MOST_8_BIT_GUESSERS = 4  # rows; with more tokens than theirs, 8-bit projections are slower than 16-bit ones
 _RECURRENT_WIDTH = 4  # the only one, since each token has its own part of the graph, and its own copy of the state
 
 
@@ -75,7 +76,8 @@ class Drafter:
         self._planner = planner or Planner(Costs(self._reads(decoder), GPU if decoder.device.type == "cuda" else CPU))
         if self._trusts_clock:
             phases.planner = self._planner
-        drafts = [each for each in self._budgets if isinstance(each, Draft) and (each.width == 1 or phases.paths)]
+        may_guess = phases.paths is not None and (phases.weights is None or len(prompts) <= _MOST_8_BIT_GUESSERS)
+        drafts = [each for each in self._budgets if isinstance(each, Draft) and (each.width == 1 or may_guess)]
         self._planner.begin_call(transcript.left, drafts, (config.max_interval or WIDTHS[-1]) - 1)
         # An image's placeholder may lie outside the embedding, and must not be drafted.
         phases.begin([prompt.ids.clamp(0, decoder.vocabulary - 1) for prompt in prompts])

@@ -136,3 +136,17 @@ def test_log_probabilities_are_those_of_the_models_own_logits(mode, trees):
     expected[1, 12:] = 0
     assert_close(output.logprobs, expected[..., 0])
     assert output.logits is None and bool(trees) == bool(mode) and generate(model, prompt).logprobs is None
+
+
+@pytest.mark.parametrize("stops", [False, True], ids=["to the limit", "by a criterion"])
+def test_a_round_may_be_queued_before_the_last_ones_tokens_are_known(stops, trees, monkeypatch):
+    """As on a GPU. The next call finds in the cache only what was given out."""
+    begin, queued = Loop.__init__, []
+    monkeypatch.setattr(Loop, "__init__", lambda own, *given: (begin(own, *given), setattr(own, "on_gpu", True))[0])
+    monkeypatch.setattr(Loop, "plan", lambda own, count, plan=Loop.plan: (queued.append(count), plan(own, count))[1])
+    model, prompt = tiny_model(vocab_size=FEW), random_tokens(3, 30) % (FEW - 1) + 1
+    criteria = {"stopping_criteria": [lambda ids, scores: torch.full_like(ids[:, 0], ids.shape[1] > 55).bool()]}
+    settings = {"pad_token_id": FEW + 1, **(criteria if stops else {})}
+    first = assert_as_transformers(model, prompt, None, 40, ours={"drafts": True}, **settings)
+    assert max(queued) >= 8 and trees and not any(plan.waits for plan, _ in trees)
+    assert min(assert_as_transformers(model, first.sequences, None, 3, cache=first.cache).reused_tokens) >= 55

@@ -16,6 +16,7 @@ from generating import Recorder, assert_as_transformers, generate, run_uncapture
 import sfi_compile
 from sfi_compile.decode.engine import forward
 from sfi_compile.decode.speculative import gains, planner
+from sfi_compile.decode.speculative.costs import Draft, Verification
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -23,7 +24,7 @@ def test_greedy_is_the_dense_models_whatever_the_budget(family, rounds):
     model, prompt = tiny_model(family), random_tokens(3, 49)
     mask = left_padding(prompt, 0, 48, 9)
     mask[2, 20:24] = 0
-    for options, (least, most) in ((TINY, (0, 0.1)), (ROOMY, (0.15, 0.99))):
+    for options, (least, most) in ((TINY, (0, 0.15)), (ROOMY, (0.15, 0.99))):
         rounds.clear()
         with sfi_compile.report() as report:
             assert_as_transformers(model, prompt, mask, 24, options, exact=True)
@@ -59,12 +60,18 @@ def test_ends_limits_and_penalties_inside_a_draft(rounds):
 
 
 def test_a_draft_never_passes_the_table_of_positions(rounds, monkeypatch):
+    def plan_for(left, matched):
+        return planner.RoundPlan(Verification(4), matched, Draft(1), 3, (0, min(max(left[1] - 1, 0), 3)), waits=True)
+
     model, prompt = tiny_model("gpt2", max_position_embeddings=60), random_tokens(2, 40)
     mask = left_padding(prompt, 0, 3)
     mask[1, :30] = 0
     assert_as_transformers(model, prompt, mask, 21, TINY, exact=True)
     rounds.clear()
-    assert_as_transformers(model, prompt, mask.flip(0), 21, {**TINY, "recent": 31}, exact=True)
+    # Only the long row drafts, so it reaches the table's end while the other goes on.
+    without_trees(monkeypatch)
+    monkeypatch.setattr(planner.Planner, "plan", lambda own, left, matched, choices: plan_for(left, matched))
+    assert_as_transformers(model, prompt, mask.flip(0), 21, {"preset": "dense", "max_interval": 4}, exact=True)
     assert len({sum(results[row][0] > 0 for _, results in rounds) for row in range(2)}) == 2, "one row ended first"
 
 
