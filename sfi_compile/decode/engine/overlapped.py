@@ -27,9 +27,8 @@ class _Queued(NamedTuple):
 def run_overlapped(loop: Loop, first_logits: Tensor) -> Iterator[Column]:
     transcript = loop.transcript
     logits, logprobs = loop.kept(outcome := loop.rounds.take_one(first_logits))
-    loop.record(
-        transcript.taken_from(outcome.results.tolist()), logits, None if logprobs is None else logprobs.tolist(), None
-    )
+    taken = transcript.taken_from(outcome.results.tolist())
+    loop.record(taken, logits, None if logprobs is None else logprobs.tolist(), None)
     yield from loop.new_columns()
     queued: deque[_Queued] = deque()
     burst = 1 if not loop.on_gpu else _BURST if loop.drafter is None else _DRAFTERS_BURST

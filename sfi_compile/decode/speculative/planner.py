@@ -62,29 +62,25 @@ class Planner:
         shares = np.array(self.costs.lengths) / sum(self.costs.lengths)
         by_match = {each: [self.gains.of_tree(each, choice.width) for choice in choices] for each in set(matched)}
         rooms = np.minimum([[each.width] for each in choices], remaining.clip(min=1)) - 1  # [choices, rows]
-        by_tree, quotas = (
-            np.minimum(np.array([by_match[each] for each in matched]).T, rooms),
-            rooms.clip(max=self._longest_chain),
-        )
+        by_tree = np.minimum(np.array([by_match[each] for each in matched]).T, rooms)
+        quotas = rooms.clip(max=self._longest_chain)
         verifying = np.array([costs[each] for each in choices])
         outlays = np.array([self.costs.of_starting(each) for each in choices])
 
         def best(cost: np.ndarray, outlay: np.ndarray, gains: np.ndarray) -> tuple[float, int]:
+            """The least time to the call's end, and its flat place. Each `cost` is a `Cost`, and `gains` are by row."""
             rounds = remaining / (1 + gains)
             times = cost[..., 0] * rounds.max(-1) + cost[..., 1] * (rounds @ shares)
             times += outlay * max(max(left) / _MOST_AHEAD, 1)
             times[cost.sum(-1) - 1 > self._budget * _AT_RISK] = np.inf
             return times.min(), int(times.argmin())
 
-        options, steps = (
-            [_Option(*best(verifying, outlays, by_tree))],
-            np.arange(1, max(quotas.max(), 1) + 1)[:, None, None],
-        )
+        options = [_Option(*best(verifying, outlays, by_tree))]
+        steps = np.arange(1, max(quotas.max(), 1) + 1)[:, None, None]
         for draft in self._drafts:
             gains = np.maximum(self.gains.of_chains(np.minimum(steps * self.gains.pace(draft), quotas)), by_tree)
-            time, place = best(
-                verifying + steps * np.array(costs[draft]), outlays + self.costs.of_starting(draft), gains
-            )
+            cost = verifying + steps * np.array(costs[draft])
+            time, place = best(cost, outlays + self.costs.of_starting(draft), gains)
             options.append(_Option(time, place % len(choices), place // len(choices) + 1, draft))
         option, plain = min(options), costs[PLAIN]
         if option.time * _LEAST_GAIN > plain.fixed * max(left) + plain.attention * (remaining @ shares):
@@ -110,6 +106,6 @@ class Planner:
         last = max(left) - max(each - number for each, number in zip(left, numbers, strict=True))
         costs = self.costs.of((PLAIN, *self._drafts, plan.verification))
         self._budget += costs[PLAIN].fixed * last + costs[PLAIN].attention * sum(numbers) / sum(map(bool, numbers))
-        self._budget -= costs[plan.verification].total + (
-            plan.draft_steps and plan.draft_steps * costs[plan.draft].total
-        )
+        self._budget -= costs[plan.verification].total
+        if plan.draft_steps:
+            self._budget -= plan.draft_steps * costs[plan.draft].total
