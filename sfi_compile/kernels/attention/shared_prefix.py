@@ -41,11 +41,9 @@ def _attend_shared(
     if program >= share.all_splits:
         return
 
-    segment, head, lines = (
-        share.index // cache.H,
-        share.index % cache.H,
-        tl.arange(0, LINES),
-    )
+    segment = share.index // cache.H
+    head = share.index % cache.H
+    lines = tl.arange(0, LINES)
     is_query = lines < tl.load(segments.counts + segment) * query.G
     rows = tl.load(segments.rows + segment * R + lines // query.G, is_query, 0)
     origin = open_head(cache, tl.load(segments.rows + segment * R), head)

@@ -35,10 +35,8 @@ class Memory(NamedTuple):
     @classmethod
     def allocate(cls, rows: int, length: int, device: torch.device) -> "Memory":
         text, by_slot = torch.zeros(rows, length, dtype=torch.int64, device=device), (rows, 2 * SLOTS + 1)
-        weights, likely = (
-            text.new_zeros(by_slot, dtype=torch.float32),
-            text.new_zeros(*by_slot, GROUPS, dtype=torch.int32),
-        )
+        weights = text.new_zeros(by_slot, dtype=torch.float32)
+        likely = text.new_zeros(*by_slot, GROUPS, dtype=torch.int32)
         return cls(text, text.new_full(by_slot, -1), weights, likely)
 
 

@@ -50,11 +50,9 @@ def _children(
     rows, groups = (torch.arange(count, device=token.device) for count in (len(token), GROUPS))
     matched = matched.float()[:, None]
     looked_up = matched * matched / (matched * matched + DOUBT[0] * matched + DOUBT[1])
-    chances, places, share = (
-        looked_up * (groups == proposed[:, None] % GROUPS),
-        proposed[:, None] // GROUPS,
-        1 - looked_up,
-    )
+    chances = looked_up * (groups == proposed[:, None] % GROUPS)
+    places = proposed[:, None] // GROUPS
+    share = 1 - looked_up
     for length in reversed(range(len(TRUST))):
         slot, context = slot_of(length, previous, token)
         own, own_places = unpacked(memory.likely[rows, slot])

@@ -88,14 +88,10 @@ def _widen_by_experts(
     up = gate
     for start in range(0, SIZE, BLOCK_K):
         is_input, sources = start + inputs < SIZE, hidden + (token + uses[None, :]) * SIZE + start + inputs[:, None]
-        own, live = (
-            tl.load(sources, is_input[:, None] & (uses == 0)[None, :], 0.0),
-            is_input[None, :] & (columns < INNER),
-        )
-        gate, up = (
-            added(gate, gates + start, live, own, False),
-            added(up, gates + start + INNER * SIZE, live, own, False),
-        )
+        own = tl.load(sources, is_input[:, None] & (uses == 0)[None, :], 0.0)
+        live = is_input[None, :] & (columns < INNER)
+        gate = added(gate, gates + start, live, own, False)
+        up = added(up, gates + start + INNER * SIZE, live, own, False)
     release_next(OVERLAP)
     if upcoming.weight is not None:
         weight = upcoming.weight + expert.to(tl.int64) * (SIZE * INNER)
