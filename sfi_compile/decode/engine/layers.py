@@ -16,7 +16,7 @@ from sfi_compile.decode.engine.kinds import Kind
 from sfi_compile.decode.engine.prefixes import can_share
 from sfi_compile.decode.kv_cache.cache import Cache
 from sfi_compile.decode.request import Request
-from sfi_compile.decode.speculative.costs import PLAIN, Phase, Verification, draft_configs
+from sfi_compile.decode.speculative.costs import PLAIN, Phase, Verification, draft_configs, width_of
 from sfi_compile.kernels.attention import Attention, scale_for
 from sfi_compile.kernels.common.step import Batch, Budget, round_up
 from sfi_compile.kernels.common.view import KVView, Sketch
@@ -81,7 +81,7 @@ class Layers:
         }
         # Of the phases of a round that may sample.
         self.budgets: dict[Phase, Budget] = {
-            phase: budget_of(own, _width_of(phase))
+            phase: budget_of(own, width_of(phase))
             for phase, own in configs.items()
             if phase not in (PLAIN, SHARED, _UNSAMPLED)
         }
@@ -106,7 +106,7 @@ class Layers:
         tally = counters.counters_for(self.device, coverage)
         if request.settings.exact:  # where the host counts instead
             tally = torch.zeros_like(tally)
-        shape = replace(kind.shape, layers=len(names), width=_width_of(phase))
+        shape = replace(kind.shape, layers=len(names), width=width_of(phase))
         if phase == SHARED and can_share(kind):
             return SharedPrefix(config, shape, kernel_set, tally, table)
         return new_state(config, shape, tally, table, kernel_set)
@@ -179,10 +179,6 @@ def _configs_by_phase(request: Request, kinds: list[Kind]) -> dict[Phase, Config
     elif settings.drafts and config.method == "sampled":
         configs |= {Verification(width, True): config for width in _SAMPLED_WIDTHS if width <= widest}
     return configs
-
-
-def _width_of(phase: Phase) -> int:
-    return 1 if isinstance(phase, str) else phase.width
 
 
 def _with_heads(pair: tuple[Tensor, Tensor], kind: Kind) -> tuple[Tensor, Tensor]:

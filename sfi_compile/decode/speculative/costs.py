@@ -32,6 +32,11 @@ _TIMINGS = 5  # that are remembered for each phase
 _LEAST_TIMINGS = 2  # so that one hiccup cannot rule a phase out for good
 
 
+def width_of(phase: Phase) -> int:
+    """Its tokens a row."""
+    return 1 if isinstance(phase, str) else phase.width
+
+
 def draft_configs(config: Config) -> dict[Draft, Config]:
     """The options of each kind of draft step. They sample whatever the preset, unless that is dense."""
     if config.method == "dense":
@@ -130,7 +135,7 @@ class Costs:
 
     def _estimate(self, phase: Phase) -> Cost:
         machine, reads, rows = self._machine, self.reads, len(self.lengths)
-        tokens = 1 if isinstance(phase, str) else phase.width
+        tokens = width_of(phase)
         passes = (machine.verification if tokens > 1 else machine.step) + machine.token * (rows * tokens - 1)
         fixed = passes * reads.weights + reads.more_experts(rows * tokens) - reads.spared * isinstance(phase, Draft)
         if phase in reads.budgets and reads.layers:

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sfi_compile.kernels.drafts import FADE, GROUPS, HASH, SLOTS, Memory, Trees
+from sfi_compile.kernels.token_sampling.top_k import in_order
 
 _GROUPS, _SLOTS, _HASH = map(tl.constexpr, (GROUPS, SLOTS, HASH))
 _LOG_FADE = tl.constexpr(tuple(map(math.log, FADE)))
@@ -32,12 +33,6 @@ def _packed(chances: tl.tensor, places: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _in_order(bits: tl.tensor) -> tl.tensor:
-    """Converts between a float's bits and an integer that sorts as it does, either way."""
-    return bits ^ (bits >> 31 & 0x7FFFFFFF)
-
-
-@triton.jit
 def _find_likely(logits: tl.tensor, stride: tl.tensor, vocabulary: tl.tensor, likely: tl.tensor) -> None:
     node, groups = tl.program_id(0).to(tl.int64), tl.arange(0, _GROUPS)
     best = tl.full([_PLACES, _GROUPS], -(2**31), tl.int32)
@@ -45,9 +40,9 @@ def _find_likely(logits: tl.tensor, stride: tl.tensor, vocabulary: tl.tensor, li
         places = start + tl.arange(0, _PLACES)[:, None]
         tokens = places * _GROUPS + groups[None, :]
         own = tl.load(logits + node * stride + tokens, tokens < vocabulary, float("-inf")).to(tl.float32)
-        best = tl.maximum(best, _in_order(own.to(tl.int32, bitcast=True) & -0x10000) & -0x10000 | places)
+        best = tl.maximum(best, in_order(own.to(tl.int32, bitcast=True) & -0x10000) & -0x10000 | places)
     keys = tl.max(best, 0)
-    tops, _ = unpacked(_in_order(keys))
+    tops, _ = unpacked(in_order(keys))
     weights = tl.exp(tops - tl.max(tops))
     chances = weights / tl.sum(weights)
     tl.store(likely + node * _GROUPS + groups, tl.where(chances > 0, _packed(chances, keys & 0xFFFF), 0))

@@ -69,7 +69,7 @@ def _list_best(lines: _Lines, cuts: Cuts, places: tl.tensor, OVERLAP: tl.constex
 
 
 @triton.jit
-def _in_order(bits: tl.tensor) -> tl.tensor:
+def in_order(bits: tl.tensor) -> tl.tensor:
     """Converts between a float's bits and an integer that sorts as it does, either way."""
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
@@ -92,14 +92,14 @@ def _draw_token(
     for start in range(0, count, WIDTH):
         live = start + entries < count
         listed = tl.load(lines.listed + line * lines.vocabulary + start + entries, live, 0)
-        keys = _in_order(_logits_at(lines, listed, live).to(tl.int32, bitcast=True)).to(tl.int64) << 32
+        keys = in_order(_logits_at(lines, listed, live).to(tl.int32, bitcast=True)).to(tl.int64) << 32
         # Of a rising and a falling sequence, the larger of each pair are the best half.
         best = tl.maximum(
             tl.sort(best), tl.sort(tl.where(live, keys + (0x7FFFFFFF - listed), _NOTHING), descending=True)
         )
     best = tl.sort(best, descending=True)
     tokens = tl.where(entries < count, 0x7FFFFFFF - best.to(tl.int32), 0)
-    logits = tl.where(entries < count, _in_order((best >> 32).to(tl.int32)).to(tl.float32, bitcast=True), float("-inf"))
+    logits = tl.where(entries < count, in_order((best >> 32).to(tl.int32)).to(tl.float32, bitcast=True), float("-inf"))
 
     least = tl.min(tl.where(entries <= tl.load(cuts.last_of_top_k + row), logits, float("inf")))
     logits = tl.where(logits < least, float("-inf"), logits / tl.load(cuts.temperature + row))
