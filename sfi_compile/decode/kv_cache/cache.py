@@ -22,6 +22,7 @@ from sfi_compile.kernels.common.step import Batch
 from sfi_compile.kernels.common.view import KVView, Sketch
 from sfi_compile.kernels.low_bit import coded_view
 from sfi_compile.models.decoder import Decoder
+from sfi_compile.models.hf_generate.own_cache import OwnCache
 from sfi_compile.models.probe.spec import Store
 from sfi_compile.runtime.ops import without_autocast
 from sfi_compile.runtime.room import check_memory
@@ -40,7 +41,7 @@ class _Retreat(NamedTuple):
     rows: list[Row]  # cut to what the move keeps
 
 
-class Cache:
+class Cache(OwnCache):
     """K and V, their sketch, and what each row holds. Users only copy it, save it, or hand it back to `generate`.
 
     Only its own methods change its rows and replace its tensors. An interrupt may come between any two statements. So
