@@ -19,8 +19,7 @@ from sfi_compile.instruments import OwnLoop
 @pytest.fixture(autouse=True)
 def costs_of_a_gpu(monkeypatch):
     """But for a sampled layer's latency, beside which all of a tiny model's reads are small."""
-    for name in ("CPU", "GPU"):
-        monkeypatch.setattr(prefixes, name, costs.GPU._replace(latency=0))
+    monkeypatch.setattr(prefixes, "machine_of", lambda device: costs.GPU._replace(latency=0))
 
 
 def questions(*counts, length=520):

@@ -6,7 +6,7 @@ from itertools import pairwise
 from sfi_compile.decode.engine.kinds import Kind
 from sfi_compile.decode.kv_cache.page_table import PAGE, PageTable
 from sfi_compile.decode.request import Request
-from sfi_compile.decode.speculative.costs import CPU, GPU
+from sfi_compile.decode.speculative.costs import machine_of
 from sfi_compile.kernels.attention import most_lines
 from sfi_compile.runtime.methods.shared_prefix import Group
 from sfi_compile.runtime.state import budget_of
@@ -40,7 +40,7 @@ class Prefixes:
     def __init__(self, request: Request, kinds: list[Kind], is_wanted: bool) -> None:
         cache, config = request.cache, request.config
         method = "dense" if request.settings.exact else config.method
-        self._machine = GPU if cache.device.type == "cuda" else CPU
+        self._machine = machine_of(cache.device)
         self._budget = budget_of(config) if method == "sampled" else None
         self._position_bytes = max(each.position_bytes for each in cache.stores)
         shapes = [kind.shape for kind in kinds if can_share(kind)]

@@ -6,6 +6,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import torch
+
 from sfi_compile.config import Config
 from sfi_compile.kernels.common.step import Budget
 from sfi_compile.kernels.sampled import reads_for
@@ -73,6 +75,10 @@ class Machine(NamedTuple):
 # Rough figures from an H100 and from two x86 cores, whose caches already serve the rows that share a prefix.
 GPU = Machine(1.45, 1.5, 0.007, 20, free=28, query=0.022, scan=0.08, scanned=2.5, gather=1.1, shared=1.1, latency=4e7)
 CPU = Machine(1.3, 2.3, 0.07, 0, free=1, query=0.17, scan=0.5, scanned=1, gather=2, shared=math.inf, latency=0)
+
+
+def machine_of(device: torch.device) -> Machine:
+    return GPU if device.type == "cuda" else CPU
 
 
 class Reads(NamedTuple):

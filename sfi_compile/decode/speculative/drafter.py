@@ -16,7 +16,7 @@ from sfi_compile.decode.kv_cache.forms import RING_ROOM
 from sfi_compile.decode.prompts import Prompt
 from sfi_compile.decode.request import Request
 from sfi_compile.decode.settings import Settings
-from sfi_compile.decode.speculative.costs import CPU, GPU, Costs, Draft, Phase, Reads, Verification, draft_configs
+from sfi_compile.decode.speculative.costs import Costs, Draft, Phase, Reads, Verification, draft_configs, machine_of
 from sfi_compile.decode.speculative.gains import Facts
 from sfi_compile.decode.speculative.phases import Phases
 from sfi_compile.decode.speculative.planner import WIDTHS, Planner, RoundPlan
@@ -73,7 +73,7 @@ class Drafter:
         # The drafts decide how logits are rounded, so with a seed they must not depend on timing or on earlier calls.
         self._trusts_clock = settings.seed is None
         planner = phases.planner if self._trusts_clock else None
-        self._planner = planner or Planner(Costs(self._reads(decoder), GPU if decoder.device.type == "cuda" else CPU))
+        self._planner = planner or Planner(Costs(self._reads(decoder), machine_of(decoder.device)))
         if self._trusts_clock:
             phases.planner = self._planner
         may_guess = phases.paths is not None and (phases.weights is None or len(prompts) <= _MOST_8_BIT_GUESSERS)
