@@ -133,7 +133,7 @@ def test_generate_keeps_the_callers_cache_and_config_and_leaves_the_model_alone(
 def test_other_backends_are_left_alone():
     model = tiny_model()
     assert torch.compile(model, backend="eager").generate == model.generate
-    assert torch._dynamo.config.recompile_limit == 8
+    assert torch._dynamo.config.recompile_limit in (8, 16)  # the latter once a test has imported vLLM
 
 
 def test_dynamos_recompile_limit_does_not_end_in_dense():

@@ -31,6 +31,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `fun
 ROUNDS_ACTIVATIONS = pytest.mark.skipif(torch.cuda.is_available(), reason="a last bit can move one by a whole level")
 WRAPS_CACHE = pytest.mark.skipif(torch.__version__ < "2.12", reason="Dynamo cannot trace it, so it is refused")
 SIZES = {"hidden_size": 128, "intermediate_size": 128}  # a group of weights
+# The library's rounding makes tensors of its bounds. A CUDA graph can hold those only as Inductor's constants.
+AS_BY_DEFAULT = {"compiler": "auto"}
 
 
 def saved(folder, scheme, is_packed=True, **more):
@@ -68,7 +70,7 @@ def saved(folder, scheme, is_packed=True, **more):
 def test_the_logits_are_transformers_and_the_model_gives_the_same_afterwards(tmp_path, scheme, more):
     load, prompt = saved(tmp_path, scheme, **more), random_tokens(1, 12)
     model, theirs = load(), load().generate(prompt, max_new_tokens=4, **FULL)
-    assert_close(generate(model, prompt, new=4).logits, theirs.logits)
+    assert_close(generate(model, prompt, None, 4, AS_BY_DEFAULT).logits, theirs.logits)
     assert torch.equal(torch.stack(model.generate(prompt, max_new_tokens=4, **FULL).logits), torch.stack(theirs.logits))
 
 
@@ -107,10 +109,10 @@ def test_both_ways_in_sample_as_on_the_unpacked_weights_and_a_cache_is_reused(tm
 
 
 def test_a_cache_serves_rounded_activations_until_their_scheme_changes(tmp_path):
-    model, prompt = saved(tmp_path, "W8A8")(), random_tokens(1, PROMPT)
+    model, prompt, options = saved(tmp_path, "W8A8")(), random_tokens(1, PROMPT), SMALL | AS_BY_DEFAULT
     with sfi_compile.report() as report:
-        cache = generate(model, prompt, None, 3, SMALL).cache
+        cache = generate(model, prompt, None, 3, options).cache
     assert_sampled(report)
-    assert generate(model, prompt, None, 1, SMALL, cache=cache).reused_tokens == (PROMPT - 1,)
+    assert generate(model, prompt, None, 1, options, cache=cache).reused_tokens == (PROMPT - 1,)
     model.model.layers[0].self_attn.k_proj.quantization_scheme.input_activations.num_bits = 4
-    assert generate(model, prompt, None, 1, SMALL, cache=cache).reused_tokens == (0,)
+    assert generate(model, prompt, None, 1, options, cache=cache).reused_tokens == (0,)

@@ -43,11 +43,11 @@ def test_in_16_bits_the_error_is_no_larger_than_transformers_own(rows, rounds):
 
 
 def test_drafts_on_8_bit_copies_change_the_drafts_and_not_the_output(rounds):
-    model, prompt = tiny_model("qwen3", torch.bfloat16, num_hidden_layers=3), random_tokens(2, 600)
+    model, prompt = tiny_model("qwen3", torch.bfloat16, num_hidden_layers=3), random_tokens(2, 1200)
     if not is_hopper(model.device):
         pytest.skip("needs Hopper")
     output = generate(model, prompt, None, 40, {"selected": 150, "compiler": "auto"}, exact=True, draft_weights="int8")
-    ours, theirs = torch.stack(output.logits, 1), model(output.sequences[:, :-1]).logits[:, 599:].float()
+    ours, theirs = torch.stack(output.logits, 1), model(output.sequences[:, :-1]).logits[:, 1199:].float()
     assert (ours - theirs).norm() < 0.1 * theirs.norm() and any(accepted for _, accepted, _ in drafts_of(rounds))
     linear = sum(each.weight.nbytes for each in model.model.modules() if isinstance(each, torch.nn.Linear))
     assert 0.5 < state._idle[model.get_input_embeddings().weight].phases.weights.nbytes / linear < 0.55
