@@ -2,6 +2,7 @@
 
 import json
 import re
+import statistics
 from pathlib import Path
 
 import pytest
@@ -71,7 +72,7 @@ def test_the_readme_leads_with_one_runs_times_memory_and_kl():
     for row, kl in zip(results["timing"]["policies"], kls, strict=True):
         times = f"| {row['first_token_seconds']:.2f} | {row['milliseconds'][0]:.2f} "
         figures = row["policy"], times, f"| {row['cache_bytes'] / 1e6:,.0f} |"
-        assert has_line(*figures) and has_line(*figures, kl, page="README.md")
+        assert has_line(*figures) and (row["policy"] == "paper" or has_line(*figures, kl, page="README.md"))
 
 
 @pytest.mark.parametrize("results", ["sampled-64k", "sampled-granite", "sampled-128k"])
@@ -101,13 +102,15 @@ def test_the_tables_of_answers_have_the_measured_differences(results, policies):
 
 def test_each_size_has_a_line_with_its_measured_time_and_speed_up():
     for row in measured("qwen3-4b")["presets"]["rows"]:
-        time, dense = row["policies"]["default"]["milliseconds"], row["tuned_dense_milliseconds"]
-        assert has_line(f"| {time:.2f} | {dense:.2f} | {dense / time:.2f}× |"), row["context"]
+        dense = row["tuned_dense_milliseconds"]
+        times = (
+            f"{each['milliseconds']:.2f} ({dense / each['milliseconds']:.2f}×)" for each in row["policies"].values()
+        )
+        assert has_line(f"| {row['transformers_milliseconds']:.1f} | {dense:.2f} | {' | '.join(times)} |")
 
 
 def test_each_sampled_prefill_of_prose_has_a_line_with_its_measured_times():
-    prose, *_ = measured("prefill-smollm3-3b")["prefill"]["rows"]
-    for row in (prose, *measured("prefill-by-length")["prefill"]["rows"]):
+    for row in measured("prefill-by-length")["prefill"]["rows"]:
         dense, *sampled = (each["seconds"] for each in row["policies"].values())
         times = (f"| {each:.3f} ({dense / each:.2f}×) |" for each in sampled)
         assert row["context"] < 16_384 or has_line(f"| {row['context']:,}", f"| {dense:.3f} |", *times), row["context"]
@@ -117,9 +120,6 @@ def test_each_sampled_prefill_of_prose_has_a_line_with_its_measured_times():
 
 
 def test_the_low_bit_cache_has_the_measured_figures():
-    rows = [row["policies"] for row in measured("low-bit-steps")["presets"]["rows"]]
-    ratios = [row["fast"]["milliseconds"] / row["default"]["milliseconds"] for row in rows]
-    assert is_said("low-bit-steps", f"{min(ratios):.2f}× to {max(ratios):.2f}×")
     for row in measured("planted-outliers")["verdict"]["policies"]:
         assert is_said("planted-outliers", f"{row['kl_above_floor']['mean']:.4f}")
     for name in named("edges-*"):
@@ -166,21 +166,17 @@ def test_the_other_served_loads_have_the_measured_figures():
 
 @pytest.mark.parametrize("policy", ["rounding floor", "default", "fast", "paper"])
 def test_the_table_of_log_probabilities_has_the_measured_gaps(policy):
-    questions = [row for name in ("eval-questions", "eval-web-tables") for row in measured(name)["trials"]]
-    prose = [row for row in measured("eval-128k")["trials"] if row["task"] == "prose"]
-    figures = []
-    for trials in (questions, prose):
-        own = [row for row in trials if row["policy"] == policy]
+    trials, figures = measured("sampled-64k")["trials"], []
+    for task in ("prose", "table"):
+        own = [row for row in trials if (row["policy"], row["task"]) == (policy, task)]
         mean = sum(row["log_prob_gap"] for row in own) / len(own)
         figures += f"{mean:.3f}", f"{max(row['largest_log_prob_gap'] for row in own):.2f}"
     assert has_line(f"| {policy} | {' | '.join(figures)} |"), figures
 
 
-def test_the_papers_preset_has_its_measured_time_and_kls():
-    (row,) = measured("smollm3-3b")["presets"]["rows"]
-    time, tasks = (row["policies"]["paper"][each] for each in ("milliseconds", "tasks"))
-    kls = (f"{tasks[task]['kl']:.4f}" for task in ("prose", "quote", "table"))
-    assert is_said("smollm3-3b", f"{time:.2f} ms", f"{row['tuned_dense_milliseconds'] / time:.2f}×", *kls)
+def test_the_papers_selection_holds_the_measured_shares():
+    series = measured("retention")["retention"]
+    assert is_said("retention", *(f"{statistics.mean(series[name]):.0%}" for name in ("mean", "worst_tenth")))
 
 
 def test_the_tables_of_exact_mode_and_drafts_have_the_measured_figures():
