@@ -16,16 +16,13 @@ from sfi_compile.evaluation.results import share_cells, tabulate
 from sfi_compile.instruments import Hooks, OwnLoop, Settings
 
 _TASKS = ("prose", "code", "quote")
-_LEAST_TOKENS = 16
 _GPU_CALLS = 3
 _OPENING = 48  # tokens of the reply that the prompt gives away, or a small model would not go on quoting
 
 
 def measure(job: Job) -> Iterator[dict[str, Any]]:
     is_random = job.is_random
-    new_tokens = job.flags.new_tokens or ((512 if job.on_gpu else 32) if is_random else 256)
-    if new_tokens < _LEAST_TOKENS:
-        raise ValueError(f"--new-tokens must be at least {_LEAST_TOKENS} for exact mode, not {new_tokens}.")
+    new_tokens = job.new_tokens((512 if job.on_gpu else 32) if is_random else 256, "exact mode")
     sizes = job.sizes("3x128K,4x64K,4x2K", "1x4K") if is_random else job.sizes("1x7680", "1x7680")
     batches = [(size, *batch) for size in sizes for batch in _batches(job, size, new_tokens)]
     model = job.load_model()
@@ -38,10 +35,8 @@ def measure(job: Job) -> Iterator[dict[str, Any]]:
             loop.fill_at_random(text_rows(job.ids, size.batch, size.context), new_tokens)
         else:
             loop.prefill(prompts, new_tokens)
-        text = loop.ids[:, -1:].expand(-1, new_tokens).to(job.device)
-        dense = timing.time_tuned_dense(loop, text, min(timing.DENSE_STEPS, new_tokens - timing.SPARE_POSITIONS))
         row: dict[str, Any] = {"batch": size.batch, "context": size.context, "task": task}
-        row["tuned_dense_milliseconds"] = dense["milliseconds"]
+        row["tuned_dense_milliseconds"] = timing.tuned_dense_for_reply(loop, new_tokens)
         # A small model's greedy text soon repeats itself, which is easy to draft. But a sampled quote soon strays.
         sampling: dict[str, Any] = timing.SAMPLING | {"do_sample": task != "quote"}
         for weights in dict.fromkeys((None, job.flags.draft_weights)):

@@ -17,6 +17,7 @@ from sfi_compile.models.config import attention_shape, layer_count, position_lim
 from sfi_compile.models.loading import load_config, load_model, random_model, tokenizer_for
 
 _SIZE = re.compile(r"([1-9]\d*)X([1-9]\d*K?)(?:\+([1-9]\d*K?))?")
+_LEAST_NEW_TOKENS = 16
 
 
 class Size(NamedTuple):
@@ -82,6 +83,12 @@ class Job:
         if not flags.sizes and (flags.batch or flags.context):
             return [Size(flags.batch or sizes[0].batch, flags.context or sizes[0].context)]
         return sizes
+
+    def new_tokens(self, default: int, part: str) -> int:
+        """The length of a reply that the flags ask for, or else that."""
+        if (count := self.flags.new_tokens or default) < _LEAST_NEW_TOKENS:
+            raise ValueError(f"--new-tokens must be at least {_LEAST_NEW_TOKENS} for {part}, not {count}.")
+        return count
 
     def check_size(self, batch: int, length: int, layers: int = 0) -> None:
         """Raises unless the model has the positions, and the device the memory for `layers`, or the model's own."""

@@ -18,23 +18,18 @@ from sfi_compile.evaluation.inputs.prompts import Prompts
 from sfi_compile.evaluation.results import tabulate
 from sfi_compile.evaluation.scoring import kl_from_dense
 from sfi_compile.instruments import Hooks, OwnLoop, Settings, most_read_whole
-from sfi_compile.models.config import position_limit
+from sfi_compile.models.config import configured_ends, position_limit
 
 _MODES: dict[str, dict[str, Any]] = {"plain": {}, "drafts": {"drafts": True}, "exact": {"exact": True}}
-_LEAST_TOKENS = 16
 _SHOWN = ("tokens_per_round", "slow_share")
 
 
 def measure(job: Job) -> Iterator[dict[str, Any]]:
-    new_tokens = job.flags.new_tokens or 256
-    if new_tokens < _LEAST_TOKENS:
-        raise ValueError(f"--new-tokens must be at least {_LEAST_TOKENS} for replies, not {new_tokens}.")
+    new_tokens = job.new_tokens(256, "replies")
     tasks = _prompts_by_task(job, new_tokens)
     model = job.load_model()
-    ends = model.generation_config.eos_token_id
     sampling = {} if job.flags.greedy else timing.SAMPLING
-    ends = tuple(ends if isinstance(ends, list) else [] if ends is None else [ends])
-    settings = Settings(max_new_tokens=new_tokens, eos_token_ids=ends, **sampling)
+    settings = Settings(max_new_tokens=new_tokens, eos_token_ids=configured_ends(model), **sampling)
     result: dict[str, Any] = {"new_tokens": new_tokens, "greedy": job.flags.greedy, "rows": []}
     for task, prompts in tasks.items():
         replies = _Replies(job, OwnLoop(model, job.config.compiler), prompts, settings)
@@ -117,11 +112,10 @@ class _Replies:
 
     def tuned_dense(self, tokens: list[int]) -> float:
         """Its milliseconds a token, with each prompt counting for so many."""
-        times, steps = [], min(timing.DENSE_STEPS, self._settings.max_new_tokens - timing.SPARE_POSITIONS)
+        times = []
         for prompt in self._prompts:
             self._feed(prompt)
-            text = self._loop.ids[:, -1:].expand(-1, self._settings.max_new_tokens).to(self._job.device)
-            times.append(timing.time_tuned_dense(self._loop, text, steps)["milliseconds"])
+            times.append(timing.tuned_dense_for_reply(self._loop, self._settings.max_new_tokens))
         return statistics.fmean(times, [each or 1 for each in tokens])
 
     def _feed(self, prompt: list[int]) -> None:

@@ -124,6 +124,12 @@ def time_tuned_dense(loop: OwnLoop, text: Tensor, steps: int) -> Timing:
     return min(timings, key=lambda timing: timing["milliseconds"])
 
 
+def tuned_dense_for_reply(loop: OwnLoop, new_tokens: int) -> float:
+    """Its milliseconds a token after the loop's prompts, which have room for so many more."""
+    text = loop.ids[:, -1:].expand(-1, new_tokens).to(loop.decoder.device)
+    return time_tuned_dense(loop, text, min(DENSE_STEPS, new_tokens - SPARE_POSITIONS))["milliseconds"]
+
+
 def time_transformers_loop(model: Any, prompt: Tensor, cache: dict[str, Any], steps: int) -> Timing:
     """A timing of `model.generate`, whose `cache` keyword holds all of the prompt but its last token.
 

@@ -19,6 +19,7 @@ from sfi_compile.evaluation.results import check_writable, describe, options_of,
 from sfi_compile.models.config import attention_shape, layer_count
 
 _PLOT_NAME = "sfi-bench.png"
+_PARTS_WITHOUT_CODES = ("kernels", "exact", "replies", "one-liner", "start-up")
 
 
 def _measure_kernels(job: Job) -> Iterator[dict[str, Any]]:
@@ -91,13 +92,7 @@ def add_command(commands: Any) -> None:
 
 @torch.no_grad()
 def _bench(arguments: argparse.Namespace) -> None:
-    if arguments.cache_dtype in LOW_BIT_DTYPES and arguments.only in (
-        "kernels",
-        "exact",
-        "replies",
-        "one-liner",
-        "start-up",
-    ):
+    if arguments.cache_dtype in LOW_BIT_DTYPES and arguments.only in _PARTS_WITHOUT_CODES:
         raise ValueError(f"--cache-dtype does not apply to --only {arguments.only}.")
     check_writable(arguments.json)
     check_writable(arguments.plot)

@@ -74,10 +74,14 @@ def will_slide(model_config: Any, layer: int, capacity: Any = None) -> bool:
     return window < (position_limit(model_config) or window + 1)
 
 
+def configured_ends(model: Any) -> tuple[int, ...]:
+    given = model.generation_config.eos_token_id
+    return tuple(given) if isinstance(given, list | tuple) else () if given is None else (given,)
+
+
 def end_tokens(model: Any, tokenizer: Any) -> set[int]:
     """The tokens with which the model ends a reply."""
-    given = model.generation_config.eos_token_id
-    ends = {*(given if isinstance(given, list | tuple) else [given]), tokenizer.eos_token_id}
+    ends = {*configured_ends(model), tokenizer.eos_token_id}
     return {each for each in ends if each is not None and each < model.get_input_embeddings().weight.shape[0]}
 
 
