@@ -28,7 +28,8 @@ class _Offered(inspect.Signature):
         # transformers has set it aside, and would then miss it for stop strings.
         if (tokenizer := asker.f_locals["generation_mode_kwargs"].get("tokenizer")) is not None:
             keywords["tokenizer"] = tokenizer
-        names = [name for name, value in keywords.items() if _is_ours(name, value)]
+        theirs = _their_names()
+        names = [name for name, value in keywords.items() if _is_ours(name, value, theirs)]
         return MappingProxyType({name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names})
 
 
@@ -47,13 +48,16 @@ def is_in_transformers(frame: FrameType, function: str) -> bool:
     return frame.f_code.co_name == function and frame.f_globals.get("__name__") == "transformers.generation.utils"
 
 
-def _is_ours(name: str, value: Any) -> bool:
-    """Whether to keep it from transformers, which would refuse it, encode its images, or allocate a cache for it."""
+def _their_names() -> set[str]:
     from transformers import GenerationConfig
 
     from sfi_compile.models.hf_generate.output import CACHE_KEY
 
+    return {*_PREPARED, CACHE_KEY, *vars(GenerationConfig())}
+
+
+def _is_ours(name: str, value: Any, theirs: set[str]) -> bool:
+    """Whether to keep it from transformers, which would refuse it, encode its images, or allocate a cache for it."""
     if name == "max_new_tokens":
         return not isinstance(value, int) or value < 1
-    is_theirs = name in (*_PREPARED, CACHE_KEY) or name in vars(GenerationConfig())
-    return not is_theirs or name in ("temperature", "prefill_chunk_size")
+    return name not in theirs or name in ("temperature", "prefill_chunk_size")
