@@ -109,6 +109,14 @@ def rounds(monkeypatch):
 
 
 @pytest.fixture
+def costs_of_a_gpu(monkeypatch):
+    """For shared prefixes, but for a sampled layer's latency, beside which all of a tiny model's reads are small."""
+    from sfi_compile.decode.speculative.costs import GPU
+
+    monkeypatch.setattr("sfi_compile.decode.engine.prefixes.machine_of", lambda device: GPU._replace(latency=0))
+
+
+@pytest.fixture
 def rows_apart(monkeypatch):
     """Each row runs its method, where a GPU would read a shared prefix densely."""
     monkeypatch.setattr("sfi_compile.decode.engine.prefixes.Prefixes.pay", lambda *_: False)

@@ -1,6 +1,7 @@
 """Every way in must reach SFI, or say that it did not."""
 
 import copy
+import sys
 
 import peft
 import pytest
@@ -133,7 +134,8 @@ def test_generate_keeps_the_callers_cache_and_config_and_leaves_the_model_alone(
 def test_other_backends_are_left_alone():
     model = tiny_model()
     assert torch.compile(model, backend="eager").generate == model.generate
-    assert torch._dynamo.config.recompile_limit in (8, 16)  # the latter once a test has imported vLLM
+    is_raised_by_vllm = "vllm.v1.attention.backends.flex_attention" in sys.modules
+    assert torch._dynamo.config.recompile_limit == (16 if is_raised_by_vllm else 8)
 
 
 def test_dynamos_recompile_limit_does_not_end_in_dense():

@@ -27,6 +27,7 @@ def test_it_is_refused_with_advice_and_left_whole():
         with pytest.raises(ValueError, match=r"Go on with sfi_compile.generate\(model, ids, cache=cache\)"):
             call()
     assert streamer.calls == ["end"]
+    assert vars(cache).keys() - {"_is_user_defined"} == before.keys()  # transformers' own mark
     assert all(vars(cache)[name] is each for name, each in before.items())
     with sfi_compile.report() as report:
         output = generate(compiled, prompt, None, 4, SMALL, cache=cache)

@@ -12,14 +12,9 @@ from shrinking import tiny
 import sfi_compile
 from sfi_compile.decode.engine import prefixes
 from sfi_compile.decode.kv_cache.page_table import PAGE, PageTable
-from sfi_compile.decode.speculative import costs
 from sfi_compile.instruments import OwnLoop
 
-
-@pytest.fixture(autouse=True)
-def costs_of_a_gpu(monkeypatch):
-    """But for a sampled layer's latency, beside which all of a tiny model's reads are small."""
-    monkeypatch.setattr(prefixes, "machine_of", lambda device: costs.GPU._replace(latency=0))
+pytestmark = pytest.mark.usefixtures("costs_of_a_gpu")
 
 
 def questions(*counts, length=520):

@@ -9,9 +9,7 @@ from drafting import set_costs
 from generating import generate
 
 import sfi_compile
-from sfi_compile.decode.engine import prefixes
 from sfi_compile.decode.engine.loop import Loop
-from sfi_compile.decode.speculative import costs
 
 FEW, ROWS, NEW = 8, 3, 14
 MODELS = {"llama": {}, "gemma3_text": {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}}
@@ -24,6 +22,7 @@ def next_prompts(texts, dice):
     return [torch.cat([each, random_tokens(1, dice.choice([0, 1, 20]))[0] % FEW]) for each in starts]
 
 
+@pytest.mark.usefixtures("costs_of_a_gpu")
 @pytest.mark.parametrize("family", MODELS)
 def test_every_turn_has_the_dense_models_logits_in_any_mode(family, rounds, monkeypatch):
     """The rows are short enough to be read whole."""
@@ -34,7 +33,6 @@ def test_every_turn_has_the_dense_models_logits_in_any_mode(family, rounds, monk
         loop.on_gpu |= dice.random() < 0.5
 
     monkeypatch.setattr(Loop, "__init__", queueing_ahead_at_times)
-    monkeypatch.setattr(prefixes, "machine_of", lambda device: costs.GPU._replace(latency=0))
     texts, cache, reused = [random_tokens(1, 500)[0] % FEW], None, 0
     with sfi_compile.report() as report:
         for _ in range(8):
