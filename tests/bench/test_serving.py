@@ -97,6 +97,19 @@ def test_the_smallest_run_has_room_for_its_warm_up(started):
     assert flags[flags.index("--max-model-len") + 1] == "9"
 
 
+@pytest.mark.parametrize(("merged", "status"), [(8, 0), (3, 2)], ids=["the warm-up's", "the timed ones"])
+def test_replies_that_come_in_one_piece_matter_only_when_timed(started, monkeypatch, capsys, merged, status):
+    streamed = loads.generate_load
+
+    def generate_load(url, model, prompts, new_tokens, body):
+        whole = {"latencies": [1], "itls": [[]]} if new_tokens == merged else {}
+        return streamed(url, model, prompts, new_tokens, body) | whole
+
+    monkeypatch.setattr(loads, "generate_load", generate_load)
+    assert main(["bench", "smollm2-135m", "--only", "serving", "--servers", "none", "--sizes", "1x9+3"]) == status
+    assert ("Replies of 3 tokens came in one piece" in capsys.readouterr().err) == bool(status)
+
+
 def test_served_fidelity_merges_the_tokens_that_either_side_leaves_out():
     def steps(*chances):
         return [{token: math.log(chance) for token, chance in step.items()} for step in chances]

@@ -7,7 +7,7 @@ from importlib import metadata
 from typing import Any
 
 from sfi_compile.bench.job import Job, Size, short
-from sfi_compile.bench.serving.loads import REPLAY_FLAGS, replay, time_load, time_replies
+from sfi_compile.bench.serving.loads import REPLAY_FLAGS, load_of, replay, time_load, time_replies
 from sfi_compile.bench.serving.server import running
 from sfi_compile.bench.timing import progress
 from sfi_compile.checks import check_choice
@@ -78,7 +78,7 @@ def measure(job: Job) -> Iterator[dict[str, Any]]:
             with running(flags + user_flags + chunks * (name == "floor")) as server:
                 own = result["servers"].setdefault(name, {"capacity": server.capacity, "rows": []})
                 own["cache_dtype"] = server.low_bit_dtype or cache_dtype or dtype
-                time_load(server, warm_up, job.ids, steps)
+                load_of(server, job.ids, *warm_up)()
                 for at, size in enumerate(sizes if name != "floor" else ()):
                     row = (
                         time_replies(server, size, quotes[at].cases)

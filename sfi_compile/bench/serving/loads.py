@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,14 +24,17 @@ _AT_ONCE = 16  # replayed requests
 _PAGE = 128  # tokens, in whole numbers of which a request may take the cache
 
 
-def time_load(server: Server, size: Size, ids: list[int], steps: int) -> dict[str, Any]:
-    """The speed under vLLM's load generator, which sends at once as many of the requests as fit in the cache."""
-    new_tokens = size.new_tokens or steps
-    prompts = text_rows(ids, _fitting(server, size, new_tokens), size.context).tolist()
+def load_of(server: Server, ids: list[int], batch: int, context: int, new_tokens: int) -> Callable[[], Any]:
+    """A run of vLLM's load generator, which sends all requests at once. Only a second run finds them cached."""
     body = {name: value for name, value in SAMPLING.items() if name != "do_sample"} | {"cache_salt": uuid.uuid4().hex}
-    return _timed(
-        server, size, len(prompts), new_tokens, lambda: generate_load(server.url, MODEL, prompts, new_tokens, body)
-    )
+    return partial(generate_load, server.url, MODEL, text_rows(ids, batch, context).tolist(), new_tokens, body)
+
+
+def time_load(server: Server, size: Size, ids: list[int], steps: int) -> dict[str, Any]:
+    """The speed on as many of the requests as fit in the cache."""
+    new_tokens = size.new_tokens or steps
+    batch = _fitting(server, size, new_tokens)
+    return _timed(server, size, batch, new_tokens, load_of(server, ids, batch, size.context, new_tokens))
 
 
 def time_replies(server: Server, size: Size, cases: list[Case]) -> dict[str, Any]:
@@ -80,6 +84,9 @@ def _run(server: Server, batch: int, new_tokens: int, send: Callable[[], Any]) -
     before, result = server.rounds(), send()
     if result["total_output_tokens"] != batch * new_tokens:
         raise server.failure(f"failed {result['failed']} of {batch} requests")
+    # vLLM merges the tokens that its front end has not yet sent.
+    if 2 * sum(len(each) > 0 for each in result["itls"]) <= len(result["itls"]):
+        raise ValueError(f"Replies of {new_tokens} tokens came in one piece, so no step was timed. Ask for more.")
     decoding = np.subtract(result["latencies"], result["ttfts"]) / (new_tokens - 1)
     median, slow = np.percentile(np.concatenate(result["itls"]), [50, 99]) * 1000
     figures = {
