@@ -82,7 +82,7 @@ def test_the_host_waits_once_a_round(verification, rounds, monkeypatch):
         torch.cuda.set_sync_debug_mode("default")
     dense_steps = report.steps - sum(plan.draft_steps + 1 for plan, _ in rounds)
     assert bool(rounds) == (verification == 1)
-    assert len(waits) <= len(rounds) + math.ceil(dense_steps / 4) + 2, "and one as the call ends"
+    assert len(waits) <= len(rounds) + math.ceil(dense_steps / 4) + 1, "and one as the call ends"
 
 
 def test_memory_levels_off(rounds):
