@@ -85,9 +85,10 @@ def test_the_table_of_whole_requests_has_the_measured_kls(results):
 @pytest.mark.parametrize(
     ("results", "policies"),
     [
-        *((name, ("rounding floor", "default")) for name in ("sampled-questions", "sampled-web-tables")),
-        *((name, ("rounding floor", "fast")) for name in ("fast-questions", "fast-web-tables")),
-        *((name, ("paper",)) for name in ("eval-questions", "eval-web-tables", "eval-free-running")),
+        ("web-tables", ("rounding floor", "default", "fast", "paper")),
+        ("sampled-questions", ("rounding floor", "default")),
+        ("fast-questions", ("rounding floor", "fast")),
+        *((name, ("paper",)) for name in ("eval-questions", "eval-free-running")),
         ("sampled-free-running", ("default",)),
     ],
 )
@@ -98,6 +99,17 @@ def test_the_tables_of_answers_have_the_measured_differences(results, policies):
     for row in rows:
         mean, (low, high) = row["difference"]["mean"], row["difference"]["interval"]
         assert has_line(row["task"], f"| {100 * mean:+.1f} [{100 * low:+.1f}, {100 * high:+.1f}] |"), row
+
+
+def test_the_losses_on_web_tables_are_the_measured_ones():
+    trials = measured("web-tables")["trials"]
+    fast, floor, default = (
+        sum(row["policy"] == policy and row["difference"] < -0.2 for row in trials)
+        for policy in ("fast", "rounding floor", "default")
+    )
+    assert has_line(f"over 20 points on {fast}, the rounding floor on {floor}, and the default on {default}.")
+    lost = -100 * row_of("web-tables", policy="fast")["difference"]["mean"]
+    assert has_line(f"{lost:.1f} points lower", page="README.md")
 
 
 def test_each_size_has_a_line_with_its_measured_time_and_speed_up():
