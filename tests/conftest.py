@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import itertools
+import logging
 import os
 
 import pytest
@@ -14,6 +15,8 @@ if not torch.cuda.is_available():
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
+# A log handler that outlives its test's stderr would print the call stack, where a later test finds its own words.
+logging.raiseExceptions = False
 
 pytest.register_assert_rewrite("own_decoder", "kernel_rig", "generating")
 

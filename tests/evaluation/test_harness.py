@@ -58,5 +58,5 @@ def test_the_harness_gets_the_answers_of_generate(preset, method, harness, tmp_p
 
 def test_a_score_that_says_nothing_about_sfi_is_no_success(harness, capsys):
     assert harness("preset=default") == 1 and "SFI skipped nothing" in capsys.readouterr().err
-    assert harness("preset=default", "loglikelihood") == 2 and "where SFI does nothing" in capsys.readouterr().err
+    assert harness("preset=default", "loglikelihood") == 2 and "which SFI leaves dense" in capsys.readouterr().err
     assert harness("preset=papr") == 2 and "Did you mean 'paper'" in capsys.readouterr().err
