@@ -104,10 +104,12 @@ def test_the_tables_of_answers_have_the_measured_differences(results, policies):
 def test_the_losses_on_web_tables_are_the_measured_ones():
     trials = measured("web-tables")["trials"]
     fast, floor, default = (
-        sum(row["policy"] == policy and row["difference"] < -0.2 for row in trials)
+        [row for row in trials if row["policy"] == policy and row["difference"] < -0.2]
         for policy in ("fast", "rounding floor", "default")
     )
-    assert has_line(f"over 20 points on {fast}, the rounding floor on {floor}, and the default on {default}.")
+    assert has_line(f"points on {len(fast)}, the rounding floor on {len(floor)}, and the default on {len(default)}.")
+    sampled = [row for row in trials if row["policy"] == "fast" and row["prefill_read_share"] < 1]
+    assert has_line(f"{sum(row in sampled for row in fast)} are among the {len(sampled)} longest prompts")
     lost = -100 * row_of("web-tables", policy="fast")["difference"]["mean"]
     assert has_line(f"{lost:.1f} points lower", page="README.md")
 
