@@ -47,7 +47,8 @@ def test_every_kernel_compiles(capability):
     assert {name for name, *_ in compiled} == KERNELS | (HOPPER_KERNELS if capability == "90" else set())
     larger = (*HOPPER_KERNELS, "_attend_multi_query", "_attend_shared") if capability == "90" else ()
     smallest = AMD_SHARED_MEMORY if capability == "gfx942" else SMALLEST_SHARED_MEMORY
-    assert all(shared <= (HOPPER_SHARED_MEMORY if name in larger else smallest) for name, shared, _ in compiled)
+    for name, shared, _ in compiled:
+        assert shared <= (HOPPER_SHARED_MEMORY if name in larger else smallest), name
 
 
 @pytest.mark.parametrize("case", [0, 8], ids=["own loop", "backend"])

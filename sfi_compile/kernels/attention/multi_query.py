@@ -39,9 +39,9 @@ from sfi_compile.kernels.common.step import Batch
 # As timed on an H100 for heads of 128 16-bit elements.
 _TILE_POSITIONS = 64
 _LEAST_LINES, _WARP_GROUP_LINES = 16, 64
+_STAGES = 3
 _LOOK_UP_STAGES = 2  # more, so that with pages as many tiles are on their way
 _FEW_POSITIONS = 2**15  # of all heads, up to which partial results cost more than reading K and V twice
-_STAGES = 2 if torch.version.hip else 3  # a third would not fit in AMD's 64 KB of shared memory
 
 _LOWEST_LOGIT = tl.constexpr(LOWEST_LOGIT)
 
@@ -128,7 +128,8 @@ def tiling_for(attention: Attention, lines: int, heads: int) -> Tiling:
         stages = _STAGES + _LOOK_UP_STAGES * (view.pages is not None)
         return Tiling(lines, _TILE_POSITIONS * 8 // warps, warps, stages, 1)
     positions = max(16, _TILE_POSITIONS // widening // max(1, lines // (most * widening)))
-    return Tiling(lines, positions, warps, _STAGES if widening == 1 else 2, 2)
+    # A third stage would not fit in AMD's 64 KB of shared memory.
+    return Tiling(lines, positions, warps, _STAGES if widening == 1 and not torch.version.hip else 2, 2)
 
 
 def attend_multi_query(attention: Attention, batch: Batch) -> Tensor:
