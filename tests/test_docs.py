@@ -107,7 +107,9 @@ def test_the_losses_on_web_tables_are_the_measured_ones():
         [row for row in trials if row["policy"] == policy and row["difference"] < -0.2]
         for policy in ("fast", "rounding floor", "default")
     )
-    assert has_line(f"points on {len(fast)}, the rounding floor on {len(floor)}, and the default on {len(default)}.")
+    assert has_line(
+        f"over 20 points on {len(fast)}, the rounding floor on {len(floor)}, and the default on {len(default)}."
+    )
     sampled = [row for row in trials if row["policy"] == "fast" and row["prefill_read_share"] < 1]
     assert has_line(f"{sum(row in sampled for row in fast)} are among the {len(sampled)} longest prompts")
     lost = -100 * row_of("web-tables", policy="fast")["difference"]["mean"]
