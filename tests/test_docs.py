@@ -82,23 +82,28 @@ def test_the_table_of_whole_requests_has_the_measured_kls(results):
             assert has_line(f"{row['policy']} |", f"| {row['kl']['mean']:.4f} |"), row
 
 
-@pytest.mark.parametrize(
-    ("results", "policies"),
-    [
-        ("web-tables", ("rounding floor", "default", "fast", "paper")),
-        ("sampled-questions", ("rounding floor", "default")),
-        ("fast-questions", ("rounding floor", "fast")),
-        *((name, ("paper",)) for name in ("eval-questions", "eval-free-running")),
-        ("sampled-free-running", ("default",)),
-    ],
-)
-def test_the_tables_of_answers_have_the_measured_differences(results, policies):
-    summary = measured(results)["summary"]
-    rows = [row for row in summary if row["policy"] in policies and ("f1" in row or row["task"] == "all free-running")]
-    assert rows
-    for row in rows:
-        mean, (low, high) = row["difference"]["mean"], row["difference"]["interval"]
-        assert has_line(row["task"], f"| {100 * mean:+.1f} [{100 * low:+.1f}, {100 * high:+.1f}] |"), row
+def points_of(row):
+    mean, (low, high) = row["difference"]["mean"], row["difference"]["interval"]
+    return f"{100 * mean:+.1f} [{100 * low:+.1f}, {100 * high:+.1f}]"
+
+
+def test_a_dense_prefill_at_128k_has_the_measured_kls():
+    for row in measured("dense-prefill-128k")["verdict"]["policies"]:
+        assert is_said("dense-prefill-128k", f"{row['kl_above_floor']['mean']:.4f}")
+
+
+@pytest.mark.parametrize("results", ["sampled-questions", "web-tables"])
+def test_the_table_of_answers_has_the_measured_differences(results):
+    for task in {row["task"] for row in measured(results)["summary"]}:
+        dense, *others = (
+            row_of(results, task=task, policy=each) for each in ("dense", "rounding floor", "default", "fast", "paper")
+        )
+        assert has_line(f"| {task} |", f"| {100 * dense['f1']['mean']:.1f} | {' | '.join(map(points_of, others))} |")
+
+
+@pytest.mark.parametrize(("results", "policy"), [("sampled-free-running", "default"), ("eval-free-running", "paper")])
+def test_the_free_running_tasks_have_the_measured_differences(results, policy):
+    assert has_line(f"/{results}.json)", points_of(row_of(results, task="all free-running", policy=policy)))
 
 
 def test_the_losses_on_web_tables_are_the_measured_ones():
@@ -129,7 +134,7 @@ def test_each_sampled_prefill_of_prose_has_a_line_with_its_measured_times():
     for row in measured("prefill-by-length")["prefill"]["rows"]:
         dense, *sampled = (each["seconds"] for each in row["policies"].values())
         times = (f"| {each:.3f} ({dense / each:.2f}×) |" for each in sampled)
-        assert row["context"] < 16_384 or has_line(f"| {row['context']:,}", f"| {dense:.3f} |", *times), row["context"]
+        assert has_line(f"| {row['context']:,}", f"| {dense:.3f} |", *times), row["context"]
     for row in measured("prefill-worst-case")["prefill"]["rows"]:
         dense, *_, worst = (each["seconds"] for each in row["policies"].values())
         assert is_said("prefill-worst-case", f"{worst / dense:.2f}×")
@@ -142,38 +147,47 @@ def test_the_low_bit_cache_has_the_measured_figures():
         assert is_said(name, f"{row_of(name, task='table', policy='custom')['kl']['mean']:.4f}")
 
 
-@pytest.mark.parametrize("results", named("full-card-*"))
+@pytest.mark.parametrize("results", named("full-card*"))
 def test_the_table_of_a_full_card_has_each_servers_capacity_and_speeds(results):
-    (own,) = served(results).values()
-    is_shorter = "shorter" in results
-    assert is_shorter or has_line("cache, in tokens", f"| {own['capacity']:,} |")
-    for row in own["rows"]:
-        if row["context"] == (16_000 if is_shorter else 64_000):
+    for own in served(results).values():
+        assert has_line("cache, in tokens", f"| {own['capacity']:,} |")
+        for row in own["rows"]:
             for run, rate in (("whole", "tokens_per_second"), ("decode", "decode_tokens_per_second")):
                 assert has_line(f"{row['context']:,}", f"| {row[run][rate]:,.0f} ({row['requests']}) |")
+
+
+@pytest.mark.parametrize("results", ["full-card", "served-smollm3-3b"])
+def test_the_readme_has_the_served_speed_ups(results):
+    plain, *ours = (
+        [row["decode"]["decode_tokens_per_second"] for row in server["rows"]] for server in served(results).values()
+    )
+    for own in ours:
+        for rate, baseline in zip(own, plain, strict=True):
+            assert has_line(f"{rate / baseline:.2f}×", page="README.md")
 
 
 def test_the_tables_of_served_caches_and_drafts_have_the_measured_figures():
     for server in ("dense-fp8", "dense-turboquant", "sfi"):
         tasks = served(f"served-kl-{server}")[server]["fidelity"]["tasks"]
         assert has_line(f"served-kl-{server}.json", " | ".join(f"{each['kl']:.4f}" for each in tasks.values()))
-    for name in ("served-exact", "served-drafts"):
+    for name in ("served-smollm3-3b", "served-drafts"):
         for server in served(name).values():
             rates = [f"| {row['decode']['decode_tokens_per_second']:,.0f} " for row in server["rows"]]
             rates += [f"| {row['whole']['tokens_per_second']:,.0f} " for row in server["rows"]]
             kls = server["fidelity"]["tasks"].values()
-            assert has_line(*rates, " | ".join(f"{each['kl']:.4f}" for each in kls if each["kl"]))
+            assert has_line(*rates, *(f"| {each['kl']:.4f} |" for each in kls if each["kl"]))
+    trials = [row for row in measured("sampled-64k")["trials"] if (row["policy"], row["task"]) == ("default", "table")]
+    assert has_line("`generate`", f"{statistics.mean(row['kl'] for row in trials if row['seed'] < 2):.4f}")
 
 
 def test_the_other_served_loads_have_the_measured_figures():
-    fp8, ours = (served(f"full-card-shorter-{name}")[name]["rows"][-1]["whole"] for name in ("dense-fp8", "sfi"))
-    assert is_said("full-card-shorter-dense-fp8", f"{ours['tokens_per_second'] / fp8['tokens_per_second']:.2f}×")
-    for server in served("serving-qwen3-4b").values():
-        assert is_said("serving-qwen3-4b", f"{server['rows'][0]['decode']['decode_tokens_per_second']:,.0f}")
-    for name in ("first-token-smollm3-3b", "served-experts"):
-        for server in served(name).values():
-            assert is_said(name, f"{server['rows'][0]['whole']['median_first_token_milliseconds'] / 1000:.2f} s")
+    servers = served("full-card-dense-fp8")["dense-fp8"], served("full-card")["sfi"]
+    fp8, ours = (each["rows"][-1]["whole"]["tokens_per_second"] for each in servers)
+    assert has_line("over vLLM's FP8 cache", f"{ours / fp8:.2f}×")
     for server in served("served-experts").values():
+        assert is_said(
+            "served-experts", f"{server['rows'][0]['whole']['median_first_token_milliseconds'] / 1000:.2f} s"
+        )
         assert is_said("served-experts", f"{server['rows'][0]['decode']['median_token_milliseconds']:.2f} ms")
     seconds = {name: server["rows"][0]["whole"]["seconds"] for name, server in served("served-short").items()}
     for plain, ours in (("dense", "sfi"), ("dense-fp8", "sfi-fp8")):
@@ -204,7 +218,7 @@ def test_the_tables_of_exact_mode_and_drafts_have_the_measured_figures():
         assert has_line(f"{dense / row['modes']['exact']['milliseconds']:.2f}×", page="README.md")
     for row in measured("exact-smollm3-3b")["exact"]["rows"]:
         dense, own = row["tuned_dense_milliseconds"], row["milliseconds"]
-        assert row["draft_weights"] or has_line(f"| {dense:.2f} | {own:.2f} | {dense / own:.2f}× |")
+        assert has_line(f"| {dense:.2f} | {own:.2f} | {dense / own:.2f}× |")
 
 
 def test_shared_documents_and_experts_have_their_measured_times():
