@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import transformers
@@ -98,6 +99,13 @@ class Engine:
         return self.finish(self.add(prompt, tokens, **keywords))[0]
 
 
+def _heap_kept_frozen():
+    """vLLM would thaw what conftest.py froze, and then walk all of it several times an engine."""
+    if DEVICE.type == "cuda":
+        return contextlib.nullcontext()
+    return mock.patch.multiple(gc, freeze=mock.DEFAULT, unfreeze=mock.DEFAULT)
+
+
 @contextlib.contextmanager
 def engine(folder, options=None, **settings):
     """With no `options`, vLLM's own attention."""
@@ -107,14 +115,15 @@ def engine(folder, options=None, **settings):
         from vllm import LLM
 
         chosen = {} if options is None else {"attention_backend": "SFI", "additional_config": {"sfi": options}}
-        llm = LLM(folder, **ENGINE | chosen | settings)
+        with _heap_kept_frozen():
+            llm = LLM(folder, **ENGINE | chosen | settings)
     finally:
         del os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"]
     try:
         yield Engine(llm)
     finally:
         # vLLM's shutdown would call what only the torch of its pin has.
-        with contextlib.suppress(AttributeError):
+        with contextlib.suppress(AttributeError), _heap_kept_frozen():
             llm.llm_engine.engine_core.shutdown()
         gc.collect()
 
