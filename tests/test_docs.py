@@ -36,7 +36,7 @@ def has_line(*figures, page="docs/results.md"):
 
 def is_said(name, *figures):
     """Whether a paragraph or a list's item that links to those results has all the figures."""
-    passages = re.split(r"\n\n|\n- ", (ROOT / "docs" / "results.md").read_text())
+    passages = re.split(r"\n\n|\n- ", (ROOT / "docs" / "results.md").read_text().replace("−", "-"))
     return any(all(each in passage for each in (f"/{name}.json)", *figures)) for passage in passages)
 
 
@@ -101,9 +101,10 @@ def test_the_table_of_answers_has_the_measured_differences(results):
         assert has_line(f"| {task} |", f"| {100 * dense['f1']['mean']:.1f} | {' | '.join(map(points_of, others))} |")
 
 
-@pytest.mark.parametrize(("results", "policy"), [("sampled-free-running", "default"), ("eval-free-running", "paper")])
-def test_the_free_running_tasks_have_the_measured_differences(results, policy):
-    assert has_line(f"/{results}.json)", points_of(row_of(results, task="all free-running", policy=policy)))
+def test_the_free_running_tasks_have_the_measured_differences():
+    dense, *others = (row for row in measured("free-running")["summary"] if row["task"] == "all free-running")
+    assert len(others) == 3
+    assert is_said("free-running", f"{dense['exact_match']['mean']:.1%}", *map(points_of, others))
 
 
 def test_the_losses_on_web_tables_are_the_measured_ones():
@@ -177,7 +178,8 @@ def test_the_tables_of_served_caches_and_drafts_have_the_measured_figures():
             kls = server["fidelity"]["tasks"].values()
             assert has_line(*rates, *(f"| {each['kl']:.4f} |" for each in kls if each["kl"]))
     trials = [row for row in measured("sampled-64k")["trials"] if (row["policy"], row["task"]) == ("default", "table")]
-    assert has_line("`generate`", f"{statistics.mean(row['kl'] for row in trials if row['seed'] < 2):.4f}")
+    for samples in (2, 4):
+        assert has_line("`generate`", f"{statistics.mean(row['kl'] for row in trials if row['seed'] < samples):.4f}")
 
 
 def test_the_other_served_loads_have_the_measured_figures():
@@ -189,9 +191,10 @@ def test_the_other_served_loads_have_the_measured_figures():
             "served-experts", f"{server['rows'][0]['whole']['median_first_token_milliseconds'] / 1000:.2f} s"
         )
         assert is_said("served-experts", f"{server['rows'][0]['decode']['median_token_milliseconds']:.2f} ms")
-    seconds = {name: server["rows"][0]["whole"]["seconds"] for name, server in served("served-short").items()}
-    for plain, ours in (("dense", "sfi"), ("dense-fp8", "sfi-fp8")):
-        assert is_said("served-short", f"{seconds[ours] / seconds[plain]:.3f}×")
+    for pair in (("dense", "sfi"), ("dense-fp8", "sfi-fp8")):
+        plain, ours = ([row["whole"] for row in served("served-short")[name]["rows"]] for name in pair)
+        first_token = ours[1]["median_first_token_milliseconds"] / plain[1]["median_first_token_milliseconds"]
+        assert is_said("served-short", f"{ours[0]['seconds'] / plain[0]['seconds']:.3f}×", f"{first_token:.2f}×")
 
 
 @pytest.mark.parametrize("policy", ["rounding floor", "default", "fast", "paper"])
