@@ -29,14 +29,17 @@ def links_of(page):
     return re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text())
 
 
+def text_of(page):
+    return (ROOT / page).read_text().replace("−", "-")
+
+
 def has_line(*figures, page="docs/results.md"):
-    lines = (ROOT / page).read_text().replace("−", "-").splitlines()
-    return any(all(figure in line for figure in figures) for line in lines)
+    return any(all(figure in line for figure in figures) for line in text_of(page).splitlines())
 
 
 def is_said(name, *figures):
     """Whether a paragraph or a list's item that links to those results has all the figures."""
-    passages = re.split(r"\n\n|\n- ", (ROOT / "docs" / "results.md").read_text().replace("−", "-"))
+    passages = re.split(r"\n\n|\n- ", text_of("docs/results.md"))
     return any(all(each in passage for each in (f"/{name}.json)", *figures)) for passage in passages)
 
 
@@ -102,8 +105,9 @@ def test_the_table_of_answers_has_the_measured_differences(results):
 
 
 def test_the_free_running_tasks_have_the_measured_differences():
-    dense, *others = (row for row in measured("free-running")["summary"] if row["task"] == "all free-running")
-    assert len(others) == 3
+    dense, *others = (
+        row_of("free-running", task="all free-running", policy=each) for each in ("dense", "default", "fast", "paper")
+    )
     assert is_said("free-running", f"{dense['exact_match']['mean']:.1%}", *map(points_of, others))
 
 
